@@ -1,0 +1,85 @@
+cmake_minimum_required(VERSION 3.30)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(merganser VERSION ${version} LANGUAGES CXX)
+
+set(MERGANSER_ARCHS "all" CACHE STRING
+    "GPUs to build for: all, native (the local cards, if any), none, or a list such as 80;90")
+option(MERGANSER_BOUNDED_WAITS "Trap instead of hanging when a kernel's barrier never completes" OFF)
+option(MERGANSER_BINDINGS "Build the TVM-FFI and XLA bindings" ${SKBUILD})
+option(MERGANSER_TESTS "Build the C++ tests" OFF)
+option(MERGANSER_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${MERGANSER_WERROR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+include(cmake/python.cmake)
+include(cmake/cuda.cmake)
+
+# A file's suffix decides how it is built. See docs/architecture.md.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX "/src/(bindings|demo)/")
+if(MERGANSER_GPUS)
+  list(FILTER host_sources EXCLUDE REGEX "_absent\\.cpp$")
+else()
+  list(FILTER host_sources EXCLUDE REGEX "_cuda\\.cpp$")
+endif()
+
+# What every source of the project sees. The C++ tests use it to reach internal functions.
+add_library(merganser_internal INTERFACE)
+target_include_directories(merganser_internal INTERFACE include src)
+
+add_library(merganser_host OBJECT ${host_sources})
+target_link_libraries(merganser_host PUBLIC merganser_internal)
+list(JOIN MERGANSER_GPUS "," gpu_list)
+set_source_files_properties(src/core/registry.cpp src/core/gpu_cuda.cpp PROPERTIES COMPILE_DEFINITIONS
+  "MERGANSER_VERSION=\"${PROJECT_VERSION}\";MERGANSER_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\";MERGANSER_CUDA_VERSION=\"${CMAKE_CUDA_COMPILER_VERSION}\";MERGANSER_ARCHITECTURES=${gpu_list};MERGANSER_ARCHITECTURE_NAMES=\"${gpu_list}\"")
+
+set(objects merganser_host)
+if(MERGANSER_GPUS)
+  target_link_libraries(merganser_internal INTERFACE CUDA::cudart_static)
+  merganser_add_kernels(sm80 ${MERGANSER_PORTABLE_FLAGS})
+  if(90 IN_LIST MERGANSER_GPUS)
+    merganser_add_kernels(sm90 -gencode=arch=compute_90a,code=sm_90a)
+  endif()
+endif()
+
+find_package(Threads REQUIRED)
+add_library(merganser SHARED)
+add_library(merganser::merganser ALIAS merganser)
+target_link_libraries(merganser PRIVATE ${objects} Threads::Threads)
+# The CUDA runtime is linked in and kept private, so the library loads where there is no driver.
+target_link_options(merganser PRIVATE "LINKER:--no-undefined,--exclude-libs,ALL")
+target_compile_features(merganser PUBLIC cxx_std_20)
+target_include_directories(merganser PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+
+file(GLOB demo_sources CONFIGURE_DEPENDS src/demo/*.cpp)
+add_executable(merganser-demo ${demo_sources})
+target_link_libraries(merganser-demo PRIVATE merganser merganser_internal)
+install(TARGETS merganser-demo DESTINATION bin)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(merganser-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS merganser EXPORT merganser DESTINATION lib)
+install(DIRECTORY include/ DESTINATION include)
+install(EXPORT merganser NAMESPACE merganser:: FILE merganser-config.cmake DESTINATION lib/cmake/merganser)
+install(FILES ${PROJECT_BINARY_DIR}/merganser-config-version.cmake DESTINATION lib/cmake/merganser)
+
+if(MERGANSER_BINDINGS)
+  include(cmake/bindings.cmake)
+endif()
+if(MERGANSER_TESTS)
+  include(cmake/tests.cmake)
+endif()

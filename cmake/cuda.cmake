@@ -1,0 +1,60 @@
+# Resolves MERGANSER_ARCHS into MERGANSER_GPUS, a list of compute capabilities, and sets up nvcc.
+
+if(MERGANSER_ARCHS STREQUAL "all")
+  set(MERGANSER_GPUS 80 90 100 120)
+elseif(MERGANSER_ARCHS STREQUAL "none")
+  set(MERGANSER_GPUS "")
+elseif(MERGANSER_ARCHS STREQUAL "native")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  string(REGEX MATCHALL "([89]|1[0-9])\\.[0-9]\n" MERGANSER_GPUS "${capabilities}")
+  list(TRANSFORM MERGANSER_GPUS REPLACE "[.\n]" "")
+  list(REMOVE_DUPLICATES MERGANSER_GPUS)
+elseif(MERGANSER_ARCHS MATCHES "^([89]|1[0-9])[0-9]([;, ]+([89]|1[0-9])[0-9])*$")
+  string(REGEX MATCHALL "[0-9]+" MERGANSER_GPUS "${MERGANSER_ARCHS}")
+else()
+  message(FATAL_ERROR "MERGANSER_ARCHS: expected all, native, none or compute capabilities from 80 "
+                      "up (such as 80,90), got '${MERGANSER_ARCHS}'")
+endif()
+message(STATUS "Merganser GPU architectures: [${MERGANSER_GPUS}]")
+if(NOT MERGANSER_GPUS)
+  return()
+endif()
+
+# With no toolkit on the machine, the wheel's build installs nvcc from PyPI (tools/build_backend.py).
+find_program(MERGANSER_SYSTEM_NVCC nvcc NO_CMAKE_SYSTEM_PATH NO_CACHE)
+if(SKBUILD AND NOT MERGANSER_SYSTEM_NVCC AND NOT DEFINED ENV{CUDACXX})
+  merganser_locate_package(nvidia.cu13 CUDAToolkit_ROOT)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_ROOT}/bin/nvcc)
+  # nvcc looks in lib64, and its wheels install to lib.
+  string(APPEND CMAKE_CUDA_FLAGS " -L${CUDAToolkit_ROOT}/lib")
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+find_package(CUDAToolkit 13.0 REQUIRED)
+
+# Portable kernels go through the compiler's front end once, and through ptxas once for each card.
+list(TRANSFORM MERGANSER_GPUS PREPEND "-gencode=arch=compute_80,code=sm_"
+     OUTPUT_VARIABLE MERGANSER_PORTABLE_FLAGS)
+if(80 IN_LIST MERGANSER_GPUS)
+  list(APPEND MERGANSER_PORTABLE_FLAGS -gencode=arch=compute_80,code=compute_80)
+endif()
+
+# Compiles every src/**/*_<tier>.cu with the given flags, and appends the result to `objects`.
+function(merganser_add_kernels tier)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*_${tier}.cu)
+  add_library(merganser_${tier} OBJECT ${sources})
+  target_link_libraries(merganser_${tier} PRIVATE merganser_internal)
+  # With assertions on, ptxas would serialise wgmma.
+  target_compile_options(merganser_${tier} PRIVATE
+    ${ARGN} -DNDEBUG --expt-relaxed-constexpr --compress-mode=size)
+  if(MERGANSER_BOUNDED_WAITS)
+    target_compile_definitions(merganser_${tier} PRIVATE MERGANSER_BOUNDED_WAITS)
+  endif()
+  string(TOUPPER ${tier} upper)
+  target_compile_definitions(merganser_internal INTERFACE MERGANSER_WITH_${upper})
+  set(objects ${objects} merganser_${tier} PARENT_SCOPE)
+endfunction()

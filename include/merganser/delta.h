@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "merganser/context.h"
+#include "merganser/export.h"
+#include "merganser/tensor.h"
+
+namespace merganser {
+
+/// How `g` becomes a log decay.
+enum class Gate : std::uint8_t {
+  log,       ///< g itself, at most 0
+  softplus,  ///< -exp(a_log) * softplus(g + dt_bias)
+  bounded,   ///< lower_bound * sigmoid(exp(a_log) * (g + dt_bias))
+};
+
+/// The order of a state's last two axes: [K, V] or [V, K].
+enum class StateLayout : std::uint8_t { kv, vk };
+
+/// B batches of T tokens; H query and key heads of size K; HV value heads of size V; N sequences.
+struct KdaArgs {
+  Tensor q;                               ///< [B, T, H, K]
+  Tensor k;                               ///< [B, T, H, K], the dtype of q
+  Tensor v;                               ///< [B, T, HV, V], the dtype of q
+  Tensor g;                               ///< [B, T, HV, K]
+  Tensor beta;                            ///< [B, T, HV]
+  std::optional<Tensor> a_log{};          ///< [HV]; the softplus and bounded gates need it
+  std::optional<Tensor> dt_bias{};        ///< [HV, K]; zero if absent
+  std::optional<Tensor> initial_state{};  ///< [N, HV, K, V] or [N, HV, V, K]; zero if absent
+  std::optional<Tensor> cu_seqlens{};     ///< [N + 1] boundaries of packed sequences; B must be 1
+
+  Tensor out;          ///< [B, T, HV, V], the dtype of q
+  Tensor final_state;  ///< float32, shaped like initial_state
+
+  std::optional<double> scale{};  ///< K^-0.5 if absent
+  Gate gate = Gate::log;
+  double lower_bound = -5.0;
+  bool l2norm = false;        ///< normalise each q and k first
+  bool beta_sigmoid = false;  ///< beta holds logits
+  StateLayout state_layout = StateLayout::kv;
+  std::optional<std::string_view> implementation{};  ///< a variant's name; the fastest if absent
+};
+
+/// Kimi delta attention over whole sequences. For each token:
+///   S <- diag(exp g) S;   S <- S + beta k (v - S^T k)^T;   out = scale S^T q
+MERGANSER_API void kda(const KdaArgs& args, const Context& context);
+
+/// Bytes of workspace that `kda` needs on a GPU. It reads shapes and options, never data.
+MERGANSER_API std::size_t kda_workspace_size(const KdaArgs& args);
+
+}  // namespace merganser

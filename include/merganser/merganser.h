@@ -1,0 +1,6 @@
+#pragma once
+
+#include "merganser/context.h"
+#include "merganser/delta.h"
+#include "merganser/error.h"
+#include "merganser/tensor.h"

@@ -1,0 +1,5 @@
+import sys
+
+from merganser.cli import main
+
+sys.exit(main())

@@ -1,0 +1,65 @@
+"""The compiled library, reached through TVM-FFI. See src/bindings/tvm_ffi.cpp."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import tvm_ffi
+
+from merganser import install_prefix
+
+# TVM-FFI would otherwise report this one as a RuntimeError.
+tvm_ffi.register_error("NotImplementedError", NotImplementedError)
+
+_library = tvm_ffi.load_module(str(install_prefix() / "lib" / "libmerganser_tvm_ffi.so"))
+
+run = _library["run"]
+"""run(operator, workspace, *values), with a value for each of the operator's fields."""
+
+workspace_size = _library["workspace_size"]
+"""workspace_size(operator, *values). A tensor may be given as (dtype name, shape)."""
+
+select = _library["select"]
+"""select(operator, tvm_ffi.Device, *values): the name of the variant that would run."""
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    role: Literal["input", "output", "option"]
+    type: Literal["Tensor", "bool", "int", "float", "str"]
+    optional: bool
+
+
+@dataclass(frozen=True)
+class Device:
+    device: str
+    name: str
+    capability: int
+    multiprocessors: int
+    refusals: dict[str, str]
+    """For "operator.variant", why it cannot run on this device."""
+
+
+_operators = _library["describe_operators"]()
+
+FIELDS: dict[str, tuple[Field, ...]] = {
+    str(name): tuple(Field(**field) for field in record["fields"]) for name, record in _operators.items()
+}
+
+VARIANTS: dict[str, dict[str, str]] = {
+    str(name): {str(variant["name"]): str(variant["summary"]) for variant in record["variants"]}
+    for name, record in _operators.items()
+}
+"""For each operator, its variants' names and summaries, fastest first."""
+
+
+def build() -> dict[str, str]:
+    return {str(key): str(value) for key, value in _library["describe_build"]().items()}
+
+
+def devices() -> list[Device]:
+    """The CPU, and then each GPU."""
+    return [
+        Device(**{**record, "refusals": dict(record["refusals"])})
+        for record in _library["describe_devices"]()
+    ]

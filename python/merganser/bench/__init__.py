@@ -1,0 +1,1 @@
+"""`merganser bench`. docs/benchmarks.md describes the method."""

@@ -1,0 +1,35 @@
+"""What a benchmark case is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+Outputs = tuple[torch.Tensor, ...]
+Contender = Callable[[], Outputs]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A case with its inputs made."""
+
+    ours: Contender
+    peers: dict[str, Callable[[], Contender]]
+    """For each that is installed, a function that imports and sets it up."""
+    expected: Outputs
+    tolerance: float
+    """The largest relative L2 error of any output that counts as right."""
+    least_bytes: int
+    """Each input read once, and each output written once."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """The cases named `<name>/<shape>`."""
+
+    name: str
+    standard_shapes: tuple[str, ...]
+    cpu_shapes: tuple[str, ...]
+    """Those that run by default where there is no GPU."""
+    parse: Callable[[str], Callable[[torch.device, str | None], Workload]]
+    """From a shape to a function of the device and variant. Raises ValueError on a bad shape."""

@@ -1,0 +1,146 @@
+"""The `kda_fwd` cases: K = V = 128, l2norm and beta sigmoid fused, float32 states in and out."""
+
+import importlib.util
+import itertools
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from merganser.bench.case import Contender, Family, Outputs, Workload
+from merganser.torch import kda
+
+_SIZE = 128
+_PACKED_LENGTHS = (1300, 547, 2048, 963, 271, 3063)
+_SHAPE = re.compile(
+    r"(?:T(?P<tokens>[1-9]\d*)|(?P<batch>[1-9]\d*)x(?P<length>[1-9]\d*)|varlen)_H(?P<heads>[1-9]\d*)"
+    r"(?:_(?P<gate>softplus|log))?(?P<fp32>_fp32)?"
+)
+
+
+def _inputs(shape: re.Match[str], device: torch.device) -> dict[str, Any]:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*size: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(size, generator=generator, device=device, dtype=dtype)
+
+    batch, heads = int(shape["batch"] or 1), int(shape["heads"])
+    length = shape["tokens"] or shape["length"]
+    rows = (batch, int(length or sum(_PACKED_LENGTHS)), heads)
+    sequences = batch if length else len(_PACKED_LENGTHS)
+    arguments: dict[str, Any] = {
+        "q": normal(*rows, _SIZE),
+        "k": normal(*rows, _SIZE),
+        "v": normal(*rows, _SIZE),
+        "g": normal(*rows, _SIZE, dtype=torch.float32 if shape["fp32"] else torch.bfloat16),
+        "beta": normal(*rows),
+        "initial_state": normal(sequences, heads, _SIZE, _SIZE, dtype=torch.float32),
+        "gate": shape["gate"] or "bounded",
+        "l2norm": True,
+        "beta_sigmoid": True,
+    }
+    if shape["gate"] == "log":
+        arguments["g"] = torch.nn.functional.logsigmoid(arguments["g"])
+    else:
+        arguments["a_log"] = normal(heads, dtype=torch.float32)
+        arguments["dt_bias"] = normal(heads, _SIZE, dtype=torch.float32)
+    if not length:
+        arguments["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(_PACKED_LENGTHS)], device=device)
+    return arguments
+
+
+def _fla(arguments: dict[str, Any]) -> Contender:
+    from fla.ops.kda import chunk_kda
+
+    gate = arguments["gate"]
+    boundaries = arguments.get("cu_seqlens")
+    options = {} if gate == "log" else {"A_log": arguments["a_log"], "dt_bias": arguments["dt_bias"].flatten()}
+    return partial(
+        chunk_kda,
+        **{name: arguments[name] for name in ("q", "k", "v", "g", "beta", "initial_state")},
+        **options,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        use_gate_in_kernel=gate != "log",
+        safe_gate=gate == "bounded",
+        lower_bound=-5.0 if gate == "bounded" else None,
+        cu_seqlens=boundaries,
+        cu_seqlens_cpu=None if boundaries is None else boundaries.cpu(),
+    )
+
+
+def _flash_kda(arguments: dict[str, Any]) -> Contender:
+    import flash_kda
+
+    # Its states are [N, H, V, K]. Transposing the input stays outside the timing.
+    initial_state = arguments["initial_state"].mT.contiguous()
+
+    def run() -> Outputs:
+        out, state = torch.empty_like(arguments["v"]), torch.empty_like(initial_state)
+        flash_kda.fwd(
+            *(arguments[name] for name in ("q", "k", "v", "g", "beta")),
+            _SIZE**-0.5,
+            out,
+            A_log=arguments["a_log"],
+            dt_bias=arguments["dt_bias"],
+            lower_bound=-5.0,
+            initial_state=initial_state,
+            final_state=state,
+            cu_seqlens=arguments.get("cu_seqlens"),
+        )
+        return out, state.mT
+
+    return run
+
+
+def _peers(arguments: dict[str, Any]) -> dict[str, Callable[[], Contender]]:
+    peers = {"fla": _fla} if arguments["q"].is_cuda else {}
+    if peers and arguments["gate"] == "bounded" and arguments["g"].dtype == torch.bfloat16:
+        peers["flash_kda"] = _flash_kda
+    return {name: partial(make, arguments) for name, make in peers.items() if importlib.util.find_spec(name)}
+
+
+def _workload(shape: re.Match[str], device: torch.device, implementation: str | None) -> Workload:
+    arguments = _inputs(shape, device)
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    # The CPU tier in float32 is the plain recurrence, which the tests hold to float64.
+    on_cpu = {name: x.cpu().float() if x.is_floating_point() else x.cpu() for name, x in tensors.items()}
+    return Workload(
+        ours=partial(kda, **arguments, implementation=implementation),
+        peers=_peers(arguments),
+        expected=kda(**arguments | on_cpu),
+        tolerance=0.01,
+        least_bytes=sum(x.nbytes for x in (*tensors.values(), tensors["v"], tensors["initial_state"])),
+    )
+
+
+def _parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
+    match = _SHAPE.fullmatch(shape)
+    if match is None:
+        raise ValueError(
+            "expected T<tokens>, <batch>x<tokens> or varlen, then _H<heads>, "
+            "then optionally _softplus or _log, and _fp32"
+        )
+    return partial(_workload, match)
+
+
+FAMILY = Family(
+    name="kda_fwd",
+    standard_shapes=(
+        "T8192_H96",
+        "T8192_H32",
+        "T8192_H12",
+        "varlen_H96",
+        "8x1024_H96",
+        "T65536_H12",
+        "T512_H32",
+        "T8192_H96_softplus",
+        "T8192_H96_log",
+        "T8192_H96_fp32",
+    ),
+    cpu_shapes=("T512_H32",),
+    parse=_parse,
+)

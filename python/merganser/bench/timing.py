@@ -1,0 +1,66 @@
+"""Times contenders against each other."""
+
+import statistics
+import time
+from collections.abc import Mapping
+
+import torch
+
+from merganser.bench.case import Contender, Outputs
+
+_FLUSH_BYTES = 256 << 20  # five times an H100's L2
+_SECONDS_PER_CASE = 0.5
+_LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
+
+
+class Timer:
+    """Runs one contender on the CPU, by the wall clock."""
+
+    def __init__(self, contender: Contender) -> None:
+        self._contender = contender
+        self.outputs: Outputs = contender()
+
+    def seconds(self) -> float:
+        start = time.perf_counter()
+        self.outputs = self._contender()
+        return time.perf_counter() - start
+
+
+class GraphTimer(Timer):
+    """Replays one contender as a CUDA graph, from a cold L2, between two events."""
+
+    def __init__(self, contender: Contender) -> None:
+        super().__init__(contender)  # Peers compile and tune here, outside the capture.
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self.outputs = contender()
+        self._flush = torch.ones(_FLUSH_BYTES // 4, device="cuda")
+
+    def seconds(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # A read, which leaves no dirty lines for the contender to write back.
+        self._flush.sum()
+        start.record()
+        self._graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+
+def make_timer(contender: Contender, device: torch.device) -> Timer:
+    return GraphTimer(contender) if device.type == "cuda" else Timer(contender)
+
+
+def median_seconds(timers: Mapping[str, Timer], rounds: int | None = None) -> dict[str, float]:
+    """Interleaves the timers, so that all meet the same clocks and temperature."""
+    one_round = sum(timer.seconds() for timer in timers.values())
+    rounds = rounds or min(max(int(_SECONDS_PER_CASE / one_round), _LEAST_ROUNDS), _MOST_ROUNDS)
+    samples = [{name: timer.seconds() for name, timer in timers.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in timers}
+
+
+def read_bandwidth(device: torch.device) -> float:
+    """Bytes a second at which the device reads its memory."""
+    data = torch.ones((2 << 30 if device.type == "cuda" else _FLUSH_BYTES) // 4, device=device)
+    timer = make_timer(lambda: (data.sum(),), device)
+    return data.nbytes / median_seconds({"read": timer}, _LEAST_ROUNDS)["read"]

@@ -1,0 +1,97 @@
+"""The `merganser` command."""
+
+import argparse
+import importlib.util
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from merganser import __version__, install_prefix
+
+
+def _demo(_: argparse.Namespace) -> int:
+    return subprocess.run([install_prefix() / "bin" / "merganser-demo"], check=False).returncode
+
+
+def _info(options: argparse.Namespace) -> int:
+    if options.prefix:
+        print(install_prefix())
+        return 0
+    from merganser import _native
+
+    console = Console(markup=False, highlight=False)
+    build = _native.build()
+    gpus = ", ".join(f"sm_{arch}" for arch in build["architectures"].split(","))
+    targets = f"CUDA {build['cuda']} for {gpus}" if build["cuda"] else "CPU only"
+    console.print(f"Merganser {build['version']}: {build['compiler']}, {targets}", soft_wrap=True)
+    console.print(f"Installed in {install_prefix()}", soft_wrap=True)
+
+    devices = _native.devices()
+    for gpu in devices[1:]:
+        capability = f"compute capability {gpu.capability / 10}"
+        console.print(f"{gpu.device}: {gpu.name}, {capability}, {gpu.multiprocessors} multiprocessors", soft_wrap=True)
+    if len(devices) == 1:
+        console.print("No GPU found" if build["cuda"] else "This build cannot use a GPU")
+
+    table = Table("Operator", "Variant", "Runs on", "What it is")
+    for operator, variants in _native.VARIANTS.items():
+        for name, summary in variants.items():
+            usable = [d.device for d in devices if f"{operator}.{name}" not in d.refusals]
+            why_not = devices[-1].refusals.get(f"{operator}.{name}")
+            table.add_row(operator, name, ", ".join(usable) or f"nothing here: {why_not}", summary)
+    console.print(table)
+    return 0
+
+
+def _bench(options: argparse.Namespace) -> int:
+    if importlib.util.find_spec("torch") is None:
+        raise ValueError("bench needs PyTorch: pip install torch")
+    from merganser.bench import command
+
+    return command.run(options)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="merganser", description="Precompiled CUDA kernels for language models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    demo = commands.add_parser("demo", help="run, check and time KDA on the best device")
+    demo.set_defaults(handler=_demo)
+
+    info = commands.add_parser("info", help="show the build, the devices and the variants")
+    info.add_argument("--prefix", action="store_true", help="print only the path for CMAKE_PREFIX_PATH")
+    info.set_defaults(handler=_info)
+
+    bench = commands.add_parser("bench", help="time named cases beside the installed peers")
+    bench.add_argument(
+        "cases", nargs="*", metavar="case",
+        help="a name such as kda_fwd/T4096_H16, or a prefix or wildcard over the standard cases",
+    )
+    bench.add_argument("--list", action="store_true", help="list the standard cases and stop")
+    bench.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    bench.add_argument("--implementation", help="the variant to time (default: the chosen one)")
+    bench.add_argument("--no-peers", action="store_true", help="skip peers, which may tune for minutes")
+    bench.add_argument("--rounds", type=_positive, help="default: 7 to 200, by the time they take")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    bench.set_defaults(handler=_bench)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return int(options.handler(options))
+    except (ValueError, NotImplementedError, OSError) as error:
+        print(f"merganser: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,227 @@
+// Python's way in, for PyTorch and for whatever else speaks DLPack. It names no operator.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/container/shape.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+#include <array>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/check.h"
+#include "core/registry.h"
+
+namespace merganser {
+namespace {
+
+namespace ffi = tvm::ffi;
+using Record = ffi::Map<ffi::String, ffi::Any>;
+
+ffi::String text(std::string_view view) { return {view.data(), view.size()}; }
+
+// Borrows from the caller's argument, which outlives the call.
+std::optional<std::string_view> string_in(const ffi::AnyView& argument) {
+  const auto& raw = reinterpret_cast<const TVMFFIAny&>(argument);
+  if (raw.type_index == kTVMFFIRawStr) return raw.v_c_str;
+  if (raw.type_index == kTVMFFISmallStr) return std::string_view(raw.v_bytes, raw.small_str_len);
+  if (raw.type_index != kTVMFFIStr) return {};
+  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(raw.v_obj);
+  return std::string_view(bytes->data, bytes->size);
+}
+
+// One call's arguments: the operator's name, `extra` more, and then a value for each field.
+class Call {
+ public:
+  Call(ffi::PackedArgs arguments, int extra)
+      : op_(find_operator(arguments.size() > 0 ? string_in(arguments[0]).value_or("") : "")),
+        check_(op_.name) {
+    const int first = 1 + extra;
+    check_.that(std::cmp_equal(arguments.size() - first, op_.fields.size()), "arguments",
+                "expected ", op_.fields.size(), ", got ", arguments.size() - first);
+    values_.reserve(op_.fields.size());
+    for (const auto& field : op_.fields) {
+      values_.push_back(to_value(field.name, arguments[first + static_cast<int>(values_.size())]));
+    }
+  }
+
+  [[nodiscard]] const Operator& op() const { return op_; }
+  [[nodiscard]] Values values() const { return values_; }
+
+  // That of the first tensor; the operator checks that the others agree.
+  [[nodiscard]] Device device() const {
+    for (const Value& value : values_) {
+      if (const auto* tensor = std::get_if<Tensor>(&value)) return tensor->device;
+    }
+    return {};
+  }
+
+  [[nodiscard]] Device to_device(std::string_view name, DLDevice device) const {
+    if (device.device_type == kDLCUDA) return Device::cuda(device.device_id);
+    check_.that(device.device_type == kDLCPU || device.device_type == kDLCUDAHost, name,
+                "expected a CPU or CUDA tensor, got DLPack device type ", device.device_type);
+    return Device::cpu();
+  }
+
+ private:
+  [[nodiscard]] DType to_dtype(std::string_view name, DLDataType dtype) const {
+    const auto is = [&](int code, int bits) { return dtype.code == code && dtype.bits == bits; };
+    if (is(kDLBfloat, 16)) return DType::bfloat16;
+    if (is(kDLFloat, 16)) return DType::float16;
+    if (is(kDLFloat, 32)) return DType::float32;
+    if (is(kDLInt, 32)) return DType::int32;
+    if (is(kDLInt, 64)) return DType::int64;
+    check_.unknown_dtype(name, ffi::DLDataTypeToString(dtype).c_str());
+  }
+
+  [[nodiscard]] Value to_value(std::string_view name, const ffi::AnyView& argument) const {
+    if (argument == nullptr) return {};
+    if (const auto string = string_in(argument)) return *string;
+    if (const auto flag = argument.as<bool>()) return *flag;
+    if (const auto integer = argument.as<std::int64_t>()) return *integer;
+    if (const auto real = argument.as<double>()) return *real;
+    if (const auto tensor = argument.try_cast<DLTensor*>()) {
+      const DLTensor& t = **tensor;
+      check_.that(t.ndim <= Tensor::kMaxRank, name, "expected at most 8 axes, got ", t.ndim);
+      const auto rank = static_cast<std::size_t>(t.ndim);
+      return Tensor(static_cast<char*>(t.data) + t.byte_offset, to_dtype(name, t.dtype),
+                    to_device(name, t.device), std::span(t.shape, rank),
+                    std::span(t.strides, t.strides != nullptr ? rank : 0));
+    }
+    // While tracing, a tensor is only a (dtype, shape).
+    const auto pair = argument.cast<ffi::Array<ffi::Any>>();
+    const auto shape = pair[1].cast<ffi::Shape>();
+    return Tensor(nullptr, to_dtype(name, pair[0].cast<DLDataType>()), Device::cpu(),
+                  std::span(shape.data(), shape.size()));
+  }
+
+  const Operator& op_;
+  Check check_;
+  std::vector<Value> values_;
+};
+
+// (name, workspace or None, *values)
+ffi::Any run(ffi::PackedArgs arguments) {
+  const Call call(arguments, 1);
+  Context context{.device = call.device()};
+  if (context.device.type == DeviceType::cuda) {
+    context.stream = TVMFFIEnvGetStream(kDLCUDA, context.device.index);
+  }
+  if (arguments[1] != nullptr) {
+    const DLTensor& workspace = *arguments[1].cast<DLTensor*>();
+    context.workspace = static_cast<char*>(workspace.data) + workspace.byte_offset;
+    context.workspace_size = ffi::GetDataSize(workspace);
+  }
+  call.op().run(call.values(), context);
+  return nullptr;
+}
+
+// (name, *values)
+ffi::Any workspace_size(ffi::PackedArgs arguments) {
+  const Call call(arguments, 0);
+  return static_cast<std::int64_t>(call.op().workspace_size(call.values()));
+}
+
+// (name, device, *values)
+ffi::Any select(ffi::PackedArgs arguments) {
+  const Call call(arguments, 1);
+  const Device device = call.to_device("device", arguments[1].cast<DLDevice>());
+  return text(call.op().select(call.values(), device_info(device)));
+}
+
+Record describe_operator(const Operator& op) {
+  constexpr std::array kRoles{"input", "output", "option"};
+  ffi::Array<Record> fields;
+  for (const auto& field : op.fields) {
+    fields.push_back({{"name", text(field.name)},
+                      {"role", kRoles[static_cast<int>(field.role)]},
+                      {"type", text(field.type)},
+                      {"optional", field.optional}});
+  }
+  ffi::Array<Record> variants;
+  for (const auto& variant : op.variants) {
+    variants.push_back({{"name", text(variant.name)}, {"summary", text(variant.summary)}});
+  }
+  return {{"fields", fields}, {"variants", variants}};
+}
+
+// ()
+ffi::Any describe_operators(ffi::PackedArgs /*arguments*/) {
+  Record records;
+  for (const Operator& op : operators()) records.Set(text(op.name), describe_operator(op));
+  return records;
+}
+
+// ()
+ffi::Any describe_build(ffi::PackedArgs /*arguments*/) {
+  const BuildInfo build = build_info();
+  return Record{{"version", text(build.version)},
+                {"compiler", text(build.compiler)},
+                {"cuda", text(build.cuda)},
+                {"architectures", text(build.architectures)}};
+}
+
+// (): the CPU and then each GPU, with why any variant cannot run there.
+ffi::Any describe_devices(ffi::PackedArgs /*arguments*/) {
+  ffi::Array<Record> records;
+  for (int index = -1; index < gpu::device_count(); ++index) {
+    const DeviceInfo& info = device_info(index < 0 ? Device::cpu() : Device::cuda(index));
+    Record refusals;
+    for (const Operator& op : operators()) {
+      for (const auto& variant : op.variants) {
+        if (const Refusal refusal = tier_refusal(variant.tier, info)) {
+          refusals.Set(concat(op.name, ".", variant.name), ffi::String(*refusal));
+        }
+      }
+    }
+    records.push_back({{"device", ffi::String(concat(info.device))},
+                       {"name", ffi::String(info.name)},
+                       {"capability", info.capability},
+                       {"multiprocessors", info.multiprocessors},
+                       {"refusals", refusals}});
+  }
+  return records;
+}
+
+int raise(const char* kind, const std::exception& error) {
+  TVMFFIErrorSetRaisedFromCStr(kind, error.what());
+  return -1;
+}
+
+// The one place where the library's exceptions become Python's.
+int guarded(ffi::Any (*function)(ffi::PackedArgs), const TVMFFIAny* arguments, int count,
+            TVMFFIAny* result) {
+  try {
+    *reinterpret_cast<ffi::Any*>(result) =
+        function(ffi::PackedArgs(reinterpret_cast<const ffi::AnyView*>(arguments), count));
+    return 0;
+  } catch (const InvalidArgument& error) {
+    return raise("ValueError", error);
+  } catch (const Unsupported& error) {
+    return raise("NotImplementedError", error);
+  } catch (const ffi::Error& error) {
+    return raise("TypeError", error);
+  } catch (const std::exception& error) {
+    return raise("RuntimeError", error);
+  }
+}
+
+}  // namespace
+}  // namespace merganser
+
+#define MERGANSER_EXPORT(function)                                                         \
+  extern "C" MERGANSER_API int __tvm_ffi_##function(void*, const TVMFFIAny* arguments,    \
+                                                    std::int32_t count, TVMFFIAny* result) { \
+    return merganser::guarded(merganser::function, arguments, count, result);              \
+  }
+
+MERGANSER_EXPORT(run)
+MERGANSER_EXPORT(workspace_size)
+MERGANSER_EXPORT(select)
+MERGANSER_EXPORT(describe_operators)
+MERGANSER_EXPORT(describe_build)
+MERGANSER_EXPORT(describe_devices)

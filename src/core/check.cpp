@@ -1,0 +1,115 @@
+#include "core/check.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/gpu.h"
+#include "core/view.h"
+
+namespace merganser {
+namespace {
+
+std::string shape_text(const Tensor& tensor) {
+  return concat("[", join(std::span(tensor.shape.data(), tensor.rank)), "]");
+}
+
+struct ByteRange {
+  std::byte* begin;
+  std::byte* end;
+};
+
+ByteRange bytes_spanned(const Tensor& tensor) {
+  auto* data = static_cast<std::byte*>(tensor.data);
+  ByteRange range{.begin = data, .end = data + size_of(tensor.dtype)};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    const auto reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * size_of(tensor.dtype);
+    (reach < 0 ? range.begin : range.end) += reach;
+  }
+  return range;
+}
+
+bool is_broadcast(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] == 0) return true;
+  }
+  return false;
+}
+
+bool contents_are_checked() {
+  const char* setting = std::getenv("MERGANSER_CHECK");  // NOLINT(concurrency-mt-unsafe)
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
+}  // namespace
+
+void Check::rank(std::string_view argument, const Tensor& tensor, int rank,
+                 std::string_view axes) const {
+  if (tensor.rank == rank) return;
+  fail(argument, "expected shape [", axes, "], got ", shape_text(tensor));
+}
+
+void Check::shape(std::string_view argument, const Tensor& tensor,
+                  std::initializer_list<std::int64_t> shape, std::string_view axes) const {
+  if (std::ranges::equal(shape, std::span(tensor.shape.data(), tensor.rank))) return;
+  fail(argument, "expected shape [", axes, "] = [", join(shape), "], got ",
+       shape_text(tensor));
+}
+
+void Check::dtype(std::string_view argument, const Tensor& tensor,
+                  std::span<const DType> allowed) const {
+  if (std::ranges::find(allowed, tensor.dtype) != allowed.end()) return;
+  fail(argument, "expected dtype ", join(allowed, " or "), ", got ", tensor.dtype);
+}
+
+void Check::memory(std::span<const Operand> operands, Device device) const {
+  for (const auto& [name, tensor, written] : operands) {
+    that(tensor->device == device, name, "expected device ", device, ", got ", tensor->device);
+    if (tensor->numel() == 0) continue;
+    that(tensor->data != nullptr, name, "expected memory, got a null pointer");
+    that(reinterpret_cast<std::uintptr_t>(tensor->data) % size_of(tensor->dtype) == 0, name,
+         "expected a pointer aligned for ", tensor->dtype, ", got ", tensor->data);
+    if (!written) continue;
+    that(!is_broadcast(*tensor), name, "expected distinct elements, got a stride of 0");
+    const ByteRange mine = bytes_spanned(*tensor);
+    for (const Operand& other : operands) {
+      if (other.tensor == tensor || other.tensor->numel() == 0) continue;
+      const ByteRange theirs = bytes_spanned(*other.tensor);
+      that(mine.end <= theirs.begin || theirs.end <= mine.begin, name,
+           "expected memory of its own, got memory that overlaps ", other.name);
+    }
+  }
+}
+
+void Check::workspace(const Context& context, std::size_t needed) const {
+  if (needed == 0) return;
+  const std::size_t given = context.workspace != nullptr ? context.workspace_size : 0;
+  that(given >= needed, "workspace", "expected ", needed, " bytes, got ", given);
+  that(reinterpret_cast<std::uintptr_t>(context.workspace) % 16 == 0, "workspace",
+       "expected a pointer aligned to 16 bytes, got ", context.workspace);
+}
+
+void Check::boundaries(std::string_view argument, const Tensor& tensor, std::int64_t limit,
+                       const Context& context) const {
+  if (!contents_are_checked()) return;
+  View<1> view(tensor);
+  std::vector<std::byte> copy;
+  if (context.device.type == DeviceType::cuda) {
+    // A captured call has no contents yet.
+    if (gpu::is_capturing(context)) return;
+    const ByteRange range = bytes_spanned(tensor);
+    copy = gpu::download({range.begin, range.end}, context);
+    view.data = copy.data() + (static_cast<std::byte*>(tensor.data) - range.begin);
+  }
+  std::int64_t previous = 0;
+  for (std::int64_t i = 0; i < tensor.shape[0]; ++i) {
+    const std::int64_t boundary = load_index(view, i);
+    that(previous <= boundary && boundary <= limit, argument, "expected entry ", i, " in [",
+         previous, ", ", limit, "], got ", boundary);
+    previous = boundary;
+  }
+}
+
+}  // namespace merganser

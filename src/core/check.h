@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string_view>
+
+#include "core/text.h"
+#include "merganser/context.h"
+#include "merganser/error.h"
+#include "merganser/tensor.h"
+
+namespace merganser {
+
+inline constexpr std::array kFloatTypes{DType::bfloat16, DType::float16, DType::float32};
+inline constexpr std::array kIndexTypes{DType::int32, DType::int64};
+
+struct Operand {
+  std::string_view name;
+  const Tensor* tensor;
+  bool written;
+};
+
+// Argument checks whose errors read "[operator] argument: expected ..., got ...".
+class Check {
+ public:
+  explicit constexpr Check(std::string_view op) : op_(op) {}
+
+  template <typename... Parts>
+  [[noreturn]] void fail(std::string_view argument, const Parts&... complaint) const {
+    throw InvalidArgument(concat("[", op_, "] ", argument, ": ", complaint...));
+  }
+
+  template <typename... Parts>
+  void that(bool holds, std::string_view argument, const Parts&... complaint) const {
+    if (!holds) fail(argument, complaint...);
+  }
+
+  // `axes` spells the expected shape for the reader, as in "B, T, H, K".
+  void rank(std::string_view argument, const Tensor& tensor, int rank, std::string_view axes) const;
+  void shape(std::string_view argument, const Tensor& tensor,
+             std::initializer_list<std::int64_t> shape, std::string_view axes) const;
+  void dtype(std::string_view argument, const Tensor& tensor, std::span<const DType> allowed) const;
+  void dtype(std::string_view argument, const Tensor& tensor, DType expected) const {
+    dtype(argument, tensor, std::span(&expected, 1));
+  }
+
+  // For the bindings, when a framework's dtype has no DType.
+  [[noreturn]] void unknown_dtype(std::string_view argument, std::string_view dtype) const {
+    fail(argument, "expected one of the dtypes ", join(kFloatTypes), ", ", join(kIndexTypes), ", got ", dtype);
+  }
+
+  // Every operand is real memory on `device`, and what is written overlaps nothing.
+  void memory(std::span<const Operand> operands, Device device) const;
+  void workspace(const Context& context, std::size_t needed) const;
+
+  // Under MERGANSER_CHECK=1, waits for the stream and checks that boundaries rise within [0, limit].
+  void boundaries(std::string_view argument, const Tensor& tensor, std::int64_t limit,
+                  const Context& context) const;
+
+ private:
+  std::string_view op_;
+};
+
+}  // namespace merganser

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string_view>
+
+namespace merganser::gpu {
+
+// Throws CudaError, naming `action`, unless `status` is success.
+void check(cudaError_t status, std::string_view action);
+
+}  // namespace merganser::gpu

@@ -1,0 +1,89 @@
+#include <algorithm>
+#include <initializer_list>
+#include <utility>
+
+#include "core/cuda_status.h"
+#include "core/gpu.h"
+#include "core/text.h"
+#include "merganser/error.h"
+
+namespace merganser::gpu {
+namespace {
+
+constexpr std::initializer_list<int> kArchitectures{MERGANSER_ARCHITECTURES};
+
+std::vector<DeviceInfo> find_devices() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "looking for devices");
+  std::vector<DeviceInfo> devices;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, index), "reading a device's properties");
+    devices.push_back({.device = Device::cuda(index),
+                       .name = properties.name,
+                       .capability = properties.major * 10 + properties.minor,
+                       .multiprocessors = properties.multiProcessorCount});
+  }
+  return devices;
+}
+
+}  // namespace
+
+void check(cudaError_t status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch would be blamed too.
+  throw CudaError(concat("CUDA failed while ", action, ": ", cudaGetErrorString(status)));
+}
+
+int device_count() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+const DeviceInfo& device_info(int index) {
+  static const std::vector<DeviceInfo> devices = find_devices();
+  if (index < 0 || std::cmp_greater_equal(index, devices.size())) {
+    throw InvalidArgument(concat("no device cuda:", index, "; there are ", devices.size()));
+  }
+  return devices[index];
+}
+
+bool has_portable_code(int capability) {
+  return std::ranges::any_of(kArchitectures, [&](int built) {
+    // Machine code serves later cards of its generation, and the sm_80 build carries PTX too.
+    return built <= capability && (built / 10 == capability / 10 || built == 80);
+  });
+}
+
+bool has_hopper_code() { return std::ranges::count(kArchitectures, 90) > 0; }
+
+DeviceGuard::DeviceGuard(Device device) {
+  if (device.type == DeviceType::cpu) return;
+  int current = 0;
+  check(cudaGetDevice(&current), "reading the current device");
+  // Set even if unchanged: a new thread has no context until then, and driver calls need one.
+  check(cudaSetDevice(device.index), "selecting the device");
+  if (current != device.index) restore_ = current;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (restore_ >= 0) cudaSetDevice(restore_);
+}
+
+bool is_capturing(const Context& context) {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status),
+        "querying the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+std::vector<std::byte> download(std::span<const std::byte> memory, const Context& context) {
+  auto* stream = static_cast<cudaStream_t>(context.stream);
+  std::vector<std::byte> copy(memory.size());
+  check(cudaMemcpyAsync(copy.data(), memory.data(), copy.size(), cudaMemcpyDeviceToHost, stream),
+        "copying to the host");
+  check(cudaStreamSynchronize(stream), "waiting for the stream");
+  return copy;
+}
+
+}  // namespace merganser::gpu

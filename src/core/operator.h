@@ -1,0 +1,179 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <variant>
+#include <vector>
+
+#include "core/check.h"
+#include "core/registry.h"
+#include "core/variant.h"
+
+// The contract that every operator follows, written once. An operator supplies a definition:
+//
+//   struct Definition {
+//     using Args = ...;      // the public argument struct, with an `implementation` member
+//     using Problem = ...;   // checked arguments, as its kernels take them
+//     static constexpr std::string_view kName;
+//     static constexpr std::tuple kFields;       // a Field for each member of Args
+//     static constexpr std::array kVariants;     // fastest first
+//     static Problem check(const Args&);         // shapes, dtypes and options; reads no data
+//     static void check_contents(const Args&, const Context&);
+//     static std::size_t workspace_size(const Problem&);
+//   };
+namespace merganser {
+
+template <typename Args, typename Member>
+struct Field {
+  std::string_view name;
+  Member Args::* member;
+  Role role;
+};
+
+template <typename Args, typename Member>
+constexpr Field<Args, Member> field(Role role, std::string_view name, Member Args::* member) {
+  return {name, member, role};
+}
+
+// Specialised for each enum that is an option: its values' names, in order.
+template <typename Enum>
+inline constexpr auto kEnumNames = nullptr;
+
+namespace detail {
+
+template <typename T>
+void assign(T& member, const Value& value, std::string_view name, const Check& check) {
+  if constexpr (std::is_enum_v<T>) {
+    std::string_view text;
+    assign(text, value, name, check);
+    const auto found = std::ranges::find(kEnumNames<T>, text);
+    if (found == kEnumNames<T>.end()) {
+      check.fail(name, "expected one of ", join(kEnumNames<T>), ", got '", text, "'");
+    }
+    member = static_cast<T>(found - kEnumNames<T>.begin());
+  } else {
+    check.that(std::holds_alternative<T>(value), name, "expected ", type_name(Value(T{})), ", got ",
+               type_name(value));
+    member = std::get<T>(value);
+  }
+}
+
+template <typename T>
+void assign(std::optional<T>& member, const Value& value, std::string_view name,
+            const Check& check) {
+  if (!std::holds_alternative<std::monostate>(value)) assign(member.emplace(), value, name, check);
+}
+
+template <typename T>
+Operator::FieldInfo describe_field(std::string_view name, Role role, const T& /*member*/) {
+  using Passed = std::conditional_t<std::is_enum_v<T>, std::string_view, T>;
+  return {.name = name, .role = role, .type = type_name(Value(Passed{})), .optional = false};
+}
+
+template <typename T>
+Operator::FieldInfo describe_field(std::string_view name, Role role, const std::optional<T>& /*member*/) {
+  Operator::FieldInfo info = describe_field(name, role, T{});
+  info.optional = true;
+  return info;
+}
+
+inline const Tensor* tensor_in(const Tensor& member) { return &member; }
+inline const Tensor* tensor_in(const std::optional<Tensor>& member) {
+  return member ? &*member : nullptr;
+}
+inline const Tensor* tensor_in(const auto& /*option*/) { return nullptr; }
+
+}  // namespace detail
+
+template <typename Definition>
+class Contract {
+ public:
+  using Args = Definition::Args;
+  using Problem = Definition::Problem;
+
+  static std::size_t workspace_size(const Args& args) {
+    return Definition::workspace_size(check(args));
+  }
+
+  static void run(const Args& args, const Context& context) {
+    const Problem problem = check(args);
+    std::vector<Operand> operands;
+    for_each_field([&](const auto& field) {
+      if (const Tensor* tensor = detail::tensor_in(args.*field.member)) {
+        operands.push_back({field.name, tensor, field.role == Role::output});
+      }
+    });
+    kCheck.memory(operands, context.device);
+    const auto& variant = select(args, problem, device_info(context.device));
+    if (variant.tier != Tier::cpu) kCheck.workspace(context, Definition::workspace_size(problem));
+    const gpu::DeviceGuard guard(context.device);
+    Definition::check_contents(args, context);
+    variant.launch(problem, context);
+  }
+
+  // The operator with its types erased, for the bindings.
+  static Operator describe() {
+    Operator op{
+        .name = Definition::kName,
+        .workspace_size = [](Values values) { return workspace_size(parse(values)); },
+        .select =
+            [](Values values, const DeviceInfo& device) {
+              const Args args = parse(values);
+              return select(args, check(args), device).name;
+            },
+        .run = [](Values values, const Context& context) { run(parse(values), context); },
+    };
+    const Args args;
+    for_each_field([&](const auto& field) {
+      op.fields.push_back(detail::describe_field(field.name, field.role, args.*field.member));
+    });
+    for (const auto& variant : Definition::kVariants) {
+      op.variants.push_back({variant.name, variant.tier, variant.summary});
+    }
+    return op;
+  }
+
+ private:
+  static constexpr Check kCheck{Definition::kName};
+
+  static void for_each_field(const auto& visit) {
+    std::apply([&](const auto&... fields) { (visit(fields), ...); }, Definition::kFields);
+  }
+
+  static Args parse(Values values) {
+    Args args;
+    const Value* value = values.data();
+    for_each_field([&](const auto& field) {
+      // An option left out keeps its default, so programs exported before it existed still run.
+      if (field.role != Role::option || !std::holds_alternative<std::monostate>(*value)) {
+        detail::assign(args.*field.member, *value, field.name, kCheck);
+      }
+      ++value;
+    });
+    return args;
+  }
+
+  static Problem check(const Args& args) {
+    const auto& variants = Definition::kVariants;
+    if (args.implementation &&
+        std::ranges::count(variants, *args.implementation, &Variant<Problem>::name) == 0) {
+      std::vector<std::string_view> names;
+      for (const auto& variant : variants) names.push_back(variant.name);
+      kCheck.fail("implementation", "expected one of ", join(names), ", got '",
+                  *args.implementation, "'");
+    }
+    return Definition::check(args);
+  }
+
+  static const Variant<Problem>& select(const Args& args, const Problem& problem,
+                                        const DeviceInfo& device) {
+    return select_variant<Problem>(Definition::kName, Definition::kVariants, args.implementation,
+                                   problem, device);
+  }
+};
+
+}  // namespace merganser

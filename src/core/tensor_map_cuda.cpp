@@ -1,0 +1,57 @@
+#include "core/tensor_map.h"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+
+#include "core/cuda_status.h"
+#include "core/text.h"
+#include "merganser/error.h"
+
+namespace merganser::gpu {
+namespace {
+
+// Looked up at run time, so that the library loads where there is no driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                         cudaEnableDefault),
+        "looking up cuTensorMapEncodeTiled");
+  if (function == nullptr) throw CudaError("the driver has no cuTensorMapEncodeTiled");
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> shape,
+                            std::array<int, 4> box) {
+  static const auto encode = find_encoder();
+  constexpr int kRank = 4;
+  const int bytes = size_of(view.dtype);
+
+  // The driver counts axes from the innermost.
+  std::array<cuuint64_t, kRank> sizes{};
+  std::array<cuuint64_t, kRank> strides{};
+  std::array<cuuint32_t, kRank> box_sizes{};
+  const std::array<cuuint32_t, kRank> steps{1, 1, 1, 1};
+  for (int axis = 0; axis < kRank; ++axis) {
+    sizes[kRank - 1 - axis] = shape[axis];
+    strides[kRank - 1 - axis] = view.stride[axis] * bytes;
+    box_sizes[kRank - 1 - axis] = box[axis];
+  }
+
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, kRank,
+      view.data, sizes.data(), &strides[1], box_sizes.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box.back() * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw CudaError(concat("cuTensorMapEncodeTiled failed with code ", status, " for shape [",
+                           join(shape), "] and strides [", join(view.stride), "]"));
+  }
+  return map;
+}
+
+}  // namespace merganser::gpu

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/check.h"
+#include "core/gpu.h"
+#include "merganser/context.h"
+#include "merganser/error.h"
+
+namespace merganser {
+
+// Why a variant cannot run a call; nothing if it can.
+using Refusal = std::optional<std::string>;
+
+// The hardware that a variant is written for.
+enum class Tier : std::uint8_t { cpu, sm80, sm90 };
+
+MERGANSER_API Refusal tier_refusal(Tier tier, const DeviceInfo& device);
+
+// One way to run an operator. `Problem` is the operator's checked arguments.
+template <typename Problem>
+struct Variant {
+  std::string_view name;
+  Tier tier;
+  std::string_view summary;
+  Refusal (*refusal)(const Problem&);
+  void (*launch)(const Problem&, const Context&);
+};
+
+// The variant called `wanted`, or else the first that can run the problem.
+template <typename Problem>
+const Variant<Problem>& select_variant(std::string_view op,
+                                       std::span<const Variant<Problem>> variants,
+                                       std::optional<std::string_view> wanted,
+                                       const Problem& problem, const DeviceInfo& device) {
+  std::vector<std::string> reasons;
+  for (const auto& variant : variants) {
+    if (wanted && variant.name != *wanted) continue;
+    Refusal refusal = tier_refusal(variant.tier, device);
+    if (!refusal) refusal = variant.refusal(problem);
+    if (!refusal) return variant;
+    reasons.push_back(concat(variant.name, " ", *refusal));
+  }
+  throw Unsupported(concat("[", op, "] ", wanted ? "implementation" : "no variant can run this",
+                           ": ", join(reasons, "; ")));
+}
+
+}  // namespace merganser
+
+// A kernel's launcher, or null in a build that leaves its tier out and so never selects it.
+#ifdef MERGANSER_WITH_SM80
+#define MERGANSER_IF_SM80(launcher) launcher
+#else
+#define MERGANSER_IF_SM80(launcher) nullptr
+#endif
+#ifdef MERGANSER_WITH_SM90
+#define MERGANSER_IF_SM90(launcher) launcher
+#else
+#define MERGANSER_IF_SM90(launcher) nullptr
+#endif

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstdint>
+
+#include "delta/kda/schedule.h"
+#include "device/shared_tile.cuh"
+
+// One chunk in shared memory. docs/kda-kernel.md derives the names. With G the running sum of log
+// decays inside the chunk, and q and k as given (their norms are applied as per-token factors):
+//
+//   K+ = k exp G     Q+ = q exp G     K^ = k exp(G_last - G)
+//   A  = K+ (k exp -G)^T below the diagonal
+//   P  = diag(output_weight) Q+ (k exp -G)^T up to the diagonal
+//   X  = (I + diag(key_weight) A)^-1
+//   U  = X (diag(value_weight) V - diag(key_weight) K+ S)
+//   O  = diag(output_weight) Q+ S + P U          S' = diag(gamma) S + K^^T U
+namespace merganser::delta {
+
+using namespace device;  // NOLINT(google-build-using-namespace): private to the kernels
+
+// exp(-G) must fit the exponent of float32 and bfloat16. So G restarts every 16 tokens, a token
+// halves the state at most kMaxHalvings times, and decays carry a factor that centres their range.
+inline constexpr float kMaxHalvings = 13;
+inline constexpr float kHeadroomBits = kTile * kMaxHalvings / 2;
+inline constexpr float kRemoveHeadroom = 0x1p-104F;
+
+// A 32 x 32 matrix of tokens by tokens.
+using TokenMatrix = CoreMatrices<512, 128>;
+using TransposedTokenMatrix = CoreMatrices<128, 512>;
+
+// kHatStep is the distance in bytes between groups of 8 channels of K^, which overwrites `decay`.
+// At 1024, each slice overwrites only itself. At 512, K^ is dense but slices must go in order.
+template <int kKeySize, int kHatStep>
+struct Chunk {
+  static constexpr int kSize = kKeySize;
+  static constexpr int kSlices = kKeySize / kTile;  // of 16 channels
+  static constexpr int kQueryRow = kChunk;
+
+  // Rows of k, then of q; replaced by K+ and Q+.
+  SwizzledMatrix<2 * kChunk> keys_queries[kKeySize / 64];
+  // exp(G) with headroom; see decay_row.
+  float decay[kSlices][kChunk][kTile];
+  // X^T and then P. Both serve as scratch until they are written.
+  std::uint16_t token_matrices[2][kChunk * kChunk];
+
+  // All in slot_order.
+  float gamma[kKeySize];
+  float value_weight[kChunk];
+  float key_weight[kChunk];
+  float output_weight[kChunk];
+
+  // A slice's 16 channels in slot_order. Odd slices swap neighbouring rows, for the writers' banks.
+  __device__ float* decay_row(unsigned slice, unsigned token) { return decay[slice][token ^ (slice % 2)]; }
+
+  __device__ CoreMatrices<128, kHatStep> k_hat() { return {decay}; }
+  __device__ TransposedTokenMatrix x_transposed() { return {token_matrices[0]}; }
+  __device__ TokenMatrix p() { return {token_matrices[1]}; }
+};
+
+// One run for one head.
+struct Item {
+  Run run;
+  int head;
+  int key_head;
+
+  // An empty run still takes one step, which carries its state across.
+  [[nodiscard]] __device__ int steps() const { return max(chunks_in(run.tokens.length), 1); }
+  [[nodiscard]] __device__ int first_token(int step) const {
+    return run.tokens.begin + step * kChunk;
+  }
+  // How many of a step's rows belong to the run; not positive past its end.
+  [[nodiscard]] __device__ int tokens_at(int step) const {
+    return min(run.tokens.length - step * kChunk, kChunk);
+  }
+};
+
+// Hands a block its items. Its first is its own index; later ones are claimed as it gets free.
+class ItemQueue {
+ public:
+  __device__ ItemQueue(const KdaProblem& problem, const Schedule& schedule, Pass pass)
+      : problem_(problem), schedule_(schedule), pass_(pass) {}
+
+  // By one thread: the index to take after `index`.
+  [[nodiscard]] __device__ unsigned claim_after(unsigned index) const {
+    return gridDim.x + (schedule_.plan != nullptr ? atomicAdd(&queue().next, 1U) : index);
+  }
+
+  // False once the work has run out.
+  __device__ bool find(unsigned index, Item& item) const {
+    const auto run = static_cast<int>(index / problem_.heads);
+    item.head = static_cast<int>(index % problem_.heads);
+    item.key_head = problem_.key_head(item.head);
+    if (schedule_.plan == nullptr) {
+      item.run = {{run, 0, problem_.tokens}, run, kCallersState, kCallersState};
+      return run < problem_.sequences;
+    }
+    if (run >= queue().runs) return false;
+    item.run = (pass_ == Pass::summary ? schedule_.plan->summary_runs : schedule_.output_runs)[run];
+    return true;
+  }
+
+ private:
+  [[nodiscard]] __device__ Queue& queue() const {
+    return schedule_.plan->queues[static_cast<int>(pass_)];
+  }
+
+  const KdaProblem& problem_;
+  const Schedule& schedule_;
+  Pass pass_;
+};
+
+}  // namespace merganser::delta

@@ -1,0 +1,241 @@
+// The portable kernel: the Hopper kernel's arithmetic on mma.sync, one chunk at a time, with any
+// strides. Keys are padded to 64, 128 or 256 channels, and a block takes up to 128 values.
+#include "core/gpu.h"
+#include "delta/kda/gates.cuh"
+#include "delta/kda/prepare.cuh"
+#include "delta/kda/state.cuh"
+#include "device/launch.cuh"
+
+namespace merganser::delta {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kBlockValues = kWarps * kTile;
+constexpr int kPrepareWarps = 4;
+static_assert(kBlockValues == kSlotSize, "a summary run fills a whole slot");
+
+template <int kKeySize>
+struct Shared {
+  static constexpr int kSumsPerLane = sizeof(ChannelSums) / sizeof(float);
+
+  Chunk<kKeySize, 1024> chunk;
+  float partial_sums[kPrepareWarps - 1][kSumsPerLane][kWarpSize];
+  unsigned claim;
+};
+
+// Where a block is in its work.
+struct Position {
+  int batch;
+  int first_token;
+  int tokens;
+};
+
+// Rows and channels past the ends become zeros.
+template <typename Chunk>
+__device__ void load_rows(Chunk& chunk, int first_row, const View<4>& view, Position at, int head,
+                          int key_size) {
+  constexpr int kPiecesPerRow = Chunk::kSize / 8;
+  const bool aligned = view.rows_aligned(sizeof(uint4));
+#pragma unroll
+  for (int i = 0; i < kChunk * kPiecesPerRow; i += kThreads) {
+    const int row = (i + threadIdx.x) / kPiecesPerRow;
+    const int channel = threadIdx.x % kPiecesPerRow * 8;
+    uint4 piece{};
+    if (row < at.tokens && channel < key_size) {
+      const auto* source = view.at<std::uint16_t>(at.batch, at.first_token + row, head, channel);
+      if (aligned && channel + 8 <= key_size) {
+        piece = *reinterpret_cast<const uint4*>(source);
+      } else {
+        const auto element = [&](int j) -> std::uint32_t {
+          return channel + j < key_size ? source[j * view.stride[3]] : 0;
+        };
+        const auto pair = [&](int j) { return element(j) | element(j + 1) << 16; };
+        piece = {pair(0), pair(2), pair(4), pair(6)};
+      }
+    }
+    *reinterpret_cast<uint4*>(chunk.keys_queries[channel / 64].at(first_row + row, channel % 64)) = piece;
+  }
+}
+
+template <typename Chunk>
+__device__ void load_decays(Chunk& chunk, const KdaProblem& problem, const GateLane& lane,
+                            Position at, int head, int warp) {
+  // Indices are clamped: extra rows are masked, and extra channels meet zero keys.
+  const int first_channel = min(GateLane::channel(warp), problem.key_size - 1);
+  const int second_channel = min(first_channel + 1, problem.key_size - 1);
+  uint2 raw[kTile]{};
+  if (at.tokens > 0) {
+#pragma unroll
+    for (int t = 0; t < kTile; ++t) {
+      const int token = at.first_token + min(GateLane::first_row() + t, at.tokens - 1);
+      raw[t] = {load_bits(problem.g, at.batch, token, head, first_channel),
+                load_bits(problem.g, at.batch, token, head, second_channel)};
+    }
+  }
+  float2 sum{};
+#pragma unroll
+  for (int part = 0; part < GateLane::kParts; ++part) {
+    GateLane::Part values;
+#pragma unroll
+    for (int t = 0; t < GateLane::kPartRows; ++t) {
+      const uint2 bits = raw[part * GateLane::kPartRows + t];
+      values[t] = lane.argument({bits_to_float(bits.x, problem.g.dtype), bits_to_float(bits.y, problem.g.dtype)});
+    }
+    lane.store_decays(chunk, part, values, sum, problem.gate, at.tokens);
+  }
+  lane.store_gamma(chunk, sum);
+}
+
+// Four warps share the slices, and the first adds up their sums in a fixed order.
+template <typename T, int kKeySize>
+__device__ void prepare(Shared<kKeySize>& shared, const KdaProblem& problem, std::uint32_t beta,
+                        int warp) {
+  constexpr int kSlicesPerWarp = kKeySize / kTile / kPrepareWarps;
+  ChannelSums sums = prepare_slices<T, true, kSlicesPerWarp>(shared.chunk, warp * kSlicesPerWarp);
+  auto& mine = reinterpret_cast<float (&)[Shared<kKeySize>::kSumsPerLane]>(sums);
+  if (warp > 0) {
+#pragma unroll
+    for (int i = 0; i < Shared<kKeySize>::kSumsPerLane; ++i) {
+      shared.partial_sums[warp - 1][i][lane_index()] = mine[i];
+    }
+  }
+  sync_group(1, kPrepareWarps * kWarpSize);
+  if (warp > 0) return;
+#pragma unroll 1
+  for (const auto& partial : shared.partial_sums) {
+#pragma unroll
+    for (int i = 0; i < Shared<kKeySize>::kSumsPerLane; ++i) mine[i] += partial[i][lane_index()];
+  }
+  finish_chunk<true>(shared.chunk, problem, sums, beta);
+}
+
+// Calls visit(element, tile, half, slot) for this lane's elements of V^T or O^T that exist.
+template <typename T, typename Visit>
+__device__ void visit_values(const View<4>& view, Position at, int head, int first_value,
+                             int value_size, Visit visit) {
+  const int value = first_value + value_in_warp(0);
+  T* corner = view.at<T>(at.batch, at.first_token + tile_column(0), head, value);
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const int half = i % 2;
+    const int slot = i / 2 % 4;
+    const int row = i / 8 * kTile + slot_offset(slot);
+    if (tile_column(0) < at.tokens - row && value + half < value_size) {
+      visit(corner[row * view.stride[1] + half * view.stride[3]], i / 8, half, slot);
+    }
+  }
+}
+
+// Advances the state by one chunk, and replaces `values` by the output.
+template <int kSlices, typename Chunk>
+__device__ void recur(Tile (&state)[kSlices], Chunk& chunk, Tile (&values)[2]) {
+  Tile read[4]{};  // (K+ S)^T, then (Q+ S)^T
+#pragma unroll
+  for (int i = 0; i < kSlices; ++i) {
+    const auto rounded = pack<bf16>(state[i]);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      mma(read[j], rounded, load_tile<bf16>(chunk.keys_queries[i / 4], j * kTile, i % 4 * kTile));
+    }
+  }
+  const PackedTile<bf16> residuals[2] = {residual(chunk, 0, values[0], read[0]),
+                                         residual(chunk, 1, values[1], read[1])};
+  PackedTile<bf16> u[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    Tile solved{};
+#pragma unroll
+    for (int j = 0; j <= i; ++j) {
+      mma(solved, residuals[j], load_tile_transposed<bf16>(chunk.x_transposed(), j * kTile, i * kTile));
+    }
+    u[i] = pack<bf16>(solved);
+    values[i] = read[2 + i] * Columns::load(&chunk.output_weight[i * kTile]);
+#pragma unroll
+    for (int j = 0; j <= i; ++j) mma(values[i], u[j], load_tile<bf16>(chunk.p(), i * kTile, j * kTile));
+  }
+  decay_state(state, chunk);
+#pragma unroll
+  for (int i = 0; i < 2 * kSlices; ++i) {
+    mma(state[i / 2], u[i % 2], load_tile_transposed<bf16>(chunk.k_hat(), i % 2 * kTile, i / 2 * kTile));
+  }
+}
+
+template <typename T, int kKeySize>
+__device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
+                         const Schedule& schedule, Pass pass, const Item& item, int first_value) {
+  const int warp = warp_index();
+  const int value_size = item.run.source == kIdentityState ? 0 : problem.value_size;
+  // The last warps take the gates, because the first have the most to do.
+  const int gate_warp = kWarps - 1 - warp;
+  const GateLane lane(problem, item.head, gate_warp);
+  Tile state[kKeySize / kTile];
+  load_state(state, problem, schedule, item, first_value);
+
+  for (int step = 0; step < item.steps(); ++step) {
+    const Position at{item.run.tokens.batch, item.first_token(step), item.tokens_at(step)};
+    load_rows(shared.chunk, 0, problem.k, at, item.key_head, problem.key_size);
+    load_rows(shared.chunk, kChunk, problem.q, at, item.key_head, problem.key_size);
+    const std::uint32_t beta = load_beta(problem, item, step);
+    if (gate_warp < kKeySize / kGateChannelsPerWarp) {
+      load_decays(shared.chunk, problem, lane, at, item.head, gate_warp);
+    }
+    __syncthreads();
+    if (warp < kPrepareWarps) prepare<T>(shared, problem, beta, warp);
+
+    Tile values[2]{};
+    visit_values<T>(problem.v, at, item.head, first_value, value_size,
+                    [&](const T& x, int tile, int half, int slot) { values[tile](half, slot) = x; });
+    __syncthreads();
+    recur(state, shared.chunk, values);
+    if (pass == Pass::output) {
+      visit_values<T>(problem.out, at, item.head, first_value, value_size,
+                      [&](T& x, int tile, int half, int slot) { x = values[tile](half, slot); });
+    }
+    __syncthreads();
+  }
+  store_state(state, problem, schedule, item, first_value);
+}
+
+template <typename T, int kKeySize>
+__global__ void __launch_bounds__(kThreads, 1)
+    kda_portable_kernel(const __grid_constant__ KdaProblem problem,
+                        const __grid_constant__ Schedule schedule, Pass pass) {
+  auto& shared = shared_storage<Shared<kKeySize>>();
+  const ItemQueue queue(problem, schedule, pass);
+  Item item;
+  for (unsigned index = blockIdx.x; queue.find(index, item); index = shared.claim) {
+    for (int first = 0; first < problem.value_size; first += kBlockValues) {
+      run_item<T>(shared, problem, schedule, pass, item, first + warp_index() * kTile);
+    }
+    if (threadIdx.x == 0) shared.claim = queue.claim_after(index);
+    __syncthreads();
+  }
+}
+
+template <int kKeySize>
+void launch_pass(const KdaProblem& problem, const Schedule& schedule, Pass pass, int blocks,
+                 const Context& context) {
+  static_assert(sizeof(Shared<kKeySize>) <= 99 << 10, "the least that a supported card offers");
+  dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
+    launch(kda_portable_kernel<T, kKeySize>,
+           {.blocks = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared<kKeySize>)},
+           context, problem, schedule, pass);
+  });
+}
+
+}  // namespace
+
+void kda_sm80(const KdaProblem& problem, const Context& context) {
+  const CostModel cost{.blocks = device_info(context.device).multiprocessors,
+                       .summary_chunk = 1,
+                       .run_start = 1.5F,
+                       .chain_link = 0.4F};
+  switch (padded_key_size(problem)) {
+    case 64: return run_passes(problem, cost, launch_pass<64>, context);
+    case 128: return run_passes(problem, cost, launch_pass<128>, context);
+    default: return run_passes(problem, cost, launch_pass<256>, context);
+  }
+}
+
+}  // namespace merganser::delta

@@ -1,0 +1,29 @@
+#include <algorithm>
+
+#include "delta/kda/schedule.h"
+
+namespace merganser::delta {
+
+void run_passes(const KdaProblem& problem, const CostModel& cost, PassLauncher launch_pass,
+                const Context& context) {
+  if (problem.heads == 0) return;
+  const int max_cuts = may_cut(problem, cost) ? cut_capacity(problem) : 0;
+  const auto blocks_for = [&](std::int64_t runs) {
+    return static_cast<int>(std::min<std::int64_t>(runs * problem.heads, cost.blocks));
+  };
+
+  Schedule schedule;
+  if (max_cuts > 0 || problem.packed) {
+    schedule = carve_workspace(problem, context.workspace);
+    launch_planner(problem, schedule, cost, max_cuts, context);
+  }
+  if (problem.sequences == 0) return;
+  if (max_cuts > 0) {
+    launch_pass(problem, schedule, Pass::summary, blocks_for(std::int64_t{2} * max_cuts), context);
+    launch_chain(problem, schedule, context);
+  }
+  launch_pass(problem, schedule, Pass::output,
+              blocks_for(std::int64_t{problem.sequences} + max_cuts), context);
+}
+
+}  // namespace merganser::delta

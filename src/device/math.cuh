@@ -1,0 +1,49 @@
+#pragma once
+
+// Single-instruction maths. Each result is within 2 ulp; subnormals flush to zero.
+namespace merganser::device {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+__device__ inline float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ inline float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ inline float fast_rsqrt(float x) {
+  float y;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Unlike fminf, this does not turn a NaN into the other operand.
+__device__ inline float min_keeping_nan(float a, float b) {
+  float y;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+// sigmoid(x ln 2). Not by tanh.approx, whose absolute error would swamp the far negative tail.
+__device__ inline float sigmoid_base2(float x) { return fast_reciprocal(1.0F + fast_exp2(-x)); }
+
+// softplus(x) within 1e-5 relative, tails included.
+__device__ inline float softplus(float x) {
+  const float e = fast_exp2(-fabsf(x) * kLog2E);
+  // A minimax fit of log(1 + e) / e on [0, 1].
+  float ratio = -0.024733627F;
+  ratio = ratio * e + 0.10359040F;
+  ratio = ratio * e - 0.21240230F;
+  ratio = ratio * e + 0.32622543F;
+  ratio = ratio * e - 0.49953941F;
+  ratio = ratio * e + 1.0F;
+  return ratio * e + fmaxf(x, 0.0F);
+}
+
+}  // namespace merganser::device

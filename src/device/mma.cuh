@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+
+#include "device/tile.cuh"
+
+// Warp-level tensor-core products, sm_80 and later. All compute sum += a b^T.
+namespace merganser::device {
+
+__device__ inline void mma(Tile& sum, const PackedTile<bf16>& a, const PackedTile<bf16>& b) {
+#pragma unroll
+  for (int n = 0; n < 2; ++n) {
+    float* d = &sum.x[4 * n];
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.x[0]), "r"(a.x[1]), "r"(a.x[2]), "r"(a.x[3]), "r"(b.x[n]), "r"(b.x[n + 2]));
+  }
+}
+
+// Rounds to the 11 significant bits that mma_tf32 reads; left alone, it would truncate.
+__device__ inline Tile round_to_tf32(const Tile& tile) {
+  return Tile::from([&](int half, int slot) {
+    std::uint32_t bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(tile(half, slot)));
+    return __uint_as_float(bits);
+  });
+}
+
+// The instruction numbers a lane's columns differently, but alike in a and b, so the sum is right.
+__device__ inline void mma_tf32(Tile& sum, const Tile& a, const Tile& b) {
+  const auto bits = [](float value) { return __float_as_uint(value); };
+#pragma unroll
+  for (int slot = 0; slot < 4; slot += 2) {
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      float* d = &sum.x[4 * n];
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+          : "r"(bits(a(0, slot))), "r"(bits(a(1, slot))), "r"(bits(a(0, slot + 1))),
+            "r"(bits(a(1, slot + 1))), "r"(bits(b(n, slot))), "r"(bits(b(n, slot + 1))));
+    }
+  }
+}
+
+// Float32 accuracy from three TF32 products.
+__device__ inline void mma_fp32(Tile& sum, const Tile& a, const Tile& b) {
+  const Tile a_high = round_to_tf32(a);
+  const Tile b_high = round_to_tf32(b);
+  // Tensor cores truncate as they accumulate, so long sums are kept outside them.
+  Tile product{};
+  mma_tf32(product, a - a_high, b_high);
+  mma_tf32(product, a_high, b - b_high);
+  mma_tf32(product, a_high, b_high);
+  sum = sum + product;
+}
+
+}  // namespace merganser::device

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+
+#include "device/convert.cuh"
+#include "device/warp.cuh"
+
+// A 16 x 16 matrix spread over a warp, in the layout that mma and wgmma use for accumulators and
+// for left operands. A lane holds rows {r, r + 8} and columns {c, c + 1, c + 8, c + 9}, where
+// r = lane / 4 and c = 2 (lane % 4). Its two rows are "halves" and its four columns are "slots".
+namespace merganser::device {
+
+inline constexpr int kTile = 16;
+
+__device__ inline int tile_row(int half) { return lane_index() / 4 + 8 * half; }
+__device__ constexpr int slot_offset(int slot) { return slot % 2 + 8 * (slot / 2); }
+__device__ inline int tile_column(int slot) { return 2 * (lane_index() % 4) + slot_offset(slot); }
+
+// Where to keep the value for `column` so that a lane finds its four in one 16-byte load.
+__device__ constexpr int slot_order(int column) {
+  return (column & ~14) | ((column & 6) << 1) | ((column & 8) >> 2);
+}
+
+// One value for each of a lane's columns.
+struct Columns {
+  float x[4];
+
+  // `values` holds 16 columns in slot_order.
+  __device__ static Columns load(const float* values) {
+    const float4 mine = reinterpret_cast<const float4*>(values)[lane_index() % 4];
+    return {{mine.x, mine.y, mine.z, mine.w}};
+  }
+
+  __device__ Columns operator*(float factor) const {
+    return {{x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor}};
+  }
+};
+
+struct Tile {
+  float x[8];
+
+  __device__ float& operator()(int half, int slot) { return x[index(half, slot)]; }
+  __device__ float operator()(int half, int slot) const { return x[index(half, slot)]; }
+
+  // The tile whose elements are element(half, slot).
+  template <typename Element>
+  __device__ static Tile from(Element&& element) {
+    Tile tile;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) tile(i / 4, i % 4) = element(i / 4, i % 4);
+    return tile;
+  }
+
+ private:
+  __device__ static constexpr int index(int half, int slot) {
+    return 4 * (slot / 2) + 2 * half + slot % 2;
+  }
+};
+
+__device__ inline Tile operator+(const Tile& a, const Tile& b) {
+  return Tile::from([&](int half, int slot) { return a(half, slot) + b(half, slot); });
+}
+__device__ inline Tile operator-(const Tile& a, const Tile& b) {
+  return Tile::from([&](int half, int slot) { return a(half, slot) - b(half, slot); });
+}
+__device__ inline Tile operator*(const Tile& a, const Tile& b) {
+  return Tile::from([&](int half, int slot) { return a(half, slot) * b(half, slot); });
+}
+__device__ inline Tile operator*(const Tile& a, const Columns& factor) {
+  return Tile::from([&](int half, int slot) { return a(half, slot) * factor.x[slot]; });
+}
+
+// A Tile of 16-bit elements. Register i is the 8 x 8 quarter at row 8 (i % 2), column 8 (i / 2).
+template <typename T>
+struct PackedTile {
+  std::uint32_t x[4];
+};
+
+template <typename T>
+__device__ PackedTile<T> pack(const Tile& tile) {
+  PackedTile<T> packed;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) packed.x[i] = pack<T>(tile.x[2 * i], tile.x[2 * i + 1]);
+  return packed;
+}
+
+template <typename T>
+__device__ Tile unpack(const PackedTile<T>& packed) {
+  Tile tile;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = unpack<T>(packed.x[i]);
+    tile.x[2 * i] = pair.x;
+    tile.x[2 * i + 1] = pair.y;
+  }
+  return tile;
+}
+
+// Exact, short of underflow, when `factor` is a power of two.
+__device__ inline PackedTile<bf16> operator*(PackedTile<bf16> tile, float factor) {
+#pragma unroll
+  for (auto& pair : tile.x) {
+    auto& halves = reinterpret_cast<__nv_bfloat162&>(pair);
+    halves = __hmul2(halves, __float2bfloat162_rn(factor));
+  }
+  return tile;
+}
+
+}  // namespace merganser::device
