@@ -7,7 +7,6 @@ project(merganser VERSION ${version} LANGUAGES CXX)
 set(MERGANSER_ARCHS "all" CACHE STRING
     "GPUs to build for: all, native (the local cards, if any), none, or a list such as 80;90")
 option(MERGANSER_BOUNDED_WAITS "Trap instead of hanging when a kernel's barrier never completes" OFF)
-option(MERGANSER_BINDINGS "Build the TVM-FFI and XLA bindings" ${SKBUILD})
 option(MERGANSER_TESTS "Build the C++ tests" OFF)
 option(MERGANSER_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -77,7 +76,7 @@ install(DIRECTORY include/ DESTINATION include)
 install(EXPORT merganser NAMESPACE merganser:: FILE merganser-config.cmake DESTINATION lib/cmake/merganser)
 install(FILES ${PROJECT_BINARY_DIR}/merganser-config-version.cmake DESTINATION lib/cmake/merganser)
 
-if(MERGANSER_BINDINGS)
+if(SKBUILD)
   include(cmake/bindings.cmake)
 endif()
 if(MERGANSER_TESTS)

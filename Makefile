@@ -1,6 +1,7 @@
 # Everything is installed under build/. See docs/development.md.
 PYTHON ?= python3
 ARCHS ?= all
+HOST_PYTHON ?= 3.12
 
 .PHONY: demo test lint format wheel gpu-bundle validation-status figures clean
 
@@ -55,7 +56,7 @@ lint: wheel $(TEST_ENV)/ready
 	$(TEST_ENV)/bin/ruff format --check
 	$(TEST_ENV)/bin/ruff check
 	$(TEST_ENV)/bin/mypy
-	$(TEST_ENV)/bin/python tools/check_kernels.py $(TREE)/libmerganser.so
+	$(TEST_ENV)/bin/python tools/check_kernels.py $(TREE)
 	$(TEST_ENV)/bin/python tools/tidy.py $(TREE)
 	$(TEST_ENV)/bin/python tools/figures.py --check
 
@@ -65,7 +66,7 @@ format: $(TEST_ENV)/ready
 	$(TEST_ENV)/bin/ruff format
 
 gpu-bundle: wheel
-	$(BUILD_ENV)/bin/python tools/gpu_bundle.py $(WHEELS)/*.whl build/gpu-bundle
+	$(BUILD_ENV)/bin/python tools/gpu_bundle.py $(WHEELS)/*.whl --python $(HOST_PYTHON)
 
 validation-status:
 	@$(PYTHON) tools/families.py

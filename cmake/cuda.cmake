@@ -17,6 +17,8 @@ else()
                       "up (such as 80,90), got '${MERGANSER_ARCHS}'")
 endif()
 message(STATUS "Merganser GPU architectures: [${MERGANSER_GPUS}]")
+list(JOIN MERGANSER_GPUS " " listed)
+file(WRITE ${PROJECT_BINARY_DIR}/architectures.txt "${listed}\n")  # for tools/check_kernels.py
 if(NOT MERGANSER_GPUS)
   return()
 endif()

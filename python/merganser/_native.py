@@ -1,7 +1,8 @@
 """The compiled library, reached through TVM-FFI. See src/bindings/tvm_ffi.cpp."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import tvm_ffi
 
@@ -40,26 +41,32 @@ class Device:
     """For "operator.variant", why it cannot run on this device."""
 
 
-_operators = _library["describe_operators"]()
+def _plain(value: Any) -> Any:
+    """Python's own containers and strings in place of TVM-FFI's, which torch.compile cannot read."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return str(value)
+    return [_plain(item) for item in value] if isinstance(value, Sequence) else value
+
+
+_operators = _plain(_library["describe_operators"]())
 
 FIELDS: dict[str, tuple[Field, ...]] = {
-    str(name): tuple(Field(**field) for field in record["fields"]) for name, record in _operators.items()
+    name: tuple(Field(**field) for field in record["fields"]) for name, record in _operators.items()
 }
 
 VARIANTS: dict[str, dict[str, str]] = {
-    str(name): {str(variant["name"]): str(variant["summary"]) for variant in record["variants"]}
+    name: {variant["name"]: variant["summary"] for variant in record["variants"]}
     for name, record in _operators.items()
 }
 """For each operator, its variants' names and summaries, fastest first."""
 
 
 def build() -> dict[str, str]:
-    return {str(key): str(value) for key, value in _library["describe_build"]().items()}
+    return dict(_plain(_library["describe_build"]()))
 
 
 def devices() -> list[Device]:
     """The CPU, and then each GPU."""
-    return [
-        Device(**{**record, "refusals": dict(record["refusals"])})
-        for record in _library["describe_devices"]()
-    ]
+    return [Device(**record) for record in _plain(_library["describe_devices"]())]

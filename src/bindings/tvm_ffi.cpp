@@ -9,8 +9,8 @@
 
 #include <array>
 #include <optional>
+#include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "core/check.h"
@@ -20,11 +20,12 @@ namespace merganser {
 namespace {
 
 namespace ffi = tvm::ffi;
+using Arguments = std::span<const ffi::AnyView>;
 using Record = ffi::Map<ffi::String, ffi::Any>;
 
 ffi::String text(std::string_view view) { return {view.data(), view.size()}; }
 
-// Borrows from the caller's argument, which outlives the call.
+// Short strings lie inside `argument`, so it must be the caller's own and not a copy.
 std::optional<std::string_view> string_in(const ffi::AnyView& argument) {
   const auto& raw = reinterpret_cast<const TVMFFIAny&>(argument);
   if (raw.type_index == kTVMFFIRawStr) return raw.v_c_str;
@@ -37,15 +38,15 @@ std::optional<std::string_view> string_in(const ffi::AnyView& argument) {
 // One call's arguments: the operator's name, `extra` more, and then a value for each field.
 class Call {
  public:
-  Call(ffi::PackedArgs arguments, int extra)
-      : op_(find_operator(arguments.size() > 0 ? string_in(arguments[0]).value_or("") : "")),
+  Call(Arguments arguments, std::size_t extra)
+      : op_(find_operator(!arguments.empty() ? string_in(arguments[0]).value_or("") : "")),
         check_(op_.name) {
-    const int first = 1 + extra;
-    check_.that(std::cmp_equal(arguments.size() - first, op_.fields.size()), "arguments",
-                "expected ", op_.fields.size(), ", got ", arguments.size() - first);
+    const std::size_t first = 1 + extra;
+    check_.that(arguments.size() == first + op_.fields.size(), "arguments",
+                "expected ", first + op_.fields.size(), ", got ", arguments.size());
     values_.reserve(op_.fields.size());
     for (const auto& field : op_.fields) {
-      values_.push_back(to_value(field.name, arguments[first + static_cast<int>(values_.size())]));
+      values_.push_back(to_value(field.name, arguments[first + values_.size()]));
     }
   }
 
@@ -105,7 +106,7 @@ class Call {
 };
 
 // (name, workspace or None, *values)
-ffi::Any run(ffi::PackedArgs arguments) {
+ffi::Any run(Arguments arguments) {
   const Call call(arguments, 1);
   Context context{.device = call.device()};
   if (context.device.type == DeviceType::cuda) {
@@ -121,13 +122,13 @@ ffi::Any run(ffi::PackedArgs arguments) {
 }
 
 // (name, *values)
-ffi::Any workspace_size(ffi::PackedArgs arguments) {
+ffi::Any workspace_size(Arguments arguments) {
   const Call call(arguments, 0);
   return static_cast<std::int64_t>(call.op().workspace_size(call.values()));
 }
 
 // (name, device, *values)
-ffi::Any select(ffi::PackedArgs arguments) {
+ffi::Any select(Arguments arguments) {
   const Call call(arguments, 1);
   const Device device = call.to_device("device", arguments[1].cast<DLDevice>());
   return text(call.op().select(call.values(), device_info(device)));
@@ -150,14 +151,14 @@ Record describe_operator(const Operator& op) {
 }
 
 // ()
-ffi::Any describe_operators(ffi::PackedArgs /*arguments*/) {
+ffi::Any describe_operators(Arguments /*arguments*/) {
   Record records;
   for (const Operator& op : operators()) records.Set(text(op.name), describe_operator(op));
   return records;
 }
 
 // ()
-ffi::Any describe_build(ffi::PackedArgs /*arguments*/) {
+ffi::Any describe_build(Arguments /*arguments*/) {
   const BuildInfo build = build_info();
   return Record{{"version", text(build.version)},
                 {"compiler", text(build.compiler)},
@@ -166,7 +167,7 @@ ffi::Any describe_build(ffi::PackedArgs /*arguments*/) {
 }
 
 // (): the CPU and then each GPU, with why any variant cannot run there.
-ffi::Any describe_devices(ffi::PackedArgs /*arguments*/) {
+ffi::Any describe_devices(Arguments /*arguments*/) {
   ffi::Array<Record> records;
   for (int index = -1; index < gpu::device_count(); ++index) {
     const DeviceInfo& info = device_info(index < 0 ? Device::cpu() : Device::cuda(index));
@@ -193,11 +194,11 @@ int raise(const char* kind, const std::exception& error) {
 }
 
 // The one place where the library's exceptions become Python's.
-int guarded(ffi::Any (*function)(ffi::PackedArgs), const TVMFFIAny* arguments, int count,
+int guarded(ffi::Any (*function)(Arguments), const TVMFFIAny* arguments, int count,
             TVMFFIAny* result) {
   try {
     *reinterpret_cast<ffi::Any*>(result) =
-        function(ffi::PackedArgs(reinterpret_cast<const ffi::AnyView*>(arguments), count));
+        function(Arguments(reinterpret_cast<const ffi::AnyView*>(arguments), count));
     return 0;
   } catch (const InvalidArgument& error) {
     return raise("ValueError", error);

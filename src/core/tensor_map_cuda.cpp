@@ -24,7 +24,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }  // namespace
 
 CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> shape,
-                            std::array<int, 4> box) {
+                            std::array<int, 4> box, Swizzle swizzle) {
   static const auto encode = find_encoder();
   constexpr int kRank = 4;
   const int bytes = size_of(view.dtype);
@@ -45,7 +45,7 @@ CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> sha
       &map, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, kRank,
       view.data, sizes.data(), &strides[1], box_sizes.data(), steps.data(),
       CU_TENSOR_MAP_INTERLEAVE_NONE,
-      box.back() * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+      swizzle == Swizzle::rows_of_128_bytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw CudaError(concat("cuTensorMapEncodeTiled failed with code ", status, " for shape [",

@@ -39,6 +39,15 @@ template <typename T>
 using Pair = std::conditional_t<sizeof(T) == 2, std::uint32_t, float2>;
 
 template <typename T>
+__device__ Pair<T> pair_of(float value) {
+  if constexpr (sizeof(T) == 2) {
+    return pack<T>(value, value);
+  } else {
+    return {value, value};
+  }
+}
+
+template <typename T>
 __device__ float2 unpack(float2 pair) {
   return pair;
 }
@@ -69,6 +78,16 @@ void dispatch_16_bit(DType dtype, Visit&& visit) {
     visit(std::type_identity<bf16>{});
   } else {
     visit(std::type_identity<fp16>{});
+  }
+}
+
+// The same in a kernel, for any floating dtype.
+template <typename Visit>
+__device__ void dispatch_float(DType dtype, Visit&& visit) {
+  switch (dtype) {
+    case DType::bfloat16: return visit(std::type_identity<bf16>{});
+    case DType::float16: return visit(std::type_identity<fp16>{});
+    default: return visit(std::type_identity<float>{});
   }
 }
 

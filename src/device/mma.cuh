@@ -19,11 +19,10 @@ __device__ inline void mma(Tile& sum, const PackedTile<bf16>& a, const PackedTil
 }
 
 // Rounds to the 11 significant bits that mma_tf32 reads; left alone, it would truncate.
+// Adding half a unit costs less than cvt.rna, which must guard infinities.
 __device__ inline Tile round_to_tf32(const Tile& tile) {
   return Tile::from([&](int half, int slot) {
-    std::uint32_t bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(tile(half, slot)));
-    return __uint_as_float(bits);
+    return __uint_as_float((__float_as_uint(tile(half, slot)) + 0x1000) & ~0x1fffU);
   });
 }
 

@@ -4,7 +4,7 @@
 
 #include "device/warp.cuh"
 
-// Hand-overs between warps through shared memory, on Hopper's mbarriers.
+// A ring of stages in shared memory, which warps hand to each other through Hopper's mbarriers.
 namespace merganser::device {
 
 // Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma.
@@ -12,70 +12,105 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// True in one lane of the warp. Unlike a test of the lane index, it lets the compiler keep what
+// that lane computes in uniform registers.
+__device__ inline bool elect_one() {
+  std::uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// A trip around the ring. A barrier knows only the parity of its lap, so whoever waits for one lap
+// must know that the lap before is complete. The lap before the first counts as complete.
+struct Lap {
+  std::uint32_t parity = 0;
+
+  [[nodiscard]] __device__ Lap previous() const { return {parity ^ 1}; }
+};
+
+// A warp's place in the ring.
+template <typename Stage, int kStages>
+class RingCursor {
+ public:
+  __device__ explicit RingCursor(Stage (&stages)[kStages], int first = 0)
+      : stage_(&stages[first]), index_(first) {}
+
+  __device__ Stage& operator*() const { return *stage_; }
+  __device__ Stage* operator->() const { return stage_; }
+  [[nodiscard]] __device__ Lap lap() const { return lap_; }
+
+  // By at most kStages.
+  __device__ void advance(int steps = 1) {
+    const bool wraps = index_ + steps >= kStages;
+    const int move = wraps ? steps - kStages : steps;
+    stage_ += move;
+    index_ += move;
+    lap_.parity ^= wraps ? 1 : 0;
+  }
+
+ private:
+  Stage* stage_;
+  int index_;
+  Lap lap_;
+};
+
 // Who touches the memory after a hand-over: threads only, or also TMA or wgmma.
 enum class Reader : std::uint8_t { threads, async_units };
 
-// One hand-over for each step of a loop, on a ring of barriers. Step n is complete when its warps
-// have signalled it and the bytes announced for it have landed. A barrier remembers only the parity
-// of its lap, so whoever waits for step n must know that step n - kRing is complete, and nobody may
-// signal step n + kRing before that waiter has passed.
-template <int kRing, Reader kReader = Reader::threads>
+// Complete, once a lap, when its warps have signalled and the bytes announced have landed.
+template <Reader kReader = Reader::threads>
 class Handover {
  public:
   // By one thread, before a __syncthreads.
   __device__ void init(int warps) {
-    for (int step = 0; step < kRing; ++step) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address(step)), "r"(warps)
-                   : "memory");
-    }
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory");
     fence_async_proxy();
   }
 
-  // By a whole warp: everything that it has read and written for `step` is done.
-  __device__ void signal(std::uint32_t step) {
+  // By a whole warp: all that it reads and writes in the stage is done.
+  __device__ void signal() {
     if constexpr (kReader == Reader::async_units) fence_async_proxy();
     __syncwarp();
-    if (lane_index() == 0) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(step)) : "memory");
+    if (elect_one()) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
     }
   }
 
   // By one thread, before its warp signals. Returns the barrier for the copy to report to.
-  __device__ std::uint32_t expect_bytes(std::uint32_t step, int bytes) {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address(step)),
+  __device__ std::uint32_t expect_bytes(int bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
-    return address(step);
+    return address();
   }
 
-  __device__ void wait(std::uint32_t step) {
+  __device__ void wait(Lap lap) {
 #ifdef MERGANSER_BOUNDED_WAITS
-    for (int tries = 0; !try_wait(step); ++tries) {
+    for (int tries = 0; !try_wait(lap); ++tries) {
       if (tries == 1 << 22) __trap();
     }
 #else
-    while (!try_wait(step)) {
+    while (!try_wait(lap)) {
     }
 #endif
   }
 
  private:
-  __device__ std::uint32_t address(std::uint32_t step) {
-    return shared_address(&barriers_[step % kRing]);
-  }
+  __device__ std::uint32_t address() { return shared_address(&barrier_); }
 
-  __device__ bool try_wait(std::uint32_t step) {
+  __device__ bool try_wait(Lap lap) {
     std::uint32_t complete;
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; "
         "selp.u32 %0, 1, 0, p; }"
         : "=r"(complete)
-        : "r"(address(step)), "r"(step / kRing % 2)
+        : "r"(address()), "r"(lap.parity)
         : "memory");
     return complete != 0;
   }
 
-  std::uint64_t barriers_[kRing];
+  std::uint64_t barrier_;
 };
 
 }  // namespace merganser::device

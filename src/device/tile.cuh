@@ -96,6 +96,18 @@ __device__ Tile unpack(const PackedTile<T>& packed) {
   return tile;
 }
 
+// Stops the compiler from moving work on a tile across this point.
+template <typename T>
+__device__ void pin(PackedTile<T>& tile) {
+#pragma unroll
+  for (auto& pair : tile.x) asm volatile("" : "+r"(pair)::"memory");
+}
+
+__device__ inline void pin(Tile& tile) {
+#pragma unroll
+  for (auto& element : tile.x) asm volatile("" : "+f"(element)::"memory");
+}
+
 // Exact, short of underflow, when `factor` is a power of two.
 __device__ inline PackedTile<bf16> operator*(PackedTile<bf16> tile, float factor) {
 #pragma unroll

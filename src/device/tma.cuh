@@ -9,14 +9,6 @@
 // Hopper's tensor memory accelerator. One thread issues each call.
 namespace merganser::device::tma {
 
-// True in one lane of the warp. Unlike a test of the lane index, it lets the compiler keep the
-// operands of a copy in uniform registers.
-__device__ inline bool elect_one() {
-  std::uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected != 0;
-}
-
 // A box's first element, outermost axis first, as in make_tensor_map.
 struct Corner {
   int index[4];
@@ -26,8 +18,13 @@ struct Corner {
 __device__ inline void load(void* shared, const CUtensorMap& map, Corner at,
                             std::uint32_t barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#ifdef EVICT
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], 0x12F0000000000000;"
+#else
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+#endif
+ ::"r"(shared_address(shared)),
       "l"(&map), "r"(at.index[3]), "r"(at.index[2]), "r"(at.index[1]), "r"(at.index[0]),
       "r"(barrier)
       : "memory");

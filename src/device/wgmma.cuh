@@ -55,25 +55,19 @@ __device__ Operand<true> rows(CoreMatrices<kRowStep, kColumnStep> matrix, int de
 template <int kTiles>
 __device__ void begin(PackedTile<bf16> (&left)[kTiles]) {
 #pragma unroll
-  for (int i = 0; i < kTiles * 4; ++i) asm volatile("" : "+r"(left[i / 4].x[i % 4])::"memory");
+  for (auto& tile : left) pin(tile);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
 // Closes a group of products.
 __device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Stops the compiler from moving arithmetic on these tiles across this point.
-template <int kTiles>
-__device__ void pin(Tile* tiles) {
-#pragma unroll
-  for (int i = 0; i < kTiles * 8; ++i) asm volatile("" : "+f"(tiles[i / 8].x[i % 8])::"memory");
-}
-
 // Waits until at most kPending groups are running. `sum` is what the finished ones wrote.
 template <int kPending, int kTiles>
-__device__ void wait(Tile* sum) {
+__device__ void wait(Tile (&sum)[kTiles]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  pin<kTiles>(sum);
+#pragma unroll
+  for (Tile& tile : sum) pin(tile);
 }
 
 #define MERGANSER_TILE(i)                                                         \
@@ -93,9 +87,9 @@ __device__ void wait(Tile* sum) {
   MERGANSER_SUMS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                     ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
-// Starts sum[0 .. kTiles) = a b, or += with `accumulate`.
+// Starts sum = a b, or += with `accumulate`.
 template <int kTiles, bool kTransposed>
-__device__ void multiply(Tile* sum, const PackedTile<bf16>& a, Operand<kTransposed> b,
+__device__ void multiply(Tile (&sum)[kTiles], const PackedTile<bf16>& a, Operand<kTransposed> b,
                          bool accumulate) {
   if constexpr (kTiles == 2) {
     MERGANSER_WGMMA(32, MERGANSER_SUMS_16, 16, 17, 18, 19, 20, 21, 22, MERGANSER_TILE(0),

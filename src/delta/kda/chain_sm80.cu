@@ -10,34 +10,46 @@ namespace {
 using namespace device;  // NOLINT(google-build-using-namespace)
 
 
-// `rows` points at the tile's corner in a row-major matrix.
-__device__ Tile load_rows(const float* rows, int stride) {
+// A sum does not care in which order its terms come, nor a product how its columns are numbered.
+// So a lane's four columns stand for four neighbours in memory, in the order that load_map needs.
+__device__ Tile load_rows(const float* corner, int stride) {
   Tile tile;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int half = i % 2;
-    const int slot = i & 2;
-    const auto pair = *reinterpret_cast<const float2*>(rows + tile_row(half) * stride + tile_column(slot));
-    tile(half, slot) = pair.x;
-    tile(half, slot + 1) = pair.y;
+  for (int half = 0; half < 2; ++half) {
+    const float4 row = reinterpret_cast<const float4*>(corner + tile_row(half) * stride)[lane_index() % 4];
+    tile(half, 0) = row.x;
+    tile(half, 2) = row.y;
+    tile(half, 1) = row.z;
+    tile(half, 3) = row.w;
   }
   return tile;
 }
 
-__device__ void store_rows(const Tile& tile, float* rows, int stride) {
+__device__ void store_rows(const Tile& tile, float* corner, int stride) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int half = i % 2;
-    const int slot = i & 2;
-    *reinterpret_cast<float2*>(rows + tile_row(half) * stride + tile_column(slot)) = {
-        tile(half, slot), tile(half, slot + 1)};
+  for (int half = 0; half < 2; ++half) {
+    reinterpret_cast<float4*>(corner + tile_row(half) * stride)[lane_index() % 4] = {
+        tile(half, 0), tile(half, 2), tile(half, 1), tile(half, 3)};
   }
+}
+
+// A tile of M, from a slot that holds M transposed. A lane's two rows are neighbours there.
+__device__ Tile load_map(const float* corner) {
+  Tile tile;
+#pragma unroll
+  for (int slot = 0; slot < 4; ++slot) {
+    const int row = lane_index() % 4 * 4 + slot % 2 * 2 + slot / 2;
+    const float2 pair = reinterpret_cast<const float2*>(corner + row * kSlotSize)[tile_row(0)];
+    tile(0, slot) = pair.x;
+    tile(1, slot) = pair.y;
+  }
+  return tile;
 }
 
 // Runs write only the first kTiles x 16 keys of a slot.
 template <int kTiles>
 __global__ void __launch_bounds__(kTiles * kWarpSize) kda_chain_kernel(const Schedule schedule, int heads) {
-  constexpr int kStride = kSlotSize + 8;  // spreads rows over the banks
+  constexpr int kStride = kSlotSize + 16;  // spreads rows over the banks
   __shared__ float previous[2][kTile * kStride];
 
   if (static_cast<int>(blockIdx.z) >= schedule.plan->chain_count) return;
@@ -47,11 +59,7 @@ __global__ void __launch_bounds__(kTiles * kWarpSize) kda_chain_kernel(const Sch
     return schedule.slots + ((2 * chain.first_cut + index) * heads + blockIdx.y) * kSlotSize * kSlotSize;
   };
   const auto own_part = [&](int cut) { return slot(2 * cut) + blockIdx.x * kTile * kSlotSize + key; };
-  // A slot holds M transposed, like any state.
-  const auto load_map = [&](int cut, int tile) {
-    const float* corner = slot(2 * cut + 1) + tile * kTile * kSlotSize + key;
-    return Tile::from([&](int half, int s) { return corner[tile_column(s) * kSlotSize + tile_row(half)]; });
-  };
+  const auto own_map = [&](int cut, int tile) { return slot(2 * cut + 1) + tile * kTile * kSlotSize + key; };
 
   // Each link loads the next one's operands while it multiplies.
   const int last = chain.cuts - 1;
@@ -60,7 +68,7 @@ __global__ void __launch_bounds__(kTiles * kWarpSize) kda_chain_kernel(const Sch
   Tile offset = load_rows(own_part(1), kSlotSize);
   Tile map[kTiles];
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) map[i] = load_map(1, i);
+  for (int i = 0; i < kTiles; ++i) map[i] = load_map(own_map(1, i));
 
   for (int cut = 1; cut <= last; ++cut) {
     float* rows = previous[cut % 2];
@@ -72,7 +80,7 @@ __global__ void __launch_bounds__(kTiles * kWarpSize) kda_chain_kernel(const Sch
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
       mma_fp32(state, load_rows(rows + i * kTile, kStride), map[i]);
-      map[i] = load_map(next, i);
+      map[i] = load_map(own_map(next, i));
     }
     store_rows(state, own_part(cut), kSlotSize);
   }

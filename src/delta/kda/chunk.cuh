@@ -39,7 +39,7 @@ struct Chunk {
   // Rows of k, then of q; replaced by K+ and Q+.
   SwizzledMatrix<2 * kChunk> keys_queries[kKeySize / 64];
   // exp(G) with headroom; see decay_row.
-  float decay[kSlices][kChunk][kTile];
+  float decay[kSlices][kTile][2][kTile];
   // X^T and then P. Both serve as scratch until they are written.
   std::uint16_t token_matrices[2][kChunk * kChunk];
 
@@ -49,8 +49,11 @@ struct Chunk {
   float key_weight[kChunk];
   float output_weight[kChunk];
 
-  // A slice's 16 channels in slot_order. Odd slices swap neighbouring rows, for the writers' banks.
-  __device__ float* decay_row(unsigned slice, unsigned token) { return decay[slice][token ^ (slice % 2)]; }
+  // A slice's 16 channels in slot_order, for one row of the upper (0) or lower (1) tile of tokens.
+  // Odd rows swap the tiles, which keeps writers and readers alike free of bank conflicts.
+  __device__ float* decay_row(unsigned slice, unsigned tile, unsigned row) {
+    return decay[slice][row][tile ^ (row % 2)];
+  }
 
   __device__ CoreMatrices<128, kHatStep> k_hat() { return {decay}; }
   __device__ TransposedTokenMatrix x_transposed() { return {token_matrices[0]}; }

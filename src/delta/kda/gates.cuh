@@ -1,94 +1,78 @@
 #pragma once
 
+#include <cfloat>
+#include <cmath>
+
 #include "delta/kda/chunk.cuh"
 #include "device/math.cuh"
 
 // Turns raw gates into a chunk's decays. A warp takes 32 channels. A lane takes two neighbouring
-// channels over one half of the chunk, so the running sum is a plain float32 addition.
+// channels over one tile of tokens, so the running sum is a plain float32 addition.
 namespace merganser::delta {
 
 inline constexpr int kGateChannelsPerWarp = 32;
 
+// Calls visit(std::integral_constant<Gate, gate>{}).
+template <typename Visit>
+__device__ void dispatch_gate(Gate gate, Visit&& visit) {
+  switch (gate) {
+    case Gate::log: return visit(std::integral_constant<Gate, Gate::log>{});
+    case Gate::softplus: return visit(std::integral_constant<Gate, Gate::softplus>{});
+    default: return visit(std::integral_constant<Gate, Gate::bounded>{});
+  }
+}
+
+// The raw gate that means no decay, for rows past the end of a run.
+__device__ constexpr float neutral_gate(Gate gate) { return gate == Gate::log ? 0.0F : -INFINITY; }
+
 class GateLane {
  public:
-  // A lane's 16 rows go in two parts, which halves the registers they need.
-  static constexpr int kParts = 2;
-  static constexpr int kPartRows = kTile / kParts;
-  using Part = float2[kPartRows];
-
   __device__ static int channel(int warp) {
-    return warp * kGateChannelsPerWarp + lane_index() % 16 * 2;
+    return warp * kGateChannelsPerWarp + lane_index() / 16 * kTile + lane_index() % 8 * 2;
   }
-  __device__ static int first_row() { return lane_index() / 16 * kTile; }
+  __device__ static int tile() { return lane_index() / 8 % 2; }
 
-  // Every gate is -rate x f(slope x g + shift) halvings, for an f that is never negative.
+  // Every gate is rate x f(slope x g + shift) halvings, for an f that is never negative.
   __device__ GateLane(const KdaProblem& problem, int head, int warp) : channel_(channel(warp)) {
     const auto bias = [&](int i) {
       return problem.dt_bias && i < problem.key_size ? load_float(problem.dt_bias, head, i) : 0.0F;
     };
-    const float a = problem.a_log ? expf(load_float(problem.a_log, head)) : 1.0F;
+    // Never quite zero, or the neutral gate would become a NaN.
+    const float a = problem.a_log ? expf(load_float(problem.a_log, head)) + FLT_MIN : 1.0F;
     const bool bounded = problem.gate == Gate::bounded;
     slope_ = bounded ? a * kLog2E : 1.0F;
-    shift_ = {slope_ * bias(channel_), slope_ * bias(channel_ + 1)};
+    shift_ = {slope_ * bias(channel(warp)), slope_ * bias(channel(warp) + 1)};
     rate_ = kLog2E * (bounded ? fabsf(problem.lower_bound) : a);
-    ceiling_ = kMaxHalvings / rate_;
+    ceiling_ = kMaxHalvings * fast_reciprocal(rate_);
   }
 
-  [[nodiscard]] __device__ float2 argument(float2 g) const {
-    return {slope_ * g.x + shift_.x, slope_ * g.y + shift_.y};
+  template <Gate kGate>
+  [[nodiscard]] __device__ float2 activate(float2 g) const {
+    const auto f = [&](float x, float shift) {
+      if constexpr (kGate == Gate::bounded) return sigmoid_base2(slope_ * x + shift);
+      return kGate == Gate::softplus ? softplus(x + shift) : -x;
+    };
+    return {min_keeping_nan(f(g.x, shift_.x), ceiling_), min_keeping_nan(f(g.y, shift_.y), ceiling_)};
   }
 
-  // Stores the decays of one part, given its arguments and the sum of f before it, which it
-  // advances. Rows from `tokens` on do not decay.
+  // Takes the tile's rows in order, and adds each one's activation to `sum`.
   template <typename Chunk>
-  __device__ void store_decays(Chunk& chunk, int part, Part& values, float2& sum, Gate gate,
-                               int tokens) const {
-    if (gate == Gate::bounded) {
-      apply(values, [](float x) { return sigmoid_base2(x); });
-    } else if (gate == Gate::softplus) {
-      apply(values, [](float x) { return softplus(x); });
-    } else {
-      apply(values, [](float x) { return -x; });
-    }
-    if (tokens < kChunk) {
-#pragma unroll
-      for (int t = 0; t < kPartRows; ++t) {
-        if (first_row() >= tokens - part * kPartRows - t) values[t] = {};
-      }
-    }
-
-    const int column = slot_order(channel_ % kTile);
-    float* const rows[2] = {chunk.decay_row(channel_ / kTile, first_row()) + column,
-                            chunk.decay_row(channel_ / kTile, first_row() + 1) + column};
-#pragma unroll
-    for (int t = 0; t < kPartRows; ++t) {
-      sum = {sum.x + values[t].x, sum.y + values[t].y};
-      *reinterpret_cast<float2*>(rows[t % 2] + (part * kPartRows + t / 2 * 2) * kTile) = {
-          fast_exp2(kHeadroomBits - rate_ * sum.x), fast_exp2(kHeadroomBits - rate_ * sum.y)};
-    }
+  __device__ void store_decay(Chunk& chunk, int row, float2 activation, float2& sum) const {
+    sum = row == 0 ? activation : float2{sum.x + activation.x, sum.y + activation.y};
+    *reinterpret_cast<float2*>(chunk.decay_row(channel_ / kTile, tile(), row) + slot_order(channel_ % kTile)) = {
+        fast_exp2(kHeadroomBits - rate_ * sum.x), fast_exp2(kHeadroomBits - rate_ * sum.y)};
   }
 
-  // Given the sum after the last part.
+  // The two lanes of a channel pair finish one channel each. Gamma compounds over the whole
+  // sequence, so it is taken without the headroom, whose addition rounds small sums.
   template <typename Chunk>
-  __device__ void store_gamma(Chunk& chunk, float2 last) const {
-    // The two lanes of a channel pair finish one channel each. Gamma compounds over the whole
-    // sequence, so it is taken without the headroom, whose addition rounds small sums.
-    const bool second = first_row() != 0;
-    const float total =
-        (second ? last.y : last.x) + __shfl_xor_sync(kAllLanes, second ? last.x : last.y, 16);
-    chunk.gamma[slot_order(channel_) + (second ? 1 : 0)] = fast_exp2(-rate_ * total);
+  __device__ void store_gamma(Chunk& chunk, float2 sum) const {
+    const bool lower = tile() == 1;
+    const float total = (lower ? sum.y : sum.x) + __shfl_xor_sync(kAllLanes, lower ? sum.x : sum.y, 8);
+    chunk.gamma[slot_order(channel_) + tile()] = fast_exp2(-rate_ * total);
   }
 
  private:
-  template <typename Function>
-  __device__ void apply(Part& values, Function f) const {
-#pragma unroll
-    for (float2& pair : values) {
-      pair = {min_keeping_nan(f(pair.x), ceiling_),
-              min_keeping_nan(f(pair.y), ceiling_)};
-    }
-  }
-
   unsigned channel_;
   float slope_;
   float2 shift_;

@@ -119,9 +119,9 @@ Refusal hopper_refusal(const KdaProblem& problem) {
       return concat("needs contiguous rows of ", name, " at multiples of 16 bytes, got address ",
                     view->data, " and strides [", join(view->stride), "]");
     }
-    if (view->stride[1] * size_of(view->dtype) > std::numeric_limits<int>::max()) {
-      return concat("needs the tokens of ", name, " less than 2 GiB apart");
-    }
+  }
+  if (problem.out.stride[1] > std::numeric_limits<int>::max()) {
+    return "needs the tokens of out less than 4 GiB apart";
   }
   return {};
 }

@@ -61,29 +61,26 @@ __device__ void load_rows(Chunk& chunk, int first_row, const View<4>& view, Posi
 template <typename Chunk>
 __device__ void load_decays(Chunk& chunk, const KdaProblem& problem, const GateLane& lane,
                             Position at, int head, int warp) {
-  // Indices are clamped: extra rows are masked, and extra channels meet zero keys.
-  const int first_channel = min(GateLane::channel(warp), problem.key_size - 1);
-  const int second_channel = min(first_channel + 1, problem.key_size - 1);
-  uint2 raw[kTile]{};
-  if (at.tokens > 0) {
+  // Channels past the end repeat the last one; they meet zero keys.
+  const int first = min(GateLane::channel(warp), problem.key_size - 1);
+  const std::int64_t to_second = first + 1 < problem.key_size ? problem.g.stride[3] : 0;
+  const int rows = at.tokens - GateLane::tile() * kTile;
+  float2 gates[kTile];
+  dispatch_float(problem.g.dtype, [&]<typename G>(std::type_identity<G>) {
+    const G* row = problem.g.at<G>(at.batch, at.first_token + GateLane::tile() * kTile, head, first);
+    const G neutral = neutral_gate(problem.gate);
 #pragma unroll
-    for (int t = 0; t < kTile; ++t) {
-      const int token = at.first_token + min(GateLane::first_row() + t, at.tokens - 1);
-      raw[t] = {load_bits(problem.g, at.batch, token, head, first_channel),
-                load_bits(problem.g, at.batch, token, head, second_channel)};
+    for (int t = 0; t < kTile; ++t, row += problem.g.stride[1]) {
+      gates[t] = {t < rows ? row[0] : neutral, t < rows ? row[to_second] : neutral};
     }
-  }
+  });
+  dispatch_gate(problem.gate, [&](auto gate) {
+#pragma unroll
+    for (float2& pair : gates) pair = lane.activate<gate()>(pair);
+  });
   float2 sum{};
 #pragma unroll
-  for (int part = 0; part < GateLane::kParts; ++part) {
-    GateLane::Part values;
-#pragma unroll
-    for (int t = 0; t < GateLane::kPartRows; ++t) {
-      const uint2 bits = raw[part * GateLane::kPartRows + t];
-      values[t] = lane.argument({bits_to_float(bits.x, problem.g.dtype), bits_to_float(bits.y, problem.g.dtype)});
-    }
-    lane.store_decays(chunk, part, values, sum, problem.gate, at.tokens);
-  }
+  for (int t = 0; t < kTile; ++t) lane.store_decay(chunk, t, gates[t], sum);
   lane.store_gamma(chunk, sum);
 }
 

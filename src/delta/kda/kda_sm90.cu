@@ -22,10 +22,15 @@ constexpr int kHeadSize = 128;
 constexpr int kBoxChannels = 64;  // of one TMA load
 constexpr int kBoxBytes = kChunk * kBoxChannels * 2;
 constexpr int kStages = 6;
-#ifndef PF
-#define PF 2
+#ifndef GR
+#define GR 64
 #endif
-constexpr int kPrefetchSteps = PF;  // how far L2 runs ahead of the loads
+#ifndef PFQ
+#define PFQ 0
+#endif
+#ifndef PFG
+#define PFG 1
+#endif
 
 constexpr int kStateWarps = 8;
 constexpr int kPrepareWarps = 4;
@@ -34,26 +39,28 @@ constexpr int kThreads = (kStateWarps + kPrepareWarps + kGateWarps) * kWarpSize;
 
 constexpr int kRegistersAtLaunch = 128;
 constexpr int kStateRegisters = 160;
-constexpr int kPrepareRegisters = 128;
-constexpr int kGateRegisters = 64;
+constexpr int kPrepareRegisters = 192 - GR;
+constexpr int kGateRegisters = GR;
 
 struct Parameters {
   CUtensorMap q, k, v, g;
   KdaProblem problem;
   Schedule schedule;
-  // In 32 bits, a row's address is one instruction.
-  unsigned gate_row_bytes;
-  unsigned out_row_bytes;
+  unsigned out_row_bytes;  // in 32 bits, so that a row's address is one instruction
 };
 
 using StageChunk = Chunk<kHeadSize, 512>;
 
-// What a stage holds.
-struct Ticket {
+struct alignas(1024) Stage {
+  StageChunk chunk;
+  Handover<> loaded;
+  Handover<Reader::async_units> prepared;
+  Handover<> consumed;
+  int step;  // of `item`; kNoMoreWork tells a role to leave
   Item item;
-  int step;  // kNoMoreWork tells a role to leave
 };
 constexpr int kNoMoreWork = -1;
+using Cursor = RingCursor<Stage, kStages>;
 
 struct Claim {
   Item item;
@@ -62,12 +69,8 @@ struct Claim {
 };
 
 struct Shared {
-  StageChunk stages[kStages];
-  Ticket tickets[kStages];
-  // Each barrier of `loaded` always goes to the same prepare warp, which so sees its every lap.
-  Handover<2 * kPrepareWarps> loaded;
-  Handover<kStages, Reader::async_units> prepared;
-  Handover<kStages> consumed;
+  Stage stages[kStages];
+  Handover<> gates_landed[kGateWarps];
   Claim claims[2];
 };
 
@@ -76,113 +79,145 @@ __device__ SwizzledMatrix<kChunk>& values_of(StageChunk& chunk, int box) {
   return reinterpret_cast<SwizzledMatrix<kChunk>*>(chunk.decay[StageChunk::kSlices / 2])[box];
 }
 
-__device__ tma::Corner corner(const Item& item, int step, int head, int box) {
-  return {{item.run.tokens.batch, item.first_token(step), head, box * kBoxChannels}};
+__device__ tma::Corner corner(const Item& item, int step, int head, int channel) {
+  return {{item.run.tokens.batch, item.first_token(step), head, channel}};
 }
 
 __device__ bool reads_values(const Item& item) { return item.run.source != kIdentityState; }
 
 // ---- The gate warpgroup ----
 
-// Rows from `tokens` on repeat the last one; they are masked later.
-template <typename G>
-__device__ void load_gates(Pair<G> (&raw)[GateLane::kPartRows], int part, const char* first_row,
-                           unsigned row_bytes, int tokens) {
-  if (tokens <= 0) return;
-  const int first = GateLane::first_row() + part * GateLane::kPartRows;
-#pragma unroll
-  for (int t = 0; t < GateLane::kPartRows; ++t) {
-    const unsigned row = min(first + t, tokens - 1);
-    raw[t] = __ldg(reinterpret_cast<const Pair<G>*>(first_row + std::uint64_t{row} * row_bytes));
-  }
+// A warp's raw gates land where its decays will go.
+__device__ void* raw_gates_of(StageChunk& chunk, int warp) {
+  return chunk.decay[warp * kGateChannelsPerWarp / kTile];
 }
 
-template <typename G, Pass kPass>
-__device__ void gate_role(const Parameters& parameters, Shared& shared, int warp) {
-  const KdaProblem& problem = parameters.problem;
-  const ItemQueue queue(problem, parameters.schedule, kPass);
-  // Each warp copies one box of k or q, and prefetches it with one box of g or v.
-  const int box = warp % 2;
-  const bool on_keys = warp < 2;
-  const bool copies = on_keys || kPass == Pass::output;
-  const CUtensorMap& copied = on_keys ? parameters.k : parameters.q;
-
-  std::uint32_t ring_step = 0;
-  const auto acquire_stage = [&] {
-    if (ring_step >= kStages) shared.consumed.wait(ring_step - kStages);
-    return ring_step % kStages;
-  };
-
-  for (int turn = 0;; turn ^= 1) {
-    // The item lives in shared memory, because the gates need every register.
-    Claim& claim = shared.claims[turn];
-    if (warp == 0 && tma::elect_one()) {
-      claim.index = ring_step == 0 ? blockIdx.x : queue.claim_after(shared.claims[turn ^ 1].index);
-      claim.found = queue.find(claim.index, claim.item);
-    }
-    sync_group(1, kGateWarps * kWarpSize);
-    if (uniform(claim.found) == 0) break;
-    const Item& item = claim.item;
-
-    const auto prefetch = [&](int step) {
-      if (!tma::elect_one() || item.tokens_at(step) <= 0) return;
-      if (copies) tma::prefetch_to_l2(copied, corner(item, step, item.key_head, box));
-      if (on_keys || reads_values(item)) {
-        tma::prefetch_to_l2(on_keys ? parameters.g : parameters.v, corner(item, step, item.head, box));
-      }
-    };
-#pragma unroll 1
-    for (int step = 0; step < kPrefetchSteps; ++step) prefetch(step);
-
-    const unsigned row_bytes = parameters.gate_row_bytes;
-    const auto* gates = reinterpret_cast<const char*>(problem.g.at<G>(
-        item.run.tokens.batch, item.first_token(0), item.head, GateLane::channel(warp)));
-    int remaining = uniform(item.run.tokens.length);
-    Pair<G> raw[GateLane::kParts][GateLane::kPartRows]{};
+template <typename G, Gate kGate>
+__device__ void make_decays(StageChunk& chunk, const GateLane& lane, int warp, int tokens) {
+  constexpr int kPairsPerRow = kGateChannelsPerWarp / 2;
+  const auto* first = static_cast<const Pair<G>*>(raw_gates_of(chunk, warp)) +
+                      GateLane::tile() * kTile * kPairsPerRow + GateLane::channel(0) / 2;
+  Pair<G> raw[kTile];
 #pragma unroll
-    for (int part = 0; part < GateLane::kParts; ++part) {
-      load_gates<G>(raw[part], part, gates, row_bytes, remaining);
+  for (int t = 0; t < kTile; ++t) raw[t] = first[t * kPairsPerRow];
+  if (tokens < kChunk) {
+#pragma unroll
+    for (int t = 0; t < kTile; ++t) {
+      if (GateLane::tile() * kTile >= tokens - t) raw[t] = pair_of<G>(neutral_gate(kGate));
     }
-    const GateLane lane(problem, item.head, warp);
+  }
+  __syncwarp();
 
+  float2 sum{};
+#pragma unroll
+  for (int t = 0; t < kTile; ++t) lane.store_decay(chunk, t, lane.activate<kGate>(unpack<G>(raw[t])), sum);
+  lane.store_gamma(chunk, sum);
+}
+
+// One gate warp's share of filling the ring.
+template <Pass kPass>
+class Feeder {
+ public:
+  __device__ Feeder(const Parameters& parameters, Shared& shared, int warp)
+      : parameters_(parameters), stage_(shared.stages), gates_landed_(shared.gates_landed[warp]), warp_(warp) {}
+
+  template <typename G, Gate kGate>
+  __device__ void feed(const Item& item, const GateLane& lane) {
+    const TokenRange tokens = item.run.tokens;
+    Place place{uniform(tokens.batch), uniform(tokens.begin), uniform(item.head), uniform(item.key_head)};
+    int remaining = uniform(tokens.length);
     int step = 0;
     do {
-      prefetch(step + kPrefetchSteps);
-      const int stage = acquire_stage();
-      StageChunk& chunk = shared.stages[stage];
-      if (tma::elect_one()) {
-        if (copies && remaining > 0) {
-          tma::load(chunk.keys_queries[box].at(on_keys ? 0 : StageChunk::kQueryRow, 0), copied,
-                    corner(item, step, item.key_head, box),
-                    shared.loaded.expect_bytes(ring_step, kBoxBytes));
-        }
-        if (warp == kGateWarps - 1) shared.tickets[stage] = {item, step};
-      }
-
-      // Each part's registers start loading the next chunk as soon as they are read.
-      gates += std::uint64_t{kChunk} * row_bytes;
-      float2 sum{};
-#pragma unroll
-      for (int part = 0; part < GateLane::kParts; ++part) {
-        GateLane::Part values;
-#pragma unroll
-        for (int t = 0; t < GateLane::kPartRows; ++t) values[t] = lane.argument(unpack<G>(raw[part][t]));
-        lane.store_decays(chunk, part, values, sum, problem.gate, remaining);
-        load_gates<G>(raw[part], part, gates, row_bytes, remaining - kChunk);
-      }
-      lane.store_gamma(chunk, sum);
-      shared.loaded.signal(ring_step++);
+      stage_->consumed.wait(stage_.lap().previous());
+      if (elect_one() && remaining > 0) start_loads<G>(place, remaining);
+      gates_landed_.signal();
+      if (warp_ == kGateWarps - 1) write_ticket(item, step);
+      gates_landed_.wait(gates_lap_);
+      gates_lap_ = gates_lap_.previous();
+      make_decays<G, kGate>(stage_->chunk, lane, warp_, remaining);
+      hand_over();
       ++step;
+      place.token += kChunk;
       remaining -= kChunk;
     } while (remaining > 0);
   }
 
+  // One notice for each prepare warp.
+  __device__ void announce_end() {
 #pragma unroll 1
-  for (int i = 0; i < kPrepareWarps; ++i, ++ring_step) {
-    const int stage = acquire_stage();
-    if (warp == 0 && tma::elect_one()) shared.tickets[stage].step = kNoMoreWork;
-    shared.loaded.signal(ring_step);
+    for (int i = 0; i < kPrepareWarps; ++i) {
+      stage_->consumed.wait(stage_.lap().previous());
+      if (warp_ == kGateWarps - 1 && elect_one()) stage_->step = kNoMoreWork;
+      hand_over();
+    }
   }
+
+ private:
+  struct Place {
+    int batch, token, head, key_head;
+  };
+
+  // The warp's own gates, and one box of k or q. L2 is kept a step ahead.
+  template <typename G>
+  __device__ void start_loads(Place at, int remaining) {
+    const auto gates = [&](int ahead) {
+      return tma::Corner{{at.batch, at.token + ahead * kChunk, at.head, warp_ * kGateChannelsPerWarp}};
+    };
+    const auto rows = [&](int ahead) {
+      return tma::Corner{{at.batch, at.token + ahead * kChunk, at.key_head, warp_ % 2 * kBoxChannels}};
+    };
+    tma::load(raw_gates_of(stage_->chunk, warp_), parameters_.g, gates(0),
+              gates_landed_.expect_bytes(kChunk * kGateChannelsPerWarp * sizeof(G)));
+    const bool on_keys = warp_ < 2;
+    if (on_keys || kPass == Pass::output) {
+      const CUtensorMap& map = on_keys ? parameters_.k : parameters_.q;
+      tma::load(stage_->chunk.keys_queries[warp_ % 2].at(on_keys ? 0 : StageChunk::kQueryRow, 0), map,
+                rows(0), stage_->loaded.expect_bytes(kBoxBytes));
+      if (PFQ && remaining > PFQ * kChunk) tma::prefetch_to_l2(map, rows(PFQ));
+    }
+    if (remaining > PFG * kChunk) tma::prefetch_to_l2(parameters_.g, gates(PFG));
+  }
+
+  // A lane for each word of the item.
+  __device__ void write_ticket(const Item& item, int step) {
+    const int word = min(lane_index(), static_cast<int>(sizeof(Item) / sizeof(int)));
+    const int value = reinterpret_cast<const int*>(&item)[word];
+    if (lane_index() < sizeof(Item) / sizeof(int)) reinterpret_cast<int*>(&stage_->item)[word] = value;
+    if (elect_one()) stage_->step = step;
+  }
+
+  __device__ void hand_over() {
+    stage_->loaded.signal();
+    stage_.advance();
+  }
+
+  const Parameters& parameters_;
+  Cursor stage_;
+  Handover<>& gates_landed_;
+  Lap gates_lap_;
+  int warp_;
+};
+
+template <Pass kPass>
+__device__ void gate_role(const Parameters& parameters, Shared& shared, int warp) {
+  const ItemQueue queue(parameters.problem, parameters.schedule, kPass);
+  Feeder<kPass> feeder(parameters, shared, warp);
+  for (int turn = 0;; ++turn) {
+    Claim& claim = shared.claims[turn % 2];
+    if (warp == 0 && elect_one()) {
+      claim.index = turn == 0 ? blockIdx.x : queue.claim_after(shared.claims[1 - turn % 2].index);
+      claim.found = queue.find(claim.index, claim.item);
+    }
+    sync_group(1, kGateWarps * kWarpSize);
+    if (uniform(claim.found) == 0) break;
+    const KdaProblem& problem = parameters.problem;
+    const GateLane lane(problem, claim.item.head, warp);
+    __syncwarp();
+    dispatch_float(problem.g.dtype, [&]<typename G>(std::type_identity<G>) {
+      dispatch_gate(problem.gate, [&](auto gate) { feeder.template feed<G, gate()>(claim.item, lane); });
+    });
+  }
+  feeder.announce_end();
 }
 
 // ---- The prepare warps ----
@@ -201,32 +236,35 @@ __device__ void clear_rows_from(StageChunk& chunk, int tokens) {
 template <typename T, Pass kPass>
 __device__ void prepare_role(const Parameters& parameters, Shared& shared, int warp) {
   constexpr bool kWithQueries = kPass == Pass::output;
-  for (std::uint32_t ring_step = warp;; ring_step += kPrepareWarps) {
-    shared.loaded.wait(ring_step);
-    StageChunk& chunk = shared.stages[ring_step % kStages];
-    const Ticket& ticket = shared.tickets[ring_step % kStages];
-    if (uniform(ticket.step) == kNoMoreWork) {
-      shared.prepared.signal(ring_step);
+  for (Cursor stage(shared.stages, warp);; stage.advance(kPrepareWarps)) {
+    // Another warp prepared this stage's last lap, so first make sure that lap is over.
+    stage->consumed.wait(stage.lap().previous());
+    stage->loaded.wait(stage.lap());
+    StageChunk& chunk = stage->chunk;
+    const Item& item = stage->item;
+    const int step = stage->step;
+    if (step == kNoMoreWork) {
+      stage->prepared.signal();
       return;
     }
-    const int tokens = uniform(ticket.item.tokens_at(ticket.step));
+    const int tokens = item.tokens_at(step);
     if (tokens < kChunk) clear_rows_from(chunk, tokens);
 
-    const std::uint32_t beta = load_beta(parameters.problem, ticket.item, ticket.step);
+    const std::uint32_t beta = load_beta(parameters.problem, item, step);
     const ChannelSums sums = prepare_slices<T, kWithQueries, StageChunk::kSlices>(chunk, 0);
 
     // The decays are spent, so V can land on them while the triangle is inverted.
     fence_async_proxy();
     __syncwarp();
-    if (tma::elect_one() && tokens > 0 && reads_values(ticket.item)) {
-      const std::uint32_t barrier = shared.prepared.expect_bytes(ring_step, 2 * kBoxBytes);
+    if (elect_one() && tokens > 0 && reads_values(item)) {
+      const std::uint32_t barrier = stage->prepared.expect_bytes(2 * kBoxBytes);
       for (int box = 0; box < 2; ++box) {
         tma::load(&values_of(chunk, box), parameters.v,
-                  corner(ticket.item, ticket.step, ticket.item.head, box), barrier);
+                  corner(item, step, item.head, box * kBoxChannels), barrier);
       }
     }
     finish_chunk<kWithQueries>(chunk, parameters.problem, sums, beta);
-    shared.prepared.signal(ring_step);
+    stage->prepared.signal();
   }
 }
 
@@ -236,7 +274,7 @@ __device__ void prepare_role(const Parameters& parameters, Shared& shared, int w
 struct ValuePairs {
   std::uint32_t pairs[2][4];  // [tile][slot]
 
-  __device__ ValuePairs(StageChunk& chunk, int warp, int tokens) {
+  __device__ ValuePairs(StageChunk& chunk, int warp) {
     auto& values = values_of(chunk, warp / 4);
     const int column = warp % 4 * kTile + value_in_warp(0);
     // The swizzle repeats every 8 rows.
@@ -245,6 +283,9 @@ struct ValuePairs {
     for (int i = 0; i < 8; ++i) {
       pairs[i / 4][i % 4] = *reinterpret_cast<const std::uint32_t*>(rows[i % 2] + i / 2 * 8 * kBoxChannels);
     }
+  }
+
+  __device__ void clear_from(int tokens) {
     if (tokens >= kChunk) return;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -275,7 +316,7 @@ __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int
   constexpr int kReadTiles = kPass == Pass::output ? 4 : 2;
 
   // Nothing is running, but ptxas cannot see that across the loop and would serialise everything.
-  wgmma::wait<0, kSlices>(state);
+  wgmma::wait<0>(state);
 
   // One product reads the state for keys and queries alike: (K+ S)^T, then (Q+ S)^T.
   PackedTile<bf16> rounded[kSlices];
@@ -285,14 +326,19 @@ __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int
   wgmma::begin(rounded);
 #pragma unroll
   for (int i = 0; i < kSlices; ++i) {
-    wgmma::multiply<kReadTiles>(read, rounded[i],
+    wgmma::multiply(read, rounded[i],
                                 wgmma::columns(chunk.keys_queries[i / 4], i % 4 * kTile), i > 0);
   }
   wgmma::commit();
   decay_state(state, chunk);
-  wgmma::pin<kSlices>(state);
-  wgmma::wait<0, kReadTiles>(read);
-  const ValuePairs values(chunk, warp, value_tokens);
+#pragma unroll
+  for (Tile& tile : state) pin(tile);
+#ifdef VLATE
+  wgmma::wait<0>(read);
+#endif
+  ValuePairs values(chunk, warp);
+  wgmma::wait<0>(read);
+  values.clear_from(value_tokens);
 
   PackedTile<bf16> residuals[2];
 #pragma unroll
@@ -303,35 +349,36 @@ __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int
   wgmma::begin(residuals);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    wgmma::multiply<2>(solved, residuals[i], wgmma::rows(chunk.x_transposed(), i * kTile), i > 0);
+    wgmma::multiply(solved, residuals[i], wgmma::rows(chunk.x_transposed(), i * kTile), i > 0);
   }
   wgmma::commit();
   Tile output[2];
   if constexpr (kPass == Pass::output) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) output[i] = read[2 + i] * Columns::load(&chunk.output_weight[i * kTile]);
-    wgmma::pin<2>(output);
+#pragma unroll
+    for (Tile& tile : output) pin(tile);
   }
-  wgmma::wait<0, 2>(solved);
+  wgmma::wait<0>(solved);
 
   PackedTile<bf16> u[2] = {pack<bf16>(solved[0]), pack<bf16>(solved[1])};
   wgmma::begin(u);
   if constexpr (kPass == Pass::output) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      wgmma::multiply<2>(output, u[i], wgmma::columns(chunk.p(), i * kTile), true);
+      wgmma::multiply(output, u[i], wgmma::columns(chunk.p(), i * kTile), true);
     }
     wgmma::commit();
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    wgmma::multiply<kSlices>(state, u[i], wgmma::rows(chunk.k_hat(), i * kTile), true);
+    wgmma::multiply(state, u[i], wgmma::rows(chunk.k_hat(), i * kTile), true);
   }
   wgmma::commit();
 
   // The output leaves while the state is updated.
   if constexpr (kPass == Pass::output) {
-    wgmma::wait<1, 2>(output);
+    wgmma::wait<1>(output);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
 #pragma unroll
@@ -342,34 +389,36 @@ __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int
       }
     }
   }
-  wgmma::wait<0, kSlices>(state);
+  wgmma::wait<0>(state);
 }
 
 template <typename T, Pass kPass>
 __device__ void state_role(const Parameters& parameters, Shared& shared, int warp) {
   const KdaProblem& problem = parameters.problem;
   const int first_value = warp * kTile;
-  for (std::uint32_t ring_step = 0;;) {
-    shared.prepared.wait(ring_step);
-    const Ticket& first = shared.tickets[ring_step % kStages];
-    if (uniform(first.step) == kNoMoreWork) return;
+  for (Cursor stage(shared.stages);; stage.advance()) {
+    stage->prepared.wait(stage.lap());
+    if (stage->step == kNoMoreWork) return;
 
+    const Item& first = stage->item;
     Tile state[StageChunk::kSlices];
-    load_state(state, problem, parameters.schedule, first.item, first_value);
-    const bool with_values = kPass == Pass::output || uniform(reads_values(first.item));
-    auto* out = reinterpret_cast<char*>(problem.out.at<T>(first.item.run.tokens.batch, first.item.first_token(0) + tile_column(0),
-                               first.item.head, first_value + value_in_warp(0)));
-    for (int remaining = uniform(first.item.run.tokens.length);; remaining -= kChunk) {
-      recur<T, kPass>(state, shared.stages[ring_step % kStages], warp, remaining,
-                      with_values ? remaining : 0, out, parameters.out_row_bytes);
+    load_state(state, problem, parameters.schedule, first, first_value);
+    const bool with_values = kPass == Pass::output || reads_values(first);
+    auto* out = reinterpret_cast<char*>(
+        problem.out.at<T>(first.run.tokens.batch, first.first_token(0) + tile_column(0), first.head,
+                          first_value + value_in_warp(0)));
+    for (int remaining = first.run.tokens.length;; remaining -= kChunk) {
+      recur<T, kPass>(state, stage->chunk, warp, remaining, with_values ? remaining : 0, out,
+                      parameters.out_row_bytes);
       if (remaining <= kChunk) break;
-      shared.consumed.signal(ring_step++);
-      out += std::int64_t{kChunk} * parameters.out_row_bytes;
-      shared.prepared.wait(ring_step);
+      stage->consumed.signal();
+      stage.advance();
+      out += std::uint64_t{kChunk} * parameters.out_row_bytes;
+      stage->prepared.wait(stage.lap());
     }
-    const Item item = shared.tickets[ring_step % kStages].item;
-    shared.consumed.signal(ring_step++);
-    store_state(state, problem, parameters.schedule, item, first_value);
+    const Item last = stage->item;
+    stage->consumed.signal();
+    store_state(state, problem, parameters.schedule, last, first_value);
   }
 }
 
@@ -377,11 +426,13 @@ template <typename T, Pass kPass>
 __global__ void __launch_bounds__(kThreads, 1)
     kda_hopper_kernel(const __grid_constant__ Parameters parameters) {
   auto& shared = shared_storage<Shared>();
-  if (threadIdx.x == 0) {
-    shared.loaded.init(kGateWarps);
-    shared.prepared.init(1);
-    shared.consumed.init(kStateWarps);
+  if (threadIdx.x < kStages) {
+    Stage& stage = shared.stages[threadIdx.x];
+    stage.loaded.init(kGateWarps);
+    stage.prepared.init(1);
+    stage.consumed.init(kStateWarps);
   }
+  if (threadIdx.x < kGateWarps) shared.gates_landed[threadIdx.x].init(1);
   __syncthreads();
 
   const int warp = warp_index();
@@ -393,33 +444,24 @@ __global__ void __launch_bounds__(kThreads, 1)
     prepare_role<T, kPass>(parameters, shared, warp - kStateWarps);
   } else {
     wgmma::set_register_limit<kGateRegisters, kRegistersAtLaunch>();
-    const int gate_warp = warp - kStateWarps - kPrepareWarps;
-    switch (parameters.problem.g.dtype) {
-      case DType::bfloat16: return gate_role<bf16, kPass>(parameters, shared, gate_warp);
-      case DType::float16: return gate_role<fp16, kPass>(parameters, shared, gate_warp);
-      default: return gate_role<float, kPass>(parameters, shared, gate_warp);
-    }
+    gate_role<kPass>(parameters, shared, warp - kStateWarps - kPrepareWarps);
   }
 }
 
 void launch_pass(const KdaProblem& problem, const Schedule& schedule, Pass pass, int blocks,
                  const Context& context) {
-  const auto row_bytes = [](const View<4>& view) {
-    return static_cast<unsigned>(view.stride[1] * size_of(view.dtype));
-  };
   Parameters parameters{.problem = problem,
                         .schedule = schedule,
-                        .gate_row_bytes = row_bytes(problem.g),
-                        .out_row_bytes = row_bytes(problem.out)};
+                        .out_row_bytes = static_cast<unsigned>(problem.out.stride[1] * 2)};
   if (problem.tokens > 0) {
-    const auto map = [&](const View<4>& view, int heads) {
+    const auto map = [&](const View<4>& view, int heads, int channels, gpu::Swizzle swizzle) {
       return gpu::make_tensor_map(view, {problem.batches, problem.tokens, heads, kHeadSize},
-                                  {1, kChunk, 1, kBoxChannels});
+                                  {1, kChunk, 1, channels}, swizzle);
     };
-    parameters.q = map(problem.q, problem.key_heads);
-    parameters.k = map(problem.k, problem.key_heads);
-    parameters.v = map(problem.v, problem.heads);
-    parameters.g = map(problem.g, problem.heads);
+    parameters.q = map(problem.q, problem.key_heads, kBoxChannels, gpu::Swizzle::rows_of_128_bytes);
+    parameters.k = map(problem.k, problem.key_heads, kBoxChannels, gpu::Swizzle::rows_of_128_bytes);
+    parameters.v = map(problem.v, problem.heads, kBoxChannels, gpu::Swizzle::rows_of_128_bytes);
+    parameters.g = map(problem.g, problem.heads, kGateChannelsPerWarp, gpu::Swizzle::none);
   }
   dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
     launch(pass == Pass::output ? kda_hopper_kernel<T, Pass::output> : kda_hopper_kernel<T, Pass::summary>,

@@ -17,7 +17,7 @@ struct ChannelSums {
 };
 
 #ifndef UNROLL
-#define UNROLL 2
+#define UNROLL 1
 #endif
 constexpr int kUnroll = UNROLL;
 namespace detail {
@@ -32,13 +32,15 @@ struct TileInputs {
 };
 
 template <typename T, bool kWithQueries, typename Chunk>
-__device__ TileInputs<T> load_inputs(Chunk& chunk, unsigned slice, unsigned row) {
-  const Columns decays[2] = {Columns::load(chunk.decay_row(slice, row + tile_row(0))),
-                             Columns::load(chunk.decay_row(slice, row + tile_row(1)))};
+__device__ TileInputs<T> load_inputs(Chunk& chunk, unsigned slice, unsigned tile) {
+  // Rows 8 apart have the same parity, so they lie a fixed distance apart.
+  const float* first = chunk.decay_row(slice, tile, tile_row(0));
+  const Columns decays[2] = {Columns::load(first), Columns::load(first + 8 * 2 * kTile)};
   auto& rows = chunk.keys_queries[slice / 4];
-  const int column = slice % 4 * kTile;
+  const unsigned row = tile * kTile;
+  const unsigned column = slice % 4 * kTile;
   return {.decay = Tile::from([&](int half, int slot) { return decays[half].x[slot]; }),
-          .total = Columns::load(chunk.decay_row(slice, row + kTile - 1)),
+          .total = Columns::load(chunk.decay_row(slice, tile, kTile - 1)),
           .k = load_tile<T>(rows, row, column),
           .q = kWithQueries ? load_tile<T>(rows, Chunk::kQueryRow + row, column) : PackedTile<T>{}};
 }
@@ -93,8 +95,11 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
   for (unsigned slice = first; slice < first + kCount; ++slice) {
     auto& rows = chunk.keys_queries[slice / 4];
     const int column = slice % 4 * kTile;
-    const auto lower = detail::load_inputs<T, kWithQueries>(chunk, slice, kTile);
+    const auto lower = detail::load_inputs<T, kWithQueries>(chunk, slice, 1);
     __syncwarp();  // K^ may overwrite the decays that other lanes have just read.
+
+    pin(upper.k);
+    if constexpr (kWithQueries) pin(upper.q);
 
     // The upper tile. Headroom cancels between the two sides of each product.
     const Tile upper_undone = unpack(upper.k) * detail::reciprocal(upper.decay);

@@ -88,7 +88,6 @@ struct Cutting {
   int cuts = 0;
   int longest_chain = 0;
   int summary_runs = 0;
-  int output_runs = 0;
   std::int64_t chunks = 0;
 
   MERGANSER_HOST_DEVICE void add(int sequence_chunks, int count = 1) {
@@ -97,7 +96,6 @@ struct Cutting {
     longest_chain = own_cuts > longest_chain ? own_cuts : longest_chain;
     // The first piece starts from a known state, so it needs no M.
     if (own_cuts > 0) summary_runs += count * (2 * own_cuts - 1);
-    output_runs += count * (own_cuts + 1);
     chunks += std::int64_t{count} * sequence_chunks;
   }
 };

@@ -1,0 +1,274 @@
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from cases.record import Mistake, Record, Sample
+from merganser.ops.kda import KDA
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def reference(
+    q, k, v, g, beta, *, scale=None, gate="log", a_log=None, dt_bias=None, lower_bound=-5.0,
+    l2norm=False, beta_sigmoid=False, initial_state=None, state_layout="kv", cu_seqlens=None,
+):
+    q, k, v, g, beta = (x.cpu().double() for x in (q, k, v, g, beta))
+    batch, tokens, heads, _ = v.shape
+    if l2norm:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(heads // max(x.shape[2], 1), dim=2) for x in (q, k))
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if gate != "log":
+        rate = a_log.cpu().double().exp()[:, None]
+        x = g if dt_bias is None else g + dt_bias.cpu().double()
+        softplus = torch.logaddexp(x, torch.zeros(()))
+        g = -rate * softplus if gate == "softplus" else lower_bound * (rate * x).sigmoid()
+    if beta_sigmoid:
+        beta = beta.sigmoid()
+
+    if cu_seqlens is None:
+        spans = [(row, 0, tokens) for row in range(batch)]
+    else:
+        spans = [(0, begin, end) for begin, end in pairwise(cu_seqlens.tolist())]
+    states = np.zeros((len(spans), heads, q.shape[-1], v.shape[-1]))
+    if initial_state is not None:
+        states[:] = (initial_state if state_layout == "kv" else initial_state.mT).cpu().double()
+
+    q, k, v, decay, beta = (x.numpy() for x in (q, k, v, g.exp(), beta))
+    out = np.zeros(v.shape)
+    for state, (row, begin, end) in zip(states, spans, strict=True):
+        for t in range(begin, end):
+            key = k[row, t, :, None, :]
+            state *= decay[row, t, :, :, None]
+            state += key.swapaxes(1, 2) * (beta[row, t, :, None, None] * (v[row, t, :, None, :] - key @ state))
+            out[row, t] = (q[row, t, :, None, :] @ state)[:, 0]
+    states = torch.from_numpy(states)
+    return torch.from_numpy(out), states if state_layout == "kv" else states.mT
+
+
+def inputs(
+    tokens=70, heads=2, *, batch=1, key_heads=None, keys=128, values=128, dtype=BF16, gate="bounded",
+    gate_dtype=None, gate_mean=-2.0, beta_mean=0.0, beta_dtype=None, state=FP32, state_layout="kv",
+    boundaries=None, index_dtype=torch.int32, l2norm=True, beta_sigmoid=True, seed=0, **options,
+):
+    """Random arguments. By default some channels remember for many chunks and others forget at once."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    q, k = (normal(batch, tokens, key_heads or heads, keys) for _ in range(2))
+    if not l2norm:
+        q, k = (torch.nn.functional.normalize(x, dim=-1) for x in (q, k))
+    g = normal(batch, tokens, heads, keys) + gate_mean
+    bias = 2 * normal(heads, keys)
+    beta = normal(batch, tokens, heads) + beta_mean
+    arguments = {
+        "q": q.to(dtype),
+        "k": k.to(dtype),
+        "v": normal(batch, tokens, heads, values).to(dtype),
+        "g": (-torch.nn.functional.softplus(g + bias) if gate == "log" else g).to(gate_dtype or dtype),
+        "beta": (beta if beta_sigmoid else beta.sigmoid()).to(beta_dtype or dtype),
+        "gate": gate,
+        "l2norm": l2norm,
+        "beta_sigmoid": beta_sigmoid,
+        "state_layout": state_layout,
+    }
+    if gate != "log":
+        arguments |= {"a_log": 0.3 * normal(heads), "dt_bias": bias}
+    if boundaries is not None:
+        arguments["cu_seqlens"] = torch.tensor(boundaries, dtype=index_dtype)
+    if state is not None:
+        matrix = (keys, values) if state_layout == "kv" else (values, keys)
+        sequences = batch if boundaries is None else len(boundaries) - 1
+        arguments["initial_state"] = normal(sequences, heads, *matrix).to(state)
+    return arguments | options
+
+
+def long_memory(*shape, **options):
+    """Gate logits near -12 and beta logits near -4: the first state still matters at the end."""
+    arguments = inputs(*shape, gate_mean=-12.0, beta_mean=-4.0, **options)
+    return arguments | {"a_log": torch.zeros_like(arguments["a_log"]), "dt_bias": None}
+
+
+def changed(base=inputs, **changes):
+    """Makes `base` with some arguments replaced, or passed through a function."""
+
+    def make():
+        arguments = base()
+        return arguments | {
+            name: change(arguments.get(name)) if callable(change) else change
+            for name, change in changes.items()
+        }
+
+    return make
+
+
+def filled(value):
+    return partial(torch.full_like, fill_value=value)
+
+
+def nan_outside(boundaries, tokens, **options):
+    arguments = inputs(tokens, boundaries=boundaries, **options)
+    for name in ("q", "k", "v", "g", "beta"):
+        arguments[name][:, : boundaries[0]] = arguments[name][:, boundaries[-1] :] = torch.nan
+    return arguments
+
+
+def one_projection():
+    """Every input is a slice of one matrix, 6288 wide."""
+    arguments = inputs(40, 12)
+    names = ("q", "k", "v", "g", "beta")
+    rows = [arguments[name].flatten(2) for name in names]
+    matrix = torch.cat([*rows, torch.full((1, 40, 132), torch.nan, dtype=BF16)], dim=-1)
+    assert matrix.shape[-1] == 6288
+    parts = matrix.split([row.shape[-1] for row in rows] + [132], dim=-1)
+    return arguments | {name: part.view(arguments[name].shape) for name, part in zip(names, parts, strict=False)}
+
+
+def repeated_key(tokens, heads=1):
+    arguments = inputs(tokens, heads, state=None, dt_bias=None, a_log=torch.zeros(heads))
+    vector = arguments["k"][:, :1].expand(-1, tokens, -1, -1).contiguous()
+    return arguments | {"q": vector, "k": vector, "g": filled(-12)(arguments["g"]), "beta": filled(8)(arguments["beta"])}
+
+
+def similar_keys():
+    """Cosines near 0.9 and beta near 0.9, where a power series for the inverse falls apart."""
+    arguments = long_memory(512)
+    k = arguments["k"]
+    return arguments | {"k": 3 * k[:, :1] + k, "beta": filled(2.2)(arguments["beta"])}
+
+
+def sudden_forgetting(floor):
+    """No decay, except for `floor` on a third of the entries."""
+
+    def change(g):
+        chosen = torch.rand(g.shape, generator=torch.Generator().manual_seed(1)) < 1 / 3
+        return torch.where(chosen, floor, 0.0)
+
+    return changed(partial(inputs, 100, gate="log"), g=change)
+
+
+def misaligned(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+def transposed(first, second):
+    return lambda x: x.transpose(first, second).contiguous().transpose(first, second)
+
+
+def every(change, *names):
+    return dict.fromkeys(names or ("q", "k", "v", "g"), change)
+
+
+def sample(name, *shape, **options):
+    return Sample(name, partial(inputs, *shape, **options))
+
+
+GATES = ("log", "softplus", "bounded")
+TILE_EDGES = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193)
+HEAD_SIZES = ((1, 1), (16, 8), (60, 60), (64, 64), (65, 33), (100, 100), (128, 256), (192, 129), (256, 256))
+LOG = partial(inputs, gate="log")
+
+SAMPLES = [
+    sample("packed", 150, boundaries=[0, 37, 37, 101, 150]),
+    *(
+        sample(f"{gate}_{name}_gate", gate=gate, gate_dtype=dtype)
+        for gate in GATES
+        for name, dtype in (("bf16", BF16), ("fp16", FP16), ("fp32", FP32))
+    ),
+    sample("fp16", dtype=FP16, batch=2),
+    Sample("fp32", partial(inputs, dtype=FP32), tolerance=1e-5),
+    sample("defaults", gate="log", l2norm=False, beta_sigmoid=False, state=None),
+    sample("fp32_beta", beta_dtype=FP32, beta_sigmoid=False),
+    sample("no_bias", gate="softplus", dt_bias=None),
+    sample("scale", scale=0.01),
+    sample("mild_bound", lower_bound=-0.5),
+    sample("deep_bound", lower_bound=-30.0),
+    sample("zero_bound", lower_bound=0.0),
+    Sample("bf16_parameters", changed(**every(lambda x: x.bfloat16(), "a_log", "dt_bias"))),
+    sample("grouped_heads", 70, 6, key_heads=2),
+    sample("vk_layout", state_layout="vk"),
+    sample("vk_layout_unequal_sizes", state_layout="vk", keys=64, values=96),
+    sample("bf16_state", state=BF16),
+    *(sample(f"{tokens}_tokens", tokens, 1) for tokens in TILE_EDGES),
+    *(sample(f"sizes_{k}_{v}", keys=k, values=v, gate_mean=-4.0) for k, v in HEAD_SIZES),
+    # Empty work.
+    sample("no_tokens", 0),
+    sample("no_batch", batch=0),
+    sample("no_heads", 70, 0),
+    sample("no_sequences", boundaries=[0]),
+    sample("empty_first_sequence", 16, boundaries=[0, 0, 16], index_dtype=torch.int64),
+    sample("empty_first_sequence_no_state", 16, boundaries=[0, 0, 16], state=None),
+    # Padding must not leak.
+    Sample("nan_after_last_boundary", partial(nan_outside, [0, 20, 45], 100)),
+    Sample("nan_before_first_boundary", partial(nan_outside, [7, 45], 50, gate="log")),
+    # Strides and alignment.
+    Sample("one_projection", one_projection),
+    Sample("heads_first", changed(**every(transposed(1, 2), "q", "k", "v", "g", "beta"))),
+    Sample("channels_first", changed(**every(transposed(1, 3)))),
+    Sample("misaligned", changed(**every(misaligned))),
+    Sample("misaligned_state", changed(initial_state=misaligned)),
+    Sample("broadcast", changed(**every(lambda x: x[:, :, :1].expand_as(x), "k", "g", "beta"))),
+    Sample("broadcast_tokens", changed(**every(lambda x: x[:, :1].expand_as(x), "q", "g"))),
+    # Range.
+    Sample("gate_at_bound", changed(g=filled(100))),
+    Sample("log_gate_at_minus_80", changed(LOG, g=filled(-80))),
+    Sample("log_gate_0_or_minus_80", sudden_forgetting(-80)),
+    Sample("log_gate_0_or_minus_infinity", sudden_forgetting(-torch.inf)),
+    Sample("huge_softplus_argument", changed(partial(inputs, gate="softplus"), g=filled(200), a_log=filled(-8))),
+    Sample("large_keys", changed(**every(lambda x: x * 1e5, "q", "k"))),
+    Sample("small_keys", changed(**every(lambda x: x * 1e-4, "q", "k"))),
+    Sample("zero_keys", changed(k=lambda k: k * (torch.arange(70) % 3 > 0)[:, None, None])),
+    Sample("large_values", changed(**every(lambda x: x * 1e12, "v", "initial_state"))),
+    # The triangular inverse.
+    Sample("similar_keys", similar_keys, tolerance=0.05),
+    Sample("repeated_key", partial(repeated_key, 16384), tolerance=0.05, small=False),
+    # Few heads: a GPU cuts long sequences into pieces.
+    Sample("cut", partial(long_memory, 1500, 1)),
+    Sample("cut_batch", partial(long_memory, 2000, 3, batch=2, dtype=FP16, state_layout="vk"), small=False),
+    Sample("cut_narrow", partial(long_memory, 2000, keys=60, values=100), small=False),
+    Sample("cut_mixed_decay", partial(inputs, 3000, 4, key_heads=2, gate="softplus", gate_mean=-6.0), small=False),
+    Sample("cut_packed", partial(long_memory, 6000, boundaries=[0, 5, 2600, 2600, 2700, 5990]), small=False),
+    # More work than a card has multiprocessors, so that blocks take several items.
+    sample("many_short_sequences", 330, 3, boundaries=[*range(0, 280, 3), 330]),
+    Sample("many_rows", partial(inputs, 65, 30, batch=10), small=False),
+    Sample("more_sequences_than_the_planner_cuts", partial(inputs, 4000, 1, keys=16, values=16, boundaries=[*range(1500), 4000]), small=False),
+]
+
+MISTAKES = [
+    Mistake("q_rank", changed(q=lambda q: q[0]), r"q: expected shape \[B, T, H, K\], got \[70, 2, 128\]"),
+    Mistake("k_size", changed(k=lambda k: k[..., :64]), r"k: .* = \[1, 70, 2, 128\], got \[1, 70, 2, 64\]"),
+    Mistake("v_tokens", changed(v=lambda v: v[:, 1:]), "v: expected shape"),
+    Mistake("v_heads", partial(inputs, 70, 3, key_heads=2), "v: expected a multiple of q's 2 heads"),
+    Mistake("g_shape", changed(g=lambda g: g[..., 0]), "g: expected shape"),
+    Mistake("beta_shape", changed(beta=lambda beta: beta[..., None]), "beta: expected shape"),
+    Mistake("no_channels", partial(inputs, keys=0), "q: expected a head size of at least 1"),
+    Mistake("k_dtype", changed(k=torch.Tensor.half), "k: expected dtype bfloat16, got float16"),
+    Mistake("integer_q", changed(q=torch.Tensor.int), "q: expected dtype .*, got int32"),
+    Mistake("byte_beta", changed(beta=torch.Tensor.byte), "beta: expected .*, got uint8"),
+    Mistake("gate_name", changed(gate="Log"), "gate: expected one of log, softplus, bounded, got 'Log'"),
+    Mistake("layout_name", changed(state_layout="kk"), "state_layout: expected one of kv, vk"),
+    Mistake("no_a_log", changed(a_log=None), "a_log: .* need it"),
+    Mistake("a_log_shape", changed(a_log=lambda a: a[:1]), "a_log: expected shape"),
+    Mistake("dt_bias_shape", changed(dt_bias=torch.flatten), "dt_bias: expected shape"),
+    Mistake("a_log_with_log_gate", changed(gate="log"), "a_log: gate 'log' takes none"),
+    Mistake("dt_bias_with_log_gate", changed(gate="log", a_log=None), "dt_bias: gate 'log' takes none"),
+    Mistake("positive_bound", changed(lower_bound=5.0), "lower_bound: .*, got 5"),
+    Mistake("nan_bound", changed(lower_bound=float("nan")), "lower_bound: expected a finite"),
+    Mistake("infinite_scale", changed(scale=float("inf")), "scale: expected a finite"),
+    Mistake("state_layout", changed(partial(inputs, values=64), state_layout="vk"), r"initial_state: expected shape \[N, HV, V, K\]"),
+    Mistake("state_count", changed(cu_seqlens=torch.tensor([0, 5, 70])), "initial_state: expected shape"),
+    Mistake("packed_batch", partial(inputs, batch=2, boundaries=[0, 70]), "cu_seqlens: expected a batch of 1"),
+    Mistake("float_boundaries", partial(inputs, boundaries=[0, 70], index_dtype=FP32), "cu_seqlens: expected dtype int32 or int64"),
+    Mistake("boundaries_rank", changed(cu_seqlens=torch.tensor([[0, 70]])), "cu_seqlens: expected shape"),
+    Mistake("no_boundaries", changed(cu_seqlens=torch.zeros(0, dtype=torch.int32)), "cu_seqlens: expected at least one"),
+    Mistake("variant_name", changed(implementation="fast"), "implementation: expected one of sm90, sm80, cpu"),
+    Mistake("list_boundaries", changed(cu_seqlens=[0, 70]), "cu_seqlens: expected Tensor, got list", TypeError),
+    Mistake("missing_q", changed(q=None), "q: expected Tensor, got NoneType", TypeError),
+    Mistake("text_flag", changed(l2norm="no"), "l2norm: expected bool, got str", TypeError),
+]
+
+RECORD = Record("delta", KDA, reference, SAMPLES, MISTAKES)

@@ -1,0 +1,74 @@
+"""One record per operator drives the suites for the variants, PyTorch and JAX."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A valid call."""
+
+    name: str
+    make: Callable[[], dict]
+    """Gives the arguments, with CPU tensors."""
+    tolerance: float = 0.01
+    """On the relative L2 error of each output."""
+    small: bool = True
+    """Whether it is quick enough for the front ends' suites and the sanitizers."""
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """An invalid call."""
+
+    name: str
+    make: Callable[[], dict]
+    message: str
+    """A pattern for the message after "[operator] "."""
+    error: type = ValueError
+
+
+@dataclass(frozen=True)
+class Record:
+    family: str
+    operator: object
+    reference: Callable
+    """The same maths in float64, sharing no code with the library."""
+    samples: list[Sample]
+    mistakes: list[Mistake]
+
+    @property
+    def name(self):
+        return self.operator.name
+
+
+def moved(arguments, device):
+    """The arguments on `device`, each tensor with its strides and offset."""
+
+    def move(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        storage = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device)
+        return storage.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    return {name: move(value) for name, value in arguments.items()}
+
+
+def relative_error(got, expected):
+    got, expected = got.detach().cpu().double(), expected.detach().cpu().double()
+    return float((got - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def assert_close(outputs, expected, tolerance):
+    for position, (got, wanted) in enumerate(zip(outputs, expected, strict=True)):
+        assert got.shape == wanted.shape
+        error = relative_error(got, wanted)
+        assert error <= tolerance, f"output {position} is off by {error:.3%}"
+
+
+def assert_same_bits(outputs, expected):
+    for got, wanted in zip(outputs, expected, strict=True):
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+        assert torch.equal(got.flatten().view(torch.uint8), wanted.flatten().view(torch.uint8))

@@ -1,0 +1,26 @@
+import os
+
+# Several test processes share one machine.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import pytest
+import torch
+
+NO_GPU = not torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        record = parameters.get("record") or getattr(item.module, "RECORD", None)
+        # The record in validation/ counts tests by family.
+        item.user_properties.append(("family", record.family if record else "general"))
+        if NO_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,76 @@
+"""Runs one variant directly on the library, with everything around its outputs poisoned."""
+
+import inspect
+
+import pytest
+import torch
+import tvm_ffi
+
+import merganser.torch as mg
+from cases.record import moved
+from merganser import _native
+
+GUARD_BYTES = 4096
+POISON = 0xFF  # a NaN in every floating type
+
+
+def variants(record):
+    """Parameters for a test that runs each variant."""
+    return [pytest.param(name, marks=[] if name == "cpu" else [pytest.mark.gpu]) for name in _native.VARIANTS[record.name]]
+
+
+def device_of(variant):
+    return "cpu" if variant == "cpu" else "cuda"
+
+
+class Guarded:
+    """Memory between two guard bands."""
+
+    def __init__(self, shape, dtype, device):
+        size = torch.Size(shape).numel() * dtype.itemsize
+        self.bytes = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=device)
+        self.tensor = self.bytes[GUARD_BYTES:-GUARD_BYTES].view(dtype).view(shape)
+
+    def intact(self):
+        return bool((torch.cat([self.bytes[:GUARD_BYTES], self.bytes[-GUARD_BYTES:]]) == POISON).all())
+
+
+class Call:
+    """Skips the test if the variant refuses the arguments."""
+
+    def __init__(self, record, variant, arguments):
+        self.name = record.name
+        self.device = device_of(variant)
+        bound = inspect.signature(getattr(mg, record.name)).bind(**arguments, implementation=variant)
+        bound.apply_defaults()
+        self.arguments = moved(bound.arguments, self.device)
+        self.buffers = [
+            Guarded(shape, getattr(torch, dtype) if isinstance(dtype, str) else dtype, self.device)
+            for shape, dtype in record.operator.outputs(self.arguments)
+        ]
+        self.outputs = [buffer.tensor for buffer in self.buffers]
+        self.values = record.operator.values(self.arguments, self.outputs)
+        try:
+            _native.select(self.name, tvm_ffi.device(self.device, 0), *self.values)
+        except NotImplementedError as refusal:
+            pytest.skip(str(refusal))
+        size = _native.workspace_size(self.name, *self.values)
+        self.buffers.append(Guarded((size,), torch.uint8, self.device))
+
+    def launch(self):
+        _native.run(self.name, self.buffers[-1].tensor, *self.values)
+
+    def run(self, launch=None):
+        """Copies of the outputs."""
+        for buffer in self.buffers:
+            buffer.bytes.fill_(POISON)
+        (launch or self.launch)()
+        assert all(buffer.intact() for buffer in self.buffers), "wrote outside its memory"
+        return [output.clone() for output in self.outputs]
+
+    def capture(self):
+        self.launch()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.launch()
+        return graph

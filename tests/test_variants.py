@@ -1,0 +1,88 @@
+"""The contract of every variant of every operator."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from cases import RECORDS, expected
+from cases.record import assert_close, assert_same_bits
+from harness import Call, variants
+
+
+def each(select, gpu_only=False, sanitize=False):
+    return pytest.mark.parametrize(
+        ("record", "sample", "variant"),
+        [
+            pytest.param(
+                record,
+                sample,
+                *variant.values,
+                id=f"{record.name}-{sample.name}-{variant.values[0]}",
+                marks=[*variant.marks, *([pytest.mark.sanitize] if sanitize and sample.small else [])],
+            )
+            for record in RECORDS
+            for sample in select(record.samples)
+            for variant in variants(record)
+            if variant.marks or not gpu_only
+        ],
+    )
+
+
+def first_and_big(samples):
+    return [samples[0], *(sample for sample in samples if not sample.small)]
+
+
+@each(list, sanitize=True)
+def test_matches_float64_and_repeats_its_bits(record, sample, variant):
+    call = Call(record, variant, sample.make())
+    inputs = [x for x in call.arguments.values() if isinstance(x, torch.Tensor)]
+    before = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+    outputs = call.run()
+    assert_close(outputs, expected(record, sample), sample.tolerance)
+    assert_same_bits(call.run(), outputs)
+    assert_same_bits([x.clone(memory_format=torch.contiguous_format) for x in inputs], before)
+
+
+@each(first_and_big, gpu_only=True)
+def test_graph_replay_gives_the_same_bits(record, sample, variant):
+    call = Call(record, variant, sample.make())
+    outputs = call.run()
+    assert_same_bits(call.run(call.capture().replay), outputs)
+
+
+@each(first_and_big, gpu_only=True)
+def test_repeats_its_bits_beside_other_work(record, sample, variant):
+    call = Call(record, variant, sample.make())
+    outputs = call.run()
+    busy = torch.randn(2048, 2048, device="cuda", dtype=torch.bfloat16)
+    other = torch.cuda.Stream()
+    differences = torch.zeros((), device="cuda", dtype=torch.int64)
+    for _ in range(200):
+        with torch.cuda.stream(other):
+            (busy @ busy).sum()
+        call.launch()
+        for got, wanted in zip(call.outputs, outputs, strict=True):
+            differences += (got != wanted).sum()
+    torch.cuda.synchronize()
+    assert differences == 0
+
+
+@each(lambda samples: samples[:1])
+def test_threads_with_their_own_streams_agree(record, sample, variant):
+    calls = [Call(record, variant, sample.make()) for _ in range(4)]
+    outputs = calls[0].run()
+
+    def run(call):
+        if call.device == "cpu":
+            return call.run()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            result = call.run()
+            torch.cuda.current_stream().synchronize()
+        return result
+
+    if calls[0].device == "cuda":
+        torch.cuda.synchronize()
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for result in pool.map(run, calls):
+            assert_same_bits(result, outputs)

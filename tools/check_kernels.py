@@ -1,0 +1,87 @@
+"""Checks the machine code in a built library, which is all that a machine with no GPU can do."""
+
+import argparse
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Rule:
+    kernel: str
+    """Part of the mangled name."""
+    instructions: tuple[str, ...]
+    hopper_only: bool = False
+    tuned: bool = False
+    """Then it may neither spill registers nor serialise its wgmma."""
+
+
+RULES = (
+    Rule("kda_hopper_kernel", ("HGMMA", "UTMALDG", "UTMAPF", "USETMAXREG", "LDSM", "STSM"), hopper_only=True, tuned=True),
+    Rule("kda_portable_kernel", ("HMMA.16816.F32.BF16", "LDSM")),
+    Rule("kda_chain_kernel", ("HMMA.1688.F32.TF32",)),
+    Rule("kda_plan_kernel", ()),
+)
+
+
+def disassemble(library: Path) -> str:
+    spec = importlib.util.find_spec("nvidia.cu13")
+    folders = [f"{folder}/bin" for folder in (spec and spec.submodule_search_locations) or ()]
+    environment = os.environ | {"PATH": os.pathsep.join([*folders, os.environ["PATH"]])}
+    command = ["cuobjdump", "--dump-sass", str(library)]
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def kernels(listing: str) -> dict[str, dict[str, str]]:
+    """For each architecture, each kernel's code."""
+    found: dict[str, dict[str, str]] = {}
+    sections = re.split(r"code for sm_(\d+)a?", listing)
+    for arch, section in zip(sections[1::2], sections[2::2], strict=True):
+        parts = re.split(r"Function : (\S+)", section)
+        found.setdefault(arch, {}).update(zip(parts[1::2], parts[2::2], strict=True))
+    return found
+
+
+def faults_in(code: str, rule: Rule) -> list[str]:
+    faults = [f"has no {name}" for name in rule.instructions if name not in code]
+    if rule.tuned and re.search(r"\b(STL|LDL)\b", code):
+        faults.append("spills registers")
+    # This is what ptxas reports, as mere information, under C7510 and its neighbours:
+    # each product then ends a group of its own.
+    products = re.findall(r"HGMMA.*", code)
+    if rule.tuned and products and all("gsb0" in product for product in products):
+        faults.append("has serialised wgmma")
+    return faults
+
+
+def faults(listing: str, archs: list[str]) -> list[str]:
+    found = kernels(listing)
+    result = []
+    for arch in archs:
+        present = found.get(arch, {})
+        for rule in RULES:
+            if (arch == "90" or not rule.hopper_only) and not any(rule.kernel in name for name in present):
+                result.append(f"sm_{arch}: {rule.kernel} is missing")
+        for name, code in present.items():
+            matching = next((rule for rule in RULES if rule.kernel in name), None)
+            problems = faults_in(code, matching) if matching else ["has no rule in check_kernels.py"]
+            result += [f"sm_{arch}: {name} {problem}" for problem in problems]
+    return result
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tree", type=Path, help="a CMake build folder")
+    tree = parser.parse_args().tree
+    archs = (tree / "architectures.txt").read_text().split()
+    found = faults(disassemble(tree / "libmerganser.so"), archs) if archs else []
+    print(*found, f"Machine code for [{', '.join(archs)}]: {len(found)} faults", sep="\n")
+    return int(bool(found))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,165 @@
+"""Runs a bundle (`make gpu-bundle`) on this machine's GPU, and writes the record for validation/."""
+
+import argparse
+import datetime
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+BUNDLE = Path(__file__).parent
+SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
+STEPS = ("tests", *SANITIZERS, "bench", "profile")
+# The family of each benchmark's cases.
+BENCH_FAMILIES = {"kda_fwd": "delta"}
+
+DESCRIBE_HOST = """
+import json, time, torch, importlib.metadata as m
+host = {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"}
+host["packages"] = {name: m.version(name) for name in ("merganser", "torch", "jax", "apache-tvm-ffi")}
+x = torch.zeros(1, 8192, 32, 128, dtype=torch.bfloat16, device="cpu" if host["card"] == "CPU" else "cuda")
+x.sum().item()
+start = time.perf_counter()
+import merganser.torch
+imported = time.perf_counter()
+merganser.torch.kda(x, x, x, x, x[..., 0])[0][0, 0, 0, 0].item()
+host["import_seconds"] = round(imported - start, 3)
+host["first_call_seconds"] = round(time.perf_counter() - imported, 3)
+print(json.dumps(host))
+"""
+
+
+class Runner:
+    def __init__(self, options: argparse.Namespace, site: Path) -> None:
+        self.options = options
+        self.scratch = site
+        self.environment = os.environ | {"PYTHONPATH": str(site), "PYTHONUNBUFFERED": "1"}
+        self.logs: dict[str, str] = {}
+
+    def run(self, step: str, *command: str | Path, **variables: str) -> bool:
+        start = time.monotonic()
+        result = subprocess.run(
+            ["timeout", "--kill-after=5", str(self.options.timeout), *command],
+            cwd=BUNDLE, env=self.environment | variables, text=True, check=False,
+            stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+        )
+        self.logs[step] = result.stdout
+        with (self.options.out / "log.txt").open("a") as log:
+            log.write(f"==== {step}\n{result.stdout}\n")
+        tail = "\n".join(result.stdout.splitlines()[-(20 if result.returncode or step == "bench" else 2) :])
+        print(f"{step}: exit {result.returncode} after {time.monotonic() - start:.0f} s\n{tail}", flush=True)
+        return result.returncode == 0
+
+    def pytest(self, step: str) -> list[str]:
+        report = f"--junitxml={self.scratch / step}.xml"
+        common = ["-q", "--tb=short", "-p", "no:cacheprovider", "-o", "junit_family=legacy", report]
+        return [sys.executable, "-m", "pytest", *common, "-k", self.options.keyword]
+
+    def check(self, step: str) -> bool:
+        if step == "tests":
+            workers = str(max((os.cpu_count() or 1) - len(SANITIZERS), 1))
+            return self.run(step, *self.pytest(step), "-n", workers, "--dist=worksteal")
+        # Only our kernels are checked. Without PyTorch's cache, each tensor is its own allocation.
+        sanitizer = ["compute-sanitizer", f"--tool={step}", "--error-exitcode=1", "--print-limit=5"]
+        if step != "initcheck":  # It must see every kernel that writes.
+            sanitizer.append("--kernel-name=kns=merganser")
+        tests = ["-m", "sanitize and gpu", "--ignore=tests/test_jax.py"]
+        return self.run(step, *sanitizer, *self.pytest(step), *tests, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+    def bench(self, name: str, *options: str) -> bool:
+        peers = [] if self.options.peers else ["--no-peers"]
+        report = ["--json", str(self.scratch / f"{name}.json")]
+        return self.run(name, sys.executable, "-m", "merganser", "bench", *options, *peers, *report, COLUMNS="120")
+
+    def profile(self) -> bool:
+        ncu = ["ncu", "--clock-control=none", "--set=full", "--kernel-name=regex:^kda_", "-c", "4", "-f"]
+        bench = [sys.executable, "-m", "merganser", "bench", "--no-peers", "--rounds=1"]
+        case = (self.options.cases or ["kda_fwd/T8192_H96"])[0]
+        return self.run("profile", *ncu, "-o", self.options.out / "profile", *bench, case)
+
+    def results(self, step: str, family: str) -> tuple[dict[str, int], dict[str, Any]]:
+        """A family's test counts in one step, and the figures that its tests reported."""
+        counts = Counter({"passed": 0, "failed": 0, "skipped": 0})
+        figures = {}
+        report = self.scratch / f"{step}.xml"
+        for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
+            properties = {p.attrib["name"]: p.attrib["value"] for p in case.iter("property")}
+            if properties.pop("family", "general") not in (family, "general"):
+                continue
+            tags = {child.tag for child in case}
+            counts["failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"] += 1
+            figures |= {name: json.loads(value) for name, value in properties.items()}
+        return dict(counts), dict(sorted(figures.items()))
+
+    def timings(self, name: str, family: str) -> dict[str, Any]:
+        report = self.scratch / f"{name}.json"
+        cases = json.loads(report.read_text())["cases"] if report.exists() else {}
+        return {case: result for case, result in cases.items() if BENCH_FAMILIES[case.split("/")[0]] == family}
+
+
+def update_record(runner: Runner, passed: dict[str, bool]) -> None:
+    """Steps that ran earlier on the same sources stay in the record."""
+    host = json.loads(runner.logs["host"].splitlines()[-1])
+    name = re.sub(r"\W+", "-", host["card"]).lower() + ".json"
+    earlier = BUNDLE / "validation" / name
+    record = json.loads(earlier.read_text()) if earlier.exists() else {"format": 1, "families": {}}
+    record |= host | {"date": datetime.date.today().isoformat()}
+    for family, sources in json.loads((BUNDLE / "sources.json").read_text()).items():
+        if record["families"].get(family, {}).get("sources") != sources:
+            record["families"][family] = {"sources": sources, "steps": {}, "tests": {}, "figures": {}, "timings": {}}
+        entry = record["families"][family]
+        entry["steps"] |= passed
+        for step in passed.keys() - {"bench"}:
+            entry["tests"][step], figures = runner.results(step, family)
+            entry["figures"] |= figures
+        if "bench" in passed:
+            entry["timings"] = {"default": runner.timings("bench", family), "sm80": runner.timings("portable", family)}
+    (runner.options.out / name).write_text(json.dumps(record, indent=1, sort_keys=True) + "\n")
+    print(f"Copy {runner.options.out / name} to validation/, and run: make figures")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS[:-1])
+    parser.add_argument("--keyword", default="", help="pytest's -k; a partial run writes no record")
+    parser.add_argument("--cases", nargs="+", default=[], help="for bench and profile; likewise")
+    parser.add_argument("--peers", action="store_true", help="time the installed peers too")
+    parser.add_argument("--timeout", type=int, default=600, help="seconds for each step")
+    parser.add_argument("--out", type=lambda text: Path(text).resolve(), default=BUNDLE / "results")
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = parse_options()
+    options.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as site:
+        runner = Runner(options, Path(site))
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile"]
+        if not runner.run("install", *pip, "--target", site, *(BUNDLE / "wheels").glob("*.whl")):
+            return 1
+
+        # Checks share the GPU. Whatever is timed has it alone.
+        checks = [step for step in options.steps if step in ("tests", *SANITIZERS)]
+        with ThreadPoolExecutor(len(STEPS)) as pool:
+            passed = dict(zip(checks, pool.map(runner.check, checks), strict=True))
+        if "bench" in options.steps:
+            passed["bench"] = runner.bench("bench", *options.cases) and (
+                bool(options.cases) or runner.bench("portable", "kda_fwd/T8192_H96", "kda_fwd/T8192_H12", "--implementation=sm80")
+            )
+        profiled = "profile" not in options.steps or runner.profile()
+        whole = passed and not options.keyword and not options.cases
+        if whole and runner.run("host", sys.executable, "-c", DESCRIBE_HOST):
+            update_record(runner, passed)
+    return int(not (profiled and all(passed.values())))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
