@@ -16,7 +16,10 @@ POISON = 0xFF  # a NaN in every floating type
 
 def variants(record):
     """Parameters for a test that runs each variant."""
-    return [pytest.param(name, marks=[] if name == "cpu" else [pytest.mark.gpu]) for name in _native.VARIANTS[record.name]]
+    return [
+        pytest.param(name, marks=[] if name == "cpu" else [pytest.mark.gpu])
+        for name in _native.VARIANTS[record.name]
+    ]
 
 
 def device_of(variant):
@@ -32,7 +35,9 @@ class Guarded:
         self.tensor = self.bytes[GUARD_BYTES:-GUARD_BYTES].view(dtype).view(shape)
 
     def intact(self):
-        return bool((torch.cat([self.bytes[:GUARD_BYTES], self.bytes[-GUARD_BYTES:]]) == POISON).all())
+        return bool(
+            (torch.cat([self.bytes[:GUARD_BYTES], self.bytes[-GUARD_BYTES:]]) == POISON).all()
+        )
 
 
 class Call:
@@ -41,7 +46,9 @@ class Call:
     def __init__(self, record, variant, arguments):
         self.name = record.name
         self.device = device_of(variant)
-        bound = inspect.signature(getattr(mg, record.name)).bind(**arguments, implementation=variant)
+        bound = inspect.signature(getattr(mg, record.name)).bind(
+            **arguments, implementation=variant
+        )
         bound.apply_defaults()
         self.arguments = moved(bound.arguments, self.device)
         self.buffers = [

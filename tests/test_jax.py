@@ -38,7 +38,7 @@ def test_matches_float64_under_jit(record, sample, device):
     try:
         outputs = jax.jit(partial(getattr(mg, record.name), **options))(**arrays)
     except NotImplementedError as refusal:
-        assert device == "cuda"  # noqa: PT017
+        assert device == "cuda"
         pytest.skip(str(refusal))
     assert_close(to_torch(outputs), expected(record, sample), sample.tolerance)
 

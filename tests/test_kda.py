@@ -44,7 +44,11 @@ def test_accuracy_over_8192_tokens(variant, gates, heads, record_property):
 @pytest.mark.parametrize("gate", GATES)
 def test_slow_decay_alone_shrinks_the_state(variant, gate):
     log_decay = torch.tensor(0.999, dtype=torch.float64).log()
-    raw = {"log": log_decay, "softplus": (-log_decay).expm1().log(), "bounded": (log_decay / -5).logit()}
+    raw = {
+        "log": log_decay,
+        "softplus": (-log_decay).expm1().log(),
+        "bounded": (log_decay / -5).logit(),
+    }
     arguments = inputs(1000, gate=gate, gate_dtype=FP32, beta_sigmoid=False)
     arguments |= {"g": filled(float(raw[gate]))(arguments["g"]), "beta": 0 * arguments["beta"]}
     if gate != "log":
@@ -95,7 +99,13 @@ def test_token_by_token_tracks_one_prefill(variant):
 
 
 @each_variant
-@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 @given(
     lengths=st.lists(st.integers(0, 140), min_size=1, max_size=5),
     padding=st.integers(0, 40),
@@ -116,11 +126,22 @@ def test_token_by_token_tracks_one_prefill(variant):
 )
 def test_any_mix_of_options(variant, lengths, padding, key_heads, group, options):
     boundaries = [0, *itertools.accumulate(lengths)]
-    arguments = inputs(boundaries[-1] + padding, key_heads * group, key_heads=key_heads, boundaries=boundaries, **options)
+    arguments = inputs(
+        boundaries[-1] + padding,
+        key_heads * group,
+        key_heads=key_heads,
+        boundaries=boundaries,
+        **options,
+    )
     assert_close(Call(RECORD, variant, arguments).run(), reference(**arguments), 0.01)
 
 
-BAD_BOUNDARIES = [[0, 5000, 6000], [-9, 20, 2000], [0, 2000, 0, 2000, 0, 2000], [0, 2**40, -(2**40)]]
+BAD_BOUNDARIES = [
+    [0, 5000, 6000],
+    [-9, 20, 2000],
+    [0, 2000, 0, 2000, 0, 2000],
+    [0, 2**40, -(2**40)],
+]
 
 
 @each_variant
@@ -143,7 +164,10 @@ def test_bad_boundaries_raise_when_checking_is_on(device, boundaries, monkeypatc
 @pytest.mark.parametrize("lead", [(), (2, 3)])
 def test_any_leading_axes(device, lead):
     arguments = moved(inputs(20, batch=torch.Size(lead).numel()), device)
-    shaped = {name: arguments[name].reshape(lead + arguments[name].shape[1:]) for name in ("q", "k", "v", "g", "beta", "initial_state")}
+    shaped = {
+        name: arguments[name].reshape(lead + arguments[name].shape[1:])
+        for name in ("q", "k", "v", "g", "beta", "initial_state")
+    }
     outputs = mg.kda(**arguments | shaped)
     assert_same_bits(outputs, [x.reshape(lead + x.shape[1:]) for x in mg.kda(**arguments)])
 
@@ -169,7 +193,9 @@ def test_a_graph_replays_with_new_boundaries(variant, captured, replayed):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = mg.kda(**arguments, implementation=variant)
-    mg.kda(**moved(inputs(5000, 4), "cuda"), implementation=variant)  # A larger call changes nothing.
+    mg.kda(
+        **moved(inputs(5000, 4), "cuda"), implementation=variant
+    )  # A larger call changes nothing.
     arguments["cu_seqlens"].copy_(torch.tensor(replayed))
     graph.replay()
     assert_same_bits(outputs, mg.kda(**arguments, implementation=variant))
@@ -177,7 +203,9 @@ def test_a_graph_replays_with_new_boundaries(variant, captured, replayed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sample", ["packed", "log_fp32_gate", "softplus_bf16_gate", "one_projection", "fp16"])
+@pytest.mark.parametrize(
+    "sample", ["packed", "log_fp32_gate", "softplus_bf16_gate", "one_projection", "fp16"]
+)
 def test_hopper_takes_the_usual_calls_by_default(sample):
     call = Call(RECORD, "sm90", next(s for s in RECORD.samples if s.name == sample).make())
     values = RECORD.operator.values(call.arguments | {"implementation": None}, call.outputs)

@@ -26,7 +26,9 @@ def test_matches_transformers_inside_a_kimi_linear_layer(device, monkeypatch):
     calls = []
 
     def spy(*arguments, **options):
-        calls.append((arguments, options, theirs(*arguments, **options | {"output_final_state": True})))
+        calls.append(
+            (arguments, options, theirs(*arguments, **options | {"output_final_state": True}))
+        )
         return calls[-1][2]
 
     monkeypatch.setattr(kimi, "chunk_kimi_delta_attention", spy)
@@ -38,15 +40,29 @@ def test_matches_transformers_inside_a_kimi_linear_layer(device, monkeypatch):
 
         # The same from the layer's logits, with its gate fused. It rounds beta to 16 bits, we do not.
         fused = mg.kda(
-            q, k, v, gate.f_b_proj(gate.f_a_proj(hidden)).view(q.shape), layer.b_proj(hidden),
-            gate="softplus", a_log=gate.A_log.flatten(), dt_bias=gate.dt_bias.view(4, 128),
-            l2norm=True, beta_sigmoid=True,
+            q,
+            k,
+            v,
+            gate.f_b_proj(gate.f_a_proj(hidden)).view(q.shape),
+            layer.b_proj(hidden),
+            gate="softplus",
+            a_log=gate.A_log.flatten(),
+            dt_bias=gate.dt_bias.view(4, 128),
+            l2norm=True,
+            beta_sigmoid=True,
         )
         assert_close(fused, expected, 0.01)
 
 
 def tokenspeed_arguments(device):
-    arguments = inputs(300, 4, gate_dtype=FP32, state_layout="vk", boundaries=[0, 100, 300], index_dtype=torch.int64)
+    arguments = inputs(
+        300,
+        4,
+        gate_dtype=FP32,
+        state_layout="vk",
+        boundaries=[0, 100, 300],
+        index_dtype=torch.int64,
+    )
     order = ("q", "k", "v", "g", "a_log", "dt_bias", "beta", "cu_seqlens", "initial_state")
     on_device = moved(arguments, device)
     return arguments, [on_device[name] for name in order]
@@ -56,7 +72,9 @@ def test_tokenspeed_forward(device):
     arguments, positional = tokenspeed_arguments(device)
     size = tokenspeed.cutedsl_kda_workspace_size(positional[7], 4, cu_seqlens_cpu=[0, 100, 300])
     workspace = torch.empty(size, dtype=torch.uint8, device=device)
-    outputs = tokenspeed.cutedsl_kda_forward(*positional, workspace=workspace, cu_seqlens_cpu=[0, 100, 300])
+    outputs = tokenspeed.cutedsl_kda_forward(
+        *positional, workspace=workspace, cu_seqlens_cpu=[0, 100, 300]
+    )
     expected = RECORD.reference(**arguments)
     assert_close(outputs, expected, 0.0065)
     assert [x.dtype for x in outputs] == [torch.bfloat16, torch.float32]

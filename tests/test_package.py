@@ -42,7 +42,11 @@ def test_links_no_driver_and_no_framework(run):
     linked = run("ldd", merganser.install_prefix() / "lib" / "libmerganser.so")
     names = [line.split()[0] for line in linked.splitlines()]
     assert "libstdc++.so.6" in names
-    assert not [name for name in names if any(part in name for part in ("cud", "cublas", "torch", "omp", "python"))]
+    assert not [
+        name
+        for name in names
+        if any(part in name for part in ("cud", "cublas", "torch", "omp", "python"))
+    ]
 
 
 def test_demo(run):
@@ -54,7 +58,15 @@ def test_demo(run):
 def test_cpp_example_builds_against_the_wheel(run):
     prefix = run(sys.executable, "-m", "merganser", "info", "--prefix").strip()
     gpu = torch.cuda.is_available()
-    run("cmake", "-S", EXAMPLES / "cpp", "-B", ".", f"-DCMAKE_PREFIX_PATH={prefix}", f"-DWITH_CUDA={gpu}")
+    run(
+        "cmake",
+        "-S",
+        EXAMPLES / "cpp",
+        "-B",
+        ".",
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+        f"-DWITH_CUDA={gpu}",
+    )
     run("cmake", "--build", ".")
     variant = "sm90" if HOPPER else "sm80" if gpu else "cpu"
     assert "recalled 1.00 2.00 3.00 4.00" in run("./recall", variant)

@@ -17,7 +17,7 @@ def test_matches_float64(record, sample, device):
     try:
         outputs = getattr(mg, record.name)(**moved(sample.make(), device))
     except NotImplementedError as refusal:
-        assert device == "cuda"  # noqa: PT017
+        assert device == "cuda"
         pytest.skip(str(refusal))
     assert all(output.device.type == device for output in outputs)
     assert_close(outputs, expected(record, sample), sample.tolerance)

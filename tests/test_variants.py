@@ -19,7 +19,10 @@ def each(select, gpu_only=False, sanitize=False):
                 sample,
                 *variant.values,
                 id=f"{record.name}-{sample.name}-{variant.values[0]}",
-                marks=[*variant.marks, *([pytest.mark.sanitize] if sanitize and sample.small else [])],
+                marks=[
+                    *variant.marks,
+                    *([pytest.mark.sanitize] if sanitize and sample.small else []),
+                ],
             )
             for record in RECORDS
             for sample in select(record.samples)

@@ -37,4 +37,6 @@ def __getattr__(hook: str) -> Any:
 
 if __name__ == "__main__":
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
-    print(*project["build-system"]["requires"], "cmake>=3.30", "ninja", *cuda_requirements(), sep="\n")
+    print(
+        *project["build-system"]["requires"], "cmake>=3.30", "ninja", *cuda_requirements(), sep="\n"
+    )

@@ -21,7 +21,12 @@ class Rule:
 
 
 RULES = (
-    Rule("kda_hopper_kernel", ("HGMMA", "UTMALDG", "UTMAPF", "USETMAXREG", "LDSM", "STSM"), hopper_only=True, tuned=True),
+    Rule(
+        "kda_hopper_kernel",
+        ("HGMMA", "UTMALDG", "UTMAPF", "USETMAXREG", "LDSM", "STSM"),
+        hopper_only=True,
+        tuned=True,
+    ),
     Rule("kda_portable_kernel", ("HMMA.16816.F32.BF16", "LDSM")),
     Rule("kda_chain_kernel", ("HMMA.1688.F32.TF32",)),
     Rule("kda_plan_kernel", ()),
@@ -33,7 +38,9 @@ def disassemble(library: Path) -> str:
     folders = [f"{folder}/bin" for folder in (spec and spec.submodule_search_locations) or ()]
     environment = os.environ | {"PATH": os.pathsep.join([*folders, os.environ["PATH"]])}
     command = ["cuobjdump", "--dump-sass", str(library)]
-    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
 
 
 def kernels(listing: str) -> dict[str, dict[str, str]]:
@@ -64,11 +71,15 @@ def faults(listing: str, archs: list[str]) -> list[str]:
     for arch in archs:
         present = found.get(arch, {})
         for rule in RULES:
-            if (arch == "90" or not rule.hopper_only) and not any(rule.kernel in name for name in present):
+            if (arch == "90" or not rule.hopper_only) and not any(
+                rule.kernel in name for name in present
+            ):
                 result.append(f"sm_{arch}: {rule.kernel} is missing")
         for name, code in present.items():
             matching = next((rule for rule in RULES if rule.kernel in name), None)
-            problems = faults_in(code, matching) if matching else ["has no rule in check_kernels.py"]
+            problems = (
+                faults_in(code, matching) if matching else ["has no rule in check_kernels.py"]
+            )
             result += [f"sm_{arch}: {name} {problem}" for problem in problems]
     return result
 

@@ -40,7 +40,9 @@ def main() -> None:
     cards = records()
     for family, sources in source_hashes().items():
         for record in cards:
-            print(f"{family} on {record['card']}: {status(record['families'].get(family), sources)}")
+            print(
+                f"{family} on {record['card']}: {status(record['families'].get(family), sources)}"
+            )
         if not cards:
             print(f"{family}: never ran")
 

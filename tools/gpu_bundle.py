@@ -22,7 +22,9 @@ def main() -> None:
     bundle = ROOT / "build" / "gpu-bundle"
     shutil.rmtree(bundle, ignore_errors=True)
     for folder in ("tests", "examples"):
-        shutil.copytree(ROOT / folder, bundle / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / folder, bundle / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "tools/validate.py"):
         shutil.copy(ROOT / name, bundle)
     shutil.copytree(ROOT / "validation", bundle / "validation")
@@ -31,7 +33,15 @@ def main() -> None:
     wheels = bundle / "wheels"
     download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", str(wheels)]
     subprocess.run(
-        [sys.executable, "-m", "pip", *download, "--python-version", options.python, "apache-tvm-ffi<0.2"],
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            *download,
+            "--python-version",
+            options.python,
+            "apache-tvm-ffi<0.2",
+        ],
         check=True,
     )
     shutil.copy(options.wheel, wheels)

@@ -20,7 +20,13 @@ def clang_flags(command: str, source: Path) -> list[str]:
             flags.append(word)
     if source.suffix == ".cu":
         toolkit = Path(compiler).resolve().parents[1]
-        flags += ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
+        flags += [
+            "-xcuda",
+            "--cuda-host-only",
+            "-nocudalib",
+            f"--cuda-path={toolkit}",
+            "-Wno-unknown-cuda-version",
+        ]
     return flags
 
 
@@ -29,12 +35,19 @@ def main() -> int:
     built = {Path(entry["file"]): entry["command"] for entry in commands}
     # Files that this build leaves out borrow the flags of the plainest one.
     plain = built[ROOT / "src" / "core" / "tensor.cpp"]
-    sources = [path for folder in ("src", "tests", "examples") for path in (ROOT / folder).rglob("*") if path.suffix in (".cpp", ".cu")]
+    sources = [
+        path
+        for folder in ("src", "tests", "examples")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".cpp", ".cu")
+    ]
 
     def tidy(source: Path) -> bool:
         program = Path(sys.executable).with_name("clang-tidy")
         flags = clang_flags(built.get(source, plain), source)
-        result = subprocess.run([program, "--quiet", source, "--", *flags], capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            [program, "--quiet", source, "--", *flags], capture_output=True, text=True, check=False
+        )
         print(result.stdout + (result.stderr if result.returncode else ""), end="", flush=True)
         return result.returncode == 0
 

@@ -48,14 +48,23 @@ class Runner:
         start = time.monotonic()
         result = subprocess.run(
             ["timeout", "--kill-after=5", str(self.options.timeout), *command],
-            cwd=BUNDLE, env=self.environment | variables, text=True, check=False,
-            stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+            cwd=BUNDLE,
+            env=self.environment | variables,
+            text=True,
+            check=False,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
         )
         self.logs[step] = result.stdout
         with (self.options.out / "log.txt").open("a") as log:
             log.write(f"==== {step}\n{result.stdout}\n")
-        tail = "\n".join(result.stdout.splitlines()[-(20 if result.returncode or step == "bench" else 2) :])
-        print(f"{step}: exit {result.returncode} after {time.monotonic() - start:.0f} s\n{tail}", flush=True)
+        tail = "\n".join(
+            result.stdout.splitlines()[-(20 if result.returncode or step == "bench" else 2) :]
+        )
+        print(
+            f"{step}: exit {result.returncode} after {time.monotonic() - start:.0f} s\n{tail}",
+            flush=True,
+        )
         return result.returncode == 0
 
     def pytest(self, step: str) -> list[str]:
@@ -72,15 +81,35 @@ class Runner:
         if step != "initcheck":  # It must see every kernel that writes.
             sanitizer.append("--kernel-name=kns=merganser")
         tests = ["-m", "sanitize and gpu", "--ignore=tests/test_jax.py"]
-        return self.run(step, *sanitizer, *self.pytest(step), *tests, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+        return self.run(
+            step, *sanitizer, *self.pytest(step), *tests, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
+        )
 
     def bench(self, name: str, *options: str) -> bool:
         peers = [] if self.options.peers else ["--no-peers"]
         report = ["--json", str(self.scratch / f"{name}.json")]
-        return self.run(name, sys.executable, "-m", "merganser", "bench", *options, *peers, *report, COLUMNS="120")
+        return self.run(
+            name,
+            sys.executable,
+            "-m",
+            "merganser",
+            "bench",
+            *options,
+            *peers,
+            *report,
+            COLUMNS="120",
+        )
 
     def profile(self) -> bool:
-        ncu = ["ncu", "--clock-control=none", "--set=full", "--kernel-name=regex:^kda_", "-c", "4", "-f"]
+        ncu = [
+            "ncu",
+            "--clock-control=none",
+            "--set=full",
+            "--kernel-name=regex:^kda_",
+            "-c",
+            "4",
+            "-f",
+        ]
         bench = [sys.executable, "-m", "merganser", "bench", "--no-peers", "--rounds=1"]
         case = (self.options.cases or ["kda_fwd/T8192_H96"])[0]
         return self.run("profile", *ncu, "-o", self.options.out / "profile", *bench, case)
@@ -95,14 +124,24 @@ class Runner:
             if properties.pop("family", "general") not in (family, "general"):
                 continue
             tags = {child.tag for child in case}
-            counts["failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"] += 1
+            counts[
+                "failed"
+                if tags & {"failure", "error"}
+                else "skipped"
+                if "skipped" in tags
+                else "passed"
+            ] += 1
             figures |= {name: json.loads(value) for name, value in properties.items()}
         return dict(counts), dict(sorted(figures.items()))
 
     def timings(self, name: str, family: str) -> dict[str, Any]:
         report = self.scratch / f"{name}.json"
         cases = json.loads(report.read_text())["cases"] if report.exists() else {}
-        return {case: result for case, result in cases.items() if BENCH_FAMILIES[case.split("/")[0]] == family}
+        return {
+            case: result
+            for case, result in cases.items()
+            if BENCH_FAMILIES[case.split("/")[0]] == family
+        }
 
 
 def update_record(runner: Runner, passed: dict[str, bool]) -> None:
@@ -114,15 +153,24 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
     record |= host | {"date": datetime.date.today().isoformat()}
     for family, sources in json.loads((BUNDLE / "sources.json").read_text()).items():
         if record["families"].get(family, {}).get("sources") != sources:
-            record["families"][family] = {"sources": sources, "steps": {}, "tests": {}, "figures": {}, "timings": {}}
+            record["families"][family] = {
+                "sources": sources,
+                "steps": {},
+                "tests": {},
+                "figures": {},
+                "timings": {},
+            }
         entry = record["families"][family]
         entry["steps"] |= passed
         for step in passed.keys() - {"bench"}:
             entry["tests"][step], figures = runner.results(step, family)
             entry["figures"] |= figures
         if "bench" in passed:
-            entry["timings"] = {"default": runner.timings("bench", family), "sm80": runner.timings("portable", family)}
-    (runner.options.out / name).write_text(json.dumps(record, indent=1, sort_keys=True) + "\n")
+            entry["timings"] = {
+                "default": runner.timings("bench", family),
+                "sm80": runner.timings("portable", family),
+            }
+    (runner.options.out / name).write_text(json.dumps(record, indent=1) + "\n")
     print(f"Copy {runner.options.out / name} to validation/, and run: make figures")
 
 
@@ -142,7 +190,16 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as site:
         runner = Runner(options, Path(site))
-        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile"]
+        pip = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-index",
+            "--no-deps",
+            "--no-compile",
+        ]
         if not runner.run("install", *pip, "--target", site, *(BUNDLE / "wheels").glob("*.whl")):
             return 1
 
@@ -152,7 +209,10 @@ def main() -> int:
             passed = dict(zip(checks, pool.map(runner.check, checks), strict=True))
         if "bench" in options.steps:
             passed["bench"] = runner.bench("bench", *options.cases) and (
-                bool(options.cases) or runner.bench("portable", "kda_fwd/T8192_H96", "kda_fwd/T8192_H12", "--implementation=sm80")
+                bool(options.cases)
+                or runner.bench(
+                    "portable", "kda_fwd/T8192_H96", "kda_fwd/T8192_H12", "--implementation=sm80"
+                )
             )
         profiled = "profile" not in options.steps or runner.profile()
         whole = passed and not options.keyword and not options.cases

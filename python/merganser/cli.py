@@ -33,7 +33,10 @@ def _info(options: argparse.Namespace) -> int:
     devices = _native.devices()
     for gpu in devices[1:]:
         capability = f"compute capability {gpu.capability / 10}"
-        console.print(f"{gpu.device}: {gpu.name}, {capability}, {gpu.multiprocessors} multiprocessors", soft_wrap=True)
+        console.print(
+            f"{gpu.device}: {gpu.name}, {capability}, {gpu.multiprocessors} multiprocessors",
+            soft_wrap=True,
+        )
     if len(devices) == 1:
         console.print("No GPU found" if build["cuda"] else "This build cannot use a GPU")
 
@@ -62,7 +65,9 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="merganser", description="Precompiled CUDA kernels for language models.")
+    parser = argparse.ArgumentParser(
+        prog="merganser", description="Precompiled CUDA kernels for language models."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
 
@@ -70,18 +75,24 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(handler=_demo)
 
     info = commands.add_parser("info", help="show the build, the devices and the variants")
-    info.add_argument("--prefix", action="store_true", help="print only the path for CMAKE_PREFIX_PATH")
+    info.add_argument(
+        "--prefix", action="store_true", help="print only the path for CMAKE_PREFIX_PATH"
+    )
     info.set_defaults(handler=_info)
 
     bench = commands.add_parser("bench", help="time named cases beside the installed peers")
     bench.add_argument(
-        "cases", nargs="*", metavar="case",
+        "cases",
+        nargs="*",
+        metavar="case",
         help="a name such as kda_fwd/T4096_H16, or a prefix or wildcard over the standard cases",
     )
     bench.add_argument("--list", action="store_true", help="list the standard cases and stop")
     bench.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     bench.add_argument("--implementation", help="the variant to time (default: the chosen one)")
-    bench.add_argument("--no-peers", action="store_true", help="skip peers, which may tune for minutes")
+    bench.add_argument(
+        "--no-peers", action="store_true", help="skip peers, which may tune for minutes"
+    )
     bench.add_argument("--rounds", type=_positive, help="default: 7 to 200, by the time they take")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     bench.set_defaults(handler=_bench)

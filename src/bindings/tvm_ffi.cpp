@@ -42,8 +42,8 @@ class Call {
       : op_(find_operator(!arguments.empty() ? string_in(arguments[0]).value_or("") : "")),
         check_(op_.name) {
     const std::size_t first = 1 + extra;
-    check_.that(arguments.size() == first + op_.fields.size(), "arguments",
-                "expected ", first + op_.fields.size(), ", got ", arguments.size());
+    check_.that(arguments.size() == first + op_.fields.size(), "arguments", "expected ",
+                first + op_.fields.size(), ", got ", arguments.size());
     values_.reserve(op_.fields.size());
     for (const auto& field : op_.fields) {
       values_.push_back(to_value(field.name, arguments[first + values_.size()]));
@@ -214,10 +214,10 @@ int guarded(ffi::Any (*function)(Arguments), const TVMFFIAny* arguments, int cou
 }  // namespace
 }  // namespace merganser
 
-#define MERGANSER_EXPORT(function)                                                         \
-  extern "C" MERGANSER_API int __tvm_ffi_##function(void*, const TVMFFIAny* arguments,    \
+#define MERGANSER_EXPORT(function)                                                           \
+  extern "C" MERGANSER_API int __tvm_ffi_##function(void*, const TVMFFIAny* arguments,       \
                                                     std::int32_t count, TVMFFIAny* result) { \
-    return merganser::guarded(merganser::function, arguments, count, result);              \
+    return merganser::guarded(merganser::function, arguments, count, result);                \
   }
 
 MERGANSER_EXPORT(run)

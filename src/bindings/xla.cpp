@@ -90,13 +90,15 @@ ffi::Error guarded_call(const Context& context, ffi::RemainingArgs arguments,
   }
 }
 
-ffi::Error on_cpu(ffi::RemainingArgs arguments, ffi::RemainingRets results, ffi::Dictionary attributes) {
+ffi::Error on_cpu(ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
   return guarded_call({.device = Device::cpu()}, arguments, results, attributes);
 }
 
 ffi::Error on_cuda(void* stream, std::int32_t device, ffi::RemainingArgs arguments,
                    ffi::RemainingRets results, ffi::Dictionary attributes) {
-  return guarded_call({.device = Device::cuda(device), .stream = stream}, arguments, results, attributes);
+  return guarded_call({.device = Device::cuda(device), .stream = stream}, arguments, results,
+                      attributes);
 }
 
 }  // namespace

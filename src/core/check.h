@@ -48,14 +48,16 @@ class Check {
 
   // For the bindings, when a framework's dtype has no DType.
   [[noreturn]] void unknown_dtype(std::string_view argument, std::string_view dtype) const {
-    fail(argument, "expected one of the dtypes ", join(kFloatTypes), ", ", join(kIndexTypes), ", got ", dtype);
+    fail(argument, "expected one of the dtypes ", join(kFloatTypes), ", ", join(kIndexTypes),
+         ", got ", dtype);
   }
 
   // Every operand is real memory on `device`, and what is written overlaps nothing.
   void memory(std::span<const Operand> operands, Device device) const;
   void workspace(const Context& context, std::size_t needed) const;
 
-  // Under MERGANSER_CHECK=1, waits for the stream and checks that boundaries rise within [0, limit].
+  // Under MERGANSER_CHECK=1, waits for the stream and checks that boundaries rise within [0,
+  // limit].
   void boundaries(std::string_view argument, const Tensor& tensor, std::int64_t limit,
                   const Context& context) const;
 

@@ -75,7 +75,8 @@ Operator::FieldInfo describe_field(std::string_view name, Role role, const T& /*
 }
 
 template <typename T>
-Operator::FieldInfo describe_field(std::string_view name, Role role, const std::optional<T>& /*member*/) {
+Operator::FieldInfo describe_field(std::string_view name, Role role,
+                                   const std::optional<T>& /*member*/) {
   Operator::FieldInfo info = describe_field(name, role, T{});
   info.optional = true;
   return info;

@@ -27,7 +27,8 @@ void parallel_for(std::int64_t count, double cost, const std::function<void(std:
   const auto threads = std::min<std::int64_t>(
       {count, usable_cores(), static_cast<std::int64_t>(cost / kCostWorthAThread)});
   std::vector<std::future<void>> helpers;
-  for (std::int64_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
+  for (std::int64_t i = 1; i < threads; ++i)
+    helpers.push_back(std::async(std::launch::async, work));
   work();
   for (auto& helper : helpers) helper.get();
 }

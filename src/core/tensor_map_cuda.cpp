@@ -1,10 +1,9 @@
-#include "core/tensor_map.h"
-
 #include <cudaTypedefs.h>
 
 #include <algorithm>
 
 #include "core/cuda_status.h"
+#include "core/tensor_map.h"
 #include "core/text.h"
 #include "merganser/error.h"
 
@@ -41,12 +40,13 @@ CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> sha
   }
 
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, kRank,
-      view.data, sizes.data(), &strides[1], box_sizes.data(), steps.data(),
-      CU_TENSOR_MAP_INTERLEAVE_NONE,
-      swizzle == Swizzle::rows_of_128_bytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+             kRank, view.data, sizes.data(), &strides[1], box_sizes.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzle == Swizzle::rows_of_128_bytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                   : CU_TENSOR_MAP_SWIZZLE_NONE,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw CudaError(concat("cuTensorMapEncodeTiled failed with code ", status, " for shape [",
                            join(shape), "] and strides [", join(view.stride), "]"));

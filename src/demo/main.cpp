@@ -41,7 +41,8 @@ struct Array {
 
 using Bfloat16Array = Array<std::uint16_t>;
 
-Bfloat16Array random_array(Device device, std::initializer_list<std::int64_t> shape, unsigned seed) {
+Bfloat16Array random_array(Device device, std::initializer_list<std::int64_t> shape,
+                           unsigned seed) {
   // Drawing from a table is much quicker than 10^8 fresh normal numbers.
   std::minstd_rand random(seed);
   std::normal_distribution<float> normal;
@@ -79,7 +80,8 @@ struct RelativeError {
 };
 
 // Walks one head token by token in float64.
-void compare_head(const Layer& layer, std::int64_t head, RelativeError& out, RelativeError& final_state) {
+void compare_head(const Layer& layer, std::int64_t head, RelativeError& out,
+                  RelativeError& final_state) {
   using Row = std::array<double, kSize>;
   const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
   const double rate = std::exp(double{cpu::from_bfloat16(layer.a_log.host[head])});
@@ -137,7 +139,8 @@ bool run() {
   const auto [info, variant] = best_choice();
   const bool on_gpu = info->device.type == DeviceType::cuda;
   Layer layer{.tokens = on_gpu ? 8192 : 1024, .heads = on_gpu ? 96 : 32, .device = info->device};
-  std::printf("Kimi delta attention: %ld tokens x %ld heads of %d, bfloat16\n", layer.tokens, layer.heads, kSize);
+  std::printf("Kimi delta attention: %ld tokens x %ld heads of %d, bfloat16\n", layer.tokens,
+              layer.heads, kSize);
   std::printf("  device    %s, variant %s\n", info->name.c_str(), std::string(variant).c_str());
 
   const KdaArgs args{.q = layer.q.tensor,
@@ -155,7 +158,8 @@ bool run() {
                      .implementation = variant};
   const std::size_t workspace_size = kda_workspace_size(args);
   const auto workspace = allocate(layer.device, workspace_size);
-  const Context context{.device = layer.device, .workspace = workspace.get(), .workspace_size = workspace_size};
+  const Context context{
+      .device = layer.device, .workspace = workspace.get(), .workspace_size = workspace_size};
 
   const std::size_t tensor_bytes = layer.q.bytes();
   const double copy_seconds = median_seconds(
@@ -165,17 +169,20 @@ bool run() {
   const double floor =
       static_cast<double>(5 * tensor_bytes + layer.beta.bytes() + layer.state.bytes()) / bandwidth;
   std::printf("  time      %.0f us\n", seconds * 1e6);
-  std::printf("  floor     %.0f us to move its bytes at the %.0f GB/s of a copy: %.0f%% of the time\n",
-              floor * 1e6, bandwidth / 1e9, 100 * floor / seconds);
+  std::printf(
+      "  floor     %.0f us to move its bytes at the %.0f GB/s of a copy: %.0f%% of the time\n",
+      floor * 1e6, bandwidth / 1e9, 100 * floor / seconds);
 
   layer.out.download();
   layer.state.download();
   RelativeError out;
   RelativeError state;
-  for (const std::int64_t head : {std::int64_t{0}, layer.heads - 1}) compare_head(layer, head, out, state);
+  for (const std::int64_t head : {std::int64_t{0}, layer.heads - 1})
+    compare_head(layer, head, out, state);
   const bool right = out.value() < kTolerance && state.value() < kTolerance;
-  std::printf("  error     output %.2f%%, state %.2f%% against the float64 recurrence on two heads: %s\n",
-              100 * out.value(), 100 * state.value(), right ? "ok" : "WRONG");
+  std::printf(
+      "  error     output %.2f%%, state %.2f%% against the float64 recurrence on two heads: %s\n",
+      100 * out.value(), 100 * state.value(), right ? "ok" : "WRONG");
   return right;
 }
 

@@ -33,16 +33,15 @@ __device__ inline float min_keeping_nan(float a, float b) {
 // sigmoid(x ln 2). Not by tanh.approx, whose absolute error would swamp the far negative tail.
 __device__ inline float sigmoid_base2(float x) { return fast_reciprocal(1.0F + fast_exp2(-x)); }
 
-// softplus(x) within 1e-5 relative, tails included.
-__device__ inline float softplus(float x) {
-  const float e = fast_exp2(-fabsf(x) * kLog2E);
+// log2(1 + 2^x), which is softplus(x ln 2) / ln 2, within 7e-5 relative, tails included.
+__device__ inline float softplus_base2(float x) {
+  const float e = fast_exp2(-fabsf(x));
   // A minimax fit of log(1 + e) / e on [0, 1].
-  float ratio = -0.024733627F;
-  ratio = ratio * e + 0.10359040F;
-  ratio = ratio * e - 0.21240230F;
-  ratio = ratio * e + 0.32622543F;
-  ratio = ratio * e - 0.49953941F;
-  ratio = ratio * e + 1.0F;
+  float ratio = 0.043104731F * kLog2E;
+  ratio = ratio * e - 0.16136009F * kLog2E;
+  ratio = ratio * e + 0.30922300F * kLog2E;
+  ratio = ratio * e - 0.49777418F * kLog2E;
+  ratio = ratio * e + kLog2E;
   return ratio * e + fmaxf(x, 0.0F);
 }
 

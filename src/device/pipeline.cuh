@@ -27,6 +27,7 @@ struct Lap {
   std::uint32_t parity = 0;
 
   [[nodiscard]] __device__ Lap previous() const { return {parity ^ 1}; }
+  [[nodiscard]] __device__ Lap next() const { return {parity ^ 1}; }
 };
 
 // A warp's place in the ring.
@@ -64,17 +65,16 @@ class Handover {
  public:
   // By one thread, before a __syncthreads.
   __device__ void init(int warps) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps * kWarpSize)
+                 : "memory");
     fence_async_proxy();
   }
 
-  // By a whole warp: all that it reads and writes in the stage is done.
+  // By a whole warp: all that it reads and writes in the stage is done. Every lane arrives for
+  // itself, which is quicker than electing one, and lets racecheck follow the ordering.
   __device__ void signal() {
     if constexpr (kReader == Reader::async_units) fence_async_proxy();
-    __syncwarp();
-    if (elect_one()) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-    }
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // By one thread, before its warp signals. Returns the barrier for the copy to report to.

@@ -19,7 +19,7 @@ struct SwizzledMatrix {
     return &elements[row * kColumns + (column ^ (row % 8 * 8))];
   }
 
-  // Where this lane points ldmatrix for a tile. The terms stay apart, so that constants fold.
+  // Where this lane points for the tile at (row, column). The terms stay apart, so constants fold.
   __device__ std::uint32_t lane_address(unsigned row, unsigned column) {
     const unsigned lane = lane_index();
     const unsigned own = lane % 16 * kColumns + ((lane / 16 ^ lane % 8) * 8);
@@ -42,45 +42,47 @@ struct CoreMatrices {
 
   [[nodiscard]] __device__ std::uint32_t lane_address(unsigned row, unsigned column) const {
     const unsigned lane = lane_index();
-    return shared_address(at(lane % 16, lane / 16 * 8)) + row / 8 * kRowStep + column / 8 * kColumnStep;
+    return shared_address(at(lane % 16, lane / 16 * 8)) + row / 8 * kRowStep +
+           column / 8 * kColumnStep;
   }
 };
 
-// The 16 x 16 tile of `matrix` whose corner is (row, column).
-template <typename T, typename Matrix>
-__device__ PackedTile<T> load_tile(Matrix&& matrix, unsigned row, unsigned column) {
+// The 16 x 16 tile at a matrix's lane_address.
+template <typename T>
+__device__ PackedTile<T> load_tile(std::uint32_t address) {
   PackedTile<T> tile;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(tile.x[0]), "=r"(tile.x[1]), "=r"(tile.x[2]), "=r"(tile.x[3])
-               : "r"(matrix.lane_address(row, column))
+               : "r"(address)
                : "memory");
   return tile;
 }
 
-// The transpose of that tile.
-template <typename T, typename Matrix>
-__device__ PackedTile<T> load_tile_transposed(Matrix&& matrix, unsigned row, unsigned column) {
+template <typename T>
+__device__ PackedTile<T> load_tile_transposed(std::uint32_t address) {
   PackedTile<T> tile;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(tile.x[0]), "=r"(tile.x[2]), "=r"(tile.x[1]), "=r"(tile.x[3])
-               : "r"(matrix.lane_address(row, column))
+               : "r"(address)
                : "memory");
   return tile;
 }
 
-template <typename T, typename Matrix>
-__device__ void store_tile(const PackedTile<T>& tile, Matrix&& matrix, unsigned row, unsigned column) {
+template <typename T>
+__device__ void store_tile(const PackedTile<T>& tile, std::uint32_t address) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   matrix.lane_address(row, column)),
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(tile.x[0]), "r"(tile.x[1]), "r"(tile.x[2]), "r"(tile.x[3])
                : "memory");
 #else
+  __syncwarp();  // Like stmatrix, this acts for the whole warp at once.
+  // Lane 8i + r holds the address of row r of quarter i.
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    *reinterpret_cast<std::uint32_t*>(
-        matrix.at(row + tile_row(i % 2), column + tile_column(i / 2 * 2))) = tile.x[i];
+    const std::uint32_t row = __shfl_sync(kAllLanes, address, 8 * i + tile_row(0));
+    shared_pointer<std::uint32_t>(row)[lane_index() % 4] = tile.x[i];
   }
+  __syncwarp();
 #endif
 }
 

@@ -26,10 +26,14 @@ struct Columns {
   float x[4];
 
   // `values` holds 16 columns in slot_order.
-  __device__ static Columns load(const float* values) {
-    const float4 mine = reinterpret_cast<const float4*>(values)[lane_index() % 4];
+  __device__ static std::uint32_t lane_address(const float* values) {
+    return shared_address(values + lane_index() % 4 * 4);
+  }
+  __device__ static Columns load(std::uint32_t address) {
+    const float4 mine = *shared_pointer<const float4>(address);
     return {{mine.x, mine.y, mine.z, mine.w}};
   }
+  __device__ static Columns load(const float* values) { return load(lane_address(values)); }
 
   __device__ Columns operator*(float factor) const {
     return {{x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor}};
@@ -100,7 +104,7 @@ __device__ Tile unpack(const PackedTile<T>& packed) {
 template <typename T>
 __device__ void pin(PackedTile<T>& tile) {
 #pragma unroll
-  for (auto& pair : tile.x) asm volatile("" : "+r"(pair)::"memory");
+  for (auto& pair : tile.x) pin(pair);
 }
 
 __device__ inline void pin(Tile& tile) {

@@ -19,12 +19,7 @@ __device__ inline void load(void* shared, const CUtensorMap& map, Corner at,
                             std::uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#ifdef EVICT
-      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], 0x12F0000000000000;"
-#else
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-#endif
- ::"r"(shared_address(shared)),
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
       "l"(&map), "r"(at.index[3]), "r"(at.index[2]), "r"(at.index[1]), "r"(at.index[0]),
       "r"(barrier)
       : "memory");

@@ -31,6 +31,14 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <typename T>
+__device__ T* shared_pointer(std::uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Hides where a value came from, so that the compiler neither recomputes nor moves it.
+__device__ inline void pin(std::uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
 // The block's dynamic shared memory, aligned for the widest swizzle.
 template <typename Storage>
 __device__ Storage& shared_storage() {

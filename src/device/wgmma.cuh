@@ -70,11 +70,12 @@ __device__ void wait(Tile (&sum)[kTiles]) {
   for (Tile& tile : sum) pin(tile);
 }
 
-#define MERGANSER_TILE(i)                                                         \
-  "+f"(sum[i].x[0]), "+f"(sum[i].x[1]), "+f"(sum[i].x[2]), "+f"(sum[i].x[3]), \
-      "+f"(sum[i].x[4]), "+f"(sum[i].x[5]), "+f"(sum[i].x[6]), "+f"(sum[i].x[7])
+#define MERGANSER_TILE(i)                                                                        \
+  "+f"(sum[i].x[0]), "+f"(sum[i].x[1]), "+f"(sum[i].x[2]), "+f"(sum[i].x[3]), "+f"(sum[i].x[4]), \
+      "+f"(sum[i].x[5]), "+f"(sum[i].x[6]), "+f"(sum[i].x[7])
 #define MERGANSER_WGMMA(width, sums, a0, a1, a2, a3, b_operand, keep, transposed, ...)             \
-  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #keep ", 0;"                               \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #keep                                      \
+               ", 0;"                                                                              \
                "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {" sums "}, {%" #a0   \
                ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_operand ", keep, 1, 1, %" #transposed "; }" \
                : __VA_ARGS__                                                                       \
@@ -83,9 +84,10 @@ __device__ void wait(Tile (&sum)[kTiles]) {
 #define MERGANSER_SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define MERGANSER_SUMS_32 \
   MERGANSER_SUMS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define MERGANSER_SUMS_64                                                              \
-  MERGANSER_SUMS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define MERGANSER_SUMS_64                                                \
+  MERGANSER_SUMS_32                                                      \
+      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
 // Starts sum = a b, or += with `accumulate`.
 template <int kTiles, bool kTransposed>

@@ -11,8 +11,22 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def reference(
-    q, k, v, g, beta, *, scale=None, gate="log", a_log=None, dt_bias=None, lower_bound=-5.0,
-    l2norm=False, beta_sigmoid=False, initial_state=None, state_layout="kv", cu_seqlens=None,
+    q,
+    k,
+    v,
+    g,
+    beta,
+    *,
+    scale=None,
+    gate="log",
+    a_log=None,
+    dt_bias=None,
+    lower_bound=-5.0,
+    l2norm=False,
+    beta_sigmoid=False,
+    initial_state=None,
+    state_layout="kv",
+    cu_seqlens=None,
 ):
     q, k, v, g, beta = (x.cpu().double() for x in (q, k, v, g, beta))
     batch, tokens, heads, _ = v.shape
@@ -42,16 +56,36 @@ def reference(
         for t in range(begin, end):
             key = k[row, t, :, None, :]
             state *= decay[row, t, :, :, None]
-            state += key.swapaxes(1, 2) * (beta[row, t, :, None, None] * (v[row, t, :, None, :] - key @ state))
+            state += key.swapaxes(1, 2) * (
+                beta[row, t, :, None, None] * (v[row, t, :, None, :] - key @ state)
+            )
             out[row, t] = (q[row, t, :, None, :] @ state)[:, 0]
     states = torch.from_numpy(states)
     return torch.from_numpy(out), states if state_layout == "kv" else states.mT
 
 
 def inputs(
-    tokens=70, heads=2, *, batch=1, key_heads=None, keys=128, values=128, dtype=BF16, gate="bounded",
-    gate_dtype=None, gate_mean=-2.0, beta_mean=0.0, beta_dtype=None, state=FP32, state_layout="kv",
-    boundaries=None, index_dtype=torch.int32, l2norm=True, beta_sigmoid=True, seed=0, **options,
+    tokens=70,
+    heads=2,
+    *,
+    batch=1,
+    key_heads=None,
+    keys=128,
+    values=128,
+    dtype=BF16,
+    gate="bounded",
+    gate_dtype=None,
+    gate_mean=-2.0,
+    beta_mean=0.0,
+    beta_dtype=None,
+    state=FP32,
+    state_layout="kv",
+    boundaries=None,
+    index_dtype=torch.int32,
+    l2norm=True,
+    beta_sigmoid=True,
+    seed=0,
+    **options,
 ):
     """Random arguments. By default some channels remember for many chunks and others forget at once."""
     generator = torch.Generator().manual_seed(seed)
@@ -69,7 +103,9 @@ def inputs(
         "q": q.to(dtype),
         "k": k.to(dtype),
         "v": normal(batch, tokens, heads, values).to(dtype),
-        "g": (-torch.nn.functional.softplus(g + bias) if gate == "log" else g).to(gate_dtype or dtype),
+        "g": (-torch.nn.functional.softplus(g + bias) if gate == "log" else g).to(
+            gate_dtype or dtype
+        ),
         "beta": (beta if beta_sigmoid else beta.sigmoid()).to(beta_dtype or dtype),
         "gate": gate,
         "l2norm": l2norm,
@@ -125,13 +161,20 @@ def one_projection():
     matrix = torch.cat([*rows, torch.full((1, 40, 132), torch.nan, dtype=BF16)], dim=-1)
     assert matrix.shape[-1] == 6288
     parts = matrix.split([row.shape[-1] for row in rows] + [132], dim=-1)
-    return arguments | {name: part.view(arguments[name].shape) for name, part in zip(names, parts, strict=False)}
+    return arguments | {
+        name: part.view(arguments[name].shape) for name, part in zip(names, parts, strict=False)
+    }
 
 
 def repeated_key(tokens, heads=1):
     arguments = inputs(tokens, heads, state=None, dt_bias=None, a_log=torch.zeros(heads))
     vector = arguments["k"][:, :1].expand(-1, tokens, -1, -1).contiguous()
-    return arguments | {"q": vector, "k": vector, "g": filled(-12)(arguments["g"]), "beta": filled(8)(arguments["beta"])}
+    return arguments | {
+        "q": vector,
+        "k": vector,
+        "g": filled(-12)(arguments["g"]),
+        "beta": filled(8)(arguments["beta"]),
+    }
 
 
 def similar_keys():
@@ -169,7 +212,17 @@ def sample(name, *shape, **options):
 
 GATES = ("log", "softplus", "bounded")
 TILE_EDGES = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193)
-HEAD_SIZES = ((1, 1), (16, 8), (60, 60), (64, 64), (65, 33), (100, 100), (128, 256), (192, 129), (256, 256))
+HEAD_SIZES = (
+    (1, 1),
+    (16, 8),
+    (60, 60),
+    (64, 64),
+    (65, 33),
+    (100, 100),
+    (128, 256),
+    (192, 129),
+    (256, 256),
+)
 LOG = partial(inputs, gate="log")
 
 SAMPLES = [
@@ -218,7 +271,10 @@ SAMPLES = [
     Sample("log_gate_at_minus_80", changed(LOG, g=filled(-80))),
     Sample("log_gate_0_or_minus_80", sudden_forgetting(-80)),
     Sample("log_gate_0_or_minus_infinity", sudden_forgetting(-torch.inf)),
-    Sample("huge_softplus_argument", changed(partial(inputs, gate="softplus"), g=filled(200), a_log=filled(-8))),
+    Sample(
+        "huge_softplus_argument",
+        changed(partial(inputs, gate="softplus"), g=filled(200), a_log=filled(-8)),
+    ),
     Sample("large_keys", changed(**every(lambda x: x * 1e5, "q", "k"))),
     Sample("small_keys", changed(**every(lambda x: x * 1e-4, "q", "k"))),
     Sample("zero_keys", changed(k=lambda k: k * (torch.arange(70) % 3 > 0)[:, None, None])),
@@ -228,45 +284,102 @@ SAMPLES = [
     Sample("repeated_key", partial(repeated_key, 16384), tolerance=0.05, small=False),
     # Few heads: a GPU cuts long sequences into pieces.
     Sample("cut", partial(long_memory, 1500, 1)),
-    Sample("cut_batch", partial(long_memory, 2000, 3, batch=2, dtype=FP16, state_layout="vk"), small=False),
+    Sample(
+        "cut_batch",
+        partial(long_memory, 2000, 3, batch=2, dtype=FP16, state_layout="vk"),
+        small=False,
+    ),
     Sample("cut_narrow", partial(long_memory, 2000, keys=60, values=100), small=False),
-    Sample("cut_mixed_decay", partial(inputs, 3000, 4, key_heads=2, gate="softplus", gate_mean=-6.0), small=False),
-    Sample("cut_packed", partial(long_memory, 6000, boundaries=[0, 5, 2600, 2600, 2700, 5990]), small=False),
+    Sample(
+        "cut_mixed_decay",
+        partial(inputs, 3000, 4, key_heads=2, gate="softplus", gate_mean=-6.0),
+        small=False,
+    ),
+    Sample(
+        "cut_packed",
+        partial(long_memory, 6000, boundaries=[0, 5, 2600, 2600, 2700, 5990]),
+        small=False,
+    ),
     # More work than a card has multiprocessors, so that blocks take several items.
     sample("many_short_sequences", 330, 3, boundaries=[*range(0, 280, 3), 330]),
     Sample("many_rows", partial(inputs, 65, 30, batch=10), small=False),
-    Sample("more_sequences_than_the_planner_cuts", partial(inputs, 4000, 1, keys=16, values=16, boundaries=[*range(1500), 4000]), small=False),
+    Sample(
+        "more_sequences_than_the_planner_cuts",
+        partial(inputs, 4000, 1, keys=16, values=16, boundaries=[*range(1500), 4000]),
+        small=False,
+    ),
 ]
 
 MISTAKES = [
-    Mistake("q_rank", changed(q=lambda q: q[0]), r"q: expected shape \[B, T, H, K\], got \[70, 2, 128\]"),
-    Mistake("k_size", changed(k=lambda k: k[..., :64]), r"k: .* = \[1, 70, 2, 128\], got \[1, 70, 2, 64\]"),
+    Mistake(
+        "q_rank", changed(q=lambda q: q[0]), r"q: expected shape \[B, T, H, K\], got \[70, 2, 128\]"
+    ),
+    Mistake(
+        "k_size",
+        changed(k=lambda k: k[..., :64]),
+        r"k: .* = \[1, 70, 2, 128\], got \[1, 70, 2, 64\]",
+    ),
     Mistake("v_tokens", changed(v=lambda v: v[:, 1:]), "v: expected shape"),
-    Mistake("v_heads", partial(inputs, 70, 3, key_heads=2), "v: expected a multiple of q's 2 heads"),
+    Mistake(
+        "v_heads", partial(inputs, 70, 3, key_heads=2), "v: expected a multiple of q's 2 heads"
+    ),
     Mistake("g_shape", changed(g=lambda g: g[..., 0]), "g: expected shape"),
     Mistake("beta_shape", changed(beta=lambda beta: beta[..., None]), "beta: expected shape"),
     Mistake("no_channels", partial(inputs, keys=0), "q: expected a head size of at least 1"),
     Mistake("k_dtype", changed(k=torch.Tensor.half), "k: expected dtype bfloat16, got float16"),
     Mistake("integer_q", changed(q=torch.Tensor.int), "q: expected dtype .*, got int32"),
     Mistake("byte_beta", changed(beta=torch.Tensor.byte), "beta: expected .*, got uint8"),
-    Mistake("gate_name", changed(gate="Log"), "gate: expected one of log, softplus, bounded, got 'Log'"),
+    Mistake(
+        "gate_name", changed(gate="Log"), "gate: expected one of log, softplus, bounded, got 'Log'"
+    ),
     Mistake("layout_name", changed(state_layout="kk"), "state_layout: expected one of kv, vk"),
     Mistake("no_a_log", changed(a_log=None), "a_log: .* need it"),
     Mistake("a_log_shape", changed(a_log=lambda a: a[:1]), "a_log: expected shape"),
     Mistake("dt_bias_shape", changed(dt_bias=torch.flatten), "dt_bias: expected shape"),
     Mistake("a_log_with_log_gate", changed(gate="log"), "a_log: gate 'log' takes none"),
-    Mistake("dt_bias_with_log_gate", changed(gate="log", a_log=None), "dt_bias: gate 'log' takes none"),
+    Mistake(
+        "dt_bias_with_log_gate", changed(gate="log", a_log=None), "dt_bias: gate 'log' takes none"
+    ),
     Mistake("positive_bound", changed(lower_bound=5.0), "lower_bound: .*, got 5"),
     Mistake("nan_bound", changed(lower_bound=float("nan")), "lower_bound: expected a finite"),
     Mistake("infinite_scale", changed(scale=float("inf")), "scale: expected a finite"),
-    Mistake("state_layout", changed(partial(inputs, values=64), state_layout="vk"), r"initial_state: expected shape \[N, HV, V, K\]"),
-    Mistake("state_count", changed(cu_seqlens=torch.tensor([0, 5, 70])), "initial_state: expected shape"),
-    Mistake("packed_batch", partial(inputs, batch=2, boundaries=[0, 70]), "cu_seqlens: expected a batch of 1"),
-    Mistake("float_boundaries", partial(inputs, boundaries=[0, 70], index_dtype=FP32), "cu_seqlens: expected dtype int32 or int64"),
-    Mistake("boundaries_rank", changed(cu_seqlens=torch.tensor([[0, 70]])), "cu_seqlens: expected shape"),
-    Mistake("no_boundaries", changed(cu_seqlens=torch.zeros(0, dtype=torch.int32)), "cu_seqlens: expected at least one"),
-    Mistake("variant_name", changed(implementation="fast"), "implementation: expected one of sm90, sm80, cpu"),
-    Mistake("list_boundaries", changed(cu_seqlens=[0, 70]), "cu_seqlens: expected Tensor, got list", TypeError),
+    Mistake(
+        "state_layout",
+        changed(partial(inputs, values=64), state_layout="vk"),
+        r"initial_state: expected shape \[N, HV, V, K\]",
+    ),
+    Mistake(
+        "state_count", changed(cu_seqlens=torch.tensor([0, 5, 70])), "initial_state: expected shape"
+    ),
+    Mistake(
+        "packed_batch",
+        partial(inputs, batch=2, boundaries=[0, 70]),
+        "cu_seqlens: expected a batch of 1",
+    ),
+    Mistake(
+        "float_boundaries",
+        partial(inputs, boundaries=[0, 70], index_dtype=FP32),
+        "cu_seqlens: expected dtype int32 or int64",
+    ),
+    Mistake(
+        "boundaries_rank", changed(cu_seqlens=torch.tensor([[0, 70]])), "cu_seqlens: expected shape"
+    ),
+    Mistake(
+        "no_boundaries",
+        changed(cu_seqlens=torch.zeros(0, dtype=torch.int32)),
+        "cu_seqlens: expected at least one",
+    ),
+    Mistake(
+        "variant_name",
+        changed(implementation="fast"),
+        "implementation: expected one of sm90, sm80, cpu",
+    ),
+    Mistake(
+        "list_boundaries",
+        changed(cu_seqlens=[0, 70]),
+        "cu_seqlens: expected Tensor, got list",
+        TypeError,
+    ),
     Mistake("missing_q", changed(q=None), "q: expected Tensor, got NoneType", TypeError),
     Mistake("text_flag", changed(l2norm="no"), "l2norm: expected bool, got str", TypeError),
 ]

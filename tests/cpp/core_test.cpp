@@ -19,7 +19,8 @@ using ::testing::Optional;
 using ::testing::ThrowsMessage;
 
 DeviceInfo card(int capability) {
-  return {.device = Device::cuda(), .name = "a card", .capability = capability, .multiprocessors = 100};
+  return {
+      .device = Device::cuda(), .name = "a card", .capability = capability, .multiprocessors = 100};
 }
 
 TEST(Tensor, IsRowMajorWithoutStrides) {
@@ -31,7 +32,8 @@ TEST(Tensor, IsRowMajorWithoutStrides) {
 TEST(Tensor, RefusesImpossibleShapes) {
   EXPECT_THROW(Tensor(nullptr, DType::float32, Device::cpu(), {2, -1}), InvalidArgument);
   EXPECT_THROW(Tensor(nullptr, DType::float32, Device::cpu(), {2, 2}, {1}), InvalidArgument);
-  EXPECT_THROW(Tensor(nullptr, DType::float32, Device::cpu(), {1, 1, 1, 1, 1, 1, 1, 1, 1}), InvalidArgument);
+  EXPECT_THROW(Tensor(nullptr, DType::float32, Device::cpu(), {1, 1, 1, 1, 1, 1, 1, 1, 1}),
+               InvalidArgument);
 }
 
 TEST(View, WidensBeforeMultiplying) {
@@ -41,8 +43,10 @@ TEST(View, WidensBeforeMultiplying) {
 
 TEST(View, TmaNeedsAlignedContiguousRows) {
   alignas(16) std::array<std::uint16_t, 8> memory{};
-  const auto addressable = [&](int offset, std::int64_t rows, std::initializer_list<std::int64_t> strides) {
-    return tma_can_address(View<2>(Tensor(&memory[offset], DType::float16, Device::cpu(), {rows, 8}, strides)));
+  const auto addressable = [&](int offset, std::int64_t rows,
+                               std::initializer_list<std::int64_t> strides) {
+    return tma_can_address(
+        View<2>(Tensor(&memory[offset], DType::float16, Device::cpu(), {rows, 8}, strides)));
   };
   EXPECT_TRUE(addressable(0, 4, {24, 1}));
   EXPECT_TRUE(addressable(0, 1, {7, 1}));  // The stride of a single row is never used.
@@ -69,7 +73,8 @@ TEST(Tier, NamesTheCardThatItRefuses) {
 
 TEST(Selection, TakesTheFirstThatFitsAndNeverSwapsANamedOne) {
   const auto variants = std::to_array<Variant<int>>({
-      {"even", Tier::cpu, "", [](const int& n) { return n % 2 == 0 ? Refusal() : "needs an even number"; }, nullptr},
+      {"even", Tier::cpu, "",
+       [](const int& n) { return n % 2 == 0 ? Refusal() : "needs an even number"; }, nullptr},
       {"any", Tier::cpu, "", [](const int&) { return Refusal(); }, nullptr},
   });
   const auto select = [&](int n, std::optional<std::string_view> wanted) {
@@ -78,7 +83,8 @@ TEST(Selection, TakesTheFirstThatFitsAndNeverSwapsANamedOne) {
   EXPECT_EQ(select(2, {}), "even");
   EXPECT_EQ(select(3, {}), "any");
   EXPECT_EQ(select(2, "any"), "any");
-  EXPECT_THAT([&] { select(3, "even"); }, ThrowsMessage<Unsupported>("[op] implementation: even needs an even number"));
+  EXPECT_THAT([&] { select(3, "even"); },
+              ThrowsMessage<Unsupported>("[op] implementation: even needs an even number"));
 }
 
 TEST(ParallelFor, VisitsEachIndexOnce) {

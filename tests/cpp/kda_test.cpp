@@ -16,7 +16,8 @@ using ::testing::ThrowsMessage;
 
 // Two tokens of one head of size 1, small enough to work out by hand.
 struct KdaCall : ::testing::Test {
-  std::array<float, 2> q{1, 2}, k{1, 0.5}, v{4, 3}, g{0, -std::numbers::ln2_v<float>}, beta{0.5, 1}, out{};
+  std::array<float, 2> q{1, 2}, k{1, 0.5}, v{4, 3}, g{0, -std::numbers::ln2_v<float>}, beta{0.5, 1},
+      out{};
   float state = 0;
 
   static Tensor rows(std::array<float, 2>& data) {
@@ -84,7 +85,8 @@ KdaProblem shape(int batches, int tokens, int heads) {
   return problem;
 }
 
-constexpr CostModel kCard{.blocks = 132, .summary_chunk = 0.75F, .run_start = 7, .chain_link = 1.5F};
+constexpr CostModel kCard{
+    .blocks = 132, .summary_chunk = 0.75F, .run_start = 7, .chain_link = 1.5F};
 
 TEST(KdaSchedule, CutsOnlyLongSequencesOnAnEmptyCard) {
   EXPECT_TRUE(may_cut(shape(1, 8192, 12), kCard));
@@ -112,7 +114,8 @@ TEST(KdaSchedule, WorkspaceIsBoundedAndHoldsWhatIsCarvedFromIt) {
     const std::ptrdiff_t cuts = cut_capacity(problem);
     EXPECT_LE(static_cast<void*>(schedule.plan + 1), schedule.output_runs);
     EXPECT_LE(static_cast<void*>(schedule.output_runs + 1 + cuts), schedule.slots);
-    EXPECT_LE(static_cast<void*>(schedule.slots + 2 * cuts * heads * kSlotSize * kSlotSize), memory.data() + memory.size());
+    EXPECT_LE(static_cast<void*>(schedule.slots + 2 * cuts * heads * kSlotSize * kSlotSize),
+              memory.data() + memory.size());
   }
 }
 

@@ -57,7 +57,9 @@ def _cases(patterns: Sequence[str], device: torch.device) -> dict[str, MakeWorkl
     def parse(name: str) -> MakeWorkload:
         family, _, shape = name.partition("/")
         if family not in _FAMILIES:
-            raise ValueError(f"case {name!r}: expected one of {', '.join(_FAMILIES)} before the '/'")
+            raise ValueError(
+                f"case {name!r}: expected one of {', '.join(_FAMILIES)} before the '/'"
+            )
         try:
             return _FAMILIES[family].parse(shape)
         except ValueError as error:
@@ -78,7 +80,9 @@ def _error(outputs: Outputs, expected: Outputs) -> float | None:
     return max(errors) if all(map(math.isfinite, errors)) else None
 
 
-def _measure(workload: Workload, device: torch.device, bandwidth: float, options: argparse.Namespace) -> Result:
+def _measure(
+    workload: Workload, device: torch.device, bandwidth: float, options: argparse.Namespace
+) -> Result:
     timers = {_OURS: timing.make_timer(workload.ours, device)}
     failed_peers = {}
     for name, make in ({} if options.no_peers else workload.peers).items():
@@ -90,7 +94,9 @@ def _measure(workload: Workload, device: torch.device, bandwidth: float, options
     contenders = {}
     for name, seconds in timing.median_seconds(timers, options.rounds).items():
         worst = _error(timers[name].outputs, workload.expected)
-        contenders[name] = Measurement(seconds * 1e6, worst, worst is not None and worst <= workload.tolerance)
+        contenders[name] = Measurement(
+            seconds * 1e6, worst, worst is not None and worst <= workload.tolerance
+        )
     return Result(workload.least_bytes / bandwidth * 1e6, contenders, failed_peers)
 
 
@@ -135,11 +141,16 @@ def run(options: argparse.Namespace) -> int:
     results: dict[str, Result] = {}
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     try:
-        with Progress(*columns, console=Console(stderr=True), transient=True) as progress, torch.no_grad():
+        with (
+            Progress(*columns, console=Console(stderr=True), transient=True) as progress,
+            torch.no_grad(),
+        ):
             task = progress.add_task("", total=len(cases))
             for name, make in cases.items():
                 progress.update(task, description=name)
-                results[name] = _measure(make(device, options.implementation), device, bandwidth, options)
+                results[name] = _measure(
+                    make(device, options.implementation), device, bandwidth, options
+                )
                 progress.advance(task)
     finally:
         # What was measured is kept, even if a later case fails or the run is interrupted.
@@ -148,9 +159,13 @@ def run(options: argparse.Namespace) -> int:
     return int(not all(result.contenders[_OURS].right for result in results.values()))
 
 
-def _report(card: str, bandwidth: float, results: dict[str, Result], options: argparse.Namespace) -> None:
+def _report(
+    card: str, bandwidth: float, results: dict[str, Result], options: argparse.Namespace
+) -> None:
     console = Console(markup=False, highlight=False)
-    console.print(_table(f"Microseconds on {card}, which reads {bandwidth / 1e9:.0f} GB/s", results))
+    console.print(
+        _table(f"Microseconds on {card}, which reads {bandwidth / 1e9:.0f} GB/s", results)
+    )
     for name, result in results.items():
         for peer, reason in result.failed_peers.items():
             console.print(f"{name}: {peer} failed with {reason}")

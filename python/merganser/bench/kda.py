@@ -47,7 +47,9 @@ def _inputs(shape: re.Match[str], device: torch.device) -> dict[str, Any]:
         arguments["a_log"] = normal(heads, dtype=torch.float32)
         arguments["dt_bias"] = normal(heads, _SIZE, dtype=torch.float32)
     if not length:
-        arguments["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(_PACKED_LENGTHS)], device=device)
+        arguments["cu_seqlens"] = torch.tensor(
+            [0, *itertools.accumulate(_PACKED_LENGTHS)], device=device
+        )
     return arguments
 
 
@@ -56,7 +58,11 @@ def _fla(arguments: dict[str, Any]) -> Contender:
 
     gate = arguments["gate"]
     boundaries = arguments.get("cu_seqlens")
-    options = {} if gate == "log" else {"A_log": arguments["a_log"], "dt_bias": arguments["dt_bias"].flatten()}
+    options = (
+        {}
+        if gate == "log"
+        else {"A_log": arguments["a_log"], "dt_bias": arguments["dt_bias"].flatten()}
+    )
     return partial(
         chunk_kda,
         **{name: arguments[name] for name in ("q", "k", "v", "g", "beta", "initial_state")},
@@ -100,20 +106,28 @@ def _peers(arguments: dict[str, Any]) -> dict[str, Callable[[], Contender]]:
     peers = {"fla": _fla} if arguments["q"].is_cuda else {}
     if peers and arguments["gate"] == "bounded" and arguments["g"].dtype == torch.bfloat16:
         peers["flash_kda"] = _flash_kda
-    return {name: partial(make, arguments) for name, make in peers.items() if importlib.util.find_spec(name)}
+    return {
+        name: partial(make, arguments)
+        for name, make in peers.items()
+        if importlib.util.find_spec(name)
+    }
 
 
 def _workload(shape: re.Match[str], device: torch.device, implementation: str | None) -> Workload:
     arguments = _inputs(shape, device)
     tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
     # The CPU tier in float32 is the plain recurrence, which the tests hold to float64.
-    on_cpu = {name: x.cpu().float() if x.is_floating_point() else x.cpu() for name, x in tensors.items()}
+    on_cpu = {
+        name: x.cpu().float() if x.is_floating_point() else x.cpu() for name, x in tensors.items()
+    }
     return Workload(
         ours=partial(kda, **arguments, implementation=implementation),
         peers=_peers(arguments),
         expected=kda(**arguments | on_cpu),
         tolerance=0.01,
-        least_bytes=sum(x.nbytes for x in (*tensors.values(), tensors["v"], tensors["initial_state"])),
+        least_bytes=sum(
+            x.nbytes for x in (*tensors.values(), tensors["v"], tensors["initial_state"])
+        ),
     )
 
 
@@ -137,6 +151,7 @@ FAMILY = Family(
         "8x1024_H96",
         "T65536_H12",
         "T512_H32",
+        "T8192_H48",
         "T8192_H96_softplus",
         "T8192_H96_log",
         "T8192_H96_fp32",

@@ -36,7 +36,9 @@ def cutedsl_kda_check_config(gate_lower_bound: float) -> None:
         )
 
 
-def cutedsl_kda_workspace_size(cu_seqlens: torch.Tensor, heads: int, cu_seqlens_cpu: Any = None) -> int:
+def cutedsl_kda_workspace_size(
+    cu_seqlens: torch.Tensor, heads: int, cu_seqlens_cpu: Any = None
+) -> int:
     """Zero: the caller need supply none, because it comes from PyTorch's allocator."""
     return 0
 

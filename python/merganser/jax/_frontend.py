@@ -97,5 +97,8 @@ def _custom_call(
     results = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs]
     output_names = [field.name for field in operator.fields if field.role == "output"]
     call = jax.ffi.ffi_call(_TARGET, [*results, jax.ShapeDtypeStruct((workspace,), np.uint8)])
-    attributes: dict[str, Any] = {"op": operator.name, "operands": ",".join([*names, *output_names])}
+    attributes: dict[str, Any] = {
+        "op": operator.name,
+        "operands": ",".join([*names, *output_names]),
+    }
     return call(*arrays, **attributes, **dict(options))[:-1]

@@ -88,7 +88,11 @@ def kda(
             return frontend.reshape(x, (batch, *shape_of(x)[len(lead) :]))
 
         q, k, v, g, beta = fold(q), fold(k), fold(v), fold(g), fold(beta)
-        if initial_state is not None and cu_seqlens is None and shape_of(initial_state)[:-3] == lead:
+        if (
+            initial_state is not None
+            and cu_seqlens is None
+            and shape_of(initial_state)[:-3] == lead
+        ):
             initial_state = fold(initial_state)
 
     out, state = frontend.call(

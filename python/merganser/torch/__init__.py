@@ -1,8 +1,8 @@
 """Merganser's operators for PyTorch."""
 
-from merganser.torch._frontend import TorchFrontend
 from merganser.ops import kda as _kda
 from merganser.ops.spec import export
+from merganser.torch._frontend import TorchFrontend
 
 __all__ = ["kda"]
 

@@ -7,8 +7,7 @@
 namespace merganser::delta {
 namespace {
 
-using namespace device;  // NOLINT(google-build-using-namespace)
-
+using namespace device;
 
 // A sum does not care in which order its terms come, nor a product how its columns are numbered.
 // So a lane's four columns stand for four neighbours in memory, in the order that load_map needs.
@@ -16,7 +15,8 @@ __device__ Tile load_rows(const float* corner, int stride) {
   Tile tile;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float4 row = reinterpret_cast<const float4*>(corner + tile_row(half) * stride)[lane_index() % 4];
+    const float4 row =
+        reinterpret_cast<const float4*>(corner + tile_row(half) * stride)[lane_index() % 4];
     tile(half, 0) = row.x;
     tile(half, 2) = row.y;
     tile(half, 1) = row.z;
@@ -48,7 +48,8 @@ __device__ Tile load_map(const float* corner) {
 
 // Runs write only the first kTiles x 16 keys of a slot.
 template <int kTiles>
-__global__ void __launch_bounds__(kTiles * kWarpSize) kda_chain_kernel(const Schedule schedule, int heads) {
+__global__ void __launch_bounds__(kTiles* kWarpSize)
+    kda_chain_kernel(const Schedule schedule, int heads) {
   constexpr int kStride = kSlotSize + 16;  // spreads rows over the banks
   __shared__ float previous[2][kTile * kStride];
 
@@ -56,10 +57,15 @@ __global__ void __launch_bounds__(kTiles * kWarpSize) kda_chain_kernel(const Sch
   const Chain chain = schedule.plan->chains[blockIdx.z];
   const int key = warp_index() * kTile;
   const auto slot = [&](int index) {
-    return schedule.slots + ((2 * chain.first_cut + index) * heads + blockIdx.y) * kSlotSize * kSlotSize;
+    return schedule.slots +
+           ((2 * chain.first_cut + index) * heads + blockIdx.y) * kSlotSize * kSlotSize;
   };
-  const auto own_part = [&](int cut) { return slot(2 * cut) + blockIdx.x * kTile * kSlotSize + key; };
-  const auto own_map = [&](int cut, int tile) { return slot(2 * cut + 1) + tile * kTile * kSlotSize + key; };
+  const auto own_part = [&](int cut) {
+    return slot(2 * cut) + blockIdx.x * kTile * kSlotSize + key;
+  };
+  const auto own_map = [&](int cut, int tile) {
+    return slot(2 * cut + 1) + tile * kTile * kSlotSize + key;
+  };
 
   // Each link loads the next one's operands while it multiplies.
   const int last = chain.cuts - 1;
@@ -91,9 +97,10 @@ __global__ void __launch_bounds__(kTiles * kWarpSize) kda_chain_kernel(const Sch
 void launch_chain(const KdaProblem& problem, const Schedule& schedule, const Context& context) {
   const int max_chains = std::min(problem.sequences, cut_capacity(problem));
   const int tiles = padded_key_size(problem) / kTile;
-  launch(tiles == 4 ? kda_chain_kernel<4> : kda_chain_kernel<8>,
-         {.blocks = dim3(kSlotSize / kTile, problem.heads, max_chains), .threads = tiles * kWarpSize},
-         context, schedule, problem.heads);
+  launch(
+      tiles == 4 ? kda_chain_kernel<4> : kda_chain_kernel<8>,
+      {.blocks = dim3(kSlotSize / kTile, problem.heads, max_chains), .threads = tiles * kWarpSize},
+      context, schedule, problem.heads);
 }
 
 }  // namespace merganser::delta

@@ -16,7 +16,7 @@
 //   O  = diag(output_weight) Q+ S + P U          S' = diag(gamma) S + K^^T U
 namespace merganser::delta {
 
-using namespace device;  // NOLINT(google-build-using-namespace): private to the kernels
+using namespace device;
 
 // exp(-G) must fit the exponent of float32 and bfloat16. So G restarts every 16 tokens, a token
 // halves the state at most kMaxHalvings times, and decays carry a factor that centres their range.
@@ -55,7 +55,8 @@ struct Chunk {
     return decay[slice][row][tile ^ (row % 2)];
   }
 
-  __device__ CoreMatrices<128, kHatStep> k_hat() { return {decay}; }
+  using KHat = CoreMatrices<128, kHatStep>;
+  __device__ KHat k_hat() { return {decay}; }
   __device__ TransposedTokenMatrix x_transposed() { return {token_matrices[0]}; }
   __device__ TokenMatrix p() { return {token_matrices[1]}; }
 };
@@ -65,40 +66,45 @@ struct Item {
   Run run;
   int head;
   int key_head;
-
-  // An empty run still takes one step, which carries its state across.
-  [[nodiscard]] __device__ int steps() const { return max(chunks_in(run.tokens.length), 1); }
-  [[nodiscard]] __device__ int first_token(int step) const {
-    return run.tokens.begin + step * kChunk;
-  }
-  // How many of a step's rows belong to the run; not positive past its end.
-  [[nodiscard]] __device__ int tokens_at(int step) const {
-    return min(run.tokens.length - step * kChunk, kChunk);
-  }
 };
 
-// Hands a block its items. Its first is its own index; later ones are claimed as it gets free.
+// Runs are walked as `do { ... } while (advance(rest))`, so an empty one takes a single step,
+// which carries its state across.
+__device__ inline bool advance(TokenRange& rest) {
+  rest.begin += kChunk;
+  rest.length -= kChunk;
+  return rest.length > 0;
+}
+
+// Hands a block its items. The first is fixed; later ones are claimed as it gets free.
 class ItemQueue {
  public:
   __device__ ItemQueue(const KdaProblem& problem, const Schedule& schedule, Pass pass)
       : problem_(problem), schedule_(schedule), pass_(pass) {}
 
-  // By one thread: the index to take after `index`.
+  [[nodiscard]] __device__ unsigned size() const {
+    return (schedule_.plan != nullptr ? queue().runs : problem_.sequences) * problem_.heads;
+  }
+
+  // By one warp: the index to take after `index`.
   [[nodiscard]] __device__ unsigned claim_after(unsigned index) const {
-    return gridDim.x + (schedule_.plan != nullptr ? atomicAdd(&queue().next, 1U) : index);
+    if (schedule_.plan == nullptr) return gridDim.x + index;
+    const unsigned claimed = lane_index() == 0 ? atomicAdd(&queue().next, 1U) : 0;
+    return gridDim.x + __shfl_sync(kAllLanes, claimed, 0);
   }
 
   // False once the work has run out.
   __device__ bool find(unsigned index, Item& item) const {
+    if (index >= size()) return false;
     const auto run = static_cast<int>(index / problem_.heads);
     item.head = static_cast<int>(index % problem_.heads);
     item.key_head = problem_.key_head(item.head);
     if (schedule_.plan == nullptr) {
       item.run = {{run, 0, problem_.tokens}, run, kCallersState, kCallersState};
-      return run < problem_.sequences;
+    } else {
+      item.run =
+          (pass_ == Pass::summary ? schedule_.plan->summary_runs : schedule_.output_runs)[run];
     }
-    if (run >= queue().runs) return false;
-    item.run = (pass_ == Pass::summary ? schedule_.plan->summary_runs : schedule_.output_runs)[run];
     return true;
   }
 

@@ -63,9 +63,9 @@ __device__ inline void invert_unit_triangle(const Triangle& l, InversionScratch&
       [&](int half, int slot) { return -scratch.rows[tile_row(half)][kTile + tile_column(slot)]; });
   __syncwarp();
   Tile partial{};
-  mma_tf32(partial, round_to_tf32(upper_transposed), round_to_tf32(l.corner));
+  mma_tf32(partial, round_for_tf32(upper_transposed), round_for_tf32(l.corner));
   Tile corner{};
-  mma_tf32(corner, round_to_tf32(partial), round_to_tf32(minus_lower));
+  mma_tf32(corner, round_for_tf32(partial), round_for_tf32(minus_lower));
 
 #pragma unroll
   for (int i = 0; i < kTile; i += 8) {
@@ -73,8 +73,8 @@ __device__ inline void invert_unit_triangle(const Triangle& l, InversionScratch&
         pack<bf16>(column[i], column[i + 1]), pack<bf16>(column[i + 2], column[i + 3]),
         pack<bf16>(column[i + 4], column[i + 5]), pack<bf16>(column[i + 6], column[i + 7])};
   }
-  store_tile(PackedTile<bf16>{}, result, kTile, 0);
-  store_tile(pack<bf16>(corner), result, 0, kTile);
+  store_tile(PackedTile<bf16>{}, result.lane_address(kTile, 0));
+  store_tile(pack<bf16>(corner), result.lane_address(0, kTile));
 }
 
 }  // namespace merganser::delta

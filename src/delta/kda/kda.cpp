@@ -12,7 +12,8 @@
 namespace merganser {
 
 template <>
-inline constexpr auto kEnumNames<Gate> = std::to_array<std::string_view>({"log", "softplus", "bounded"});
+inline constexpr auto kEnumNames<Gate> =
+    std::to_array<std::string_view>({"log", "softplus", "bounded"});
 template <>
 inline constexpr auto kEnumNames<StateLayout> = std::to_array<std::string_view>({"kv", "vk"});
 
@@ -113,8 +114,11 @@ Refusal hopper_refusal(const KdaProblem& problem) {
   }
   if (Refusal refusal = portable_refusal(problem)) return refusal;
   if (problem.tokens == 0 || problem.batches == 0 || problem.heads == 0) return {};
-  for (const auto& [name, view] : {std::pair{"q", &problem.q}, {"k", &problem.k},
-                                   {"v", &problem.v}, {"g", &problem.g}, {"out", &problem.out}}) {
+  for (const auto& [name, view] : {std::pair{"q", &problem.q},
+                                   {"k", &problem.k},
+                                   {"v", &problem.v},
+                                   {"g", &problem.g},
+                                   {"out", &problem.out}}) {
     if (!tma_can_address(*view)) {
       return concat("needs contiguous rows of ", name, " at multiples of 16 bytes, got address ",
                     view->data, " and strides [", join(view->stride), "]");
@@ -216,7 +220,8 @@ struct Kda {
   }
 
   static void check_contents(const Args& args, const Context& context) {
-    if (args.cu_seqlens) kCheck.boundaries("cu_seqlens", *args.cu_seqlens, args.q.shape[1], context);
+    if (args.cu_seqlens)
+      kCheck.boundaries("cu_seqlens", *args.cu_seqlens, args.q.shape[1], context);
   }
 
   static std::size_t workspace_size(const Problem& problem) {

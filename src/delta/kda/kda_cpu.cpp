@@ -110,10 +110,11 @@ void kda_cpu(const KdaProblem& problem, const Context& /*context*/) {
     zero_output_rows(problem, 0, problem.boundary(0));
     zero_output_rows(problem, problem.boundary(problem.sequences), problem.tokens);
   }
-  const double cost =
-      1.0 * problem.batches * problem.tokens * problem.heads * problem.key_size * problem.value_size;
+  const double cost = 1.0 * problem.batches * problem.tokens * problem.heads * problem.key_size *
+                      problem.value_size;
   parallel_for(std::int64_t{problem.sequences} * problem.heads, cost, [&](std::int64_t task) {
-    run_head(problem, static_cast<int>(task / problem.heads), static_cast<int>(task % problem.heads));
+    run_head(problem, static_cast<int>(task / problem.heads),
+             static_cast<int>(task % problem.heads));
   });
 }
 

@@ -4,6 +4,7 @@
 #include "delta/kda/gates.cuh"
 #include "delta/kda/prepare.cuh"
 #include "delta/kda/state.cuh"
+#include "device/global_memory.cuh"
 #include "device/launch.cuh"
 
 namespace merganser::delta {
@@ -24,50 +25,63 @@ struct Shared {
   unsigned claim;
 };
 
-// Where a block is in its work.
-struct Position {
-  int batch;
-  int first_token;
-  int tokens;
-};
-
-// Rows and channels past the ends become zeros.
-template <typename Chunk>
-__device__ void load_rows(Chunk& chunk, int first_row, const View<4>& view, Position at, int head,
-                          int key_size) {
-  constexpr int kPiecesPerRow = Chunk::kSize / 8;
-  const bool aligned = view.rows_aligned(sizeof(uint4));
+// A thread's share of a chunk of k or q, in 16-byte pieces. A warp stalls where it first uses a
+// load, so all of a chunk's loads start before anything is stored.
+template <int kKeySize>
+class RowPieces {
+ public:
+  // Rows and channels past the ends become zeros.
+  __device__ RowPieces(const View<4>& view, TokenRange at, int head, int key_size) {
+    const auto* source = view.at<std::uint16_t>(at.batch, at.begin + row(0), head, channel());
+    const int channels = key_size - channel();
+    const bool whole = channels >= 8 && view.rows_aligned(sizeof(uint4));
 #pragma unroll
-  for (int i = 0; i < kChunk * kPiecesPerRow; i += kThreads) {
-    const int row = (i + threadIdx.x) / kPiecesPerRow;
-    const int channel = threadIdx.x % kPiecesPerRow * 8;
-    uint4 piece{};
-    if (row < at.tokens && channel < key_size) {
-      const auto* source = view.at<std::uint16_t>(at.batch, at.first_token + row, head, channel);
-      if (aligned && channel + 8 <= key_size) {
-        piece = *reinterpret_cast<const uint4*>(source);
-      } else {
-        const auto element = [&](int j) -> std::uint32_t {
-          return channel + j < key_size ? source[j * view.stride[3]] : 0;
-        };
-        const auto pair = [&](int j) { return element(j) | element(j + 1) << 16; };
-        piece = {pair(0), pair(2), pair(4), pair(6)};
-      }
+    for (int i = 0; i < kPieces; ++i, source += kRowsAtOnce * view.stride[1]) {
+      if (whole && row(i) < at.length) pieces_[i] = *reinterpret_cast<const uint4*>(source);
     }
-    *reinterpret_cast<uint4*>(chunk.keys_queries[channel / 64].at(first_row + row, channel % 64)) = piece;
+    if (whole || channels <= 0) return;
+    source -= kChunk * view.stride[1];
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i, source += kRowsAtOnce * view.stride[1]) {
+      const auto element = [&](int j) -> std::uint32_t {
+        return j < channels && row(i) < at.length ? source[j * view.stride[3]] : 0;
+      };
+      const auto pair = [&](int j) { return element(j) | element(j + 1) << 16; };
+      pieces_[i] = {pair(0), pair(2), pair(4), pair(6)};
+    }
   }
-}
+
+  template <typename Chunk>
+  __device__ void store(Chunk& chunk, int first_row) const {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      auto& rows = chunk.keys_queries[channel() / 64];
+      *reinterpret_cast<uint4*>(rows.at(first_row + row(i), channel() % 64)) = pieces_[i];
+    }
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = kThreads * 8 / kKeySize;
+  static constexpr int kPieces = kChunk / kRowsAtOnce;
+
+  __device__ static int row(int piece) {
+    return static_cast<int>(threadIdx.x * 8 / kKeySize) + piece * kRowsAtOnce;
+  }
+  __device__ static int channel() { return static_cast<int>(threadIdx.x * 8 % kKeySize); }
+
+  uint4 pieces_[kPieces]{};
+};
 
 template <typename Chunk>
 __device__ void load_decays(Chunk& chunk, const KdaProblem& problem, const GateLane& lane,
-                            Position at, int head, int warp) {
+                            TokenRange at, int head, int warp) {
   // Channels past the end repeat the last one; they meet zero keys.
   const int first = min(GateLane::channel(warp), problem.key_size - 1);
   const std::int64_t to_second = first + 1 < problem.key_size ? problem.g.stride[3] : 0;
-  const int rows = at.tokens - GateLane::tile() * kTile;
+  const int rows = at.length - GateLane::tile() * kTile;
   float2 gates[kTile];
   dispatch_float(problem.g.dtype, [&]<typename G>(std::type_identity<G>) {
-    const G* row = problem.g.at<G>(at.batch, at.first_token + GateLane::tile() * kTile, head, first);
+    const G* row = problem.g.at<G>(at.batch, at.begin + GateLane::tile() * kTile, head, first);
     const G neutral = neutral_gate(problem.gate);
 #pragma unroll
     for (int t = 0; t < kTile; ++t, row += problem.g.stride[1]) {
@@ -82,6 +96,18 @@ __device__ void load_decays(Chunk& chunk, const KdaProblem& problem, const GateL
 #pragma unroll
   for (int t = 0; t < kTile; ++t) lane.store_decay(chunk, t, gates[t], sum);
   lane.store_gamma(chunk, sum);
+}
+
+// Brings a chunk's rows of one input into L2, a lane for each token.
+__device__ void prefetch(const KdaProblem& problem, const Item& item, TokenRange at, int input) {
+  const View<4>& view =
+      input < 2 ? (input == 0 ? problem.q : problem.k) : (input == 2 ? problem.g : problem.v);
+  if (lane_index() >= at.length || view.stride[3] != 1) return;
+  const std::int64_t offset =
+      view.offset(at.batch, at.begin + lane_index(), input < 2 ? item.key_head : item.head);
+  const char* row = static_cast<const char*>(view.data) + offset * size_of(view.dtype);
+  const int bytes = (input == 3 ? problem.value_size : problem.key_size) * size_of(view.dtype);
+  for (int i = 0; i < bytes; i += 128) prefetch_to_l2(row + i);
 }
 
 // Four warps share the slices, and the first adds up their sums in a fixed order.
@@ -107,20 +133,19 @@ __device__ void prepare(Shared<kKeySize>& shared, const KdaProblem& problem, std
   finish_chunk<true>(shared.chunk, problem, sums, beta);
 }
 
-// Calls visit(element, tile, half, slot) for this lane's elements of V^T or O^T that exist.
-template <typename T, typename Visit>
-__device__ void visit_values(const View<4>& view, Position at, int head, int first_value,
+// Calls visit(address, exists, tile, half, slot) for this lane's elements of V^T or O^T.
+template <typename Visit>
+__device__ void visit_values(const View<4>& view, TokenRange at, int head, int first_value,
                              int value_size, Visit visit) {
   const int value = first_value + value_in_warp(0);
-  T* corner = view.at<T>(at.batch, at.first_token + tile_column(0), head, value);
+  auto* row = view.at<std::uint16_t>(at.batch, at.begin + tile_column(0), head, value);
+  const int rows = at.length - tile_column(0);
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const int half = i % 2;
-    const int slot = i / 2 % 4;
-    const int row = i / 8 * kTile + slot_offset(slot);
-    if (tile_column(0) < at.tokens - row && value + half < value_size) {
-      visit(corner[row * view.stride[1] + half * view.stride[3]], i / 8, half, slot);
-    }
+  for (int i = 0; i < 8; ++i) {
+    const bool exists = i / 4 * kTile + slot_offset(i % 4) < rows;
+    visit(row, exists && value < value_size, i / 4, 0, i % 4);
+    visit(row + view.stride[3], exists && value + 1 < value_size, i / 4, 1, i % 4);
+    row += (i % 2 == 0 ? 1 : 7) * view.stride[1];
   }
 }
 
@@ -133,7 +158,8 @@ __device__ void recur(Tile (&state)[kSlices], Chunk& chunk, Tile (&values)[2]) {
     const auto rounded = pack<bf16>(state[i]);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      mma(read[j], rounded, load_tile<bf16>(chunk.keys_queries[i / 4], j * kTile, i % 4 * kTile));
+      mma(read[j], rounded,
+          load_tile<bf16>(chunk.keys_queries[i / 4].lane_address(j * kTile, i % 4 * kTile)));
     }
   }
   const PackedTile<bf16> residuals[2] = {residual(chunk, 0, values[0], read[0]),
@@ -144,17 +170,20 @@ __device__ void recur(Tile (&state)[kSlices], Chunk& chunk, Tile (&values)[2]) {
     Tile solved{};
 #pragma unroll
     for (int j = 0; j <= i; ++j) {
-      mma(solved, residuals[j], load_tile_transposed<bf16>(chunk.x_transposed(), j * kTile, i * kTile));
+      mma(solved, residuals[j],
+          load_tile_transposed<bf16>(chunk.x_transposed().lane_address(j * kTile, i * kTile)));
     }
     u[i] = pack<bf16>(solved);
     values[i] = read[2 + i] * Columns::load(&chunk.output_weight[i * kTile]);
 #pragma unroll
-    for (int j = 0; j <= i; ++j) mma(values[i], u[j], load_tile<bf16>(chunk.p(), i * kTile, j * kTile));
+    for (int j = 0; j <= i; ++j)
+      mma(values[i], u[j], load_tile<bf16>(chunk.p().lane_address(i * kTile, j * kTile)));
   }
   decay_state(state, chunk);
 #pragma unroll
   for (int i = 0; i < 2 * kSlices; ++i) {
-    mma(state[i / 2], u[i % 2], load_tile_transposed<bf16>(chunk.k_hat(), i % 2 * kTile, i / 2 * kTile));
+    mma(state[i / 2], u[i % 2],
+        load_tile_transposed<bf16>(chunk.k_hat().lane_address(i % 2 * kTile, i / 2 * kTile)));
   }
 }
 
@@ -169,28 +198,44 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
   Tile state[kKeySize / kTile];
   load_state(state, problem, schedule, item, first_value);
 
-  for (int step = 0; step < item.steps(); ++step) {
-    const Position at{item.run.tokens.batch, item.first_token(step), item.tokens_at(step)};
-    load_rows(shared.chunk, 0, problem.k, at, item.key_head, problem.key_size);
-    load_rows(shared.chunk, kChunk, problem.q, at, item.key_head, problem.key_size);
-    const std::uint32_t beta = load_beta(problem, item, step);
+  TokenRange at = item.run.tokens;
+  do {
+    const RowPieces<kKeySize> k(problem.k, at, item.key_head, problem.key_size);
+    const RowPieces<kKeySize> q(problem.q, at, item.key_head, problem.key_size);
+    const std::uint32_t beta = load_beta(problem, at, item.head);
     if (gate_warp < kKeySize / kGateChannelsPerWarp) {
       load_decays(shared.chunk, problem, lane, at, item.head, gate_warp);
     }
+    k.store(shared.chunk, 0);
+    q.store(shared.chunk, kChunk);
     __syncthreads();
-    if (warp < kPrepareWarps) prepare<T>(shared, problem, beta, warp);
+    if (warp < kPrepareWarps) {
+      prepare<T>(shared, problem, beta, warp);
+    } else if (TokenRange next = at; advance(next)) {
+      prefetch(problem, item, next, warp - kPrepareWarps);
+    }
 
-    Tile values[2]{};
-    visit_values<T>(problem.v, at, item.head, first_value, value_size,
-                    [&](const T& x, int tile, int half, int slot) { values[tile](half, slot) = x; });
+    std::uint32_t raw[2][2][4];
+    visit_values(problem.v, at, item.head, first_value, value_size,
+                 [&](const std::uint16_t* x, bool exists, int tile, int half, int slot) {
+                   raw[tile][half][slot] = exists ? *x : 0;
+                 });
     __syncthreads();
+    Tile values[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      values[i] = Tile::from([&](int half, int slot) { return unpack<T>(raw[i][half][slot]).x; });
+    }
     recur(state, shared.chunk, values);
     if (pass == Pass::output) {
-      visit_values<T>(problem.out, at, item.head, first_value, value_size,
-                      [&](T& x, int tile, int half, int slot) { x = values[tile](half, slot); });
+      visit_values(problem.out, at, item.head, first_value, value_size,
+                   [&](std::uint16_t* x, bool exists, int tile, int half, int slot) {
+                     store_if(exists, x,
+                              static_cast<std::uint16_t>(pack<T>(values[tile](half, slot), 0)));
+                   });
     }
     __syncthreads();
-  }
+  } while (advance(at));
   store_state(state, problem, schedule, item, first_value);
 }
 
@@ -205,7 +250,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int first = 0; first < problem.value_size; first += kBlockValues) {
       run_item<T>(shared, problem, schedule, pass, item, first + warp_index() * kTile);
     }
-    if (threadIdx.x == 0) shared.claim = queue.claim_after(index);
+    if (warp_index() == 0) {
+      const unsigned next = queue.claim_after(index);
+      if (lane_index() == 0) shared.claim = next;
+    }
     __syncthreads();
   }
 }

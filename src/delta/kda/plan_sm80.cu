@@ -131,7 +131,8 @@ __device__ void zero_unused_rows(const KdaProblem& problem, int block, int block
   const int before = problem.boundary(0);
   const int end = max(problem.boundary(problem.sequences), before);
   const std::int64_t rows = std::int64_t{before + problem.tokens - end} * problem.heads;
-  for (std::int64_t row = block * kWarps + device::warp_index(); row < rows; row += blocks * kWarps) {
+  for (std::int64_t row = block * kWarps + device::warp_index(); row < rows;
+       row += blocks * kWarps) {
     const auto unused = static_cast<int>(row / problem.heads);
     const int token = unused < before ? unused : unused - before + end;
     for (int i = device::lane_index(); i < problem.value_size; i += device::kWarpSize) {
@@ -155,8 +156,8 @@ __global__ void __launch_bounds__(kThreads)
 void launch_planner(const KdaProblem& problem, const Schedule& schedule, const CostModel& cost,
                     int max_cuts, const Context& context) {
   const int zeroing_blocks = problem.packed ? 2 * cost.blocks : 0;
-  device::launch(kda_plan_kernel, {.blocks = dim3(1 + zeroing_blocks), .threads = kThreads}, context,
-                 problem, schedule, cost, max_cuts);
+  device::launch(kda_plan_kernel, {.blocks = dim3(1 + zeroing_blocks), .threads = kThreads},
+                 context, problem, schedule, cost, max_cuts);
 }
 
 }  // namespace merganser::delta

@@ -16,34 +16,72 @@ struct ChannelSums {
   float query_squares[2][2]{};  // [tile][half], still spread over the lanes of a row
 };
 
-#ifndef UNROLL
-#define UNROLL 1
-#endif
-constexpr int kUnroll = UNROLL;
 namespace detail {
 
 // 16 tokens by 16 channels of the inputs.
 template <typename T>
 struct TileInputs {
   Tile decay;
-  Columns total;  // the last token's decay
   PackedTile<T> k;
   PackedTile<T> q;
 };
 
-template <typename T, bool kWithQueries, typename Chunk>
-__device__ TileInputs<T> load_inputs(Chunk& chunk, unsigned slice, unsigned tile) {
-  // Rows 8 apart have the same parity, so they lie a fixed distance apart.
-  const float* first = chunk.decay_row(slice, tile, tile_row(0));
-  const Columns decays[2] = {Columns::load(first), Columns::load(first + 8 * 2 * kTile)};
-  auto& rows = chunk.keys_queries[slice / 4];
-  const unsigned row = tile * kTile;
-  const unsigned column = slice % 4 * kTile;
-  return {.decay = Tile::from([&](int half, int slot) { return decays[half].x[slot]; }),
-          .total = Columns::load(chunk.decay_row(slice, tile, kTile - 1)),
-          .k = load_tile<T>(rows, row, column),
-          .q = kWithQueries ? load_tile<T>(rows, Chunk::kQueryRow + row, column) : PackedTile<T>{}};
-}
+// A lane's addresses in one slice. Stepping them takes a few instructions, where the compiler,
+// short of registers, would spend forty on deriving them from the lane index again.
+template <typename Chunk>
+class SliceCursor {
+ public:
+  __device__ SliceCursor(Chunk& chunk, unsigned slice)
+      : rows_(chunk.keys_queries[slice / 4].lane_address(0, slice % 4 * kTile)),
+        decays_(Columns::lane_address(chunk.decay_row(slice, 0, tile_row(0)))),
+        totals_(Columns::lane_address(chunk.decay_row(slice, 0, kTile - 1))),
+        k_hat_(chunk.k_hat().lane_address(0, slice * kTile)) {}
+
+  // From `slice` to the next, or nowhere with `steps` 0.
+  [[nodiscard]] __device__ SliceCursor moved(unsigned slice, unsigned steps) const {
+    const unsigned next = slice + steps;
+    SliceCursor to = *this;
+    to.rows_ = (rows_ ^ (slice ^ next) % 4 * kTile * 2) +
+               (next / 4 - slice / 4) * sizeof(Chunk::keys_queries[0]);
+    to.decays_ += steps * sizeof(Chunk::decay[0]);
+    to.totals_ += steps * sizeof(Chunk::decay[0]);
+    to.k_hat_ += steps * 2 * KHat::kColumnStep;
+    for (std::uint32_t* address : {&to.rows_, &to.decays_, &to.totals_, &to.k_hat_}) pin(*address);
+    return to;
+  }
+
+  [[nodiscard]] __device__ std::uint32_t keys(int tile) const {
+    return rows_ + tile * kTile * kRowBytes;
+  }
+  [[nodiscard]] __device__ std::uint32_t queries(int tile) const {
+    return keys(tile) + Chunk::kQueryRow * kRowBytes;
+  }
+  [[nodiscard]] __device__ std::uint32_t k_hat(int tile) const {
+    return k_hat_ + tile * 2 * KHat::kRowStep;
+  }
+
+  template <typename T, bool kWithQueries>
+  [[nodiscard]] __device__ TileInputs<T> load(int tile) const {
+    // Rows 8 apart have the same parity, so they lie a fixed distance apart.
+    const std::uint32_t first = decays_ ^ tile * kTileBytes;
+    const Columns decays[2] = {Columns::load(first), Columns::load(first + 8 * 2 * kTileBytes)};
+    return {.decay = Tile::from([&](int half, int slot) { return decays[half].x[slot]; }),
+            .k = load_tile<T>(keys(tile)),
+            .q = kWithQueries ? load_tile<T>(queries(tile)) : PackedTile<T>{}};
+  }
+
+  // The decay at a tile's last token.
+  [[nodiscard]] __device__ Columns total(int tile) const {
+    return Columns::load(totals_ - tile * kTileBytes);
+  }
+
+ private:
+  using KHat = Chunk::KHat;
+  static constexpr int kRowBytes = 128;
+  static constexpr int kTileBytes = kTile * sizeof(float);
+
+  std::uint32_t rows_, decays_, totals_, k_hat_;
+};
 
 __device__ inline Tile reciprocal(const Tile& tile) {
   return Tile::from([&](int half, int slot) { return fast_reciprocal(tile(half, slot)); });
@@ -88,57 +126,59 @@ __device__ inline Triangle scale_rows(const Triangle& matrix, float own_factor) 
 // The compiler cannot move a load above a store here, so each tile is loaded a tile early.
 template <typename T, bool kWithQueries, unsigned kCount, typename Chunk>
 __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
-  constexpr int kQuery = Chunk::kQueryRow;
   ChannelSums sums;
-  auto upper = detail::load_inputs<T, kWithQueries>(chunk, first, 0);
-#pragma unroll kUnroll
+  detail::SliceCursor next(chunk, first);
+  auto upper = next.template load<T, kWithQueries>(0);
+#pragma unroll 1
   for (unsigned slice = first; slice < first + kCount; ++slice) {
-    auto& rows = chunk.keys_queries[slice / 4];
-    const int column = slice % 4 * kTile;
-    const auto lower = detail::load_inputs<T, kWithQueries>(chunk, slice, 1);
-    __syncwarp();  // K^ may overwrite the decays that other lanes have just read.
-
-    pin(upper.k);
+    const detail::SliceCursor at = next;
+    const auto lower = at.template load<T, kWithQueries>(1);
+    pin(upper.k);  // Or they are carried around the loop unpacked, in twice the registers.
     if constexpr (kWithQueries) pin(upper.q);
 
     // The upper tile. Headroom cancels between the two sides of each product.
     const Tile upper_undone = unpack(upper.k) * detail::reciprocal(upper.decay);
     const auto upper_right = pack<bf16>(upper_undone);
-    const auto add_upper = [&](Triangle& sum, const Tile& raw, int row) {
+    const auto add_upper = [&](Triangle& sum, const Tile& raw, std::uint32_t address) {
       const auto left = pack<bf16>(raw * upper.decay);
       mma(sum.upper, left, upper_right);
-      store_tile(left * kRemoveHeadroom, rows, row, column);
+      store_tile(left * kRemoveHeadroom, address);
     };
-    add_upper(sums.a, unpack(upper.k), 0);
+    add_upper(sums.a, unpack(upper.k), at.keys(0));
+    const Columns upper_total = at.total(0);
+    const Columns lower_total = at.total(1);
     if constexpr (kWithQueries) {
       detail::add_squares(sums.query_squares[0], unpack(upper.q));
-      add_upper(sums.p, unpack(upper.q), kQuery);
+      add_upper(sums.p, unpack(upper.q), at.queries(0));
     }
 
     // Its keys, decayed to the middle of the chunk and then to the end.
-    const Tile at_middle = upper_undone * upper.total;
+    const Tile at_middle = upper_undone * upper_total;
     const auto corner_right = pack<bf16>(at_middle) * kRemoveHeadroom;
-    store_tile(pack<bf16>(at_middle * (lower.total * kRemoveHeadroom)), chunk.k_hat(), 0,
-               slice * kTile);
+    __syncwarp();  // K^ may overwrite the decays that other lanes have read.
+    store_tile(pack<bf16>(at_middle * (lower_total * kRemoveHeadroom)), at.k_hat(0));
     // This underflows only where the upper tile leaves less than 2^-22 of the state.
-    const Columns from_start = upper.total * kRemoveHeadroom * kRemoveHeadroom;
-    upper = detail::load_inputs<T, kWithQueries>(chunk, min(slice + 1, first + kCount - 1), 0);
+    const Columns from_start = upper_total * kRemoveHeadroom * kRemoveHeadroom;
+
+    // After the last slice this loads the same one again: a branch would cost registers.
+    next = at.moved(slice, slice + 1 < first + kCount ? 1 : 0);
+    upper = next.template load<T, kWithQueries>(0);
 
     // The lower tile.
     const Tile lower_undone = unpack(lower.k) * detail::reciprocal(lower.decay);
     const auto lower_right = pack<bf16>(lower_undone);
-    store_tile(pack<bf16>(lower_undone * lower.total), chunk.k_hat(), kTile, slice * kTile);
-    const auto add_lower = [&](Triangle& sum, const Tile& raw, int row) {
+    store_tile(pack<bf16>(lower_undone * lower_total), at.k_hat(1));
+    const auto add_lower = [&](Triangle& sum, const Tile& raw, std::uint32_t address) {
       const Tile decayed = raw * lower.decay;
       const auto left = pack<bf16>(decayed);
       mma(sum.corner, left, corner_right);
       mma(sum.lower, left, lower_right);
-      store_tile(pack<bf16>(decayed * from_start), rows, row, column);
+      store_tile(pack<bf16>(decayed * from_start), address);
     };
-    add_lower(sums.a, unpack(lower.k), kTile);
+    add_lower(sums.a, unpack(lower.k), at.keys(1));
     if constexpr (kWithQueries) {
       detail::add_squares(sums.query_squares[1], unpack(lower.q));
-      add_lower(sums.p, unpack(lower.q), kQuery + kTile);
+      add_lower(sums.p, unpack(lower.q), at.queries(1));
     }
   }
   return sums;
@@ -148,10 +188,9 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
 __device__ inline int own_token() { return lane_index() % 4 * 8 + tile_row(0); }
 
 // Starts the load of beta for own_token, long before finish_chunk needs it.
-__device__ inline std::uint32_t load_beta(const KdaProblem& problem, const Item& item, int step) {
-  if (own_token() >= item.tokens_at(step)) return 0;
-  return load_bits(problem.beta, item.run.tokens.batch, item.first_token(step) + own_token(),
-                   item.head);
+__device__ inline std::uint32_t load_beta(const KdaProblem& problem, TokenRange rest, int head) {
+  if (own_token() >= rest.length) return 0;
+  return load_bits(problem.beta, rest.batch, rest.begin + own_token(), head);
 }
 
 // By one warp, given the sums over all channels: writes the per-token weights, X and P.
@@ -184,16 +223,26 @@ __device__ void finish_chunk(Chunk& chunk, const KdaProblem& problem, const Chan
   const float output_weight = problem.scale * inverse_norm(query_squares);
   chunk.output_weight[place] = output_weight;
 
+  // P waits, packed, until the inversion has finished with its memory.
+  PackedTile<bf16> p[3];
+  if constexpr (kWithQueries) {
+    const Triangle scaled = detail::scale_rows(sums.p, output_weight);
+    p[0] = pack<bf16>(detail::lower_triangle(scaled.upper));
+    p[1] = pack<bf16>(scaled.corner);
+    p[2] = pack<bf16>(detail::lower_triangle(scaled.lower));
+#pragma unroll
+    for (auto& tile : p) pin(tile);
+  }
+
   invert_unit_triangle(detail::scale_rows(sums.a, key_weight),
                        *reinterpret_cast<InversionScratch*>(chunk.token_matrices),
                        chunk.x_transposed());
 
   if constexpr (kWithQueries) {
-    const Triangle p = detail::scale_rows(sums.p, output_weight);
-    store_tile(pack<bf16>(detail::lower_triangle(p.upper)), chunk.p(), 0, 0);
-    store_tile(PackedTile<bf16>{}, chunk.p(), 0, kTile);
-    store_tile(pack<bf16>(p.corner), chunk.p(), kTile, 0);
-    store_tile(pack<bf16>(detail::lower_triangle(p.lower)), chunk.p(), kTile, kTile);
+    store_tile(p[0], chunk.p().lane_address(0, 0));
+    store_tile(PackedTile<bf16>{}, chunk.p().lane_address(0, kTile));
+    store_tile(p[1], chunk.p().lane_address(kTile, 0));
+    store_tile(p[2], chunk.p().lane_address(kTile, kTile));
   }
 }
 

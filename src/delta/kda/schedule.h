@@ -74,7 +74,8 @@ constexpr int padded_key_size(const KdaProblem& problem) {
 
 // The most cuts that a call may make; the workspace has room for them.
 MERGANSER_HOST_DEVICE inline int cut_capacity(const KdaProblem& problem) {
-  if (problem.heads == 0 || problem.key_size > kSlotSize || problem.value_size > kSlotSize) return 0;
+  if (problem.heads == 0 || problem.key_size > kSlotSize || problem.value_size > kSlotSize)
+    return 0;
   const std::int64_t by_length =
       std::int64_t{problem.batches} * (chunks_in(problem.tokens) / kMinPieceChunks);
   const int by_heads = kMaxCutsTimesHeads / problem.heads;

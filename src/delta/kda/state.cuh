@@ -20,7 +20,8 @@ struct StateMatrix {
                                    const Schedule& schedule, const Item& item) {
     StateMatrix matrix{.values = kSlotSize, .keys = kSlotSize};
     if (place >= 0) {
-      matrix.view.data = schedule.slots + (place * problem.heads + item.head) * kSlotSize * kSlotSize;
+      matrix.view.data =
+          schedule.slots + (place * problem.heads + item.head) * kSlotSize * kSlotSize;
       matrix.view.stride[0] = kSlotSize;
       matrix.view.stride[1] = 1;
     } else if (place == kCallersState && callers) {
@@ -56,7 +57,8 @@ __device__ void visit_state(Tile (&state)[kTiles], const StateMatrix& matrix, in
 #pragma unroll
     for (int i = 0; i < kTiles * 4; ++i) {
       Tile& tile = state[i / 4];
-      pair(corner + matrix.view.stride[1] * key_offset(i / 4, i % 4), tile(0, i % 4), tile(1, i % 4));
+      pair(corner + matrix.view.stride[1] * key_offset(i / 4, i % 4), tile(0, i % 4),
+           tile(1, i % 4));
     }
   } else if (matrix.pairs_along(1, kTiles * kTile)) {
 #pragma unroll
@@ -85,7 +87,8 @@ template <int kTiles>
 __device__ void load_state(Tile (&state)[kTiles], const KdaProblem& problem,
                            const Schedule& schedule, const Item& item, int first_value) {
   const int source = item.run.source;
-  const int diagonal = source == kIdentityState ? first_value + value_in_warp(0) - tile_column(0) : -2;
+  const int diagonal =
+      source == kIdentityState ? first_value + value_in_warp(0) - tile_column(0) : -2;
 #pragma unroll
   for (int i = 0; i < kTiles; ++i) {
     state[i] = Tile::from([&](int half, int slot) {
@@ -107,7 +110,8 @@ __device__ void load_state(Tile (&state)[kTiles], const KdaProblem& problem,
 template <int kTiles>
 __device__ void store_state(Tile (&state)[kTiles], const KdaProblem& problem,
                             const Schedule& schedule, const Item& item, int first_value) {
-  const auto matrix = StateMatrix::at(item.run.target, problem.final_state, problem, schedule, item);
+  const auto matrix =
+      StateMatrix::at(item.run.target, problem.final_state, problem, schedule, item);
   detail::visit_state(
       state, matrix, first_value,
       [](float* memory, float x, float y) { *reinterpret_cast<float2*>(memory) = {x, y}; },

@@ -1,0 +1,53 @@
+"""The checks that stand in for a GPU must themselves catch what they are for."""
+
+import pytest
+
+check_kernels = pytest.importorskip("check_kernels", reason="the tools are not in a GPU bundle")
+families = pytest.importorskip("families")
+
+TUNED = check_kernels.Rule("fast", ("HGMMA", "UTMALDG"), hopper_only=True, tuned=True)
+GOOD = "UTMALDG.4D [UR8];\nHGMMA R1, gdesc[UR4];\nHGMMA R1, gdesc[UR4], gsb0;\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        (GOOD, None),
+        (GOOD + "STL [R1], R2;", "fast_kernel spills registers"),
+        (GOOD.replace("[UR4];", "[UR4], gsb0;"), "fast_kernel has serialised wgmma"),
+        (GOOD.replace("UTMALDG", "LDG"), "fast_kernel has no UTMALDG"),
+        (GOOD + "Function : other\nEXIT;", "other has no rule in check_kernels.py"),
+    ],
+)
+def test_machine_code_faults_are_found(code, fault, monkeypatch):
+    monkeypatch.setattr(check_kernels, "RULES", (TUNED,))
+    listing = f"code for sm_80\ncode for sm_90a\nFunction : fast_kernel\n{code}"
+    assert check_kernels.faults(listing, ["80", "90"]) == ([f"sm_90: {fault}"] if fault else [])
+
+
+def test_a_missing_kernel_is_found(monkeypatch):
+    monkeypatch.setattr(check_kernels, "RULES", (TUNED,))
+    assert check_kernels.faults("code for sm_80\n", ["80", "90"]) == ["sm_90: fast is missing"]
+
+
+def test_a_family_goes_stale_with_its_own_or_shared_sources(tmp_path, monkeypatch):
+    monkeypatch.setattr(families, "ROOT", tmp_path)
+    for folder in ("one", "two", "device"):
+        (tmp_path / "src" / folder).mkdir(parents=True)
+        (tmp_path / "src" / folder / "a.cu").write_text("old")
+    ran = {
+        name: {"sources": digest, "steps": {"tests": True}}
+        for name, digest in families.source_hashes().items()
+    }
+
+    def statuses():
+        return [
+            families.status(ran[name], digest) for name, digest in families.source_hashes().items()
+        ]
+
+    assert statuses() == ["current (tests)"] * 2
+    (tmp_path / "src" / "two" / "a.cu").write_text("new")
+    assert statuses() == ["current (tests)", "changed since it ran"]
+    (tmp_path / "src" / "device" / "a.cu").write_text("new")
+    assert statuses() == ["changed since it ran"] * 2
+    assert families.status({"sources": "x", "steps": {"tests": False}}, "x") == "FAILED when it ran"

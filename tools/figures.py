@@ -1,0 +1,99 @@
+"""Writes the figures in the docs from validation/, between <!-- figures: name --> markers."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from families import ROOT, records
+
+CARD = "NVIDIA H100 80GB HBM3"
+Record = dict[str, Any]
+
+
+def table(header: str, rows: Iterable[Iterable[object]]) -> str:
+    rule = "|---" + "|---:" * header.count("|") + "|"
+    return "\n".join([f"| {header} |", rule, *(f"| {' | '.join(map(str, row))} |" for row in rows)])
+
+
+def timing_rows(cases: Record, names: Iterable[str]) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for name in names:
+        time, floor = (
+            cases[name]["contenders"]["merganser"]["microseconds"],
+            cases[name]["floor_microseconds"],
+        )
+        rows.append((f"`{name}`", f"{time:.0f}", f"{floor:.0f}", f"{floor / time:.0%}"))
+    return rows
+
+
+def timings(family: str, variant: str, *names: str) -> Callable[[Record], str]:
+    def render(record: Record) -> str:
+        cases = record["families"][family]["timings"][variant]
+        return table(
+            "Case | Time (µs) | Floor (µs) | Floor / time", timing_rows(cases, names or cases)
+        )
+
+    return render
+
+
+def kda_accuracy(record: Record) -> str:
+    figures = record["families"]["delta"]["figures"]
+
+    def errors(variant: str, gates: str, heads: int) -> str:
+        return " / ".join(
+            f"{error:.2%}" for error in figures[f"accuracy/{variant}/{gates}/{heads}"]
+        )
+
+    ways = (
+        ("sm90", 96, "whole"),
+        ("sm90", 2, "cut"),
+        ("sm80", 96, "whole"),
+        ("sm80", 2, "cut"),
+        ("cpu", 2, "whole"),
+    )
+    return table(
+        "Variant, sequence | Ordinary gates | Long memory",
+        (
+            (f"`{v}`, {how}", errors(v, "ordinary", heads), errors(v, "long_memory", heads))
+            for v, heads, how in ways
+        ),
+    )
+
+
+def setup(record: Record) -> str:
+    versions = record["packages"]
+    return (
+        f"Measured on {record['date']} on one {record['card']}, with PyTorch {versions['torch']}.\n"
+        f"In a new process, `import merganser.torch` took {record['import_seconds']} s after "
+        f"`import torch`,\nand the first `kda` call {record['first_call_seconds']} s."
+    )
+
+
+HEADLINE = ("T8192_H96", "T8192_H32", "T8192_H12", "varlen_H96", "T65536_H12")
+FIGURES: dict[str, Callable[[Record], str]] = {
+    "setup": setup,
+    "kda-headline": timings("delta", "default", *(f"kda_fwd/{shape}" for shape in HEADLINE)),
+    "kda": timings("delta", "default"),
+    "kda-portable": timings("delta", "sm80"),
+    "kda-accuracy": kda_accuracy,
+}
+MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def main() -> int:
+    [record] = [record for record in records() if record["card"] == CARD]
+    stale = []
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        old = page.read_text(encoding="utf-8")
+        new = MARKED.sub(lambda match: f"{match[1]}{FIGURES[match[2]](record)}\n{match[3]}", old)
+        if new != old and "--check" in sys.argv:
+            stale.append(page)
+            print(f"{page.relative_to(ROOT)} differs from validation/: run `make figures`")
+        elif new != old:
+            page.write_text(new, encoding="utf-8")
+    return int(bool(stale))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
