@@ -52,7 +52,7 @@ test: wheel $(TEST_ENV)/ready
 lint: OPTIONS += TESTS=ON WERROR=ON
 lint: wheel $(TEST_ENV)/ready
 	$(call install_wheel,$(TEST_ENV))
-	$(TEST_ENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(TEST_ENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(TEST_ENV)/bin/ruff format --check
 	$(TEST_ENV)/bin/ruff check
 	$(TEST_ENV)/bin/mypy
@@ -61,7 +61,7 @@ lint: wheel $(TEST_ENV)/ready
 	$(TEST_ENV)/bin/python tools/figures.py --check
 
 format: $(TEST_ENV)/ready
-	$(TEST_ENV)/bin/clang-format -i $(CXX_FILES)
+	@$(TEST_ENV)/bin/clang-format -i $(CXX_FILES)
 	$(TEST_ENV)/bin/ruff check --fix-only
 	$(TEST_ENV)/bin/ruff format
 

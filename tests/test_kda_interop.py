@@ -38,7 +38,7 @@ def test_matches_transformers_inside_a_kimi_linear_layer(device, monkeypatch):
         assert options["use_qk_l2norm_in_kernel"]
         assert_close(mg.kda(q, k, v, options["g"], options["beta"], l2norm=True), expected, 0.01)
 
-        # The same from the layer's logits, with its gate fused. It rounds beta to 16 bits, we do not.
+        # The same from the layer's logits, with its gate fused.
         fused = mg.kda(
             q,
             k,

@@ -1,4 +1,4 @@
-"""Runs a bundle (`make gpu-bundle`) on this machine's GPU, and writes the record for validation/."""
+"""Runs a bundle (`make gpu-bundle`) on this machine's GPU, and writes a validation record."""
 
 import argparse
 import datetime
@@ -24,8 +24,9 @@ BENCH_FAMILIES = {"kda_fwd": "delta"}
 DESCRIBE_HOST = """
 import json, time, torch, importlib.metadata as m
 host = {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"}
-host["packages"] = {name: m.version(name) for name in ("merganser", "torch", "jax", "apache-tvm-ffi")}
-x = torch.zeros(1, 8192, 32, 128, dtype=torch.bfloat16, device="cpu" if host["card"] == "CPU" else "cuda")
+host["packages"] = {p: m.version(p) for p in ("merganser", "torch", "jax", "apache-tvm-ffi")}
+device = "cuda" if torch.cuda.is_available() else "cpu"
+x = torch.zeros(1, 8192, 32, 128, dtype=torch.bfloat16, device=device)
 x.sum().item()
 start = time.perf_counter()
 import merganser.torch
@@ -117,7 +118,7 @@ class Runner:
     def results(self, step: str, family: str) -> tuple[dict[str, int], dict[str, Any]]:
         """A family's test counts in one step, and the figures that its tests reported."""
         counts = Counter({"passed": 0, "failed": 0, "skipped": 0})
-        figures = {}
+        figures: dict[str, Any] = {}
         report = self.scratch / f"{step}.xml"
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
             properties = {p.attrib["name"]: p.attrib["value"] for p in case.iter("property")}

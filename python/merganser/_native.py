@@ -42,7 +42,7 @@ class Device:
 
 
 def _plain(value: Any) -> Any:
-    """Python's own containers and strings in place of TVM-FFI's, which torch.compile cannot read."""
+    """Python's containers and strings in place of TVM-FFI's, which torch.compile cannot read."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, str):

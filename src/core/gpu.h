@@ -32,7 +32,7 @@ bool has_hopper_code();
 class DeviceGuard {
  public:
   explicit DeviceGuard(Device device);
-  ~DeviceGuard();
+  ~DeviceGuard();  // NOLINT(performance-trivially-destructible): it is so only without CUDA
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string_view>
 #include <tuple>
@@ -162,8 +163,7 @@ class Contract {
     const auto& variants = Definition::kVariants;
     if (args.implementation &&
         std::ranges::count(variants, *args.implementation, &Variant<Problem>::name) == 0) {
-      std::vector<std::string_view> names;
-      for (const auto& variant : variants) names.push_back(variant.name);
+      const auto names = std::views::transform(variants, &Variant<Problem>::name);
       kCheck.fail("implementation", "expected one of ", join(names), ", got '",
                   *args.implementation, "'");
     }

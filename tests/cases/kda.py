@@ -87,7 +87,7 @@ def inputs(
     seed=0,
     **options,
 ):
-    """Random arguments. By default some channels remember for many chunks and others forget at once."""
+    """Random arguments. By default some channels remember for long and others forget at once."""
     generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape):

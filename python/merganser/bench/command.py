@@ -65,7 +65,7 @@ def _cases(patterns: Sequence[str], device: torch.device) -> dict[str, MakeWorkl
         except ValueError as error:
             raise ValueError(f"case {name!r}: {error}") from None
 
-    cases = {}
+    cases: dict[str, MakeWorkload] = {}
     for pattern in patterns or ["*"]:
         wildcard = pattern if "/" in pattern else f"{pattern}*"
         cases |= {name: parse(name) for name in fnmatch.filter(_STANDARD, wildcard) or [pattern]}

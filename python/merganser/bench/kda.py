@@ -117,7 +117,7 @@ def _workload(shape: re.Match[str], device: torch.device, implementation: str | 
     arguments = _inputs(shape, device)
     tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
     # The CPU tier in float32 is the plain recurrence, which the tests hold to float64.
-    on_cpu = {
+    on_cpu: dict[str, Any] = {
         name: x.cpu().float() if x.is_floating_point() else x.cpu() for name, x in tensors.items()
     }
     return Workload(

@@ -55,9 +55,8 @@ class Operator:
             if value is not None or not field.optional:
                 accepted, plain = _OPTION_TYPES.get(field.type, (array_types, None))
                 if not isinstance(value, accepted):
-                    raise TypeError(
-                        f"[{self.name}] {field.name}: expected {field.type}, got {type(value).__name__}"
-                    )
+                    got = type(value).__name__
+                    raise TypeError(f"[{self.name}] {field.name}: expected {field.type}, got {got}")
                 value = value if plain is None else plain(value)
             result[field.name] = value
         return result
