@@ -1,6 +1,7 @@
 """The JAX front end, for every operator."""
 
 import inspect
+import pickle
 from functools import partial
 
 import jax
@@ -11,7 +12,7 @@ import torch
 
 import merganser.jax as mg
 import merganser.torch
-from cases import FIRST_SAMPLES, MISTAKES, SMALL_SAMPLES, expected
+from cases import FIRST_SAMPLES, MISTAKES, SMALL_SAMPLES, expected, kda
 from cases.record import assert_close
 
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
@@ -80,6 +81,25 @@ def test_gives_the_bits_that_pytorch_gives(record, sample):
         assert torch.equal(got, wanted.cpu().float())
 
 
+def test_outputs_vary_as_inputs_do_inside_shard_map():
+    """Values are sharded, and everything else is shared."""
+    arguments = kda.inputs(state=None)
+    arrays, options = split(arguments, "cpu")
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
+    arrays = {name: np.asarray(x) for name, x in arrays.items()}
+    values = jax.P(None, None, None, "x")
+
+    def run(out_specs):
+        def local(v):
+            return mg.kda(**arrays | {"v": v}, **options)
+
+        return jax.shard_map(local, mesh=mesh, in_specs=values, out_specs=out_specs)(arrays["v"])
+
+    assert_close(to_torch(run(values)), kda.reference(**arguments), 0.01)
+    with pytest.raises(ValueError, match="replicat"):
+        run(jax.P())
+
+
 def test_offers_what_pytorch_offers():
     assert mg.__all__ == merganser.torch.__all__
     for name in mg.__all__:
@@ -87,3 +107,4 @@ def test_offers_what_pytorch_offers():
         assert inspect.signature(ours) == inspect.signature(theirs)
         assert "frontend" not in inspect.signature(ours).parameters
         assert inspect.getdoc(ours)
+        assert pickle.loads(pickle.dumps([ours, theirs])) == [ours, theirs]

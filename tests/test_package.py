@@ -100,6 +100,7 @@ def test_bench_reports_wrong_and_failing_peers(monkeypatch, capsys):
     [
         (["gemm/1x1"], "case 'gemm/1x1': expected one of kda_fwd"),
         (["kda_fwd/[b]T0"], "case 'kda_fwd/[b]T0': expected T<tokens>"),
+        (["kda_fwd/T99999999999_H96"], "case 'kda_fwd/T99999999999_H96': "),
         (["--device", "tpu"], "--device: expected one of cpu"),
         (["--json", "/no/such/folder/x.json"], "--json: cannot write"),
         (["kda_fwd/T9_H1", "--implementation", "best"], "implementation: expected one of"),

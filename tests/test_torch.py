@@ -67,6 +67,24 @@ def test_a_missing_backward_fails_only_when_it_runs(record, sample, compiled):
 
 
 @each_operator
+def test_one_meta_tensor_is_named(record, sample):
+    arguments = sample.make()
+    name = [name for name, x in arguments.items() if isinstance(x, torch.Tensor)][-1]
+    with pytest.raises(ValueError, match=f"{name}: expected device cpu, got meta"):
+        getattr(mg, record.name)(**arguments | {name: arguments[name].to("meta")})
+
+
+@each_operator
+def test_forward_mode_is_refused(record, sample):
+    arguments = sample.make()
+    name, first = next(iter(arguments.items()))
+    with pytest.raises(NotImplementedError, match=f"{name}: no forward-mode derivative"):
+        torch.func.jvp(
+            lambda x: getattr(mg, record.name)(**arguments | {name: x}), (first,), (first,)
+        )
+
+
+@each_operator
 def test_a_variant_for_other_hardware_says_why(record, sample, device):
     variant = "sm90" if device == "cpu" else "cpu"
     with pytest.raises(NotImplementedError, match=f"implementation: {variant} needs tensors on"):

@@ -47,6 +47,7 @@ struct KdaArgs {
 
 /// Kimi delta attention over whole sequences. For each token:
 ///   S <- diag(exp g) S;   S <- S + beta k (v - S^T k)^T;   out = scale S^T q
+/// On a GPU, a log decay below -9.01 counts as -9.01: a token keeps at least 2^-13 of the state.
 MERGANSER_API void kda(const KdaArgs& args, const Context& context);
 
 /// Bytes of workspace that `kda` needs on a GPU. It reads shapes and options, never data.

@@ -319,6 +319,11 @@ MISTAKES = [
         changed(k=lambda k: k[..., :64]),
         r"k: .* = \[1, 70, 2, 128\], got \[1, 70, 2, 64\]",
     ),
+    Mistake(
+        "beta_leading_axes",
+        changed(**every(lambda x: x[None])),
+        r"beta: expected q's leading axes \[1, 1\]",
+    ),
     Mistake("v_tokens", changed(v=lambda v: v[:, 1:]), "v: expected shape"),
     Mistake(
         "v_heads", partial(inputs, 70, 3, key_heads=2), "v: expected a multiple of q's 2 heads"

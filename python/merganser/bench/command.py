@@ -148,9 +148,12 @@ def run(options: argparse.Namespace) -> int:
             task = progress.add_task("", total=len(cases))
             for name, make in cases.items():
                 progress.update(task, description=name)
-                results[name] = _measure(
-                    make(device, options.implementation), device, bandwidth, options
-                )
+                try:
+                    workload = make(device, options.implementation)
+                except RuntimeError as error:  # PyTorch's word for running out of memory
+                    raise ValueError(f"case {name!r}: {error}") from error
+                results[name] = _measure(workload, device, bandwidth, options)
+                del workload
                 progress.advance(task)
     finally:
         # What was measured is kept, even if a later case fails or the run is interrupted.

@@ -37,6 +37,9 @@ class JaxFrontend:
         arrays = [checked[name] for name in names]
         return tuple(self._jitted[operator](*arrays, names=names, options=options))
 
+    def __reduce__(self) -> str:
+        return "FRONTEND"
+
     def reshape(self, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return array.reshape(shape)
 
@@ -45,7 +48,7 @@ class JaxFrontend:
         primitive.multiple_results = True
 
         def bind(*arrays: jax.Array, names: Names, options: Options) -> Any:
-            return primitive.bind(*arrays, names=names, options=options)
+            return primitive.bind(*_varying_alike(arrays), names=names, options=options)
 
         def run_eagerly(*arrays: jax.Array, names: Names, options: Options) -> Any:
             with jax.disable_jit(False):
@@ -58,6 +61,20 @@ class JaxFrontend:
         for platform in ("cpu", "cuda"):
             rule = mlir.lower_fun(partial(_custom_call, operator, platform), multiple_results=True)
             mlir.register_lowering(primitive, rule, platform=platform)
+
+
+def _varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside shard_map, marks each array as varying over the mesh axes that any of them does."""
+
+    def varying(array: jax.Array) -> frozenset[str]:
+        kind: Any = jax.typeof(array)
+        return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)  # JAX 0.9: vma
+
+    axes = frozenset().union(*map(varying, arrays))
+    return [
+        jax.lax.pcast(x, tuple(axes - varying(x)), to="varying") if axes != varying(x) else x
+        for x in arrays
+    ]
 
 
 def _trace(
@@ -82,7 +99,9 @@ def _abstract_outputs(
 ) -> list[jax.core.ShapedArray]:
     outputs, values = _trace(operator, arrays, names, options)
     _native.workspace_size(operator.name, *values)  # Bad arguments raise here, while tracing.
-    return outputs
+    # Made from an input, so that inside shard_map they vary over the same axes.
+    whole = arrays[0].sharding.update(spec=jax.P())
+    return [arrays[0].update(o.shape, o.dtype, weak_type=False, sharding=whole) for o in outputs]
 
 
 def _custom_call(
@@ -102,3 +121,6 @@ def _custom_call(
         "operands": ",".join([*names, *output_names]),
     }
     return call(*arrays, **attributes, **dict(options))[:-1]
+
+
+FRONTEND = JaxFrontend()

@@ -44,6 +44,8 @@ def kda(
 
         S = diag(exp g) S;   S = S + beta k (v - S^T k)^T;   out = scale S^T q
 
+    On a GPU, a log decay below -9.01 counts as -9.01: a token keeps at least 2^-13 of the state.
+
     B below may be any number of leading axes.
 
     Args:
@@ -73,13 +75,14 @@ def kda(
         ValueError: a shape, dtype, device or option is wrong.
         NotImplementedError: no variant, or not the one named, can run the call.
     """
-    # Leading axes that all inputs share become one batch axis.
+    # The leading axes that q and k share become one batch axis.
     lead = shape_of(q)[:-3]
-    folds = len(lead) != 1 and all(
-        shape_of(x)[:-rank] == lead and len(shape_of(x)) >= rank
-        for x, rank in ((q, 3), (k, 3), (v, 3), (g, 3), (beta, 2))
-    )
+    folds = len(lead) != 1 and len(shape_of(q)) >= 3 and shape_of(k)[:-3] == lead
     if folds:
+        for name, x, rank in (("k", k, 3), ("v", v, 3), ("g", g, 3), ("beta", beta, 2)):
+            if shape_of(x)[:-rank] != lead or len(shape_of(x)) < rank:
+                expected = f"q's leading axes {list(lead)} and {rank} more"
+                raise ValueError(f"[kda] {name}: expected {expected}, got {list(shape_of(x))}")
         batch = 1
         for size in lead:
             batch *= size

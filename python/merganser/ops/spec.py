@@ -55,7 +55,9 @@ class Operator:
             if value is not None or not field.optional:
                 accepted, plain = _OPTION_TYPES.get(field.type, (array_types, None))
                 if not isinstance(value, accepted):
-                    got = type(value).__name__
+                    got = f"{type(value).__module__}.{type(value).__name__}".removeprefix(
+                        "builtins."
+                    )
                     raise TypeError(f"[{self.name}] {field.name}: expected {field.type}, got {got}")
                 value = value if plain is None else plain(value)
             result[field.name] = value
@@ -86,7 +88,9 @@ def export(
     """Makes a public function, with its signature and docstring, for one framework."""
     for operator in operators:
         frontend.register(operator)
-    return cast(Callable[_Parameters, _Result], MethodType(function, frontend))
+    public = MethodType(function, frontend)
+    setattr(frontend, function.__name__, public)  # where pickle looks for it
+    return cast(Callable[_Parameters, _Result], public)
 
 
 def shape_of(array: Any) -> tuple[int, ...]:

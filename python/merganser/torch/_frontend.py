@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from merganser import _native
 from merganser.ops.spec import Arguments, Operator
@@ -14,7 +15,12 @@ _LIBRARY = torch.library.Library("merganser", "DEF")
 class TorchFrontend:
     def call(self, operator: Operator, /, **arguments: Any) -> tuple[torch.Tensor, ...]:
         checked = operator.checked(arguments, (torch.Tensor,))
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(operator, checked)
         return tuple(getattr(torch.ops.merganser, operator.name).default(*checked.values()))
+
+    def __reduce__(self) -> str:
+        return "FRONTEND"
 
     def reshape(self, array: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         return array.reshape(shape)
@@ -26,7 +32,7 @@ class TorchFrontend:
             return _run(operator, dict(zip(names, values, strict=True)))
 
         def fake(*values: Any) -> tuple[torch.Tensor, ...]:
-            return _empty_outputs(operator, dict(zip(names, values, strict=True)))
+            return _fake(operator, dict(zip(names, values, strict=True)))
 
         _LIBRARY.define(_schema(operator), tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(operator.name, run, "CompositeExplicitAutograd")
@@ -46,6 +52,23 @@ def _empty_outputs(operator: Operator, arguments: Arguments) -> tuple[torch.Tens
         first.new_empty(shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
         for shape, dtype in operator.outputs(arguments)
     )
+
+
+def _fake(operator: Operator, arguments: Arguments) -> tuple[torch.Tensor, ...]:
+    outputs = _empty_outputs(operator, arguments)
+    # One meta tensor among real ones also leads here, and must not pass for a result.
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and value.device != outputs[0].device:
+            complaint = f"expected device {outputs[0].device}, got {value.device}"
+            raise ValueError(f"[{operator.name}] {name}: {complaint}")
+    return outputs
+
+
+def _refuse_tangents(operator: Operator, arguments: Arguments) -> None:
+    """PyTorch would take the derivative of an operator with no forward rule to be zero."""
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise NotImplementedError(f"[{operator.name}] {name}: no forward-mode derivative")
 
 
 def _run(operator: Operator, arguments: dict[str, Any]) -> tuple[torch.Tensor, ...]:
@@ -87,3 +110,6 @@ def _refuse_gradients(operator: Operator) -> None:
     torch.library.register_autograd(
         f"merganser::{operator.name}", backward, setup_context=remember_shapes, lib=_LIBRARY
     )
+
+
+FRONTEND = TorchFrontend()
