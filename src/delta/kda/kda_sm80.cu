@@ -14,14 +14,13 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kBlockValues = kWarps * kTile;
 constexpr int kPrepareWarps = 4;
+constexpr int kSumsPerLane = sizeof(ChannelSums) / sizeof(float);
 static_assert(kBlockValues == kSlotSize, "a summary run fills a whole slot");
 
 template <int kKeySize>
 struct Shared {
-  static constexpr int kSumsPerLane = sizeof(ChannelSums) / sizeof(float);
-
   Chunk<kKeySize, 1024> chunk;
-  float partial_sums[kPrepareWarps - 1][kSumsPerLane][kWarpSize];
+  float partial_sums[kPrepareWarps][kSumsPerLane][kWarpSize];
   unsigned claim;
 };
 
@@ -110,27 +109,27 @@ __device__ void prefetch(const KdaProblem& problem, const Item& item, TokenRange
   for (int i = 0; i < bytes; i += 128) prefetch_to_l2(row + i);
 }
 
-// Four warps share the slices, and the first adds up their sums in a fixed order.
+// Four warps share the slices.
 template <typename T, int kKeySize>
-__device__ void prepare(Shared<kKeySize>& shared, const KdaProblem& problem, std::uint32_t beta,
-                        int warp) {
+__device__ void prepare_share(Shared<kKeySize>& shared, int warp) {
   constexpr int kSlicesPerWarp = kKeySize / kTile / kPrepareWarps;
-  ChannelSums sums = prepare_slices<T, true, kSlicesPerWarp>(shared.chunk, warp * kSlicesPerWarp);
-  auto& mine = reinterpret_cast<float (&)[Shared<kKeySize>::kSumsPerLane]>(sums);
-  if (warp > 0) {
+  const auto sums = prepare_slices<T, true, kSlicesPerWarp>(shared.chunk, warp * kSlicesPerWarp);
 #pragma unroll
-    for (int i = 0; i < Shared<kKeySize>::kSumsPerLane; ++i) {
-      shared.partial_sums[warp - 1][i][lane_index()] = mine[i];
-    }
+  for (int i = 0; i < kSumsPerLane; ++i) {
+    shared.partial_sums[warp][i][lane_index()] = reinterpret_cast<const float*>(&sums)[i];
   }
-  sync_group(1, kPrepareWarps * kWarpSize);
-  if (warp > 0) return;
+}
+
+template <int kKeySize>
+__device__ ChannelSums add_shares(const Shared<kKeySize>& shared) {
+  ChannelSums sums;
 #pragma unroll 1
   for (const auto& partial : shared.partial_sums) {
 #pragma unroll
-    for (int i = 0; i < Shared<kKeySize>::kSumsPerLane; ++i) mine[i] += partial[i][lane_index()];
+    for (int i = 0; i < kSumsPerLane; ++i)
+      reinterpret_cast<float*>(&sums)[i] += partial[i][lane_index()];
   }
-  finish_chunk<true>(shared.chunk, problem, sums, beta);
+  return sums;
 }
 
 // Calls visit(address, exists, tile, half, slot) for this lane's elements of V^T or O^T.
@@ -210,10 +209,12 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
     q.store(shared.chunk, kChunk);
     __syncthreads();
     if (warp < kPrepareWarps) {
-      prepare<T>(shared, problem, beta, warp);
+      prepare_share<T>(shared, warp);
     } else if (TokenRange next = at; advance(next)) {
       prefetch(problem, item, next, warp - kPrepareWarps);
     }
+    __syncthreads();
+    if (warp == 0) finish_chunk<true>(shared.chunk, problem, add_shares(shared), beta);
 
     std::uint32_t raw[2][2][4];
     visit_values(problem.v, at, item.head, first_value, value_size,
