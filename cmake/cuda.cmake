@@ -28,6 +28,8 @@ find_program(MERGANSER_SYSTEM_NVCC nvcc NO_CMAKE_SYSTEM_PATH NO_CACHE)
 if(SKBUILD AND NOT MERGANSER_SYSTEM_NVCC AND NOT DEFINED ENV{CUDACXX})
   merganser_locate_package(nvidia.cu13 CUDAToolkit_ROOT)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_ROOT}/bin/nvcc)
+  # The wheel has no unversioned name for this, which CMake insists on finding.
+  set(CUDA_CUDART ${CUDAToolkit_ROOT}/lib/libcudart.so.13)
   # nvcc looks in lib64, and its wheels install to lib.
   string(APPEND CMAKE_CUDA_FLAGS " -L${CUDAToolkit_ROOT}/lib")
 endif()

@@ -26,6 +26,15 @@ def device_of(variant):
     return "cpu" if variant == "cpu" else "cuda"
 
 
+def with_defaults(record, arguments):
+    """A backward operator has the defaults of its forward one."""
+    signature = inspect.signature(getattr(mg, record.name.removesuffix("_backward")))
+    defaults = {
+        name: p.default for name, p in signature.parameters.items() if p.default is not p.empty
+    }
+    return {p.name: (defaults | arguments).get(p.name) for p in record.operator.parameters}
+
+
 class Guarded:
     """Memory between two guard bands."""
 
@@ -46,17 +55,20 @@ class Call:
     def __init__(self, record, variant, arguments):
         self.name = record.name
         self.device = device_of(variant)
-        bound = inspect.signature(getattr(mg, record.name)).bind(
-            **arguments, implementation=variant
+        self.arguments = moved(
+            with_defaults(record, arguments) | {"implementation": variant}, self.device
         )
-        bound.apply_defaults()
-        self.arguments = moved(bound.arguments, self.device)
-        self.buffers = [
-            Guarded(shape, getattr(torch, dtype) if isinstance(dtype, str) else dtype, self.device)
-            for shape, dtype in record.operator.outputs(self.arguments)
-        ]
-        self.outputs = [buffer.tensor for buffer in self.buffers]
-        self.values = record.operator.values(self.arguments, self.outputs)
+        self.outputs_by_name = {}
+        self.buffers = []
+        for name, (shape, dtype) in record.operator.outputs(self.arguments).items():
+            self.buffers.append(
+                Guarded(
+                    shape, getattr(torch, dtype) if isinstance(dtype, str) else dtype, self.device
+                )
+            )
+            self.outputs_by_name[name] = self.buffers[-1].tensor
+        self.outputs = list(self.outputs_by_name.values())
+        self.values = record.operator.values(self.arguments, self.outputs_by_name)
         try:
             _native.select(self.name, tvm_ffi.device(self.device, 0), *self.values)
         except NotImplementedError as refusal:

@@ -12,8 +12,25 @@ import torch
 
 import merganser.jax as mg
 import merganser.torch
-from cases import FIRST_SAMPLES, MISTAKES, SMALL_SAMPLES, expected, kda
+from cases import (
+    DIFFERENTIABLE_SAMPLES,
+    FIRST_SAMPLES,
+    MISTAKES,
+    SMALL_SAMPLES,
+    as_tuple,
+    assert_right_gradients,
+    expected,
+    floating,
+    kda,
+)
 from cases.record import assert_close
+
+
+def public(record):
+    """The operator's function, with its results always in a tuple."""
+    function = getattr(mg, record.name)
+    return lambda **arguments: as_tuple(function(**arguments))
+
 
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
 
@@ -37,7 +54,7 @@ def to_torch(outputs):
 def test_matches_float64_under_jit(record, sample, device):
     arrays, options = split(sample.make(), device)
     try:
-        outputs = jax.jit(partial(getattr(mg, record.name), **options))(**arrays)
+        outputs = jax.jit(partial(public(record), **options))(**arrays)
     except NotImplementedError as refusal:
         assert device == "cuda"
         pytest.skip(str(refusal))
@@ -49,7 +66,7 @@ def test_matches_float64_under_jit(record, sample, device):
 def test_runs_eagerly(record, sample, device, jit_disabled):
     arrays, options = split(sample.make(), device)
     with jax.disable_jit(jit_disabled):
-        outputs = getattr(mg, record.name)(**arrays, **options)
+        outputs = public(record)(**arrays, **options)
     assert all(x.devices() == {jax.devices(device)[0]} for x in outputs)
     assert_close(to_torch(outputs), expected(record, sample), sample.tolerance)
 
@@ -58,7 +75,7 @@ def test_runs_eagerly(record, sample, device, jit_disabled):
 def test_names_the_mistake_while_tracing(record, mistake):
     arrays, options = split(mistake.make(), "cpu")
     with pytest.raises(mistake.error, match=rf"^\[{record.name}\] {mistake.message}"):
-        jax.eval_shape(partial(getattr(mg, record.name), **options), **arrays)
+        jax.eval_shape(partial(public(record), **options), **arrays)
 
 
 @each_operator
@@ -66,7 +83,7 @@ def test_a_variant_for_other_hardware_says_why(record, sample, device):
     arrays, options = split(sample.make(), device)
     variant = "sm90" if device == "cpu" else "cpu"
     with pytest.raises(NotImplementedError, match=f"implementation: {variant} needs tensors on"):
-        getattr(mg, record.name)(**arrays, **options, implementation=variant)
+        public(record)(**arrays, **options, implementation=variant)
 
 
 @pytest.mark.gpu
@@ -74,11 +91,65 @@ def test_a_variant_for_other_hardware_says_why(record, sample, device):
 def test_gives_the_bits_that_pytorch_gives(record, sample):
     arguments = sample.make()
     arrays, options = split(arguments, "cuda")
-    outputs = jax.jit(partial(getattr(mg, record.name), **options))(**arrays)
+    outputs = jax.jit(partial(public(record), **options))(**arrays)
     tensors = {name: arguments[name].cuda() for name in arrays}
-    in_torch = getattr(merganser.torch, record.name)(**tensors, **options)
+    in_torch = as_tuple(getattr(merganser.torch, record.name)(**tensors, **options))
     for got, wanted in zip(to_torch(outputs), in_torch, strict=True):
         assert torch.equal(got, wanted.cpu().float())
+
+
+@pytest.mark.parametrize(("record", "sample"), DIFFERENTIABLE_SAMPLES)
+def test_gradients_match_float64(record, sample, device):
+    arguments = sample.make()
+    arrays, options = split(arguments, device)
+    outputs, pull_back = jax.vjp(lambda given: public(record)(**given, **options), arrays)
+    random = np.random.default_rng(0)
+    upstream = tuple(random.normal(size=x.shape).astype(x.dtype) for x in outputs)
+    [gradients] = pull_back(upstream)
+    in_order = to_torch([gradients[name] for name in floating(arguments)])
+    assert_right_gradients(record, sample, to_torch(upstream), in_order)
+
+
+@each_operator
+def test_a_missing_derivative_is_named(record, sample):
+    arrays, options = split(sample.make(), "cpu")
+    name, first = next(iter(arrays.items()))
+    derivative = jax.grad(lambda x: (public(record)(**arrays | {name: x}, **options)[0] ** 2).sum())
+    twice = record.operator.gradient is not None
+    with pytest.raises(
+        NotImplementedError, match="double backward" if twice else "no backward pass"
+    ):
+        (jax.grad(lambda x: derivative(x).sum()) if twice else derivative)(first)
+
+
+@each_operator
+@pytest.mark.parametrize("which", ["first", "all"])
+def test_vmap_equals_a_loop(record, sample, device, which):
+    arrays, options = split(sample.make(), device)
+    names = list(arrays)[:1] if which == "first" else floating(sample.make())
+    batch = {name: jnp.stack([arrays[name], arrays[name] / 2], axis=-1) for name in names}
+
+    def forward(given):
+        return public(record)(**arrays | given, **options)
+
+    def with_gradients(given):
+        return forward(given), jax.grad(lambda given: (forward(given)[0] ** 2).sum())(given)
+
+    function = with_gradients if record.operator.gradient else forward
+    mapped = jax.tree.leaves(jax.vmap(function, in_axes=-1)(batch))
+    for i in range(2):
+        looped = jax.tree.leaves(function({name: x[..., i] for name, x in batch.items()}))
+        assert_close(to_torch([x[i] for x in mapped]), to_torch(looped), 1e-6)
+
+
+@each_operator
+def test_an_exported_program_runs_after_loading(record, sample, device):
+    arrays, options = split(sample.make(), device)
+    ours = [jax.export.DisabledSafetyCheck.custom_call("merganser")]
+    function = jax.jit(partial(public(record), **options))
+    exported = jax.export.export(function, platforms=[device], disabled_checks=ours)(**arrays)
+    outputs = jax.export.deserialize(exported.serialize()).call(**arrays)
+    assert_close(to_torch(outputs), expected(record, sample), sample.tolerance)
 
 
 def test_outputs_vary_as_inputs_do_inside_shard_map():

@@ -181,6 +181,14 @@ def test_any_leading_axes(device, lead):
     assert_same_bits(outputs, [x.reshape(lead + x.shape[1:]) for x in mg.kda(**arguments)])
 
 
+def test_autocast_gives_it_16_bit_inputs(device):
+    arguments = moved(inputs(dtype=FP32), device)
+    with torch.autocast(device, dtype=torch.bfloat16):
+        outputs = mg.kda(**arguments)
+    rounded = {name: arguments[name].bfloat16() for name in "qkv"}
+    assert_same_bits(outputs, mg.kda(**arguments | rounded))
+
+
 def test_one_compiled_graph_serves_all_lengths(device):
     torch.compiler.reset()
     compiled = torch.compile(mg.kda, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -217,7 +225,7 @@ def test_a_graph_replays_with_new_boundaries(variant, captured, replayed):
 )
 def test_hopper_takes_the_usual_calls_by_default(sample):
     call = Call(RECORD, "sm90", next(s for s in RECORD.samples if s.name == sample).make())
-    values = RECORD.operator.values(call.arguments | {"implementation": None}, call.outputs)
+    values = RECORD.operator.values(call.arguments | {"implementation": None}, call.outputs_by_name)
     assert _native.select("kda", tvm_ffi.device("cuda", 0), *values) == "sm90"
 
 

@@ -1,13 +1,28 @@
 """The PyTorch front end, for every operator."""
 
-import inspect
-
 import pytest
 import torch
 
 import merganser.torch as mg
-from cases import FIRST_SAMPLES, MISTAKES, SMALL_SAMPLES, expected
+from cases import (
+    DIFFERENTIABLE_SAMPLES,
+    FIRST_SAMPLES,
+    MISTAKES,
+    SMALL_SAMPLES,
+    as_tuple,
+    assert_right_gradients,
+    expected,
+    floating,
+)
 from cases.record import assert_close, assert_same_bits, moved
+from harness import with_defaults
+
+
+def public(record):
+    """The operator's function, with its results always in a tuple."""
+    function = getattr(mg, record.name)
+    return lambda **arguments: as_tuple(function(**arguments))
+
 
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
 
@@ -15,7 +30,7 @@ each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)
 def test_matches_float64(record, sample, device):
     try:
-        outputs = getattr(mg, record.name)(**moved(sample.make(), device))
+        outputs = public(record)(**moved(sample.make(), device))
     except NotImplementedError as refusal:
         assert device == "cuda"
         pytest.skip(str(refusal))
@@ -26,12 +41,12 @@ def test_matches_float64(record, sample, device):
 @pytest.mark.parametrize(("record", "mistake"), MISTAKES)
 def test_names_the_mistake(record, mistake, device):
     with pytest.raises(mistake.error, match=rf"^\[{record.name}\] {mistake.message}"):
-        getattr(mg, record.name)(**moved(mistake.make(), device))
+        public(record)(**moved(mistake.make(), device))
 
 
 @each_operator
 def test_compiles_into_one_graph(record, sample, device):
-    function, arguments = getattr(mg, record.name), moved(sample.make(), device)
+    function, arguments = public(record), moved(sample.make(), device)
     torch.compiler.reset()
     compiled = torch.compile(lambda given: function(**given), fullgraph=True)
     assert_same_bits(compiled(arguments), function(**arguments))
@@ -39,23 +54,56 @@ def test_compiles_into_one_graph(record, sample, device):
 
 @each_operator
 def test_passes_opcheck(record, sample, device):
-    bound = inspect.signature(getattr(mg, record.name)).bind(**moved(sample.make(), device))
-    bound.apply_defaults()
-    values = tuple(record.operator.checked(bound.arguments, (torch.Tensor,)).values())
+    arguments = moved(with_defaults(record, sample.make()), device)
+    for name in floating(arguments) if record.operator.gradient else ():
+        arguments[name].requires_grad_()
+    values = tuple(arguments.values())
     results = torch.library.opcheck(getattr(torch.ops.merganser, record.name).default, values)
     assert set(results.values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize(("record", "sample"), DIFFERENTIABLE_SAMPLES)
+def test_gradients_match_float64(record, sample, device):
+    arguments = moved(sample.make(), device)
+    leaves = [arguments[name].requires_grad_() for name in floating(arguments)]
+    outputs = public(record)(**arguments)
+    torch.manual_seed(0)
+    upstream = [torch.randn_like(x) for x in outputs]
+    gradients = torch.autograd.grad(outputs, leaves, upstream)
+    assert [x.dtype for x in gradients] == [x.dtype for x in leaves]
+    assert_right_gradients(record, sample, upstream, gradients)
+
+
+@each_operator
+def test_compiled_gradients_equal_eager_and_double_backward_is_refused(record, sample, device):
+    if not record.operator.gradient:
+        pytest.skip("it has no backward pass")
+    arguments = moved(sample.make(), device)
+    leaves = [arguments[name].requires_grad_() for name in floating(arguments)]
+
+    def loss():
+        return public(record)(**arguments)[0].square().sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    gradients = torch.autograd.grad(loss(), leaves, create_graph=True)
+    assert_same_bits(torch.autograd.grad(compiled(), leaves), [x.detach() for x in gradients])
+    with pytest.raises(NotImplementedError, match="double backward is not supported"):
+        gradients[0].sum().backward()
+
+
 @each_operator
 def test_meta_tensors_give_shapes(record, sample):
-    outputs = getattr(mg, record.name)(**moved(sample.make(), "meta"))
+    outputs = public(record)(**moved(sample.make(), "meta"))
     assert [x.shape for x in outputs] == [x.shape for x in expected(record, sample)]
 
 
 @each_operator
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_missing_backward_fails_only_when_it_runs(record, sample, compiled):
-    function, arguments = getattr(mg, record.name), sample.make()
+    function, arguments = public(record), sample.make()
+    if record.operator.gradient:
+        pytest.skip("it has one")
     next(iter(arguments.values())).requires_grad_()
     if compiled:
         torch.compiler.reset()
@@ -69,9 +117,11 @@ def test_a_missing_backward_fails_only_when_it_runs(record, sample, compiled):
 @each_operator
 def test_one_meta_tensor_is_named(record, sample):
     arguments = sample.make()
-    name = [name for name, x in arguments.items() if isinstance(x, torch.Tensor)][-1]
+    *others, name = [name for name, x in arguments.items() if isinstance(x, torch.Tensor)]
+    if not others:
+        pytest.skip("it takes one tensor")
     with pytest.raises(ValueError, match=f"{name}: expected device cpu, got meta"):
-        getattr(mg, record.name)(**arguments | {name: arguments[name].to("meta")})
+        public(record)(**arguments | {name: arguments[name].to("meta")})
 
 
 @each_operator
@@ -79,31 +129,31 @@ def test_forward_mode_is_refused(record, sample):
     arguments = sample.make()
     name, first = next(iter(arguments.items()))
     with pytest.raises(NotImplementedError, match=f"{name}: no forward-mode derivative"):
-        torch.func.jvp(
-            lambda x: getattr(mg, record.name)(**arguments | {name: x}), (first,), (first,)
-        )
+        torch.func.jvp(lambda x: public(record)(**arguments | {name: x}), (first,), (first,))
 
 
 @each_operator
 def test_a_variant_for_other_hardware_says_why(record, sample, device):
     variant = "sm90" if device == "cpu" else "cpu"
     with pytest.raises(NotImplementedError, match=f"implementation: {variant} needs tensors on"):
-        getattr(mg, record.name)(**moved(sample.make(), device), implementation=variant)
+        public(record)(**moved(sample.make(), device), implementation=variant)
 
 
 @pytest.mark.gpu
 @each_operator
 def test_a_tensor_on_another_device_is_named(record, sample):
     arguments = moved(sample.make(), "cuda")
-    name = [name for name, x in arguments.items() if isinstance(x, torch.Tensor)][-1]
+    *others, name = [name for name, x in arguments.items() if isinstance(x, torch.Tensor)]
+    if not others:
+        pytest.skip("it takes one tensor")
     with pytest.raises(ValueError, match=f"{name}: expected device cuda:0, got cpu"):
-        getattr(mg, record.name)(**arguments | {name: arguments[name].cpu()})
+        public(record)(**arguments | {name: arguments[name].cpu()})
 
 
 @pytest.mark.gpu
 @each_operator
 def test_runs_on_the_current_stream(record, sample):
-    function, arguments = getattr(mg, record.name), moved(sample.make(), "cuda")
+    function, arguments = public(record), moved(sample.make(), "cuda")
     outputs = function(**arguments)
     name, first = next(iter(arguments.items()))
     late = torch.zeros_like(first)
@@ -119,6 +169,6 @@ def test_runs_on_the_current_stream(record, sample):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @each_operator
 def test_runs_on_a_device_that_is_not_current(record, sample):
-    outputs = getattr(mg, record.name)(**moved(sample.make(), "cuda:1"))
+    outputs = public(record)(**moved(sample.make(), "cuda:1"))
     assert torch.cuda.current_device() == 0
     assert_close(outputs, expected(record, sample), sample.tolerance)

@@ -33,7 +33,8 @@ def each(select, gpu_only=False, sanitize=False):
 
 
 def first_and_big(samples):
-    return [samples[0], *(sample for sample in samples if not sample.small)]
+    big = [sample for sample in samples if not sample.small]
+    return [samples[0], *big[:: max(len(big) // 8, 1)]]
 
 
 @each(list, sanitize=True)

@@ -30,6 +30,11 @@ RULES = (
     Rule("kda_portable_kernel", ("HMMA.16816.F32.BF16", "LDSM")),
     Rule("kda_chain_kernel", ("HMMA.1688.F32.TF32",)),
     Rule("kda_plan_kernel", ()),
+    *(
+        Rule(f"{name}_kernel", ("LDG.E", ".128", "SHFL"))
+        for name in ("softmax", "softmax_backward", "norm", "norm_backward")
+    ),
+    Rule("norm_weight_sum_kernel", ()),
 )
 
 

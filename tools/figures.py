@@ -76,6 +76,7 @@ FIGURES: dict[str, Callable[[Record], str]] = {
     "kda-headline": timings("delta", "default", *(f"kda_fwd/{shape}" for shape in HEADLINE)),
     "kda": timings("delta", "default"),
     "kda-portable": timings("delta", "sm80"),
+    "rowwise": timings("rowwise", "default"),
     "kda-accuracy": kda_accuracy,
 }
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -18,8 +18,8 @@ from xml.etree import ElementTree
 BUNDLE = Path(__file__).parent
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 STEPS = ("tests", *SANITIZERS, "bench", "profile")
-# The family of each benchmark's cases.
-BENCH_FAMILIES = {"kda_fwd": "delta"}
+# The family of a benchmark's cases, by the first word of their names.
+BENCH_FAMILIES = {"kda": "delta", "rms": "rowwise", "layer": "rowwise", "softmax": "rowwise"}
 
 DESCRIBE_HOST = """
 import json, time, torch, importlib.metadata as m
@@ -106,7 +106,7 @@ class Runner:
             "ncu",
             "--clock-control=none",
             "--set=full",
-            "--kernel-name=regex:^kda_",
+            "--kernel-name=regex:^(kda|norm|softmax)_",
             "-c",
             "4",
             "-f",
@@ -141,7 +141,7 @@ class Runner:
         return {
             case: result
             for case, result in cases.items()
-            if BENCH_FAMILIES[case.split("/")[0]] == family
+            if BENCH_FAMILIES[case.split("_")[0]] == family
         }
 
 

@@ -3,4 +3,5 @@
 #include "merganser/context.h"
 #include "merganser/delta.h"
 #include "merganser/error.h"
+#include "merganser/rowwise.h"
 #include "merganser/tensor.h"

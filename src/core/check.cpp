@@ -52,7 +52,7 @@ void Check::rank(std::string_view argument, const Tensor& tensor, int rank,
 }
 
 void Check::shape(std::string_view argument, const Tensor& tensor,
-                  std::initializer_list<std::int64_t> shape, std::string_view axes) const {
+                  std::span<const std::int64_t> shape, std::string_view axes) const {
   if (std::ranges::equal(shape, std::span(tensor.shape.data(), tensor.rank))) return;
   fail(argument, "expected shape [", axes, "] = [", join(shape), "], got ", shape_text(tensor));
 }

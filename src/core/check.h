@@ -39,8 +39,12 @@ class Check {
 
   // `axes` spells the expected shape for the reader, as in "B, T, H, K".
   void rank(std::string_view argument, const Tensor& tensor, int rank, std::string_view axes) const;
+  void shape(std::string_view argument, const Tensor& tensor, std::span<const std::int64_t> shape,
+             std::string_view axes) const;
   void shape(std::string_view argument, const Tensor& tensor,
-             std::initializer_list<std::int64_t> shape, std::string_view axes) const;
+             std::initializer_list<std::int64_t> sizes, std::string_view axes) const {
+    shape(argument, tensor, std::span(sizes), axes);
+  }
   void dtype(std::string_view argument, const Tensor& tensor, std::span<const DType> allowed) const;
   void dtype(std::string_view argument, const Tensor& tensor, DType expected) const {
     dtype(argument, tensor, std::span(&expected, 1));

@@ -23,8 +23,8 @@
 //     static constexpr std::tuple kFields;       // a Field for each member of Args
 //     static constexpr std::array kVariants;     // fastest first
 //     static Problem check(const Args&);         // shapes, dtypes and options; reads no data
-//     static void check_contents(const Args&, const Context&);
-//     static std::size_t workspace_size(const Problem&);
+//     static void check_contents(const Args&, const Context&);  // if it has index tensors
+//     static std::size_t workspace_size(const Problem&);         // if it needs one
 //   };
 namespace merganser {
 
@@ -97,9 +97,7 @@ class Contract {
   using Args = Definition::Args;
   using Problem = Definition::Problem;
 
-  static std::size_t workspace_size(const Args& args) {
-    return Definition::workspace_size(check(args));
-  }
+  static std::size_t workspace_size(const Args& args) { return workspace_size(check(args)); }
 
   static void run(const Args& args, const Context& context) {
     const Problem problem = check(args);
@@ -111,9 +109,10 @@ class Contract {
     });
     kCheck.memory(operands, context.device);
     const auto& variant = select(args, problem, device_info(context.device));
-    if (variant.tier != Tier::cpu) kCheck.workspace(context, Definition::workspace_size(problem));
+    if (variant.tier != Tier::cpu) kCheck.workspace(context, workspace_size(problem));
     const gpu::DeviceGuard guard(context.device);
-    Definition::check_contents(args, context);
+    if constexpr (requires { Definition::check_contents; })
+      Definition::check_contents(args, context);
     variant.launch(problem, context);
   }
 
@@ -141,6 +140,12 @@ class Contract {
 
  private:
   static constexpr Check kCheck{Definition::kName};
+
+  static std::size_t workspace_size(const Problem& problem) {
+    if constexpr (requires { Definition::workspace_size; })
+      return Definition::workspace_size(problem);
+    return 0;
+  }
 
   static void for_each_field(const auto& visit) {
     std::apply([&](const auto&... fields) { (visit(fields), ...); }, Definition::kFields);

@@ -39,11 +39,11 @@ template <typename T>
 using Pair = std::conditional_t<sizeof(T) == 2, std::uint32_t, float2>;
 
 template <typename T>
-__device__ Pair<T> pair_of(float value) {
+__device__ Pair<T> pair_of(float first, float second) {
   if constexpr (sizeof(T) == 2) {
-    return pack<T>(value, value);
+    return pack<T>(first, second);
   } else {
-    return {value, value};
+    return {first, second};
   }
 }
 

@@ -1,22 +1,29 @@
 from functools import cache
 
 import pytest
+import torch
 
-from cases import kda
+from cases import kda, rowwise
+from cases.record import assert_close, relative_error
 
-RECORDS = [kda.RECORD]
+RECORDS = [kda.RECORD, *rowwise.RECORDS]
+# Backward operators are reached through differentiation.
+PUBLIC = [record for record in RECORDS if not record.name.endswith("_backward")]
 
 
 def _parameters(select):
     return [
         pytest.param(record, item, id=f"{record.name}-{item.name}")
-        for record in RECORDS
+        for record in PUBLIC
         for item in select(record)
     ]
 
 
 SMALL_SAMPLES = _parameters(lambda record: [sample for sample in record.samples if sample.small])
 FIRST_SAMPLES = _parameters(lambda record: record.samples[:1])
+DIFFERENTIABLE_SAMPLES = _parameters(
+    lambda record: [s for s in record.samples if s.small and record.operator.gradient]
+)
 MISTAKES = _parameters(lambda record: record.mistakes)
 
 
@@ -27,3 +34,31 @@ def _expected(reference, sample):
 
 def expected(record, sample):
     return _expected(record.reference, sample)
+
+
+def floating(arguments):
+    return [name for name, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point()]
+
+
+def assert_right_gradients(record, sample, upstream, gradients):
+    """Those of the floating inputs, against the float64 reference."""
+    arguments = sample.make()
+
+    def differentiate(function, convert):
+        leaves = {name: convert(arguments[name]).requires_grad_() for name in floating(arguments)}
+        outputs = function(**arguments | leaves)
+        cast = [x.cpu().to(output.dtype) for x, output in zip(upstream, outputs, strict=True)]
+        return torch.autograd.grad(outputs, list(leaves.values()), cast)
+
+    wanted = differentiate(record.reference, torch.Tensor.double)
+    errors = [
+        sample.tolerance,
+        *(torch.finfo(arguments[name].dtype).eps / 2 for name in floating(arguments)),
+    ]
+    if record.plain:
+        errors += map(relative_error, differentiate(record.plain, torch.clone), wanted)
+    assert_close(gradients, wanted, 2 * max(errors))
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple | list) else (outputs,)

@@ -4,7 +4,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from cases.record import Mistake, Record, Sample
+from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
 from merganser.ops.kda import KDA
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -129,19 +129,6 @@ def long_memory(*shape, **options):
     return arguments | {"a_log": torch.zeros_like(arguments["a_log"]), "dt_bias": None}
 
 
-def changed(base=inputs, **changes):
-    """Makes `base` with some arguments replaced, or passed through a function."""
-
-    def make():
-        arguments = base()
-        return arguments | {
-            name: change(arguments.get(name)) if callable(change) else change
-            for name, change in changes.items()
-        }
-
-    return make
-
-
 def filled(value):
     return partial(torch.full_like, fill_value=value)
 
@@ -194,14 +181,6 @@ def sudden_forgetting(floor):
     return changed(partial(inputs, 100, gate="log"), g=change)
 
 
-def misaligned(x):
-    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
-
-
-def transposed(first, second):
-    return lambda x: x.transpose(first, second).contiguous().transpose(first, second)
-
-
 def every(change, *names):
     return dict.fromkeys(names or ("q", "k", "v", "g"), change)
 
@@ -241,7 +220,7 @@ SAMPLES = [
     sample("mild_bound", lower_bound=-0.5),
     sample("deep_bound", lower_bound=-30.0),
     sample("zero_bound", lower_bound=0.0),
-    Sample("bf16_parameters", changed(**every(lambda x: x.bfloat16(), "a_log", "dt_bias"))),
+    Sample("bf16_parameters", changed(inputs, **every(lambda x: x.bfloat16(), "a_log", "dt_bias"))),
     sample("grouped_heads", 70, 6, key_heads=2),
     sample("vk_layout", state_layout="vk"),
     sample("vk_layout_unequal_sizes", state_layout="vk", keys=64, values=96),
@@ -260,14 +239,16 @@ SAMPLES = [
     Sample("nan_before_first_boundary", partial(nan_outside, [7, 45], 50, gate="log")),
     # Strides and alignment.
     Sample("one_projection", one_projection),
-    Sample("heads_first", changed(**every(transposed(1, 2), "q", "k", "v", "g", "beta"))),
-    Sample("channels_first", changed(**every(transposed(1, 3)))),
-    Sample("misaligned", changed(**every(misaligned))),
-    Sample("misaligned_state", changed(initial_state=misaligned)),
-    Sample("broadcast", changed(**every(lambda x: x[:, :, :1].expand_as(x), "k", "g", "beta"))),
-    Sample("broadcast_tokens", changed(**every(lambda x: x[:, :1].expand_as(x), "q", "g"))),
+    Sample("heads_first", changed(inputs, **every(transposed(1, 2), "q", "k", "v", "g", "beta"))),
+    Sample("channels_first", changed(inputs, **every(transposed(1, 3)))),
+    Sample("misaligned", changed(inputs, **every(misaligned))),
+    Sample("misaligned_state", changed(inputs, initial_state=misaligned)),
+    Sample(
+        "broadcast", changed(inputs, **every(lambda x: x[:, :, :1].expand_as(x), "k", "g", "beta"))
+    ),
+    Sample("broadcast_tokens", changed(inputs, **every(lambda x: x[:, :1].expand_as(x), "q", "g"))),
     # Range.
-    Sample("gate_at_bound", changed(g=filled(100))),
+    Sample("gate_at_bound", changed(inputs, g=filled(100))),
     Sample("log_gate_at_minus_80", changed(LOG, g=filled(-80))),
     Sample("log_gate_0_or_minus_80", sudden_forgetting(-80)),
     Sample("log_gate_0_or_minus_infinity", sudden_forgetting(-torch.inf)),
@@ -275,10 +256,10 @@ SAMPLES = [
         "huge_softplus_argument",
         changed(partial(inputs, gate="softplus"), g=filled(200), a_log=filled(-8)),
     ),
-    Sample("large_keys", changed(**every(lambda x: x * 1e5, "q", "k"))),
-    Sample("small_keys", changed(**every(lambda x: x * 1e-4, "q", "k"))),
-    Sample("zero_keys", changed(k=lambda k: k * (torch.arange(70) % 3 > 0)[:, None, None])),
-    Sample("large_values", changed(**every(lambda x: x * 1e12, "v", "initial_state"))),
+    Sample("large_keys", changed(inputs, **every(lambda x: x * 1e5, "q", "k"))),
+    Sample("small_keys", changed(inputs, **every(lambda x: x * 1e-4, "q", "k"))),
+    Sample("zero_keys", changed(inputs, k=lambda k: k * (torch.arange(70) % 3 > 0)[:, None, None])),
+    Sample("large_values", changed(inputs, **every(lambda x: x * 1e12, "v", "initial_state"))),
     # The triangular inverse.
     Sample("similar_keys", similar_keys, tolerance=0.05),
     Sample("repeated_key", partial(repeated_key, 16384), tolerance=0.05, small=False),
@@ -312,49 +293,65 @@ SAMPLES = [
 
 MISTAKES = [
     Mistake(
-        "q_rank", changed(q=lambda q: q[0]), r"q: expected shape \[B, T, H, K\], got \[70, 2, 128\]"
+        "q_rank",
+        changed(inputs, q=lambda q: q[0]),
+        r"q: expected shape \[B, T, H, K\], got \[70, 2, 128\]",
     ),
     Mistake(
         "k_size",
-        changed(k=lambda k: k[..., :64]),
+        changed(inputs, k=lambda k: k[..., :64]),
         r"k: .* = \[1, 70, 2, 128\], got \[1, 70, 2, 64\]",
     ),
     Mistake(
         "beta_leading_axes",
-        changed(**every(lambda x: x[None])),
+        changed(inputs, **every(lambda x: x[None])),
         r"beta: expected q's leading axes \[1, 1\]",
     ),
-    Mistake("v_tokens", changed(v=lambda v: v[:, 1:]), "v: expected shape"),
+    Mistake("v_tokens", changed(inputs, v=lambda v: v[:, 1:]), "v: expected shape"),
     Mistake(
         "v_heads", partial(inputs, 70, 3, key_heads=2), "v: expected a multiple of q's 2 heads"
     ),
-    Mistake("g_shape", changed(g=lambda g: g[..., 0]), "g: expected shape"),
-    Mistake("beta_shape", changed(beta=lambda beta: beta[..., None]), "beta: expected shape"),
+    Mistake("g_shape", changed(inputs, g=lambda g: g[..., 0]), "g: expected shape"),
+    Mistake(
+        "beta_shape", changed(inputs, beta=lambda beta: beta[..., None]), "beta: expected shape"
+    ),
     Mistake("no_channels", partial(inputs, keys=0), "q: expected a head size of at least 1"),
-    Mistake("k_dtype", changed(k=torch.Tensor.half), "k: expected dtype bfloat16, got float16"),
-    Mistake("integer_q", changed(q=torch.Tensor.int), "q: expected dtype .*, got int32"),
-    Mistake("byte_beta", changed(beta=torch.Tensor.byte), "beta: expected .*, got uint8"),
     Mistake(
-        "gate_name", changed(gate="Log"), "gate: expected one of log, softplus, bounded, got 'Log'"
+        "k_dtype", changed(inputs, k=torch.Tensor.half), "k: expected dtype bfloat16, got float16"
     ),
-    Mistake("layout_name", changed(state_layout="kk"), "state_layout: expected one of kv, vk"),
-    Mistake("no_a_log", changed(a_log=None), "a_log: .* need it"),
-    Mistake("a_log_shape", changed(a_log=lambda a: a[:1]), "a_log: expected shape"),
-    Mistake("dt_bias_shape", changed(dt_bias=torch.flatten), "dt_bias: expected shape"),
-    Mistake("a_log_with_log_gate", changed(gate="log"), "a_log: gate 'log' takes none"),
+    Mistake("integer_q", changed(inputs, q=torch.Tensor.int), "q: expected dtype .*, got int32"),
+    Mistake("byte_beta", changed(inputs, beta=torch.Tensor.byte), "beta: expected .*, got uint8"),
     Mistake(
-        "dt_bias_with_log_gate", changed(gate="log", a_log=None), "dt_bias: gate 'log' takes none"
+        "gate_name",
+        changed(inputs, gate="Log"),
+        "gate: expected one of log, softplus, bounded, got 'Log'",
     ),
-    Mistake("positive_bound", changed(lower_bound=5.0), "lower_bound: .*, got 5"),
-    Mistake("nan_bound", changed(lower_bound=float("nan")), "lower_bound: expected a finite"),
-    Mistake("infinite_scale", changed(scale=float("inf")), "scale: expected a finite"),
+    Mistake(
+        "layout_name", changed(inputs, state_layout="kk"), "state_layout: expected one of kv, vk"
+    ),
+    Mistake("no_a_log", changed(inputs, a_log=None), "a_log: .* need it"),
+    Mistake("a_log_shape", changed(inputs, a_log=lambda a: a[:1]), "a_log: expected shape"),
+    Mistake("dt_bias_shape", changed(inputs, dt_bias=torch.flatten), "dt_bias: expected shape"),
+    Mistake("a_log_with_log_gate", changed(inputs, gate="log"), "a_log: gate 'log' takes none"),
+    Mistake(
+        "dt_bias_with_log_gate",
+        changed(inputs, gate="log", a_log=None),
+        "dt_bias: gate 'log' takes none",
+    ),
+    Mistake("positive_bound", changed(inputs, lower_bound=5.0), "lower_bound: .*, got 5"),
+    Mistake(
+        "nan_bound", changed(inputs, lower_bound=float("nan")), "lower_bound: expected a finite"
+    ),
+    Mistake("infinite_scale", changed(inputs, scale=float("inf")), "scale: expected a finite"),
     Mistake(
         "state_layout",
         changed(partial(inputs, values=64), state_layout="vk"),
         r"initial_state: expected shape \[N, HV, V, K\]",
     ),
     Mistake(
-        "state_count", changed(cu_seqlens=torch.tensor([0, 5, 70])), "initial_state: expected shape"
+        "state_count",
+        changed(inputs, cu_seqlens=torch.tensor([0, 5, 70])),
+        "initial_state: expected shape",
     ),
     Mistake(
         "packed_batch",
@@ -367,26 +364,28 @@ MISTAKES = [
         "cu_seqlens: expected dtype int32 or int64",
     ),
     Mistake(
-        "boundaries_rank", changed(cu_seqlens=torch.tensor([[0, 70]])), "cu_seqlens: expected shape"
+        "boundaries_rank",
+        changed(inputs, cu_seqlens=torch.tensor([[0, 70]])),
+        "cu_seqlens: expected shape",
     ),
     Mistake(
         "no_boundaries",
-        changed(cu_seqlens=torch.zeros(0, dtype=torch.int32)),
+        changed(inputs, cu_seqlens=torch.zeros(0, dtype=torch.int32)),
         "cu_seqlens: expected at least one",
     ),
     Mistake(
         "variant_name",
-        changed(implementation="fast"),
+        changed(inputs, implementation="fast"),
         "implementation: expected one of sm90, sm80, cpu",
     ),
     Mistake(
         "list_boundaries",
-        changed(cu_seqlens=[0, 70]),
+        changed(inputs, cu_seqlens=[0, 70]),
         "cu_seqlens: expected Tensor, got list",
         TypeError,
     ),
-    Mistake("missing_q", changed(q=None), "q: expected Tensor, got NoneType", TypeError),
-    Mistake("text_flag", changed(l2norm="no"), "l2norm: expected bool, got str", TypeError),
+    Mistake("missing_q", changed(inputs, q=None), "q: expected Tensor, got NoneType", TypeError),
+    Mistake("text_flag", changed(inputs, l2norm="no"), "l2norm: expected bool, got str", TypeError),
 ]
 
 RECORD = Record("delta", KDA, reference, SAMPLES, MISTAKES)

@@ -38,10 +38,33 @@ class Record:
     """The same maths in float64, sharing no code with the library."""
     samples: list[Sample]
     mistakes: list[Mistake]
+    plain: Callable | None = None
+    """PyTorch's own, in the inputs' dtype, where a gradient loses more than a rounding or two."""
 
     @property
     def name(self):
         return self.operator.name
+
+
+def changed(base, **changes):
+    """Makes `base` with some arguments replaced, or passed through a function."""
+
+    def make():
+        arguments = base()
+        return arguments | {
+            name: change(arguments.get(name)) if callable(change) else change
+            for name, change in changes.items()
+        }
+
+    return make
+
+
+def misaligned(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+def transposed(first, second):
+    return lambda x: x.transpose(first, second).contiguous().transpose(first, second)
 
 
 def moved(arguments, device):

@@ -14,10 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from merganser import __version__
-from merganser.bench import kda, timing
+from merganser.bench import kda, rowwise, timing
 from merganser.bench.case import Outputs, Workload
 
-_FAMILIES = {family.name: family for family in (kda.FAMILY,)}
+_FAMILIES = {family.name: family for family in (kda.FAMILY, *rowwise.FAMILIES)}
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]
 _OURS = "merganser"
 

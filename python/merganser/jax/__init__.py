@@ -2,8 +2,13 @@
 
 from merganser.jax._frontend import FRONTEND as _FRONTEND
 from merganser.ops import kda as _kda
+from merganser.ops import norm as _norm
+from merganser.ops import softmax as _softmax
 from merganser.ops.spec import export
 
-__all__ = ["kda"]
+__all__ = ["kda", "layer_norm", "rms_norm", "softmax"]
 
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)
+layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
+rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
+softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)

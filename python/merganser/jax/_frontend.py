@@ -9,9 +9,11 @@ import jax
 import numpy as np
 import tvm_ffi
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, batching, mlir
 
 from merganser import _native, install_prefix
+from merganser.jax import _rules
+from merganser.jax._rules import Call
 from merganser.ops.spec import Operator
 
 _TARGET = "merganser"
@@ -20,25 +22,29 @@ _handlers = ctypes.CDLL(str(install_prefix() / "lib" / "libmerganser_xla.so"))
 jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handlers.merganser_xla_cpu), "cpu")
 jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handlers.merganser_xla_cuda), "CUDA")
 
-# A primitive's static parameters: the names of the arrays given, and the options that are set.
-Names = tuple[str, ...]
-Options = tuple[tuple[str, Any], ...]
-
 
 class JaxFrontend:
+    array_types: tuple[type, ...] = (jax.Array, np.ndarray)
+
     def __init__(self) -> None:
         self._jitted: dict[Operator, Any] = {}
 
-    def call(self, operator: Operator, /, **arguments: Any) -> tuple[jax.Array, ...]:
-        checked = operator.checked(arguments, (jax.Array, np.ndarray))
+    def __reduce__(self) -> str:
+        return "FRONTEND"
+
+    def call(self, operator: Operator, /, **arguments: Any) -> Sequence[jax.Array]:
+        checked = operator.checked(self, arguments)
         given = [field for field in operator.parameters if checked[field.name] is not None]
         names = tuple(field.name for field in given if field.role == "input")
         options = tuple((f.name, checked[f.name]) for f in given if f.role == "option")
-        arrays = [checked[name] for name in names]
-        return tuple(self._jitted[operator](*arrays, names=names, options=options))
+        return tuple(
+            self._jitted[operator](
+                Call(operator, names, options), *(checked[name] for name in names)
+            )
+        )
 
-    def __reduce__(self) -> str:
-        return "FRONTEND"
+    def dtype_name(self, dtype: Any) -> str:
+        return str(np.dtype(dtype).name)
 
     def reshape(self, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return array.reshape(shape)
@@ -47,19 +53,26 @@ class JaxFrontend:
         primitive = Primitive(f"merganser_{operator.name}")
         primitive.multiple_results = True
 
-        def bind(*arrays: jax.Array, names: Names, options: Options) -> Any:
-            return primitive.bind(*_varying_alike(arrays), names=names, options=options)
+        def bind(call: Call, *arrays: jax.Array) -> Any:
+            return primitive.bind(*arrays, call=call)
 
-        def run_eagerly(*arrays: jax.Array, names: Names, options: Options) -> Any:
+        differentiable = _rules.with_gradient(self, bind) if operator.gradient else bind
+
+        def apply(call: Call, *arrays: jax.Array) -> Any:
+            return differentiable(call, *_varying_alike(arrays))
+
+        def run_eagerly(*arrays: jax.Array, call: Call) -> Any:
             with jax.disable_jit(False):
-                return self._jitted[operator](*arrays, names=names, options=options)
+                return self._jitted[operator](call, *arrays)
 
-        bind.__name__ = primitive.name
-        self._jitted[operator] = jax.jit(bind, static_argnames=("names", "options"))
+        apply.__name__ = primitive.name
+        self._jitted[operator] = jax.jit(apply, static_argnums=0)
         primitive.def_impl(run_eagerly)
-        primitive.def_abstract_eval(partial(_abstract_outputs, operator))
+        primitive.def_abstract_eval(_abstract_outputs)
+        ad.primitive_jvps[primitive] = _rules.refuse_derivative
+        batching.primitive_batchers[primitive] = partial(_rules.batch, bind)
         for platform in ("cpu", "cuda"):
-            rule = mlir.lower_fun(partial(_custom_call, operator, platform), multiple_results=True)
+            rule = mlir.lower_fun(partial(_custom_call, platform), multiple_results=True)
             mlir.register_lowering(primitive, rule, platform=platform)
 
 
@@ -77,50 +90,43 @@ def _varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def _trace(
-    operator: Operator, arrays: Sequence[Any], names: Names, options: Options
-) -> tuple[list[jax.core.ShapedArray], list[Any]]:
-    """The outputs' types, and the call's values with each tensor as a (dtype, shape)."""
+def _values(call: Call, arrays: Sequence[Any]) -> list[Any]:
+    """The call's values for the library, with each tensor as a (dtype, shape)."""
 
     def described(array: Any) -> tuple[str, tuple[int, ...]]:
-        return array.dtype.name, tuple(array.shape)
+        if any(map(jax.export.is_symbolic_dim, array.shape)):
+            raise NotImplementedError(
+                f"[{call.operator.name}] needs fixed shapes, got {array.shape}"
+            )
+        return np.dtype(array.dtype).name, tuple(array.shape)
 
-    arguments = dict.fromkeys(field.name for field in operator.parameters) | dict(options)
-    outputs = [
-        jax.core.ShapedArray(shape, np.dtype(dtype))
-        for shape, dtype in operator.outputs(arguments | dict(zip(names, arrays, strict=True)))
-    ]
-    arguments.update(zip(names, map(described, arrays), strict=True))
-    return outputs, operator.values(arguments, [described(output) for output in outputs])
+    outputs = {name: described(output) for name, output in call.outputs(arrays).items()}
+    return call.operator.values(call.arguments([described(array) for array in arrays]), outputs)
 
 
-def _abstract_outputs(
-    operator: Operator, *arrays: Any, names: Names, options: Options
-) -> list[jax.core.ShapedArray]:
-    outputs, values = _trace(operator, arrays, names, options)
-    _native.workspace_size(operator.name, *values)  # Bad arguments raise here, while tracing.
+def _abstract_outputs(*arrays: Any, call: Call) -> list[jax.core.ShapedArray]:
+    _native.workspace_size(call.operator.name, *_values(call, arrays))  # Bad arguments raise here.
     # Made from an input, so that inside shard_map they vary over the same axes.
     whole = arrays[0].sharding.update(spec=jax.P())
-    return [arrays[0].update(o.shape, o.dtype, weak_type=False, sharding=whole) for o in outputs]
+    return [
+        arrays[0].update(shape, np.dtype(dtype), weak_type=False, sharding=whole)
+        for shape, dtype in call.outputs(arrays).values()
+    ]
 
 
-def _custom_call(
-    operator: Operator, platform: str, *arrays: jax.Array, names: Names, options: Options
-) -> Sequence[jax.Array]:
-    outputs, values = _trace(operator, arrays, names, options)
+def _custom_call(platform: str, *arrays: jax.Array, call: Call) -> Sequence[jax.Array]:
+    operator, values, outputs = call.operator, _values(call, arrays), call.outputs(arrays)
     # Refuse now what would fail at run time. A program may be exported for a GPU that is not here.
     if platform == "cpu" or len(_native.devices()) > 1:
         _native.select(operator.name, tvm_ffi.device(platform, 0), *values)
     workspace = _native.workspace_size(operator.name, *values) if platform == "cuda" else 0
 
-    results = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs]
-    output_names = [field.name for field in operator.fields if field.role == "output"]
-    call = jax.ffi.ffi_call(_TARGET, [*results, jax.ShapeDtypeStruct((workspace,), np.uint8)])
-    attributes: dict[str, Any] = {
-        "op": operator.name,
-        "operands": ",".join([*names, *output_names]),
-    }
-    return call(*arrays, **attributes, **dict(options))[:-1]
+    results = [
+        jax.ShapeDtypeStruct(*output) for output in (*outputs.values(), ((workspace,), np.uint8))
+    ]
+    attributes = {name: value for name, value in call.options if name not in operator.dtype_options}
+    attributes |= {"op": operator.name, "operands": ",".join([*call.names, *outputs])}
+    return jax.ffi.ffi_call(_TARGET, results)(*arrays, **attributes)[:-1]
 
 
 FRONTEND = JaxFrontend()

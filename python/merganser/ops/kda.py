@@ -5,7 +5,7 @@ from typing import Literal
 from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, shape_of
 
 
-def _outputs(arguments: Arguments) -> tuple[Output, Output]:
+def _outputs(arguments: Arguments) -> dict[str, Output]:
     q, v, boundaries = arguments["q"], arguments["v"], arguments["cu_seqlens"]
     state: tuple[int, ...] = ()
     if q.ndim == v.ndim == 4 and (boundaries is None or boundaries.ndim == 1):
@@ -13,10 +13,10 @@ def _outputs(arguments: Arguments) -> tuple[Output, Output]:
         keys, values = q.shape[3], v.shape[3]
         matrix = (values, keys) if arguments["state_layout"] == "vk" else (keys, values)
         state = (sequences, v.shape[2], *matrix)
-    return Output(tuple(v.shape), q.dtype), Output(state, "float32")
+    return {"out": Output.like(v, q.dtype), "final_state": Output(state, "float32")}
 
 
-KDA = Operator("kda", _outputs, dense_rows=("q", "k", "v", "g"))
+KDA = Operator("kda", _outputs, dense_rows=("q", "k", "v", "g"), autocast=("q", "k", "v"))
 
 
 def kda(

@@ -4,7 +4,7 @@ The names and types of its arguments come from the field list in its C++ definit
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from types import MethodType
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar, cast
@@ -15,6 +15,8 @@ Array = TypeVar("Array")
 Arguments = Mapping[str, Any]
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+
+FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 # What each type of option accepts, and the plain type that it is passed on as.
 _OPTION_TYPES: dict[str, tuple[tuple[type, ...], type]] = {
@@ -30,50 +32,85 @@ class Output(NamedTuple):
     dtype: Any
     """A dtype's name, or the dtype of an input."""
 
+    @staticmethod
+    def like(array: Any, dtype: Any = None) -> "Output":
+        return Output(tuple(array.shape), dtype or array.dtype)
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """A backward pass, in terms of other operators."""
+
+    operators: tuple["Operator", ...]
+    save: Callable[["Frontend[Any]", Arguments], dict[str, Any]]
+    """What to keep, given the arguments and the outputs by name."""
+    backward: Callable[["Frontend[Any]", Arguments, Arguments], dict[str, Any]]
+    """The inputs' gradients by name, given what was kept and the outputs' gradients by name."""
+
 
 @dataclass(frozen=True, eq=False)
 class Operator:
     name: str
-    outputs: Callable[[Arguments], tuple[Output, ...]]
-    """Shapes from shapes. It must tolerate bad ones, which the library then reports."""
+    outputs: Callable[[Arguments], dict[str, Output]]
+    """The outputs that a call has, in field order. It must tolerate bad shapes, which the library
+    then reports."""
+    gradient: Gradient | None = None
+    dtype_options: tuple[str, ...] = ()
+    """Options that only choose an output's dtype, and so are no field of the C++ operator."""
     dense_rows: tuple[str, ...] = ()
-    """Inputs that are worth a copy if their last axis is not contiguous."""
+    """Inputs that are copied if their rows are not contiguous, or their leading axes do not merge."""
+    rowwise: tuple[str, ...] = ()
+    """Inputs and outputs that may all gain the same leading axis, which is how they are batched."""
+    autocast: tuple[str, ...] = ()
+    """Inputs that take the 16-bit dtype under PyTorch's autocast."""
 
-    @property
-    def fields(self) -> tuple[_native.Field, ...]:
-        return _native.FIELDS[self.name]
+    fields: tuple[_native.Field, ...] = field(init=False)
+    parameters: tuple[_native.Field, ...] = field(init=False)
 
-    @property
-    def parameters(self) -> tuple[_native.Field, ...]:
-        return tuple(field for field in self.fields if field.role != "output")
+    def __post_init__(self) -> None:
+        fields = _native.FIELDS[self.name]
+        dtypes = (_native.Field(name, "option", "str", True) for name in self.dtype_options)
+        object.__setattr__(self, "fields", fields)
+        object.__setattr__(
+            self, "parameters", (*(f for f in fields if f.role != "output"), *dtypes)
+        )
 
-    def checked(self, arguments: Arguments, array_types: tuple[type, ...]) -> dict[str, Any]:
-        """The arguments in field order, or a TypeError that names the wrong one."""
+    def checked(self, frontend: "Frontend[Any]", arguments: Arguments) -> dict[str, Any]:
+        """The arguments in the order of `parameters`, or an error that names the wrong one."""
         result = {}
-        for field in self.parameters:
-            value = arguments[field.name]
-            if value is not None or not field.optional:
-                accepted, plain = _OPTION_TYPES.get(field.type, (array_types, None))
+        for parameter in self.parameters:
+            name = parameter.name
+            value = arguments[name]
+            if value is not None and name in self.dtype_options:
+                value = frontend.dtype_name(value)
+                if value not in FLOAT_DTYPES:
+                    expected = " or ".join(FLOAT_DTYPES)
+                    raise ValueError(f"[{self.name}] {name}: expected {expected}, got {value}")
+            elif value is not None or not parameter.optional:
+                accepted, plain = _OPTION_TYPES.get(parameter.type, (frontend.array_types, None))
                 if not isinstance(value, accepted):
                     got = f"{type(value).__module__}.{type(value).__name__}".removeprefix(
                         "builtins."
                     )
-                    raise TypeError(f"[{self.name}] {field.name}: expected {field.type}, got {got}")
+                    raise TypeError(f"[{self.name}] {name}: expected {parameter.type}, got {got}")
                 value = value if plain is None else plain(value)
-            result[field.name] = value
+            result[name] = value
         return result
 
-    def values(self, arguments: Arguments, outputs: Sequence[Any]) -> list[Any]:
+    def values(self, arguments: Arguments, outputs: Arguments) -> list[Any]:
         """A value for each field, as the library takes them."""
-        remaining = iter(outputs)
         return [
-            next(remaining) if field.role == "output" else arguments[field.name]
-            for field in self.fields
+            outputs.get(f.name) if f.role == "output" else arguments[f.name] for f in self.fields
         ]
 
 
 class Frontend(Protocol[Array]):
-    def call(self, operator: Operator, /, **arguments: Any) -> tuple[Array, ...]: ...
+    array_types: tuple[type, ...]
+
+    def call(self, operator: Operator, /, **arguments: Any) -> Sequence[Array]:
+        """The outputs that `operator.outputs` lists."""
+
+    def dtype_name(self, dtype: Any) -> str: ...
 
     def reshape(self, array: Array, shape: tuple[int, ...]) -> Array: ...
 
@@ -83,11 +120,11 @@ class Frontend(Protocol[Array]):
 def export(
     frontend: Frontend[Array],
     function: Callable[Concatenate[Frontend[Array], _Parameters], _Result],
-    *operators: Operator,
+    operator: Operator,
 ) -> Callable[_Parameters, _Result]:
     """Makes a public function, with its signature and docstring, for one framework."""
-    for operator in operators:
-        frontend.register(operator)
+    for each in (operator, *(operator.gradient.operators if operator.gradient else ())):
+        frontend.register(each)
     public = MethodType(function, frontend)
     setattr(frontend, function.__name__, public)  # where pickle looks for it
     return cast(Callable[_Parameters, _Result], public)

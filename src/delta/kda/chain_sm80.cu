@@ -97,10 +97,10 @@ __global__ void __launch_bounds__(kTiles* kWarpSize)
 void launch_chain(const KdaProblem& problem, const Schedule& schedule, const Context& context) {
   const int max_chains = std::min(problem.sequences, cut_capacity(problem));
   const int tiles = padded_key_size(problem) / kTile;
-  launch(
-      tiles == 4 ? kda_chain_kernel<4> : kda_chain_kernel<8>,
-      {.blocks = dim3(kSlotSize / kTile, problem.heads, max_chains), .threads = tiles * kWarpSize},
-      context, schedule, problem.heads);
+  launch(tiles == 4 ? kda_chain_kernel<4> : kda_chain_kernel<8>,
+         {.blocks = dim3(kSlotSize / kTile, problem.heads, max_chains),
+          .threads = dim3(tiles * kWarpSize)},
+         context, schedule, problem.heads);
 }
 
 }  // namespace merganser::delta

@@ -23,7 +23,8 @@ __device__ void make_decays(StageChunk& chunk, const GateLane& lane, int warp, i
   if (tokens < kChunk) {
 #pragma unroll
     for (int t = 0; t < kTile; ++t) {
-      if (GateLane::tile() * kTile >= tokens - t) raw[t] = pair_of<G>(neutral_gate(kGate));
+      if (GateLane::tile() * kTile >= tokens - t)
+        raw[t] = pair_of<G>(neutral_gate(kGate), neutral_gate(kGate));
     }
   }
   __syncwarp();

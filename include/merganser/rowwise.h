@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "merganser/context.h"
+#include "merganser/export.h"
+#include "merganser/tensor.h"
+
+// Operators on the last axis of [..., N] tensors in bfloat16, float16 or float32. They compute in
+// float32. The last two axes may have any strides; those before them must merge into one.
+namespace merganser {
+
+struct SoftmaxArgs {
+  Tensor x;
+  Tensor out;  ///< the shape and dtype of x
+  std::optional<std::string_view> implementation{};
+};
+
+struct SoftmaxBackwardArgs {
+  Tensor out;  ///< of the forward pass
+  Tensor grad_out;
+  Tensor grad_x;
+  std::optional<std::string_view> implementation{};
+};
+
+/// Neither needs a workspace.
+MERGANSER_API void softmax(const SoftmaxArgs& args, const Context& context);
+MERGANSER_API void softmax_backward(const SoftmaxBackwardArgs& args, const Context& context);
+
+enum class GateActivation : std::uint8_t { silu, sigmoid };
+
+/// out = (norm(x + residual) * (weight + weight_offset) + bias) * activation(gate).
+/// Each tensor has a dtype of its own.
+struct NormArgs {
+  Tensor x;
+  std::optional<Tensor> weight{};  ///< [N], or [H, N] for an x of [..., H, N]
+  std::optional<Tensor> bias{};    ///< likewise
+  std::optional<Tensor> residual{};
+  std::optional<Tensor> gate{};
+
+  Tensor out;
+  std::optional<Tensor> residual_out{};  ///< x + residual; given exactly when residual is
+
+  double eps = 1e-6;
+  double weight_offset = 0;
+  GateActivation gate_activation = GateActivation::silu;
+  std::optional<std::string_view> implementation{};
+};
+
+struct NormBackwardArgs {
+  Tensor x;  ///< what was normalised: residual_out, if there was a residual
+  std::optional<Tensor> weight{};
+  std::optional<Tensor> bias{};
+  std::optional<Tensor> gate{};
+  Tensor grad_out;
+  std::optional<Tensor> grad_residual_out{};
+
+  Tensor grad_x;
+  std::optional<Tensor> grad_residual{};  ///< grad_x again, for a residual of another dtype
+  std::optional<Tensor> grad_weight{};    ///< each of these is given exactly when its input is
+  std::optional<Tensor> grad_bias{};
+  std::optional<Tensor> grad_gate{};
+
+  double eps = 1e-6;
+  double weight_offset = 0;
+  GateActivation gate_activation = GateActivation::silu;
+  std::optional<std::string_view> implementation{};
+};
+
+/// Neither needs a workspace.
+MERGANSER_API void rms_norm(const NormArgs& args, const Context& context);
+MERGANSER_API void layer_norm(const NormArgs& args, const Context& context);
+
+MERGANSER_API void rms_norm_backward(const NormBackwardArgs& args, const Context& context);
+MERGANSER_API void layer_norm_backward(const NormBackwardArgs& args, const Context& context);
+/// Bytes of workspace that either backward pass needs on a GPU.
+MERGANSER_API std::size_t norm_backward_workspace_size(const NormBackwardArgs& args);
+
+}  // namespace merganser

@@ -1,0 +1,99 @@
+"""Differentiation and batching, derived from an operator's spec."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from merganser.ops.spec import Frontend, Operator, Output
+
+
+@dataclass(frozen=True, repr=False)
+class Call:
+    """What is static in a call: the names of the arrays given, and the options that are set."""
+
+    operator: Operator
+    names: tuple[str, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    def __repr__(self) -> str:
+        return ", ".join([*self.names, *(f"{name}={value!r}" for name, value in self.options)])
+
+    def arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        absent = dict.fromkeys(parameter.name for parameter in self.operator.parameters)
+        return absent | dict(self.options) | dict(zip(self.names, arrays, strict=True))
+
+    def outputs(self, arrays: Sequence[Any]) -> dict[str, Output]:
+        return self.operator.outputs(self.arguments(arrays))
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    """What a backward pass keeps besides arrays."""
+
+    saved: tuple[tuple[str, Any], ...]
+    output_names: tuple[str, ...]
+
+
+Bind = Callable[..., Sequence[jax.Array]]
+
+
+def with_gradient(frontend: Frontend[jax.Array], bind: Bind) -> Bind:
+    def forward(call: Call, *arrays: jax.Array) -> tuple[Sequence[jax.Array], Any]:
+        assert call.operator.gradient
+        results = bind(call, *arrays)
+        outputs = dict(zip(call.outputs(arrays), results, strict=True))
+        saved = call.operator.gradient.save(frontend, call.arguments(arrays) | outputs)
+        kept = {name: x for name, x in saved.items() if isinstance(x, frontend.array_types)}
+        rest = tuple((name, x) for name, x in saved.items() if name not in kept)
+        return results, (kept, _Static(rest, tuple(outputs)))
+
+    def backward(call: Call, residuals: Any, upstream: Sequence[jax.Array]) -> tuple[Any, ...]:
+        assert call.operator.gradient
+        kept, static = residuals
+        by_name = dict(zip(static.output_names, upstream, strict=True))
+        gradients = call.operator.gradient.backward(frontend, kept | dict(static.saved), by_name)
+        return tuple(gradients.get(name) for name in call.names)
+
+    function = jax.custom_vjp(bind, nondiff_argnums=(0,))
+    function.defvjp(forward, backward)
+    return function
+
+
+def refuse_derivative(primals: Any, tangents: Any, *, call: Call) -> NoReturn:
+    twice = call.operator.gradient or call.operator.name.endswith("_backward")
+    reason = ": double backward is not supported" if twice else ""
+    raise NotImplementedError(f"[{call.operator.name}] has no backward pass{reason}")
+
+
+def batch(
+    bind: Bind, arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
+) -> tuple[Sequence[jax.Array], list[int]]:
+    """Folds the mapped axis into the rows where it can, and otherwise loops over it."""
+    given = dict(zip(call.names, arrays, strict=True))
+    mapped = {
+        name: jnp.moveaxis(given[name], axis, 0)
+        for name, axis in zip(call.names, axes, strict=True)
+        if axis is not None
+    }
+    size = len(next(iter(mapped.values())))
+    one = [
+        jax.ShapeDtypeStruct(mapped[name].shape[1:], x.dtype) if name in mapped else x
+        for name, x in given.items()
+    ]
+    rowwise = call.operator.rowwise
+
+    if all(name in rowwise for name in (*mapped, *call.outputs(one))):
+        jax.eval_shape(lambda *each: bind(call, *each), *one)  # Folding must not hide a bad shape.
+        spread = {
+            name: jnp.broadcast_to(x, (size, *x.shape))
+            for name, x in given.items()
+            if name in rowwise and name not in mapped
+        }
+        results = bind(call, *(given | spread | mapped).values())
+    else:
+        results = jax.lax.map(lambda each: bind(call, *(given | each).values()), mapped)
+    return results, [0] * len(results)

@@ -1,0 +1,163 @@
+"""RMSNorm and LayerNorm."""
+
+from typing import Any, Literal
+
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
+
+_SHARED = ("weight", "bias", "gate", "eps", "weight_offset", "gate_activation", "implementation")
+
+
+def _outputs(arguments: Arguments) -> dict[str, Output]:
+    x, residual = arguments["x"], arguments["residual"]
+    outputs = {"out": Output.like(x, arguments["out_dtype"])}
+    if residual is not None:
+        outputs["residual_out"] = Output.like(x, arguments["residual_dtype"] or residual.dtype)
+    return outputs
+
+
+def _gradients(arguments: Arguments) -> dict[str, Output]:
+    outputs = {"grad_x": Output.like(arguments["x"], arguments["x_dtype"])}
+    if arguments["residual_dtype"] is not None:
+        outputs["grad_residual"] = Output.like(arguments["x"], arguments["residual_dtype"])
+    for name in ("weight", "bias", "gate"):
+        if arguments[name] is not None:
+            outputs[f"grad_{name}"] = Output.like(arguments[name])
+    return outputs
+
+
+def _save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    x, residual = call["x"], call["residual"]
+    # x and the residual have the same gradient, so it is written twice only for two dtypes.
+    apart = residual is not None and residual.dtype != x.dtype
+    return {
+        "x": call.get("residual_out", x),
+        "x_dtype": frontend.dtype_name(x.dtype),
+        "residual_dtype": frontend.dtype_name(residual.dtype) if apart else None,
+        **{name: call[name] for name in _SHARED},
+    }
+
+
+def _define(name: str) -> Operator:
+    rows = ("x", "gate", "grad_out", "grad_residual_out")
+    backward_operator = Operator(
+        f"{name}_backward",
+        _gradients,
+        dtype_options=("x_dtype", "residual_dtype"),
+        dense_rows=rows,
+        rowwise=(*rows, "grad_x", "grad_residual", "grad_gate"),
+    )
+
+    def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
+        results = frontend.call(
+            backward_operator,
+            **saved,
+            grad_out=upstream["out"],
+            grad_residual_out=upstream.get("residual_out"),
+        )
+        names = [output.removeprefix("grad_") for output in _gradients(saved)]
+        return {"residual": results[0], **dict(zip(names, results, strict=True))}
+
+    return Operator(
+        name,
+        _outputs,
+        gradient=Gradient((backward_operator,), _save, backward),
+        dtype_options=("out_dtype", "residual_dtype"),
+        dense_rows=("x", "residual", "gate"),
+        rowwise=("x", "residual", "gate", "out", "residual_out"),
+    )
+
+
+RMS_NORM = _define("rms_norm")
+LAYER_NORM = _define("layer_norm")
+
+
+def _norm(
+    frontend: Frontend[Array], operator: Operator, **arguments: Any
+) -> Array | tuple[Array, Array]:
+    if arguments["residual"] is None and arguments["residual_dtype"] is not None:
+        raise ValueError(f"[{operator.name}] residual_dtype: expected none with no residual")
+    out, *rest = frontend.call(operator, **arguments)
+    return (out, rest[0]) if rest else out
+
+
+def rms_norm(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    residual: Array | None = None,
+    gate: Array | None = None,
+    gate_activation: Literal["silu", "sigmoid"] = "silu",
+    out_dtype: Any = None,
+    residual_dtype: Any = None,
+    implementation: str | None = None,
+) -> Array | tuple[Array, Array]:
+    """RMSNorm over the last axis, computed in float32. With y = x + residual:
+
+        out = (y * rsqrt(mean(y^2) + eps) * (weight + weight_offset) + bias) * activation(gate)
+
+    Each tensor may be bfloat16, float16 or float32.
+
+    Args:
+        x, residual, gate: [..., N].
+        weight, bias: [N], or [H, N] for an x of [..., H, N].
+        out_dtype: that of x by default.
+        residual_dtype: what y is rounded to before it is normalised; the residual's by default.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        out, or (out, y) if a residual is given.
+    """
+    return _norm(
+        frontend,
+        RMS_NORM,
+        x=x,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        weight_offset=weight_offset,
+        residual=residual,
+        gate=gate,
+        gate_activation=gate_activation,
+        out_dtype=out_dtype,
+        residual_dtype=residual_dtype,
+        implementation=implementation,
+    )
+
+
+def layer_norm(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    residual: Array | None = None,
+    gate: Array | None = None,
+    gate_activation: Literal["silu", "sigmoid"] = "silu",
+    out_dtype: Any = None,
+    residual_dtype: Any = None,
+    implementation: str | None = None,
+) -> Array | tuple[Array, Array]:
+    """LayerNorm over the last axis: `rms_norm`, with each row's mean subtracted first."""
+    return _norm(
+        frontend,
+        LAYER_NORM,
+        x=x,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        weight_offset=weight_offset,
+        residual=residual,
+        gate=gate,
+        gate_activation=gate_activation,
+        out_dtype=out_dtype,
+        residual_dtype=residual_dtype,
+        implementation=implementation,
+    )

@@ -1,0 +1,7 @@
+#include "rowwise/norm/backward.cuh"
+
+namespace merganser::rowwise {
+
+template void norm_backward_gpu<Tier::sm90>(const NormBackwardProblem&, const Context&);
+
+}  // namespace merganser::rowwise

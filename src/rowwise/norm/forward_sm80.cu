@@ -1,0 +1,7 @@
+#include "rowwise/norm/forward.cuh"
+
+namespace merganser::rowwise {
+
+template void norm_gpu<Tier::sm80>(const NormProblem&, const Context&);
+
+}  // namespace merganser::rowwise
