@@ -58,7 +58,7 @@ class Operator:
     dtype_options: tuple[str, ...] = ()
     """Options that only choose an output's dtype, and so are no field of the C++ operator."""
     dense_rows: tuple[str, ...] = ()
-    """Inputs that are copied if their rows are not contiguous, or their leading axes do not merge."""
+    """Inputs that are copied if rows are not contiguous, or leading axes do not merge."""
     rowwise: tuple[str, ...] = ()
     """Inputs and outputs that may all gain the same leading axis, which is how they are batched."""
     autocast: tuple[str, ...] = ()
