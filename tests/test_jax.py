@@ -19,9 +19,9 @@ from cases import (
     SMALL_SAMPLES,
     as_tuple,
     assert_right_gradients,
-    expected,
-    floating,
+    differentiable,
     kda,
+    public_results,
 )
 from cases.record import assert_close
 
@@ -58,7 +58,7 @@ def test_matches_float64_under_jit(record, sample, device):
     except NotImplementedError as refusal:
         assert device == "cuda"
         pytest.skip(str(refusal))
-    assert_close(to_torch(outputs), expected(record, sample), sample.tolerance)
+    assert_close(to_torch(outputs), public_results(record, sample), sample.tolerance)
 
 
 @each_operator
@@ -68,7 +68,7 @@ def test_runs_eagerly(record, sample, device, jit_disabled):
     with jax.disable_jit(jit_disabled):
         outputs = public(record)(**arrays, **options)
     assert all(x.devices() == {jax.devices(device)[0]} for x in outputs)
-    assert_close(to_torch(outputs), expected(record, sample), sample.tolerance)
+    assert_close(to_torch(outputs), public_results(record, sample), sample.tolerance)
 
 
 @pytest.mark.parametrize(("record", "mistake"), MISTAKES)
@@ -104,9 +104,9 @@ def test_gradients_match_float64(record, sample, device):
     arrays, options = split(arguments, device)
     outputs, pull_back = jax.vjp(lambda given: public(record)(**given, **options), arrays)
     random = np.random.default_rng(0)
-    upstream = tuple(random.normal(size=x.shape).astype(x.dtype) for x in outputs)
+    upstream = tuple(np.asarray(random.normal(size=x.shape)).astype(x.dtype) for x in outputs)
     [gradients] = pull_back(upstream)
-    in_order = to_torch([gradients[name] for name in floating(arguments)])
+    in_order = to_torch([gradients[name] for name in differentiable(record, arguments)])
     assert_right_gradients(record, sample, to_torch(upstream), in_order)
 
 
@@ -126,7 +126,7 @@ def test_a_missing_derivative_is_named(record, sample):
 @pytest.mark.parametrize("which", ["first", "all"])
 def test_vmap_equals_a_loop(record, sample, device, which):
     arrays, options = split(sample.make(), device)
-    names = list(arrays)[:1] if which == "first" else floating(sample.make())
+    names = list(arrays)[:1] if which == "first" else differentiable(record, sample.make())
     batch = {name: jnp.stack([arrays[name], arrays[name] / 2], axis=-1) for name in names}
 
     def forward(given):
@@ -149,7 +149,7 @@ def test_an_exported_program_runs_after_loading(record, sample, device):
     function = jax.jit(partial(public(record), **options))
     exported = jax.export.export(function, platforms=[device], disabled_checks=ours)(**arrays)
     outputs = jax.export.deserialize(exported.serialize()).call(**arrays)
-    assert_close(to_torch(outputs), expected(record, sample), sample.tolerance)
+    assert_close(to_torch(outputs), public_results(record, sample), sample.tolerance)
 
 
 def test_outputs_vary_as_inputs_do_inside_shard_map():

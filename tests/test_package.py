@@ -75,6 +75,11 @@ def test_cpp_example_builds_against_the_wheel(run):
 def test_bench_writes_a_table_and_json(device, tmp_path, capsys):
     report = tmp_path / "report.json"
     cases = ["kda_fwd/T100_H2", "kda_fwd/2x40_H1_log_fp32"]
+    cases += [
+        f"{op}_{way}/9x70"
+        for op in ("rms_norm", "softmax", "cross_entropy")
+        for way in ("fwd", "bwd")
+    ]
     options = ["--device", device, "--no-peers", "--rounds", "2", "--json", str(report)]
     assert cli.main(["bench", *cases, *options]) == 0
     assert cases[0] in capsys.readouterr().out

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import merganser.torch as mg
+from cases.cross_entropy import FORWARD as LOSS
 from cases.record import assert_close, assert_same_bits
 from cases.rowwise import SOFTMAX as RECORD
 from cases.rowwise import normal
@@ -24,6 +25,34 @@ def test_softmax_shows_a_nan_or_an_empty_row(variant, width):
     [out] = Call(RECORD, variant, {"x": x}).run()
     assert out[:2].isnan().all()
     assert_close([out[2]], [torch.full((width,), 1 / width)], 1e-6)
+
+
+@pytest.mark.parametrize("variant", variants(LOSS))
+@pytest.mark.sanitize
+@pytest.mark.parametrize("target", [-1, 100, 2**40])
+def test_a_target_out_of_range_gives_nan_in_its_row(variant, target):
+    arguments = {
+        "logits": torch.zeros(2, 100),
+        "target": torch.tensor([target, 3]),
+        "weight": torch.ones(100),
+    }
+    loss, *_ = Call(LOSS, variant, arguments | {"reduction": "none"}).run()
+    assert loss[0].isnan()
+    assert_close([loss[1]], [torch.tensor(100.0).log()], 1e-6)
+    assert Call(LOSS, variant, arguments).run()[0].isnan()
+
+
+def test_a_loss_leaves_its_logits_alone_and_ignored_rows_may_hold_nan(device):
+    x = normal((4, 50), torch.float32, 0).to(device).requires_grad_()
+    target = torch.tensor([1, -100, 3, 4], device=device)
+    probabilities = mg.softmax(x)
+    before = probabilities.detach().clone()
+    logits = probabilities.where(target[:, None] >= 0, torch.nan)
+    ours = torch.autograd.grad(mg.cross_entropy(logits, target), x)
+    assert torch.equal(probabilities, before)
+    assert_close(
+        ours, torch.autograd.grad(torch.nn.functional.cross_entropy(x.softmax(-1), target), x), 1e-5
+    )
 
 
 @each_function

@@ -11,8 +11,8 @@ from cases import (
     SMALL_SAMPLES,
     as_tuple,
     assert_right_gradients,
-    expected,
-    floating,
+    differentiable,
+    public_results,
 )
 from cases.record import assert_close, assert_same_bits, moved
 from harness import with_defaults
@@ -35,7 +35,7 @@ def test_matches_float64(record, sample, device):
         assert device == "cuda"
         pytest.skip(str(refusal))
     assert all(output.device.type == device for output in outputs)
-    assert_close(outputs, expected(record, sample), sample.tolerance)
+    assert_close(outputs, public_results(record, sample), sample.tolerance)
 
 
 @pytest.mark.parametrize(("record", "mistake"), MISTAKES)
@@ -55,7 +55,7 @@ def test_compiles_into_one_graph(record, sample, device):
 @each_operator
 def test_passes_opcheck(record, sample, device):
     arguments = moved(with_defaults(record, sample.make()), device)
-    for name in floating(arguments) if record.operator.gradient else ():
+    for name in differentiable(record, arguments) if record.operator.gradient else ():
         arguments[name].requires_grad_()
     values = tuple(arguments.values())
     results = torch.library.opcheck(getattr(torch.ops.merganser, record.name).default, values)
@@ -65,7 +65,7 @@ def test_passes_opcheck(record, sample, device):
 @pytest.mark.parametrize(("record", "sample"), DIFFERENTIABLE_SAMPLES)
 def test_gradients_match_float64(record, sample, device):
     arguments = moved(sample.make(), device)
-    leaves = [arguments[name].requires_grad_() for name in floating(arguments)]
+    leaves = [arguments[name].requires_grad_() for name in differentiable(record, arguments)]
     outputs = public(record)(**arguments)
     torch.manual_seed(0)
     upstream = [torch.randn_like(x) for x in outputs]
@@ -79,7 +79,7 @@ def test_compiled_gradients_equal_eager_and_double_backward_is_refused(record, s
     if not record.operator.gradient:
         pytest.skip("it has no backward pass")
     arguments = moved(sample.make(), device)
-    leaves = [arguments[name].requires_grad_() for name in floating(arguments)]
+    leaves = [arguments[name].requires_grad_() for name in differentiable(record, arguments)]
 
     def loss():
         return public(record)(**arguments)[0].square().sum()
@@ -95,7 +95,7 @@ def test_compiled_gradients_equal_eager_and_double_backward_is_refused(record, s
 @each_operator
 def test_meta_tensors_give_shapes(record, sample):
     outputs = public(record)(**moved(sample.make(), "meta"))
-    assert [x.shape for x in outputs] == [x.shape for x in expected(record, sample)]
+    assert [x.shape for x in outputs] == [x.shape for x in public_results(record, sample)]
 
 
 @each_operator
@@ -109,7 +109,7 @@ def test_a_missing_backward_fails_only_when_it_runs(record, sample, compiled):
         torch.compiler.reset()
         function = torch.compile(function, fullgraph=True, backend="aot_eager")
     outputs = function(**arguments)
-    assert_close(outputs, expected(record, sample), sample.tolerance)
+    assert_close(outputs, public_results(record, sample), sample.tolerance)
     with pytest.raises(NotImplementedError, match="has no backward pass"):
         outputs[0].sum().backward()
 
@@ -171,4 +171,4 @@ def test_runs_on_the_current_stream(record, sample):
 def test_runs_on_a_device_that_is_not_current(record, sample):
     outputs = public(record)(**moved(sample.make(), "cuda:1"))
     assert torch.cuda.current_device() == 0
-    assert_close(outputs, expected(record, sample), sample.tolerance)
+    assert_close(outputs, public_results(record, sample), sample.tolerance)

@@ -31,10 +31,18 @@ RULES = (
     Rule("kda_chain_kernel", ("HMMA.1688.F32.TF32",)),
     Rule("kda_plan_kernel", ()),
     *(
-        Rule(f"{name}_kernel", ("LDG.E", ".128", "SHFL"))
-        for name in ("softmax", "softmax_backward", "norm", "norm_backward")
+        Rule(f"{name}_kernel", ("LDG.E", ".128"))
+        for name in (
+            "softmax",
+            "softmax_backward",
+            "norm",
+            "norm_backward",
+            "cross_entropy",
+            "cross_entropy_backward",
+        )
     ),
     Rule("norm_weight_sum_kernel", ()),
+    Rule("loss_sum_kernel", ()),
 )
 
 

@@ -19,7 +19,13 @@ BUNDLE = Path(__file__).parent
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 STEPS = ("tests", *SANITIZERS, "bench", "profile")
 # The family of a benchmark's cases, by the first word of their names.
-BENCH_FAMILIES = {"kda": "delta", "rms": "rowwise", "layer": "rowwise", "softmax": "rowwise"}
+BENCH_FAMILIES = {
+    "kda": "delta",
+    "rms": "rowwise",
+    "layer": "rowwise",
+    "softmax": "rowwise",
+    "cross": "rowwise",
+}
 
 DESCRIBE_HOST = """
 import json, time, torch, importlib.metadata as m
@@ -106,7 +112,7 @@ class Runner:
             "ncu",
             "--clock-control=none",
             "--set=full",
-            "--kernel-name=regex:^(kda|norm|softmax)_",
+            "--kernel-name=regex:^(kda|norm|softmax|cross)_",
             "-c",
             "4",
             "-f",

@@ -79,4 +79,40 @@ MERGANSER_API void layer_norm_backward(const NormBackwardArgs& args, const Conte
 /// Bytes of workspace that either backward pass needs on a GPU.
 MERGANSER_API std::size_t norm_backward_workspace_size(const NormBackwardArgs& args);
 
+enum class Reduction : std::uint8_t { none, sum, mean };
+
+/// What the forward and backward passes of the loss both take.
+struct CrossEntropyCommon {
+  Tensor logits;                   ///< [..., N]
+  Tensor target;                   ///< [...], int32 or int64; one out of range gives a NaN loss
+  std::optional<Tensor> weight{};  ///< [N], of each class
+
+  std::int64_t ignore_index = -100;
+  Reduction reduction = Reduction::mean;
+  double label_smoothing = 0;
+  std::optional<double> softcap{};  ///< logits become softcap * tanh(logits / softcap)
+  double z_loss = 0;                ///< adds z_loss * log_sum_exp^2 for each row that counts
+  std::optional<std::string_view> implementation{};
+
+  /// float32. The forward pass writes these three, and the backward pass reads them.
+  Tensor log_sum_exp;  ///< [...]
+  Tensor row_weight;   ///< [...]
+  Tensor divisors;     ///< [2]
+};
+
+struct CrossEntropyArgs : CrossEntropyCommon {
+  Tensor loss;  ///< float32; [...] with Reduction::none, else a scalar
+};
+
+struct CrossEntropyBackwardArgs : CrossEntropyCommon {
+  Tensor grad_loss;
+  Tensor grad_logits;
+};
+
+MERGANSER_API void cross_entropy(const CrossEntropyArgs& args, const Context& context);
+MERGANSER_API std::size_t cross_entropy_workspace_size(const CrossEntropyArgs& args);
+/// It needs no workspace.
+MERGANSER_API void cross_entropy_backward(const CrossEntropyBackwardArgs& args,
+                                          const Context& context);
+
 }  // namespace merganser

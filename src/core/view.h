@@ -58,9 +58,10 @@ bool tma_can_address(const View<kRank>& view) {
          });
 }
 
-MERGANSER_HOST_DEVICE inline std::int64_t load_index(const View<1>& indices, std::int64_t i) {
-  return indices.dtype == DType::int64 ? *indices.at<std::int64_t>(i)
-                                       : *indices.at<std::int32_t>(i);
+template <int kRank, typename... Index>
+MERGANSER_HOST_DEVICE std::int64_t load_index(const View<kRank>& indices, Index... index) {
+  return indices.dtype == DType::int64 ? *indices.template at<std::int64_t>(index...)
+                                       : *indices.template at<std::int32_t>(index...);
 }
 
 }  // namespace merganser

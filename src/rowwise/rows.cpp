@@ -42,16 +42,29 @@ RowChecker::RowChecker(const Check& check, std::string_view name, const Tensor& 
 Rows RowChecker::rows(std::string_view name, const Tensor& tensor) const {
   check_.shape(name, tensor, std::span(first_.shape).first(first_.rank), "..., N");
   check_.dtype(name, tensor, kFloatTypes);
+  return merged(name, tensor);
+}
+
+Rows RowChecker::per_row(std::string_view name, const Tensor& tensor,
+                         std::span<const DType> dtypes) const {
+  check_.shape(name, tensor, std::span(first_.shape).first(first_.rank - 1), "...");
+  check_.dtype(name, tensor, dtypes);
+  Tensor column = tensor;
+  column.shape[column.rank++] = 1;
+  return merged(name, column);
+}
+
+Rows RowChecker::merged(std::string_view name, const Tensor& tensor) const {
   std::int64_t outer_stride = 0;
-  std::int64_t merged = 1;
+  std::int64_t count = 1;
   for (int axis = tensor.rank - 3; axis >= 0 && !shape_.empty(); --axis) {
     if (tensor.shape[axis] == 1) continue;
-    if (merged == 1) outer_stride = tensor.strides[axis];
-    if (tensor.strides[axis] != outer_stride * merged) {
-      check_.fail(name, "expected the axes before the last two to merge into one, got strides [",
+    if (count == 1) outer_stride = tensor.strides[axis];
+    if (tensor.strides[axis] != outer_stride * count) {
+      check_.fail(name, "expected its leading axes to merge into one, got strides [",
                   join(std::span(tensor.strides).first(tensor.rank)), "]");
     }
-    merged *= tensor.shape[axis];
+    count *= tensor.shape[axis];
   }
   return view_of(tensor, outer_stride);
 }

@@ -41,10 +41,15 @@ class RowChecker {
   [[nodiscard]] Rows rows(std::string_view name, const std::optional<Tensor>& tensor) const {
     return tensor ? rows(name, *tensor) : Rows();
   }
+  // An operand with one element for each row.
+  [[nodiscard]] Rows per_row(std::string_view name, const Tensor& tensor,
+                             std::span<const DType> dtypes) const;
   // An operand of [N] or [H, N].
   [[nodiscard]] Rows weights(std::string_view name, const std::optional<Tensor>& tensor) const;
 
  private:
+  [[nodiscard]] Rows merged(std::string_view name, const Tensor& tensor) const;
+
   const Check& check_;
   const Tensor& first_;
   RowShape shape_{};

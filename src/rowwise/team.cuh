@@ -32,6 +32,8 @@ class Team {
     return blockIdx.x * layout_.teams_per_block + threadIdx.y;
   }
 
+  [[nodiscard]] __device__ bool leads() const { return threadIdx.x == 0 && rank() == 0; }
+
   // A team past the last row has no columns, but still takes part in `sum`.
   [[nodiscard]] __device__ int columns_of(unsigned row, RowShape shape) const {
     return row < shape.rows ? shape.columns : 0;

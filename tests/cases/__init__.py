@@ -3,10 +3,10 @@ from functools import cache
 import pytest
 import torch
 
-from cases import kda, rowwise
+from cases import cross_entropy, kda, rowwise
 from cases.record import assert_close, relative_error
 
-RECORDS = [kda.RECORD, *rowwise.RECORDS]
+RECORDS = [kda.RECORD, *rowwise.RECORDS, cross_entropy.FORWARD, cross_entropy.BACKWARD]
 # Backward operators are reached through differentiation.
 PUBLIC = [record for record in RECORDS if not record.name.endswith("_backward")]
 
@@ -36,8 +36,16 @@ def expected(record, sample):
     return _expected(record.reference, sample)
 
 
-def floating(arguments):
-    return [name for name, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point()]
+def public_results(record, sample):
+    """Without what a forward pass returns only for its backward pass."""
+    return expected(record, sample)[: record.results]
+
+
+def differentiable(record, arguments):
+    floating = [
+        name for name, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point()
+    ]
+    return [name for name in floating if name not in record.constants]
 
 
 def assert_right_gradients(record, sample, upstream, gradients):
@@ -45,15 +53,18 @@ def assert_right_gradients(record, sample, upstream, gradients):
     arguments = sample.make()
 
     def differentiate(function, convert):
-        leaves = {name: convert(arguments[name]).requires_grad_() for name in floating(arguments)}
-        outputs = function(**arguments | leaves)
+        leaves = {
+            name: convert(arguments[name]).requires_grad_()
+            for name in differentiable(record, arguments)
+        }
+        outputs = function(**arguments | leaves)[: len(upstream)]
         cast = [x.cpu().to(output.dtype) for x, output in zip(upstream, outputs, strict=True)]
         return torch.autograd.grad(outputs, list(leaves.values()), cast)
 
     wanted = differentiate(record.reference, torch.Tensor.double)
     errors = [
         sample.tolerance,
-        *(torch.finfo(arguments[name].dtype).eps / 2 for name in floating(arguments)),
+        *(torch.finfo(arguments[name].dtype).eps / 2 for name in differentiable(record, arguments)),
     ]
     if record.plain:
         errors += map(relative_error, differentiate(record.plain, torch.clone), wanted)

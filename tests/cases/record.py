@@ -38,6 +38,10 @@ class Record:
     """The same maths in float64, sharing no code with the library."""
     samples: list[Sample]
     mistakes: list[Mistake]
+    results: int | None = None
+    """How many outputs the public function returns, if not all."""
+    constants: tuple[str, ...] = ()
+    """Floating inputs that have no gradient."""
     plain: Callable | None = None
     """PyTorch's own, in the inputs' dtype, where a gradient loses more than a rounding or two."""
 

@@ -1,4 +1,4 @@
-"""The norm and softmax cases: <rows>x<columns> in bfloat16. Norms have a weight."""
+"""The row operators' cases: <rows>x<columns> in bfloat16. Norms have a weight."""
 
 import re
 from collections.abc import Callable
@@ -8,19 +8,33 @@ from typing import Any
 import torch
 
 from merganser.bench.case import Family, Outputs, Workload
-from merganser.ops import norm, softmax
+from merganser.ops import cross_entropy, norm, softmax
 from merganser.ops.spec import Operator
 from merganser.torch._frontend import FRONTEND
 
 _SHAPE = re.compile(r"([1-9]\d*)x([1-9]\d*)")
-_OPTIONS = {"eps": 1e-6, "weight_offset": 0.0, "gate_activation": "silu"}
+_OPTIONS: dict[str, Any] = {"eps": 1e-6, "weight_offset": 0.0, "gate_activation": "silu"}
+_OPTIONS |= {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0, "z_loss": 0.0}
+_F = torch.nn.functional
+_PLAIN: dict[str, Callable[..., torch.Tensor]] = {
+    "softmax": lambda x: x.softmax(-1),
+    "rms_norm": lambda x, weight: _F.rms_norm(x, x.shape[-1:], weight, eps=1e-6),
+    "layer_norm": lambda x, weight: _F.layer_norm(x, x.shape[-1:], weight, eps=1e-6),
+    "cross_entropy": lambda logits, target: _F.cross_entropy(logits, target),
+}
 
 
-def _plain(name: str, x: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tensor:
-    if name == "softmax":
-        return x.softmax(-1)
-    out: torch.Tensor = getattr(torch.nn.functional, name)(x, x.shape[-1:], weight, eps=1e-6)
-    return out
+def _inputs(
+    name: str, shape: tuple[int, int], generator: torch.Generator
+) -> dict[str, torch.Tensor]:
+    device = generator.device
+    x = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+    if name == "cross_entropy":
+        return {
+            "logits": x,
+            "target": torch.randint(shape[1], shape[:1], generator=generator, device=device),
+        }
+    return {"x": x} if name == "softmax" else {"x": x, "weight": x[-1].flip(0)}
 
 
 def _workload(
@@ -31,34 +45,48 @@ def _workload(
     implementation: str | None,
 ) -> Workload:
     generator = torch.Generator(device).manual_seed(0)
-    normal = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
-    inputs = {"x": normal(shape)}
-    if operator is not softmax.SOFTMAX:
-        inputs["weight"] = normal(shape[-1:])
-
-    leaves = {name: x.float().requires_grad_(backward) for name, x in inputs.items()}
+    inputs = _inputs(operator.name, shape, generator)
+    given = {**_OPTIONS, **inputs, "implementation": implementation}
+    arguments: dict[str, Any] = {p.name: given.get(p.name) for p in operator.parameters}
+    plain = _PLAIN[operator.name]
+    leaves = {
+        name: x.float().requires_grad_(backward)
+        for name, x in inputs.items()
+        if x.is_floating_point()
+    }
     with torch.enable_grad():
-        expected: Outputs = (_plain(operator.name, **leaves),)
-    peers = {"torch": lambda: lambda: (_plain(operator.name, **inputs),)}
-    timed = operator
-    if backward:
-        assert operator.gradient
-        # The backward operator alone: no peer offers its own apart from a forward pass.
-        [timed], peers = operator.gradient.operators, {}
-        upstream = normal(shape)
-        if operator is softmax.SOFTMAX:
-            inputs = {"out": expected[0].detach().bfloat16()}
-        inputs["grad_out"] = upstream
-        expected = torch.autograd.grad(expected, list(leaves.values()), upstream.float())
+        result = plain(**inputs | leaves)
+    read = sum(x.nbytes for x in inputs.values())
 
-    given: dict[str, Any] = {**_OPTIONS, **inputs, "implementation": implementation}
-    arguments = {parameter.name: given.get(parameter.name) for parameter in timed.parameters}
+    outputs = dict(
+        zip(operator.outputs(arguments), FRONTEND.call(operator, **arguments), strict=True)
+    )
+    name, first = next(iter(outputs.items()))
+    if not backward:
+        return Workload(
+            ours=lambda: (FRONTEND.call(operator, **arguments)[0],),
+            peers={"torch": lambda: lambda: (plain(**inputs),)},
+            expected=(result,),
+            tolerance=2**-8,
+            least_bytes=read + first.nbytes,
+        )
+
+    # The backward pass alone. No peer offers its own apart from a forward pass.
+    gradient = operator.gradient
+    assert gradient
+    saved = gradient.save(FRONTEND, arguments | outputs)
+    upstream = torch.randn(first.shape, generator=generator, device=device, dtype=first.dtype)
+
+    def run() -> Outputs:
+        gradients = gradient.backward(FRONTEND, saved, {name: upstream})
+        return tuple(gradients[leaf] for leaf in leaves)
+
     return Workload(
-        ours=lambda: tuple(FRONTEND.call(timed, **arguments)),
-        peers=dict(peers),
-        expected=expected,
+        ours=run,
+        peers={},
+        expected=torch.autograd.grad(result, list(leaves.values()), upstream.float()),
         tolerance=2**-8,
-        least_bytes=2 * sum(x.numel() for x in (*inputs.values(), *expected)),
+        least_bytes=2 * read + upstream.nbytes,
     )
 
 
@@ -83,6 +111,7 @@ FAMILIES = [
         (norm.RMS_NORM, _NORM_SHAPES),
         (norm.LAYER_NORM, _NORM_SHAPES),
         (softmax.SOFTMAX, ("32768x1024", "32768x8192", "8192x131072")),
+        (cross_entropy.CROSS_ENTROPY, ("8192x50257", "8192x128256", "4096x262144")),
     )
     for backward in (False, True)
 ]

@@ -16,7 +16,13 @@ def _outputs(arguments: Arguments) -> dict[str, Output]:
     return {"out": Output.like(v, q.dtype), "final_state": Output(state, "float32")}
 
 
-KDA = Operator("kda", _outputs, dense_rows=("q", "k", "v", "g"), autocast=("q", "k", "v"))
+KDA = Operator(
+    "kda",
+    _outputs,
+    dense_rows=("q", "k", "v", "g"),
+    merges_leading_axes=False,
+    autocast=("q", "k", "v"),
+)
 
 
 def kda(

@@ -52,13 +52,17 @@ class Gradient:
 class Operator:
     name: str
     outputs: Callable[[Arguments], dict[str, Output]]
-    """The outputs that a call has, in field order. It must tolerate bad shapes, which the library
+    """The outputs that a call has. It must tolerate bad shapes, which the library
     then reports."""
     gradient: Gradient | None = None
     dtype_options: tuple[str, ...] = ()
     """Options that only choose an output's dtype, and so are no field of the C++ operator."""
     dense_rows: tuple[str, ...] = ()
     """Inputs that are copied if rows are not contiguous, or leading axes do not merge."""
+    merges_leading_axes: bool = True
+    """False if its kernels take a stride for every axis."""
+    dense: tuple[str, ...] = ()
+    """Small inputs that are copied unless they are contiguous."""
     rowwise: tuple[str, ...] = ()
     """Inputs and outputs that may all gain the same leading axis, which is how they are batched."""
     autocast: tuple[str, ...] = ()

@@ -59,6 +59,9 @@ class _Rule:
         gradients = self.gradient.backward(
             self.frontend, saved, dict(zip(ctx.output_names, upstream, strict=True))
         )
+        for name, needed in zip(self.names, ctx.needs_input_grad, strict=True):
+            if needed and name not in gradients:
+                raise NotImplementedError(f"[{self.operator.name}] {name}: it has no gradient")
         return tuple(
             gradients[name] if needed else None
             for name, needed in zip(self.names, ctx.needs_input_grad, strict=True)

@@ -91,13 +91,15 @@ def _fake(operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
 
 
 def _run(operator: Operator, arguments: dict[str, Any]) -> list[torch.Tensor]:
+    for name in operator.dense:
+        arguments[name] = arguments[name].contiguous()
     for name in operator.dense_rows:
         tensor = arguments[name]
         if tensor is None or tensor.is_contiguous():
             continue
         if tensor.stride(-1) != 1:
             arguments[name] = tensor.contiguous()
-        elif name in operator.rowwise and tensor.ndim > 3:
+        elif operator.merges_leading_axes and tensor.ndim > 3:
             # This copies only if the leading axes do not merge.
             arguments[name] = tensor.flatten(0, -3).view(tensor.shape)
     outputs = _empty_outputs(operator, arguments)

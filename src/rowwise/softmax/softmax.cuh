@@ -1,30 +1,13 @@
 #pragma once
 
-#include <cfloat>
 #include <cmath>
 
 #include "device/math.cuh"
+#include "rowwise/exponentials.cuh"
 #include "rowwise/softmax/problem.h"
 #include "rowwise/team.cuh"
 
 namespace merganser::rowwise {
-
-// The sum of exp(x - largest). `largest` starts finite, so elements of -inf count as absent.
-struct Exponentials {
-  float largest = -FLT_MAX;
-  float sum = 0;
-
-  // Subtracting first is exact near the largest, however large that is.
-  [[nodiscard]] __device__ float relative(float x) const {
-    return fast_exp2((x - largest) * kLog2E);
-  }
-
-  __device__ Exponentials operator+(const Exponentials& other) const {
-    Exponentials both{fmaxf(largest, other.largest)};
-    both.sum = sum * both.relative(largest) + other.sum * both.relative(other.largest);
-    return both;
-  }
-};
 
 struct Dot {
   float sum = 0;

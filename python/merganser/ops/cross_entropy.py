@@ -1,0 +1,82 @@
+"""Cross entropy over the last axis."""
+
+from typing import Any, Literal
+
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
+
+CROSS_ENTROPY_BACKWARD = Operator(
+    "cross_entropy_backward",
+    lambda arguments: {"grad_logits": Output.like(arguments["logits"])},
+    dense_rows=("logits",),
+    dense=("target", "grad_loss"),
+)
+
+
+def _outputs(arguments: Arguments) -> dict[str, Output]:
+    per_row = Output(tuple(arguments["logits"].shape[:-1]), "float32")
+    return {
+        "loss": per_row if arguments["reduction"] == "none" else Output((), "float32"),
+        "log_sum_exp": per_row,
+        "row_weight": per_row,
+        "divisors": Output((2,), "float32"),
+    }
+
+
+def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    return {name: value for name, value in call.items() if name != "loss"}
+
+
+def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
+    return {"logits": frontend.call(CROSS_ENTROPY_BACKWARD, **saved, grad_loss=upstream["loss"])[0]}
+
+
+CROSS_ENTROPY = Operator(
+    "cross_entropy",
+    _outputs,
+    gradient=Gradient((CROSS_ENTROPY_BACKWARD,), _save, _backward),
+    dense_rows=("logits",),
+    dense=("target",),
+)
+
+
+def cross_entropy(
+    frontend: Frontend[Array],
+    /,
+    logits: Array,
+    target: Array,
+    *,
+    weight: Array | None = None,
+    ignore_index: int = -100,
+    reduction: Literal["none", "sum", "mean"] = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    inplace_backward: bool = False,
+    implementation: str | None = None,
+) -> Array:
+    """As `torch.nn.functional.cross_entropy`, with the classes on the last axis and a float32 loss.
+
+    Args:
+        logits: [..., N] in bfloat16, float16 or float32.
+        target: [...] in int32 or int64. One that is out of range gives a NaN loss.
+        weight: [N], of each class. It is a constant, and has no gradient.
+        softcap: logits become softcap * tanh(logits / softcap).
+        z_loss: adds z_loss * logsumexp(logits)^2 for each row that is not ignored. Class weights
+            do not apply to it, and its mean is over those rows.
+        inplace_backward: not supported yet.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    if inplace_backward:
+        raise NotImplementedError("[cross_entropy] inplace_backward: not supported yet")
+    return frontend.call(
+        CROSS_ENTROPY,
+        logits=logits,
+        target=target,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        softcap=softcap,
+        z_loss=z_loss,
+        implementation=implementation,
+    )[0]

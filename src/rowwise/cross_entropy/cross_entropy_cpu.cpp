@@ -1,0 +1,104 @@
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "rowwise/cpu_rows.h"
+#include "rowwise/cross_entropy/problem.h"
+
+namespace merganser::rowwise {
+namespace {
+
+void load_logits(Row& z, const CrossEntropyProblem& p, RowIndex at) {
+  load_row(z, p.logits, at);
+  if (p.softcap == 0) return;
+  for (double& element : z) element = p.softcap * std::tanh(element / p.softcap);
+}
+
+// Fills `y` with the label weights, and returns the target's class weight.
+double load_labels(Row& y, const CrossEntropyProblem& p, Label label) {
+  if (label.index < 0) {
+    std::ranges::fill(y, std::numeric_limits<double>::quiet_NaN());
+    return y[0];
+  }
+  load_row(y, p.weight, {}, 1);
+  const double of_target = y[label.index];
+  for (double& element : y) element *= double{p.smoothing} / p.shape.columns;
+  y[label.index] += (1.0 - p.smoothing) * of_target;
+  return of_target;
+}
+
+struct Totals {
+  double loss = 0, z_loss = 0, weight = 0, count = 0;
+
+  Totals operator+(const Totals& o) const {
+    return {loss + o.loss, z_loss + o.z_loss, weight + o.weight, count + o.count};
+  }
+};
+
+}  // namespace
+
+void cross_entropy_cpu(const CrossEntropyProblem& p, const Context& /*context*/) {
+  std::array<Totals, kCpuBatches> batches{};
+  for_each_batch(p.shape, [&](std::int64_t batch, int first, int end) {
+    Row z(p.shape.columns), y(z);
+    for (int row = first; row < end; ++row) {
+      const RowIndex at = p.shape.index(row);
+      Totals own;
+      double log_sum_exp = 0;
+      double row_weight = 0;
+      if (const Label label(p, at); label.counts) {
+        load_logits(z, p, at);
+        own = {.weight = load_labels(y, p, label), .count = 1};
+        const double largest = std::ranges::max(z);
+        double sum = 0;
+        for (const double element : z) sum += std::exp(element - largest);
+        log_sum_exp = largest + std::log(sum);
+        for (std::size_t c = 0; c < z.size(); ++c) {
+          if (y[c] != 0) own.loss += y[c] * (log_sum_exp - z[c]);
+          row_weight += y[c];
+        }
+        own.z_loss = p.z_loss * log_sum_exp * log_sum_exp;
+      }
+      store_row({log_sum_exp}, p.log_sum_exp, at);
+      store_row({row_weight}, p.row_weight, at);
+      if (p.reduction == Reduction::none) store_row({own.loss + own.z_loss}, p.loss, at);
+      batches[batch] = batches[batch] + own;
+    }
+  });
+
+  Totals all;
+  for (const Totals& batch : batches) all = all + batch;
+  if (p.reduction != Reduction::mean) all.weight = all.count = 1;
+  cpu::store(static_cast<float>(all.weight), p.divisors, 0);
+  cpu::store(static_cast<float>(all.count), p.divisors, 1);
+  if (p.reduction != Reduction::none)
+    store_row({all.loss / all.weight + all.z_loss / all.count}, p.loss, {});
+}
+
+void cross_entropy_backward_cpu(const CrossEntropyProblem& p, const Context& /*context*/) {
+  const double weight = cpu::load(p.divisors, 0);
+  const double count = cpu::load(p.divisors, 1);
+  for_each_batch(p.shape, [&](std::int64_t /*batch*/, int first, int end) {
+    Row z(p.shape.columns), y(z), grad(z);
+    for (int row = first; row < end; ++row) {
+      const RowIndex at = p.shape.index(row);
+      const auto of_row = [&](const Rows& rows) -> double {
+        return cpu::load(rows, at.outer, at.head);
+      };
+      std::ranges::fill(grad, 0);
+      if (const Label label(p, at); label.counts) {
+        load_logits(z, p, at);
+        load_labels(y, p, label);
+        const double log_sum_exp = of_row(p.log_sum_exp);
+        const double pull = of_row(p.row_weight) / weight + 2 * p.z_loss * log_sum_exp / count;
+        for (std::size_t c = 0; c < z.size(); ++c) {
+          const double slope = p.softcap == 0 ? 1 : 1 - std::pow(z[c] / p.softcap, 2);
+          grad[c] = of_row(p.loss) * slope * (pull * std::exp(z[c] - log_sum_exp) - y[c] / weight);
+        }
+      }
+      store_row(grad, p.grad_logits, at);
+    }
+  });
+}
+
+}  // namespace merganser::rowwise

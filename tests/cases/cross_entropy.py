@@ -1,0 +1,141 @@
+from functools import partial
+
+import torch
+
+from cases.record import Mistake, Record, Sample, changed
+from cases.rowwise import BF16, FP32, TOLERANCES, normal, shape_samples
+from merganser.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
+
+
+def reference(
+    logits,
+    target,
+    *,
+    weight=None,
+    ignore_index=-100,
+    reduction="mean",
+    label_smoothing=0.0,
+    softcap=None,
+    z_loss=0.0,
+):
+    """The loss, and then what the forward pass saves."""
+    z = logits.double() if softcap is None else softcap * (logits.double() / softcap).tanh()
+    classes = z.shape[-1]
+    weight = torch.ones(classes).double() if weight is None else weight.double()
+    loss = torch.nn.functional.cross_entropy(
+        z.reshape(-1, classes),
+        target.long().flatten(),
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    counts = target != ignore_index
+    log_sum_exp = z.logsumexp(-1).where(counts, 0)
+    of_target = weight[target.long().where(counts, 0)] * counts
+    row_weight = (1 - label_smoothing) * of_target + label_smoothing * weight.mean() * counts
+    divisors = (
+        torch.stack([of_target.sum(), counts.sum()]) if reduction == "mean" else torch.ones(2)
+    )
+    squares = z_loss * log_sum_exp.square()
+    loss = (
+        loss.view(target.shape) + squares
+        if reduction == "none"
+        else loss + squares.sum() / divisors[1]
+    )
+    return loss, log_sum_exp, row_weight, divisors
+
+
+def inputs(shape=(3, 4, 100), dtype=BF16, *, weight=None, index_dtype=torch.int64, **options):
+    """Every fourth row is ignored."""
+    generator = torch.Generator().manual_seed(1)
+    target = torch.randint(max(shape[-1], 1), shape[:-1], generator=generator, dtype=index_dtype)
+    target.view(-1)[1::4] = options.get("ignore_index", -100)
+    weights = {"weight": normal(shape[-1:], weight, 2).abs()} if weight else {}
+    rest = {} if target.numel() else {"reduction": "sum"}  # An empty mean is a NaN.
+    return {"logits": 2 * normal(shape, dtype, 0), "target": target, **weights, **rest, **options}
+
+
+def backward_inputs(*shape, **options):
+    arguments = inputs(*shape, **options)
+    loss, *saved = (x.float() for x in reference(**arguments))
+    named = dict(zip(("log_sum_exp", "row_weight", "divisors"), saved, strict=True))
+    return arguments | named | {"grad_loss": normal(loss.shape, FP32, 3)}
+
+
+def backward_reference(logits, grad_loss, log_sum_exp, row_weight, divisors, **rest):
+    logits = logits.double().requires_grad_()
+    return torch.autograd.grad(reference(logits, **rest)[0], logits, grad_loss.double())
+
+
+def samples(make, skipped):
+    everything = {"weight": FP32, "label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01}
+
+    def sample(name, *shape, small=True, **options):
+        return Sample(name, partial(make, *shape, **options), TOLERANCES[BF16], small)
+
+    return [
+        *(s for s in shape_samples(make, narrowest=2) if s.name not in ("no_columns", *skipped)),
+        sample("weights", weight=BF16, index_dtype=torch.int32),
+        sample("smoothing", label_smoothing=0.2),
+        sample("ignored_class", ignore_index=7, reduction="none"),
+        *(
+            sample(f"everything_{r}", (9, 301), **everything, reduction=r)
+            for r in ("none", "sum", "mean")
+        ),
+        sample("everything_long", (5, 128256), **everything, small=False),
+        sample("many_long_rows", (300, 50257), small=False),
+    ]
+
+
+def one_finite_logit():
+    logits = torch.full((1, 100000), -torch.inf, dtype=BF16)
+    logits[0, 77777] = 10
+    return {"logits": logits, "target": torch.tensor([77777])}
+
+
+MISTAKES = [
+    Mistake(
+        "target_shape",
+        changed(inputs, target=torch.flatten),
+        r"target: expected shape .*\[3, 4\], got \[12\]",
+    ),
+    Mistake(
+        "target_dtype", changed(inputs, target=torch.Tensor.float), "target: expected dtype int32"
+    ),
+    Mistake("no_classes", partial(inputs, (3, 0)), "logits: expected at least one class"),
+    Mistake("weight_size", changed(inputs, weight=torch.ones(9)), "weight: expected shape"),
+    Mistake(
+        "reduction", partial(inputs, reduction="avg"), "reduction: expected one of none, sum, mean"
+    ),
+    Mistake(
+        "smoothing",
+        partial(inputs, label_smoothing=1.5),
+        "label_smoothing: expected a number from 0 to 1",
+    ),
+    Mistake("softcap", partial(inputs, softcap=0.0), "softcap: expected a finite number above 0"),
+    Mistake(
+        "in_place",
+        partial(inputs, inplace_backward=True),
+        "inplace_backward: not supported",
+        NotImplementedError,
+    ),
+]
+
+FORWARD = Record(
+    "rowwise",
+    CROSS_ENTROPY,
+    reference,
+    [*samples(inputs, ()), Sample("one_finite_logit", one_finite_logit, 0)],
+    MISTAKES,
+    results=1,
+    constants=("weight",),
+)
+# Broadcasting changes the logits, which the saved statistics would then not belong to.
+BACKWARD = Record(
+    "rowwise",
+    CROSS_ENTROPY_BACKWARD,
+    backward_reference,
+    samples(backward_inputs, ("broadcast_rows",)),
+    [],
+)
