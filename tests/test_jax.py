@@ -21,17 +21,12 @@ from cases import (
     assert_right_gradients,
     differentiable,
     kda,
+    public_function,
     public_results,
 )
 from cases.record import assert_close
 
-
-def public(record):
-    """The operator's function, with its results always in a tuple."""
-    function = getattr(mg, record.name)
-    return lambda **arguments: as_tuple(function(**arguments))
-
-
+public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
 
 

@@ -1,5 +1,7 @@
 """The PyTorch front end, for every operator."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,21 +11,15 @@ from cases import (
     FIRST_SAMPLES,
     MISTAKES,
     SMALL_SAMPLES,
-    as_tuple,
     assert_right_gradients,
     differentiable,
+    public_function,
     public_results,
 )
 from cases.record import assert_close, assert_same_bits, moved
 from harness import with_defaults
 
-
-def public(record):
-    """The operator's function, with its results always in a tuple."""
-    function = getattr(mg, record.name)
-    return lambda **arguments: as_tuple(function(**arguments))
-
-
+public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
 
 

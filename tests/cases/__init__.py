@@ -73,3 +73,9 @@ def assert_right_gradients(record, sample, upstream, gradients):
 
 def as_tuple(outputs):
     return outputs if isinstance(outputs, tuple | list) else (outputs,)
+
+
+def public_function(frontend, record):
+    """The operator's function, with its results always in a tuple."""
+    function = getattr(frontend, record.name)
+    return lambda **arguments: as_tuple(function(**arguments))
