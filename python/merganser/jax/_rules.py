@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
-from merganser.ops.spec import Frontend, Operator, Output
+from merganser.ops.spec import Frontend, Operator, Output, no_backward_pass
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,9 +64,7 @@ def with_gradient(frontend: Frontend[jax.Array], bind: Bind) -> Bind:
 
 
 def refuse_derivative(primals: Any, tangents: Any, *, call: Call) -> NoReturn:
-    twice = call.operator.gradient or call.operator.name.endswith("_backward")
-    reason = ": double backward is not supported" if twice else ""
-    raise NotImplementedError(f"[{call.operator.name}] has no backward pass{reason}")
+    raise no_backward_pass(call.operator.name, twice=call.operator.gradient is not None)
 
 
 def batch(

@@ -134,6 +134,13 @@ def export(
     return cast(Callable[_Parameters, _Result], public)
 
 
+def no_backward_pass(operator: str, *, twice: bool = False) -> NotImplementedError:
+    """A derivative of a backward operator is a second one, whatever `twice` says."""
+    twice = twice or operator.endswith("_backward")
+    reason = ": double backward is not supported" if twice else ""
+    return NotImplementedError(f"[{operator}] has no backward pass{reason}")
+
+
 def shape_of(array: Any) -> tuple[int, ...]:
     """Empty for what is no array, which the front end then reports."""
     return tuple(getattr(array, "shape", ()))

@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 
-from merganser.ops.spec import Frontend, Gradient, Operator
+from merganser.ops.spec import Frontend, Gradient, Operator, no_backward_pass
 
 Gradients = tuple[torch.Tensor | None, ...]
 
 
 @torch.library.custom_op("merganser::missing_gradient", mutates_args=())
 def _missing_gradient(upstream: torch.Tensor, shape: list[int], operator: str) -> torch.Tensor:
-    twice = ": double backward is not supported" if operator.endswith("_backward") else ""
-    raise NotImplementedError(f"[{operator}] has no backward pass{twice}")
+    raise no_backward_pass(operator)
 
 
 @_missing_gradient.register_fake
