@@ -1,0 +1,31 @@
+"""The row operators of the `quack-kernels` package, on any device that Merganser runs on."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from merganser.compat.quack.cross_entropy import cross_entropy
+    from merganser.compat.quack.rmsnorm import rmsnorm
+    from merganser.compat.quack.softmax import softmax
+
+__all__ = ["cross_entropy", "rmsnorm", "softmax"]
+
+
+class _Package(ModuleType):
+    """Loads each function when it is first wanted, so that `softmax_jax` needs no PyTorch."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{name}"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing a submodule binds it here, where it would hide the function of the same name.
+        if name in __all__ and isinstance(value, ModuleType):
+            value = getattr(value, name)
+        super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
