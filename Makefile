@@ -71,8 +71,9 @@ gpu-bundle: wheel
 validation-status:
 	@$(PYTHON) tools/families.py
 
-figures:
+figures: $(TEST_ENV)/ready
 	$(PYTHON) tools/figures.py
+	$(TEST_ENV)/bin/python tools/plot_sweep.py
 
 clean:
 	rm -rf build

@@ -28,7 +28,9 @@ def device_of(variant):
 
 def with_defaults(record, arguments):
     """A backward operator has the defaults of its forward one."""
-    signature = inspect.signature(getattr(mg, record.name.removesuffix("_backward")))
+    signature = inspect.signature(
+        getattr(mg, record.name.removesuffix("_backward").removesuffix("_in_place"))
+    )
     defaults = {
         name: p.default for name, p in signature.parameters.items() if p.default is not p.empty
     }
@@ -60,14 +62,17 @@ class Call:
         )
         self.outputs_by_name = {}
         self.buffers = []
-        for name, (shape, dtype) in record.operator.outputs(self.arguments).items():
+        for name, output in record.operator.outputs(self.arguments).items():
+            shape, dtype = output.shape, output.dtype
             self.buffers.append(
                 Guarded(
                     shape, getattr(torch, dtype) if isinstance(dtype, str) else dtype, self.device
                 )
             )
             self.outputs_by_name[name] = self.buffers[-1].tensor
-        self.outputs = list(self.outputs_by_name.values())
+        self.updated = [self.arguments[name] for name in record.operator.updated]
+        self.before = [x.clone() for x in self.updated]
+        self.outputs = [*self.outputs_by_name.values(), *self.updated]
         self.values = record.operator.values(self.arguments, self.outputs_by_name)
         try:
             _native.select(self.name, tvm_ffi.device(self.device, 0), *self.values)
@@ -77,6 +82,8 @@ class Call:
         self.buffers.append(Guarded((size,), torch.uint8, self.device))
 
     def launch(self):
+        for tensor, before in zip(self.updated, self.before, strict=True):
+            tensor.copy_(before)
         _native.run(self.name, self.buffers[-1].tensor, *self.values)
 
     def run(self, launch=None):

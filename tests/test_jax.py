@@ -19,6 +19,7 @@ from cases import (
     SMALL_SAMPLES,
     as_tuple,
     assert_right_gradients,
+    cross_entropy,
     differentiable,
     kda,
     public_function,
@@ -97,11 +98,12 @@ def test_gives_the_bits_that_pytorch_gives(record, sample):
 def test_gradients_match_float64(record, sample, device):
     arguments = sample.make()
     arrays, options = split(arguments, device)
-    outputs, pull_back = jax.vjp(lambda given: public(record)(**given, **options), arrays)
+    leaves = {name: arrays[name] for name in differentiable(record, arguments)}
+    outputs, pull_back = jax.vjp(lambda given: public(record)(**arrays | given, **options), leaves)
     random = np.random.default_rng(0)
     upstream = tuple(np.asarray(random.normal(size=x.shape)).astype(x.dtype) for x in outputs)
     [gradients] = pull_back(upstream)
-    in_order = to_torch([gradients[name] for name in differentiable(record, arguments)])
+    in_order = to_torch([gradients[name] for name in leaves])
     assert_right_gradients(record, sample, to_torch(upstream), in_order)
 
 
@@ -145,6 +147,36 @@ def test_an_exported_program_runs_after_loading(record, sample, device):
     exported = jax.export.export(function, platforms=[device], disabled_checks=ours)(**arrays)
     outputs = jax.export.deserialize(exported.serialize()).call(**arrays)
     assert_close(to_torch(outputs), public_results(record, sample), sample.tolerance)
+
+
+def test_class_weights_have_no_gradient():
+    arrays, options = split(cross_entropy.inputs(weight=torch.float32), "cpu")
+    loss = partial(mg.cross_entropy, arrays["logits"], arrays["target"], **options)
+    with pytest.raises(NotImplementedError, match="weight: it has no gradient"):
+        jax.grad(lambda weight: loss(weight=weight))(arrays["weight"])
+
+
+def test_a_gradient_of_the_residual_sum_alone(device):
+    x = jax.device_put(np.linspace(1, 2, 24, dtype="float32").reshape(3, 8), jax.devices(device)[0])
+    gradient = jax.grad(lambda x: mg.rms_norm(x, residual=x)[1].sum())(x)
+    assert (gradient == 2).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_loss_in_place_reuses_donated_logits_and_spares_others(dtype, device):
+    arrays, _ = split(cross_entropy.inputs((64, 1001), dtype), device)
+    logits, before = arrays["logits"], np.array(arrays["logits"])
+
+    def step(in_place):
+        loss = partial(mg.cross_entropy, target=arrays["target"], inplace_backward=in_place)
+        return jax.value_and_grad(lambda x: 4 * loss(x))
+
+    wanted = to_torch(step(False)(logits))
+    assert_close(to_torch(step(True)(logits)), wanted, 1e-3)
+    assert (np.array(logits) == before).all()
+    donating = jax.jit(step(True), donate_argnums=0).lower(logits).compile()
+    assert donating.memory_analysis().temp_size_in_bytes < logits.nbytes / 4
+    assert_close(to_torch(donating(logits)), wanted, 1e-3)
 
 
 def test_outputs_vary_as_inputs_do_inside_shard_map():

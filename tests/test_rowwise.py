@@ -42,6 +42,26 @@ def test_a_target_out_of_range_gives_nan_in_its_row(variant, target):
     assert Call(LOSS, variant, arguments).run()[0].isnan()
 
 
+def test_merganser_check_names_a_target_out_of_range(device, monkeypatch):
+    monkeypatch.setenv("MERGANSER_CHECK", "1")
+    logits = torch.zeros(2, 2, 5, device=device)
+    assert mg.cross_entropy(logits, torch.tensor([[0, -100], [4, 1]], device=device)).isfinite()
+    with pytest.raises(ValueError, match=r"target: expected entry 2 in \[0, 5\) or -100, got 5"):
+        mg.cross_entropy(logits, torch.tensor([[0, -100], [5, 1]], device=device))
+
+
+def test_class_weights_have_no_gradient():
+    weight = torch.ones(5, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="weight: it has no gradient"):
+        mg.cross_entropy(torch.zeros(2, 5), torch.tensor([0, 1]), weight=weight).backward()
+
+
+def test_a_gradient_of_the_residual_sum_alone(device):
+    x = normal((3, 8), torch.float32, 0).to(device).requires_grad_()
+    mg.rms_norm(x, residual=x)[1].sum().backward()
+    assert (x.grad == 2).all()
+
+
 def test_a_loss_leaves_its_logits_alone_and_ignored_rows_may_hold_nan(device):
     x = normal((4, 50), torch.float32, 0).to(device).requires_grad_()
     target = torch.tensor([1, -100, 3, 4], device=device)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import merganser.torch as mg
 from cases import (
@@ -86,6 +87,34 @@ def test_compiled_gradients_equal_eager_and_double_backward_is_refused(record, s
     assert_same_bits(torch.autograd.grad(compiled(), leaves), [x.detach() for x in gradients])
     with pytest.raises(NotImplementedError, match="double backward is not supported"):
         gradients[0].sum().backward()
+
+
+@each_operator
+def test_modes_and_subclasses_see_the_operator(record, sample):
+    function, arguments = public(record), sample.make()
+    outputs = function(**arguments)  # The direct way, which remembers these types.
+    seen = []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args, kwargs):
+            seen.append(operator)
+            return operator(*args, **kwargs)
+
+    with Watcher():
+        watched = function(**arguments)
+    assert_same_bits(watched, outputs)
+    assert seen == [getattr(torch.ops.merganser, record.name).default]
+
+    name, first = next(iter(arguments.items()))
+    subclass = type("Subclass", (torch.Tensor,), {})
+    assert type(function(**arguments | {name: first.as_subclass(subclass)})[0]) is subclass
+
+
+@each_operator
+def test_a_lazily_negated_view_reads_as_its_values(record, sample):
+    function, arguments = public(record), sample.make()
+    name, first = next(iter(arguments.items()))
+    assert_same_bits(function(**arguments | {name: torch._neg_view(-first)}), function(**arguments))
 
 
 @each_operator

@@ -40,7 +40,11 @@ def first_and_big(samples):
 @each(list, sanitize=True)
 def test_matches_float64_and_repeats_its_bits(record, sample, variant):
     call = Call(record, variant, sample.make())
-    inputs = [x for x in call.arguments.values() if isinstance(x, torch.Tensor)]
+    inputs = [
+        x
+        for name, x in call.arguments.items()
+        if torch.is_tensor(x) and name not in record.operator.updated
+    ]
     before = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
     outputs = call.run()
     assert_close(outputs, expected(record, sample), sample.tolerance)

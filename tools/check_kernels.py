@@ -38,11 +38,15 @@ RULES = (
             "norm",
             "norm_backward",
             "cross_entropy",
+            "cross_entropy_in_place",
+            "cross_entropy_in_place_plain",
             "cross_entropy_backward",
+            "scale_gradient",
         )
     ),
     Rule("norm_weight_sum_kernel", ()),
     Rule("loss_sum_kernel", ()),
+    Rule("loss_total_kernel", ()),
 )
 
 

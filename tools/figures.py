@@ -62,11 +62,13 @@ def kda_accuracy(record: Record) -> str:
 
 
 def setup(record: Record) -> str:
-    versions = record["packages"]
+    versions, host = record["packages"], record["rms_norm_host_microseconds"]
     return (
         f"Measured on {record['date']} on one {record['card']}, with PyTorch {versions['torch']}.\n"
         f"In a new process, `import merganser.torch` took {record['import_seconds']} s after "
-        f"`import torch`,\nand the first `kda` call {record['first_call_seconds']} s."
+        f"`import torch`,\nand the first `kda` call {record['first_call_seconds']} s. "
+        f"An eager `rms_norm` call on 16x4096 cost the host {host['merganser']} µs,\n"
+        f"and PyTorch's own {host['torch']} µs."
     )
 
 
@@ -77,13 +79,19 @@ FIGURES: dict[str, Callable[[Record], str]] = {
     "kda": timings("delta", "default"),
     "kda-portable": timings("delta", "sm80"),
     "rowwise": timings("rowwise", "default"),
+    "rowwise-few": timings("rowwise", "few_rows"),
     "kda-accuracy": kda_accuracy,
 }
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def main() -> int:
+def card_record() -> Record:
     [record] = [record for record in records() if record["card"] == CARD]
+    return record
+
+
+def main() -> int:
+    record = card_record()
     stale = []
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         old = page.read_text(encoding="utf-8")

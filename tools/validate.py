@@ -17,7 +17,7 @@ from xml.etree import ElementTree
 
 BUNDLE = Path(__file__).parent
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
-STEPS = ("tests", *SANITIZERS, "bench", "profile")
+STEPS = ("tests", *SANITIZERS, "bench", "sweep", "profile")
 # The family of a benchmark's cases, by the first word of their names.
 BENCH_FAMILIES = {
     "kda": "delta",
@@ -26,9 +26,41 @@ BENCH_FAMILIES = {
     "softmax": "rowwise",
     "cross": "rowwise",
 }
+# What the bench step runs, by its name in the record.
+BENCH_RUNS = {
+    "default": [],
+    "sm80": ["kda_fwd/T8192_H96", "kda_fwd/T8192_H12", "--implementation=sm80"],
+    "few_rows": [
+        f"{name}_fwd/{shape}"
+        for name in ("rms_norm", "softmax", "cross_entropy")
+        for shape in ("1x131072", "16x131072", "64x131072")
+    ],
+}
+# Powers of two, the lengths just past them, where teams grow, and those halfway.
+SWEEP_LENGTHS = [
+    *(
+        length
+        for n in (2**i for i in range(8, 18))
+        for length in (n, n + 1, n * 9 // 8, n * 3 // 2, n * 3 // 2 + 1)
+    ),
+    2**18 - 1,
+    2**18,
+]
+SWEEP_CASES = [
+    f"{name}/{2**27 // length}x{length}"
+    for name in (
+        *(
+            f"{op}_{way}"
+            for op in ("rms_norm", "layer_norm", "softmax", "cross_entropy")
+            for way in ("fwd", "bwd")
+        ),
+        "cross_entropy_train",
+    )
+    for length in SWEEP_LENGTHS
+]
 
 DESCRIBE_HOST = """
-import json, time, torch, importlib.metadata as m
+import json, statistics, time, timeit, torch, importlib.metadata as m
 host = {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"}
 host["packages"] = {p: m.version(p) for p in ("merganser", "torch", "jax", "apache-tvm-ffi")}
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -40,6 +72,16 @@ imported = time.perf_counter()
 merganser.torch.kda(x, x, x, x, x[..., 0])[0][0, 0, 0, 0].item()
 host["import_seconds"] = round(imported - start, 3)
 host["first_call_seconds"] = round(time.perf_counter() - imported, 3)
+x = torch.ones(16 if device == "cuda" else 0, 4096, dtype=torch.bfloat16, device=device)
+weight, functional = x.new_ones(4096), torch.nn.functional
+calls = {
+    "merganser": lambda: merganser.torch.rms_norm(x, weight),
+    "torch": lambda: functional.rms_norm(x, (4096,), weight, 1e-6),
+}
+rounds = [{name: timeit.timeit(f, number=500) for name, f in calls.items()} for _ in range(21)]
+host["rms_norm_host_microseconds"] = {
+    name: round(statistics.median(each[name] for each in rounds) / 500 * 1e6, 1) for name in calls
+}
 print(json.dumps(host))
 """
 
@@ -66,7 +108,7 @@ class Runner:
         with (self.options.out / "log.txt").open("a") as log:
             log.write(f"==== {step}\n{result.stdout}\n")
         tail = "\n".join(
-            result.stdout.splitlines()[-(20 if result.returncode or step == "bench" else 2) :]
+            result.stdout.splitlines()[-(45 if result.returncode or step == "default" else 2) :]
         )
         print(
             f"{step}: exit {result.returncode} after {time.monotonic() - start:.0f} s\n{tail}",
@@ -169,14 +211,15 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
             }
         entry = record["families"][family]
         entry["steps"] |= passed
-        for step in passed.keys() - {"bench"}:
+        for step in passed.keys() - {"bench", "sweep"}:
             entry["tests"][step], figures = runner.results(step, family)
             entry["figures"] |= figures
         if "bench" in passed:
-            entry["timings"] = {
-                "default": runner.timings("bench", family),
-                "sm80": runner.timings("portable", family),
-            }
+            entry["timings"] = {name: runner.timings(name, family) for name in BENCH_RUNS}
+        for case, result in runner.timings("sweep", family).items():
+            share = result["floor_microseconds"] / result["contenders"]["merganser"]["microseconds"]
+            lengths = entry.setdefault("sweep", {}).setdefault(case.partition("/")[0], {})
+            lengths[case.rpartition("x")[2]] = round(share, 3)
     (runner.options.out / name).write_text(json.dumps(record, indent=1) + "\n")
     print(f"Copy {runner.options.out / name} to validation/, and run: make figures")
 
@@ -215,12 +258,10 @@ def main() -> int:
         with ThreadPoolExecutor(len(STEPS)) as pool:
             passed = dict(zip(checks, pool.map(runner.check, checks), strict=True))
         if "bench" in options.steps:
-            passed["bench"] = runner.bench("bench", *options.cases) and (
-                bool(options.cases)
-                or runner.bench(
-                    "portable", "kda_fwd/T8192_H96", "kda_fwd/T8192_H12", "--implementation=sm80"
-                )
-            )
+            runs = {"default": options.cases} if options.cases else BENCH_RUNS
+            passed["bench"] = all(runner.bench(name, *cases) for name, cases in runs.items())
+        if "sweep" in options.steps:
+            passed["sweep"] = runner.bench("sweep", *SWEEP_CASES, "--rounds=7", "--no-peers")
         profiled = "profile" not in options.steps or runner.profile()
         whole = passed and not options.keyword and not options.cases
         if whole and runner.run("host", sys.executable, "-c", DESCRIBE_HOST):

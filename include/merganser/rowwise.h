@@ -10,7 +10,8 @@
 #include "merganser/tensor.h"
 
 // Operators on the last axis of [..., N] tensors in bfloat16, float16 or float32. They compute in
-// float32. The last two axes may have any strides; those before them must merge into one.
+// float32. On a GPU the last axis must be contiguous. The one before may have any stride, and those
+// before that must merge into one.
 namespace merganser {
 
 struct SoftmaxArgs {
@@ -43,6 +44,10 @@ struct NormArgs {
 
   Tensor out;
   std::optional<Tensor> residual_out{};  ///< x + residual; given exactly when residual is
+  /// Both or neither, as [...] in float32: each row's mean (0 for RMSNorm), and what it was scaled
+  /// by.
+  std::optional<Tensor> mean{};
+  std::optional<Tensor> inverse_deviation{};
 
   double eps = 1e-6;
   double weight_offset = 0;
@@ -57,6 +62,7 @@ struct NormBackwardArgs {
   std::optional<Tensor> gate{};
   Tensor grad_out;
   std::optional<Tensor> grad_residual_out{};
+  std::optional<Tensor> inverse_deviation{};  ///< of the forward pass; if given, eps is not used
 
   Tensor grad_x;
   std::optional<Tensor> grad_residual{};  ///< grad_x again, for a residual of another dtype
@@ -95,7 +101,7 @@ struct CrossEntropyCommon {
   std::optional<std::string_view> implementation{};
 
   /// float32. The forward pass writes these three, and the backward pass reads them.
-  Tensor log_sum_exp;  ///< [...]
+  Tensor log_sum_exp;  ///< [...]; 0 for a row that is ignored
   Tensor row_weight;   ///< [...]
   Tensor divisors;     ///< [2]
 };
@@ -104,8 +110,11 @@ struct CrossEntropyArgs : CrossEntropyCommon {
   Tensor loss;  ///< float32; [...] with Reduction::none, else a scalar
 };
 
-struct CrossEntropyBackwardArgs : CrossEntropyCommon {
+struct CrossEntropyInPlaceBackwardArgs : CrossEntropyCommon {
   Tensor grad_loss;
+};
+
+struct CrossEntropyBackwardArgs : CrossEntropyInPlaceBackwardArgs {
   Tensor grad_logits;
 };
 
@@ -114,5 +123,12 @@ MERGANSER_API std::size_t cross_entropy_workspace_size(const CrossEntropyArgs& a
 /// It needs no workspace.
 MERGANSER_API void cross_entropy_backward(const CrossEntropyBackwardArgs& args,
                                           const Context& context);
+
+/// The same pair for training with no second tensor of the logits' size. After both, `logits`
+/// holds its gradient; between them, its contents are unspecified. They read and write the logits
+/// once in all if these are not float16 and grad_loss is 1. The workspace is cross_entropy's.
+MERGANSER_API void cross_entropy_in_place(const CrossEntropyArgs& args, const Context& context);
+MERGANSER_API void cross_entropy_in_place_backward(const CrossEntropyInPlaceBackwardArgs& args,
+                                                   const Context& context);
 
 }  // namespace merganser

@@ -26,7 +26,7 @@ select = _library["select"]
 @dataclass(frozen=True)
 class Field:
     name: str
-    role: Literal["input", "output", "option"]
+    role: Literal["input", "updated", "output", "option"]
     type: Literal["Tensor", "bool", "int", "float", "str"]
     optional: bool
 
@@ -61,6 +61,8 @@ VARIANTS: dict[str, dict[str, str]] = {
     for name, record in _operators.items()
 }
 """For each operator, its variants' names and summaries, fastest first."""
+
+WITH_WORKSPACE = {name for name, record in _operators.items() if record["uses_workspace"]}
 
 
 def build() -> dict[str, str]:

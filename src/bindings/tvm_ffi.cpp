@@ -135,7 +135,7 @@ ffi::Any select(Arguments arguments) {
 }
 
 Record describe_operator(const Operator& op) {
-  constexpr std::array kRoles{"input", "output", "option"};
+  constexpr std::array kRoles{"input", "updated", "output", "option"};
   ffi::Array<Record> fields;
   for (const auto& field : op.fields) {
     fields.push_back({{"name", text(field.name)},
@@ -147,7 +147,7 @@ Record describe_operator(const Operator& op) {
   for (const auto& variant : op.variants) {
     variants.push_back({{"name", text(variant.name)}, {"summary", text(variant.summary)}});
   }
-  return {{"fields", fields}, {"variants", variants}};
+  return {{"fields", fields}, {"variants", variants}, {"uses_workspace", op.uses_workspace}};
 }
 
 // ()

@@ -43,6 +43,32 @@ bool contents_are_checked() {
   return setting != nullptr && std::string_view(setting) == "1";
 }
 
+// An index tensor's entries in row-major order, or none if they are not to be checked.
+std::vector<std::int64_t> entries_to_check(const Tensor& tensor, const Context& context) {
+  if (!contents_are_checked() || tensor.numel() == 0) return {};
+  View<1> flat;
+  flat.data = tensor.data;
+  flat.dtype = tensor.dtype;
+  flat.stride[0] = 1;
+  std::vector<std::byte> copy;
+  if (context.device.type == DeviceType::cuda) {
+    // A captured call has no contents yet.
+    if (gpu::is_capturing(context)) return {};
+    const ByteRange range = bytes_spanned(tensor);
+    copy = gpu::download({range.begin, range.end}, context);
+    flat.data = copy.data() + (static_cast<std::byte*>(tensor.data) - range.begin);
+  }
+  std::vector<std::int64_t> entries(tensor.numel());
+  for (std::int64_t i = 0; i < tensor.numel(); ++i) {
+    std::int64_t offset = 0;
+    std::int64_t rest = i;
+    for (int axis = tensor.rank - 1; axis >= 0; rest /= tensor.shape[axis--])
+      offset += rest % tensor.shape[axis] * tensor.strides[axis];
+    entries[i] = load_index(flat, offset);
+  }
+  return entries;
+}
+
 }  // namespace
 
 void Check::rank(std::string_view argument, const Tensor& tensor, int rank,
@@ -90,21 +116,21 @@ void Check::workspace(const Context& context, std::size_t needed) const {
        "expected a pointer aligned to 16 bytes, got ", context.workspace);
 }
 
+void Check::indices(std::string_view argument, const Tensor& tensor, std::int64_t limit,
+                    std::int64_t none, const Context& context) const {
+  const std::vector<std::int64_t> entries = entries_to_check(tensor, context);
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    that((entries[i] >= 0 && entries[i] < limit) || entries[i] == none, argument, "expected entry ",
+         i, " in [0, ", limit, ") or ", none, ", got ", entries[i]);
+  }
+}
+
 void Check::boundaries(std::string_view argument, const Tensor& tensor, std::int64_t limit,
                        const Context& context) const {
-  if (!contents_are_checked()) return;
-  View<1> view(tensor);
-  std::vector<std::byte> copy;
-  if (context.device.type == DeviceType::cuda) {
-    // A captured call has no contents yet.
-    if (gpu::is_capturing(context)) return;
-    const ByteRange range = bytes_spanned(tensor);
-    copy = gpu::download({range.begin, range.end}, context);
-    view.data = copy.data() + (static_cast<std::byte*>(tensor.data) - range.begin);
-  }
+  const std::vector<std::int64_t> entries = entries_to_check(tensor, context);
   std::int64_t previous = 0;
-  for (std::int64_t i = 0; i < tensor.shape[0]; ++i) {
-    const std::int64_t boundary = load_index(view, i);
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const std::int64_t boundary = entries[i];
     that(previous <= boundary && boundary <= limit, argument, "expected entry ", i, " in [",
          previous, ", ", limit, "], got ", boundary);
     previous = boundary;

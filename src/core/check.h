@@ -59,8 +59,10 @@ class Check {
   void memory(std::span<const Operand> operands, Device device) const;
   void workspace(const Context& context, std::size_t needed) const;
 
-  // Under MERGANSER_CHECK=1, waits for the stream and checks that boundaries rise within [0,
-  // limit].
+  // These two act only under MERGANSER_CHECK=1, and then wait for the stream. Indices lie in
+  // [0, limit) or equal `none`, and boundaries rise within [0, limit].
+  void indices(std::string_view argument, const Tensor& tensor, std::int64_t limit,
+               std::int64_t none, const Context& context) const;
   void boundaries(std::string_view argument, const Tensor& tensor, std::int64_t limit,
                   const Context& context) const;
 

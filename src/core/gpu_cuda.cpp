@@ -61,9 +61,9 @@ DeviceGuard::DeviceGuard(Device device) {
   if (device.type == DeviceType::cpu) return;
   int current = 0;
   check(cudaGetDevice(&current), "reading the current device");
-  // Set even if unchanged: a new thread has no context until then, and driver calls need one.
+  if (current == device.index) return;
   check(cudaSetDevice(device.index), "selecting the device");
-  if (current != device.index) restore_ = current;
+  restore_ = current;
 }
 
 DeviceGuard::~DeviceGuard() {

@@ -11,6 +11,9 @@
 
 namespace merganser {
 
+inline constexpr int kWarpSize = 32;
+inline constexpr int kVectorWidth = 8;  // elements of a row that a thread moves at a time
+
 template <typename Int>
 MERGANSER_HOST_DEVICE constexpr Int ceil_div(Int value, Int divisor) {
   return (value + divisor - 1) / divisor;

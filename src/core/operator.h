@@ -101,13 +101,14 @@ class Contract {
 
   static void run(const Args& args, const Context& context) {
     const Problem problem = check(args);
-    std::vector<Operand> operands;
+    std::array<Operand, std::tuple_size_v<decltype(Definition::kFields)>> operands;
+    std::size_t count = 0;
     for_each_field([&](const auto& field) {
       if (const Tensor* tensor = detail::tensor_in(args.*field.member)) {
-        operands.push_back({field.name, tensor, field.role == Role::output});
+        operands[count++] = {field.name, tensor, field.role != Role::input};
       }
     });
-    kCheck.memory(operands, context.device);
+    kCheck.memory(std::span(operands).first(count), context.device);
     const auto& variant = select(args, problem, device_info(context.device));
     if (variant.tier != Tier::cpu) kCheck.workspace(context, workspace_size(problem));
     const gpu::DeviceGuard guard(context.device);
@@ -120,6 +121,7 @@ class Contract {
   static Operator describe() {
     Operator op{
         .name = Definition::kName,
+        .uses_workspace = kUsesWorkspace,
         .workspace_size = [](Values values) { return workspace_size(parse(values)); },
         .select =
             [](Values values, const DeviceInfo& device) {
@@ -140,10 +142,10 @@ class Contract {
 
  private:
   static constexpr Check kCheck{Definition::kName};
+  static constexpr bool kUsesWorkspace = requires { Definition::workspace_size; };
 
   static std::size_t workspace_size(const Problem& problem) {
-    if constexpr (requires { Definition::workspace_size; })
-      return Definition::workspace_size(problem);
+    if constexpr (kUsesWorkspace) return Definition::workspace_size(problem);
     return 0;
   }
 

@@ -23,7 +23,8 @@ inline std::string_view type_name(const Value& value) {
   return kNames[value.index()];
 }
 
-enum class Role : std::uint8_t { input, output, option };
+// An operand that is `updated` is an input that the operator also writes.
+enum class Role : std::uint8_t { input, updated, output, option };
 
 struct Operator {
   struct FieldInfo {
@@ -41,6 +42,7 @@ struct Operator {
   std::string_view name;
   std::vector<FieldInfo> fields{};
   std::vector<VariantInfo> variants{};
+  bool uses_workspace;
   std::size_t (*workspace_size)(Values);
   std::string_view (*select)(Values, const DeviceInfo&);
   void (*run)(Values, const Context&);

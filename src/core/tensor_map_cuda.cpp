@@ -25,6 +25,10 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> shape,
                             std::array<int, 4> box, Swizzle swizzle) {
   static const auto encode = find_encoder();
+  // A new thread has no context until it sets a device, and the driver needs one.
+  int device = 0;
+  check(cudaGetDevice(&device), "reading the current device");
+  check(cudaSetDevice(device), "selecting the device");
   constexpr int kRank = 4;
   const int bytes = size_of(view.dtype);
 

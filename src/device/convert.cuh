@@ -52,6 +52,19 @@ __device__ float2 unpack(float2 pair) {
   return pair;
 }
 
+// The larger of each half.
+template <typename T>
+__device__ Pair<T> larger_pair(Pair<T> a, Pair<T> b) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (std::is_same_v<T, fp16>) {
+    asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    a = {fmaxf(a.x, b.x), fmaxf(a.y, b.y)};
+  }
+  return a;
+}
+
 // One element of a view whose dtype is known only at run time. A warp stalls where it first uses a
 // load, so the two steps are also offered apart.
 template <int kRank, typename... Index>

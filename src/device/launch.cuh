@@ -55,17 +55,14 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Conte
 template <typename Kernel>
 int resident_clusters(Kernel kernel, const LaunchShape& shape, const Context& context) {
   int count = 0;
-  if (shape.cluster_blocks == 1) {
-    const auto threads = static_cast<int>(shape.threads.x * shape.threads.y);
-    gpu::check(
-        cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, threads, shape.shared_bytes),
-        "finding a kernel's occupancy");
-    return count * device_info(context.device).multiprocessors;
-  }
   detail::with_config(kernel, shape, context, [&](const cudaLaunchConfig_t& config) {
-    gpu::check(cudaOccupancyMaxActiveClusters(&count, kernel, &config),
+    const auto threads = static_cast<int>(shape.threads.x * shape.threads.y);
+    gpu::check(shape.cluster_blocks > 1 ? cudaOccupancyMaxActiveClusters(&count, kernel, &config)
+                                        : cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+                                              &count, kernel, threads, shape.shared_bytes),
                "finding a kernel's occupancy");
   });
+  if (shape.cluster_blocks == 1) count *= device_info(context.device).multiprocessors;
   return count;
 }
 

@@ -3,17 +3,17 @@
 #include <cstdint>
 
 #include "device/convert.cuh"
+#include "device/global_memory.cuh"
 
 // Eight neighbouring elements of a row, packed as in memory, and their loads and stores.
 namespace merganser::device {
 
 template <typename T>
 struct Vector {
-  static constexpr int kWidth = 8;
-  static constexpr int kPieces = kWidth * sizeof(T) / sizeof(uint4);
+  static constexpr int kPieces = kVectorWidth * sizeof(T) / sizeof(uint4);
 
   union {
-    Pair<T> pairs[kWidth / 2];
+    Pair<T> pairs[kVectorWidth / 2];
     uint4 pieces[kPieces];
   };
 
@@ -27,74 +27,61 @@ struct Vector {
   __device__ static Vector from(Element&& element) {
     Vector vector;
 #pragma unroll
-    for (int i = 0; i < kWidth; i += 2) {
+    for (int i = 0; i < kVectorWidth; i += 2) {
       const float first = element(i);
       vector.pairs[i / 2] = pair_of<T>(first, element(i + 1));
     }
     return vector;
-  }
-
-  template <typename U>
-  [[nodiscard]] __device__ Vector<U> as() const {
-    if constexpr (std::is_same_v<T, U>) {
-      return *this;
-    } else {
-      return Vector<U>::from([&](int i) { return (*this)[i]; });
-    }
   }
 };
 
 // Rows pass through once, and should not push weights out of L1.
 enum class Reuse : std::uint8_t { none, often };
 
-template <Reuse kReuse>
-__device__ uint4 load_piece(const void* address) {
-  if constexpr (kReuse == Reuse::often) return __ldg(static_cast<const uint4*>(address));
-  uint4 piece;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w)
-               : "l"(__cvta_generic_to_global(address)));
-  return piece;
-}
-
+// Predicated, for the compiler would branch around each load. Leaves `vector` alone otherwise.
 template <Reuse kReuse, typename T>
-__device__ Vector<T> load_aligned(const T* address) {
-  Vector<T> vector;
+__device__ void load_aligned_if(bool condition, Vector<T>& vector, const T* address) {
+#define MERGANSER_LOAD_IF(qualifiers)                                          \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" qualifiers \
+               ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                             \
+               : "+r"(piece.x), "+r"(piece.y), "+r"(piece.z), "+r"(piece.w)    \
+               : "l"(__cvta_generic_to_global(address) + i * sizeof(uint4)), "r"(int{condition}))
 #pragma unroll
   for (int i = 0; i < Vector<T>::kPieces; ++i) {
+    uint4& piece = vector.pieces[i];
     // A float32 vector's two loads share their sectors, so those do need L1.
-    vector.pieces[i] = load_piece<sizeof(T) == 2 ? kReuse : Reuse::often>(
-        reinterpret_cast<const uint4*>(address) + i);
+    if constexpr (kReuse == Reuse::none && sizeof(T) == 2) {
+      MERGANSER_LOAD_IF(".L1::no_allocate");
+    } else {
+      MERGANSER_LOAD_IF("");
+    }
   }
-  return vector;
+#undef MERGANSER_LOAD_IF
 }
 
-// From the two aligned vectors around it, which must both be readable.
+// The vector that starts `shift` elements into `low` and goes on in `high`.
 template <typename T>
-__device__ Vector<T> load_shifted(const T* address) {
+__device__ Vector<T> straddle(const Vector<T>& low, const Vector<T>& high, int shift) {
   static_assert(sizeof(T) == 2);
-  const auto bytes = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(address) % 16);
-  const char* aligned = reinterpret_cast<const char*>(address) - bytes;
-  const uint4 low = load_piece<Reuse::often>(aligned);
-  const uint4 high = load_piece<Reuse::often>(aligned + 16);
-  std::uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  std::uint32_t words[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) words[i] = i < 4 ? low.pairs[i] : high.pairs[i - 4];
   // Registers cannot be indexed at run time, so the shift goes one bit of its size at a time.
 #pragma unroll
-  for (int i = 0; i < 6; ++i) words[i] = (bytes & 8) != 0 ? words[i + 2] : words[i];
+  for (int i = 0; i < 6; ++i) words[i] = (shift & 4) != 0 ? words[i + 2] : words[i];
 #pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = (bytes & 4) != 0 ? words[i + 1] : words[i];
+  for (int i = 0; i < 5; ++i) words[i] = (shift & 2) != 0 ? words[i + 1] : words[i];
   Vector<T> vector;
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    vector.pairs[i] = __funnelshift_r(words[i], words[i + 1], bytes % 4 * 8);
+  for (int i = 0; i < 4; ++i) vector.pairs[i] = __funnelshift_r(words[i], words[i + 1], shift * 16);
   return vector;
 }
 
 template <typename T>
-__device__ void store_aligned(const Vector<T>& vector, T* address) {
+__device__ void store_aligned_if(bool condition, const Vector<T>& vector, T* address) {
 #pragma unroll
   for (int i = 0; i < Vector<T>::kPieces; ++i)
-    reinterpret_cast<uint4*>(address)[i] = vector.pieces[i];
+    store_if(condition, reinterpret_cast<uint4*>(address) + i, vector.pieces[i]);
 }
 
 }  // namespace merganser::device

@@ -2,10 +2,10 @@
 
 #include <cstdint>
 
+#include "core/host_device.h"
+
 namespace merganser::device {
 
-inline constexpr int kWarpSize = 32;
-inline constexpr int kWarpgroupSize = 128;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }

@@ -3,7 +3,7 @@
 #include <cfloat>
 
 #include "device/math.cuh"
-#include "device/vector.cuh"
+#include "rowwise/fragment.cuh"
 
 namespace merganser::rowwise {
 
@@ -12,23 +12,31 @@ struct Exponentials {
   float largest = -FLT_MAX;
   float sum = 0;
 
-  // Subtracting first is exact near the largest, however large that is.
-  [[nodiscard]] __device__ float relative(float x) const {
-    return device::fast_exp2((x - largest) * device::kLog2E);
+  // Returns exp(x - largest) of each element.
+  template <typename T, typename L>
+  __device__ Floats<L> add(const Fragment<T, L>& x) {
+    const float before = largest;
+    largest = fmaxf(largest, x.largest());
+    const auto relatives = Floats<L>::from([&](int i) { return relative(x[i]); });
+    sum *= relative(before);
+    Share<L>::for_each([&](int i) { sum += relatives[i]; });
+    return relatives;
   }
 
-  __device__ void add(const device::Vector<float>& x) {
-    const float before = largest;
-#pragma unroll
-    for (int j = 0; j < device::Vector<float>::kWidth; ++j) largest = fmaxf(largest, x[j]);
-    sum *= relative(before);
-#pragma unroll
-    for (int j = 0; j < device::Vector<float>::kWidth; ++j) sum += relative(x[j]);
+  // Subtracting first is exact near the largest, however large that is.
+  [[nodiscard]] __device__ float relative(float x) const {
+    return fast_exp2((x - largest) * kLog2E);
+  }
+
+  [[nodiscard]] __device__ float probability(float x) const {
+    return relative(x) * fast_reciprocal(sum);
   }
 
   __device__ Exponentials operator+(const Exponentials& other) const {
     Exponentials both{fmaxf(largest, other.largest)};
-    both.sum = sum * both.relative(largest) + other.sum * both.relative(other.largest);
+    // A fused multiply-add would round the two sides differently.
+    both.sum =
+        __fmul_rn(sum, both.relative(largest)) + __fmul_rn(other.sum, both.relative(other.largest));
     return both;
   }
 };

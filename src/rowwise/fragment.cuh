@@ -1,172 +1,233 @@
 #pragma once
 
 #include "device/global_memory.cuh"
-#include "device/vector.cuh"
 #include "device/warp.cuh"
-#include "rowwise/teams.h"
+#include "rowwise/share.cuh"
 
-// A thread's share of a row, and how it moves at any alignment.
+// A thread's share of a row in registers, and how it moves at any alignment.
 namespace merganser::rowwise {
 
-using namespace device;
+template <typename T, typename L>
+struct Fragment {
+  Vector<T> vectors[L::kVectors];
+  T edge;
 
-// Vector i holds columns [column(i), column(i) + 8), of which those in [0, columns) exist.
-// With kRegular, every operand's rows are aligned and consist of whole vectors.
-template <bool kRegular>
-struct Share {
-  static constexpr bool kIsRegular = kRegular;
-
-  int first;
-  int step;
-  int columns;
-
-  [[nodiscard]] __device__ int column(int i) const { return first + i * step; }
-  [[nodiscard]] __device__ bool has(int i, int element) const {
-    return static_cast<unsigned>(column(i) + (kRegular ? 0 : element)) <
-           static_cast<unsigned>(columns);
+  __device__ float operator[](int i) const {
+    return i == L::kEdge ? static_cast<float>(edge) : vectors[i / kVectorWidth][i % kVectorWidth];
   }
-  [[nodiscard]] __device__ bool whole(int i) const { return has(i, 0) && has(i, kVectorWidth - 1); }
-  [[nodiscard]] __device__ bool empty(int i) const { return count(i) == 0; }
-  [[nodiscard]] __device__ int count(int i) const {
-    if constexpr (kRegular) return whole(i) ? kVectorWidth : 0;
-    return max(min(column(i) + kVectorWidth, columns) - max(column(i), 0), 0);
+
+  template <typename P>
+  [[nodiscard]] __device__ Fragment<T, P> of(const Share<P>& part) const {
+    Fragment<T, P> fragment;
+    fragment.vectors[0] = vectors[part.slot];
+    if constexpr (P::kHasEdge) fragment.edge = edge;
+    return fragment;
   }
-  [[nodiscard]] __device__ Share from(int i) const { return {column(i), step, columns}; }
+
+  template <typename P>
+  __device__ void set(const Share<P>& part, const Fragment<T, P>& fragment) {
+    vectors[part.slot] = fragment.vectors[0];
+    if constexpr (P::kHasEdge) edge = fragment.edge;
+  }
+
+  // The fragment whose elements are element(i), rounded to T.
+  template <typename Element>
+  __device__ static Fragment from(Element&& element) {
+    Fragment fragment;
+#pragma unroll
+    for (int v = 0; v < L::kVectors; ++v)
+      fragment.vectors[v] = Vector<T>::from([&](int j) { return element(v * kVectorWidth + j); });
+    if constexpr (L::kHasEdge) fragment.edge = T(element(L::kEdge));
+    return fragment;
+  }
+
+  template <typename U>
+  [[nodiscard]] __device__ Fragment<U, L> as() const {
+    if constexpr (std::is_same_v<T, U>) {
+      return *this;
+    } else {
+      return Fragment<U, L>::from([&](int i) { return (*this)[i]; });
+    }
+  }
+
+  // NaNs are passed over. Pairs are compared as they are packed.
+  [[nodiscard]] __device__ float largest() const {
+    Pair<T> pair = vectors[0].pairs[0];
+#pragma unroll
+    for (int i = 1; i < L::kVectors * 4; ++i)
+      pair = larger_pair<T>(pair, vectors[i / 4].pairs[i % 4]);
+    const float2 both = unpack<T>(pair);
+    const float value = fmaxf(both.x, both.y);
+    return L::kHasEdge ? fmaxf(value, static_cast<float>(edge)) : value;
+  }
+
+  // Makes later code unpack the elements again, rather than keep their floats in twice the
+  // registers. ptxas sees through empty assembly, but cannot know that the grid is flat.
+  __device__ void pin() {
+    if constexpr (sizeof(T) == 2) {
+#pragma unroll
+      for (int i = 0; i < L::kVectors * 4; ++i) vectors[i / 4].pairs[i % 4] ^= blockIdx.z;
+    }
+  }
+};
+
+template <typename L>
+using Floats = Fragment<float, L>;
+template <typename L>
+using Held = Fragment<typename L::Held, L>;
+
+// How an operand lies against the vectors of an irregular row.
+enum class Kind : std::uint8_t {
+  anchor,  // they were aligned with it
+  row,     // most often in step
+  weight,  // seldom in step, and read again by other rows
 };
 
 namespace detail {
 
-// One row of an operand whose dtype is Stored.
-template <typename Stored>
-struct RowPointer {
-  Stored* row;
-  std::int64_t stride;
-  bool aligned;
+// One row of an operand whose dtype is T.
+template <typename T, typename L, Kind kKind = Kind::row>
+class Operand {
+ public:
+  __device__ Operand(const Rows& rows, const Share<L>& share)
+      : share_(share), row_(rows.at<T>(share.at.outer, share.at.head)) {}
 
-  __device__ RowPointer(const Rows& rows, RowIndex at, auto share)
-      : row(rows.at<Stored>(at.outer, at.head)),
-        stride(rows.stride[2]),
-        aligned(share.kIsRegular ||
-                (stride == 1 && reinterpret_cast<std::uintptr_t>(row + share.first) % 16 == 0)) {}
+  [[nodiscard]] __device__ Fragment<T, L> load(float fill) const {
+    constexpr Reuse kReuse = kKind == Kind::weight ? Reuse::often : Reuse::none;
+    Fragment<T, L> fragment = in_step() ? load_aligned<kReuse>(row_, fill) : load_shifted(fill);
+    if constexpr (L::kHasEdge) fragment.edge = share_.edge >= 0 ? row_[share_.edge] : T(fill);
+    return fragment;
+  }
 
-  // At the ends of a row, or out of step with the operand that the vectors are aligned to.
-  __device__ Vector<Stored> load_irregular(auto share, float fill) const {
-    if constexpr (sizeof(Stored) == 2) {
-      if (stride == 1 && share.first >= kVectorWidth &&
-          share.first + 2 * kVectorWidth <= share.columns) {
-        return load_shifted(row + share.first);
-      }
+  __device__ void store(const Fragment<T, L>& fragment) const {
+    if (in_step()) {
+      for_each_vector([&](int v, bool present, int column) {
+        store_aligned_if(present, fragment.vectors[v], row_ + column);
+      });
+    } else {
+      for_each_element([&](int v, int j, T& element) { element = T(fragment.vectors[v][j]); });
     }
-    const Stored* element = row + share.first * stride;
-    Stored elements[kVectorWidth];
-#pragma unroll
-    for (int j = 0; j < kVectorWidth; ++j, element += stride)
-      elements[j] = share.has(0, j) ? *element : Stored(fill);
-    return Vector<Stored>::from([&](int j) { return static_cast<float>(elements[j]); });
+    if (L::kHasEdge && share_.edge >= 0) row_[share_.edge] = fragment.edge;
   }
-};
 
-// A kernel that holds 16-bit rows is launched only if they all have that dtype.
-template <typename Held, typename Visit>
-__device__ void dispatch_stored(DType dtype, Visit&& visit) {
-  if constexpr (sizeof(Held) == 2) {
-    visit(std::type_identity<Held>{});
-  } else {
-    dispatch_float(dtype, visit);
+  __device__ void prefetch() const {
+    for_each_vector([&](int, bool present, int column) { prefetch_to_l2(row_ + column, present); });
+    if constexpr (L::kHasEdge) prefetch_to_l2(row_ + share_.edge, share_.edge >= 0);
   }
-}
+
+ private:
+  // Elements from a 16-byte boundary to the start of each vector.
+  [[nodiscard]] __device__ int shift(const T* row) const {
+    return reinterpret_cast<std::uintptr_t>(row + share_.first) % 16 / sizeof(T);
+  }
+
+  [[nodiscard]] __device__ bool in_step() const {
+    return L::kRegular || kKind == Kind::anchor || (kKind == Kind::row && shift(row_) == 0);
+  }
+
+  __device__ void for_each_vector(auto visit) const {
+#pragma unroll
+    for (int v = 0; v < L::kVectors; ++v) visit(v, share_.has_vector(v), share_.vector_column(v));
+  }
+
+  __device__ void for_each_element(auto visit) const {
+    for_each_vector([&](int v, bool present, int column) {
+      if (!present) return;
+#pragma unroll
+      for (int j = 0; j < kVectorWidth; ++j) visit(v, j, (row_ + column)[j]);
+    });
+  }
+
+  template <Reuse kReuse>
+  [[nodiscard]] __device__ Fragment<T, L> load_aligned(const T* row, float fill) const {
+    auto fragment = Fragment<T, L>::from([&](int) { return fill; });
+    for_each_vector([&](int v, bool present, int column) {
+      load_aligned_if<kReuse>(present, fragment.vectors[v], row + column);
+    });
+    return fragment;
+  }
+
+  [[nodiscard]] __device__ Fragment<T, L> load_shifted(float fill) const {
+    auto fragment = Fragment<T, L>::from([&](int) { return fill; });
+    if constexpr (sizeof(T) == 2) {
+      const T* last = row_ + kVectorWidth - 1;
+      const auto low = load_aligned<Reuse::often>(row_ - shift(row_), fill);
+      const auto high = load_aligned<Reuse::often>(last - shift(last), fill);
+#pragma unroll
+      for (int v = 0; v < L::kVectors; ++v)
+        fragment.vectors[v] = straddle(low.vectors[v], high.vectors[v], shift(row_));
+    } else {
+      for_each_element([&](int v, int j, const float& element) {
+        float2& pair = fragment.vectors[v].pairs[j / 2];
+        (j % 2 == 0 ? pair.x : pair.y) = element;
+      });
+    }
+    return fragment;
+  }
+
+  const Share<L>& share_;
+  T* row_;
+};
 
 }  // namespace detail
 
-template <typename Held, int kVectors>
-struct Fragment {
-  static constexpr int kCount = kVectors;
-  Vector<Held> vectors[kVectors];
-
-  __device__ Vector<Held>& operator[](int i) { return vectors[i]; }
-  __device__ const Vector<Held>& operator[](int i) const { return vectors[i]; }
-
-  // Calls visit(vector, element) for each element.
-  template <typename Visit>
-  __device__ void for_each(Visit&& visit) const {
-#pragma unroll
-    for (int i = 0; i < kVectors * kVectorWidth; ++i) visit(i / kVectorWidth, i % kVectorWidth);
-  }
-
-  // After a reduction: unpack again, rather than have kept the floats in twice the registers.
-  __device__ void pin() {
-    if constexpr (sizeof(Held) == 2) {
-#pragma unroll
-      for (int i = 0; i < kVectors * 4; ++i) device::pin(vectors[i / 4].pairs[i % 4]);
-    }
-  }
-
-  // Columns that do not exist read as `fill`.
-  template <Reuse kReuse = Reuse::none>
-  __device__ void load(const Rows& rows, RowIndex at, auto share, float fill = 0) {
-    detail::dispatch_stored<Held>(rows.dtype, [&]<typename Stored>(std::type_identity<Stored>) {
-      const detail::RowPointer<Stored> pointer(rows, at, share);
-      // All regular loads start before anything waits for one.
-      Vector<Stored> loaded[kVectors];
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        loaded[i] = Vector<Stored>::from([&](int) { return fill; });
-        if (pointer.aligned && share.whole(i))
-          loaded[i] = load_aligned<kReuse>(pointer.row + share.column(i));
-      }
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        if (!(pointer.aligned && share.whole(i)) && !share.empty(i))
-          loaded[i] = pointer.load_irregular(share.from(i), fill);
-      }
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) vectors[i] = loaded[i].template as<Held>();
-    });
-  }
-};
-
-// Brings a team's share of a row into L2. Two neighbouring threads share each 32-byte sector.
-template <int kVectors>
-__device__ void prefetch_share(const Rows& rows, RowIndex at, auto share) {
-  const int bytes = size_of(rows.dtype);
-  const char* row = static_cast<const char*>(rows.data) + rows.offset(at.outer, at.head) * bytes;
-#pragma unroll
-  for (int i = 0; i < kVectors; i += 2) {
-    const int vector = i + static_cast<int>(threadIdx.x % 2);
-    if (vector < kVectors && share.has(vector, 0) && rows.stride[2] == 1) {
-      prefetch_to_l2(row + std::int64_t{share.column(vector)} * bytes);
-    }
+// Calls visit(std::type_identity<T>{}) for the dtype of an operand other than a weight. A kernel
+// that holds 16-bit rows is launched only if they all have that dtype.
+template <typename L, typename Visit>
+__device__ void dispatch_operand(const Rows& rows, Visit&& visit) {
+  if constexpr (sizeof(typename L::Held) == 2) {
+    visit(std::type_identity<typename L::Held>{});
+  } else {
+    dispatch_float(rows.dtype, visit);
   }
 }
 
-// The first vector of a share.
-template <typename Held, Reuse kReuse = Reuse::none>
-__device__ Vector<Held> load_vector(const Rows& rows, RowIndex at, auto share) {
-  Fragment<Held, 1> fragment;
-  fragment.template load<kReuse>(rows, at, share);
-  return fragment[0];
+// Elements that the thread does not have read as `fill`.
+template <typename T, Kind kKind = Kind::row, typename L>
+__device__ Fragment<T, L> load_as(const Rows& rows, const Share<L>& share, float fill = 0) {
+  return detail::Operand<T, L, kKind>(rows, share).load(fill);
 }
 
-// Likewise for a weight or bias, which may have any dtype.
-__device__ Vector<float> load_weights(const Rows& rows, RowIndex at, auto share) {
-  return load_vector<float, Reuse::often>(rows, at, share);
-}
-
-template <typename Held>
-__device__ void store_vector(const Vector<Held>& vector, const Rows& rows, RowIndex at,
-                             auto share) {
-  detail::dispatch_stored<Held>(rows.dtype, [&]<typename Stored>(std::type_identity<Stored>) {
-    const detail::RowPointer<Stored> pointer(rows, at, share);
-    if (pointer.aligned && share.whole(0)) {
-      store_aligned(vector.template as<Stored>(), pointer.row + share.first);
-    } else if (!share.empty(0)) {
-      Stored* element = pointer.row + share.first * pointer.stride;
-#pragma unroll
-      for (int j = 0; j < kVectorWidth; ++j, element += pointer.stride) {
-        if (share.has(0, j)) *element = Stored(vector[j]);
-      }
-    }
+template <Kind kKind = Kind::row, typename L>
+__device__ Held<L> load(const Rows& rows, const Share<L>& share, float fill = 0) {
+  Held<L> fragment;
+  dispatch_operand<L>(rows, [&]<typename T>(std::type_identity<T>) {
+    fragment = load_as<T, kKind>(rows, share, fill).template as<typename L::Held>();
   });
+  return fragment;
+}
+
+// Calls use(fragment) with a weight's share in its own dtype, whichever that is.
+template <typename L, typename Use>
+__device__ void with_weights(const Rows& rows, const Share<L>& share, Use&& use) {
+  dispatch_float(rows.dtype, [&]<typename T>(std::type_identity<T>) {
+    use(load_as<T, Kind::weight>(rows, share));
+  });
+}
+
+template <typename T, Kind kKind = Kind::row, typename L>
+__device__ void store_as(const auto& fragment, const Rows& rows, const Share<L>& share) {
+  detail::Operand<T, L, kKind>(rows, share).store(fragment.template as<T>());
+}
+
+template <Kind kKind = Kind::row, typename L>
+__device__ void store(const auto& fragment, const Rows& rows, const Share<L>& share) {
+  dispatch_operand<L>(
+      rows, [&]<typename T>(std::type_identity<T>) { store_as<T, kKind>(fragment, rows, share); });
+}
+
+// Brings a share into L2, if the operand is there. Only the size of its dtype matters.
+template <Kind kKind = Kind::row, typename L>
+__device__ void prefetch(const Rows& rows, const Share<L>& share) {
+  if (!rows) return;
+  if ((kKind == Kind::weight || sizeof(typename L::Held) == 4) && rows.dtype == DType::float32)
+    return detail::Operand<float, L>(rows, share).prefetch();
+  detail::Operand<bf16, L>(rows, share).prefetch();
+}
+
+// A float32 operand with one element for each row.
+__device__ inline float& of_row(const Rows& rows, RowIndex at) {
+  return *rows.at<float>(at.outer, at.head);
 }
 
 }  // namespace merganser::rowwise

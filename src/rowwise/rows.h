@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/check.h"
+#include "core/divisor.h"
 #include "core/view.h"
 
 // Every operand of a row operator is seen as [outer, head, column], where a head is an index along
@@ -14,17 +15,18 @@ namespace merganser::rowwise {
 using Rows = View<3>;
 
 struct RowIndex {
-  int outer;
-  int head;
+  unsigned outer;
+  unsigned head;
 };
 
 struct RowShape {
   int rows;
   int heads;
   int columns;
+  Divisor by_heads = Divisor(heads);
 
   [[nodiscard]] MERGANSER_HOST_DEVICE RowIndex index(unsigned row) const {
-    return {.outer = static_cast<int>(row / heads), .head = static_cast<int>(row % heads)};
+    return {.outer = by_heads.quotient(row), .head = by_heads.remainder(row)};
   }
   [[nodiscard]] bool empty() const { return rows == 0 || columns == 0; }
 };
@@ -44,6 +46,10 @@ class RowChecker {
   // An operand with one element for each row.
   [[nodiscard]] Rows per_row(std::string_view name, const Tensor& tensor,
                              std::span<const DType> dtypes) const;
+  // Likewise, in float32.
+  [[nodiscard]] Rows statistic(std::string_view name, const std::optional<Tensor>& tensor) const {
+    return tensor ? per_row(name, *tensor, std::array{DType::float32}) : Rows();
+  }
   // An operand of [N] or [H, N].
   [[nodiscard]] Rows weights(std::string_view name, const std::optional<Tensor>& tensor) const;
 

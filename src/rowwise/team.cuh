@@ -1,207 +1,164 @@
 #pragma once
 
-#include "core/gpu.h"
-#include "core/variant.h"
-#include "device/cluster.cuh"
 #include "device/launch.cuh"
+#include "rowwise/exchange.cuh"
 #include "rowwise/fragment.cuh"
 
-// The reduction skeleton of the row kernels: where a thread stands in its team, and how the team
-// agrees on a row's statistics in one exchange.
-//
-// A statistic is a struct of floats. Its default value is that of no elements, and `a + b` is that
-// of both sets.
+// The skeleton of the row kernels: where a thread stands in its team, and the steps of a row.
 namespace merganser::rowwise {
 
-// On Tier::sm90 a team is a cluster of blocks, and on Tier::sm80 a block or part of one.
-template <typename Statistic, Tier kTier>
-class Team {
+template <typename L>
+class Team : public Exchange<L::kTier> {
  public:
   // By every thread of the block.
-  __device__ explicit Team(const Teams& layout) : layout_(layout) {
-    if constexpr (kTier == Tier::sm90) {
-      if (threadIdx.x < 2) shared().received[threadIdx.x].init(1);
-      __syncwarp();
-      cluster::arrive();
-    }
-  }
+  __device__ Team(const Teams& teams, RowShape shape)
+      : Exchange<L::kTier>(teams), teams_(teams), shape_(shape) {}
 
+  // Of this block or cluster in the launch.
+  [[nodiscard]] __device__ unsigned group() const {
+    return L::kTier == Tier::sm90 ? blockIdx.x >> (__ffs(teams_.blocks) - 1) : blockIdx.x;
+  }
   // Among all teams of the launch.
   [[nodiscard]] __device__ unsigned index() const {
-    if constexpr (kTier == Tier::sm90) return blockIdx.x / layout_.blocks;
-    return blockIdx.x * layout_.teams_per_block + threadIdx.y;
+    return group() * teams_.teams_per_block + threadIdx.y;
+  }
+  [[nodiscard]] __device__ bool leads() const { return threadIdx.x == 0 && this->rank() == 0; }
+
+  // Row `index`, with its vectors aligned in `anchor`.
+  [[nodiscard]] __device__ TeamRow row(const Rows& anchor, unsigned index) const {
+    TeamRow row = row_at_phase(0, index);
+    if constexpr (!L::kRegular) {
+      const auto start =
+          reinterpret_cast<std::uintptr_t>(anchor.data) >> (size_of(anchor.dtype) / 2);
+      row.phase = (start + anchor.offset(row.at.outer, row.at.head)) & (teams_.alignment - 1);
+    }
+    return row;
+  }
+  [[nodiscard]] __device__ TeamRow row(const Rows& anchor) const { return row(anchor, index()); }
+  [[nodiscard]] __device__ TeamRow row_at_phase(int phase, unsigned index) const {
+    const bool exists = index < shape_.rows;
+    return {shape_.index(exists ? index : 0), exists ? shape_.columns : 0, phase};
   }
 
-  [[nodiscard]] __device__ bool leads() const { return threadIdx.x == 0 && rank() == 0; }
+  // This thread's elements in one pass over a row.
+  [[nodiscard]] __device__ Share<L> share(const TeamRow& row, int pass) const {
+    const int part = pass * (L::kTier == Tier::sm90 ? teams_.blocks : 1) + this->rank();
+    const int thread = static_cast<int>(threadIdx.x);
+    const int step = teams_.threads * kVectorWidth;
+    const int first = part * L::kVectors * step + thread * kVectorWidth;
+    if constexpr (L::kRegular) return {row.at, first, step, 0, row.columns, -1};
 
-  // A team past the last row has no columns, but still takes part in `sum`.
-  [[nodiscard]] __device__ int columns_of(unsigned row, RowShape shape) const {
-    return row < shape.rows ? shape.columns : 0;
-  }
-
-  // This thread's columns in one pass over a row of `columns`, placed so that its vectors are
-  // aligned in `anchor`.
-  template <int kVectors, bool kRegular>
-  [[nodiscard]] __device__ Share<kRegular> share(const Rows& anchor, RowIndex at, int columns,
-                                                 int pass) const {
-    const int bytes = size_of(anchor.dtype);
-    const auto start =
-        reinterpret_cast<std::uintptr_t>(anchor.data) + anchor.offset(at.outer, at.head) * bytes;
-    const int shift = kRegular ? 0 : static_cast<int>(start % 16) >> (bytes / 2);
-    const int step = layout_.threads * kVectorWidth;
-    const int first = (pass * layout_.blocks + rank()) * kVectors * step +
-                      static_cast<int>(threadIdx.x) * kVectorWidth;
-    return {first - shift, step, columns};
+    constexpr int kMargin = Share<L>::kMargin;
+    const int begin = kMargin + (-(row.phase + kMargin) & (kVectorWidth - 1));
+    const int body = max(row.columns - kMargin - begin, 0) & -kVectorWidth;
+    const int edge = thread < begin ? thread : thread + body;
+    // The first vector to count is the last aligned one that starts no later than the body.
+    const int origin = begin - ((row.phase + begin) & (teams_.alignment - 1));
+    return {row.at, origin + first, step, begin, body, part == 0 && edge < row.columns ? edge : -1};
   }
 
   // Asks L2 for the same share of a later row, so that memory stays busy while teams reduce.
-  template <int kVectors, typename... Operands>
-  __device__ void prefetch(unsigned row, RowShape shape, auto share,
-                           const Operands&... operands) const {
-    row += layout_.rows_ahead;
-    if (layout_.rows_ahead == 0 || row >= shape.rows) return;
-    const RowIndex at = shape.index(row);
-    (prefetch_share<kVectors>(operands, at, share), ...);
+  __device__ void prefetch_row(unsigned index, const Share<L>& share, const auto&... rows) const {
+    if (index >= shape_.rows) return;
+    const Share<L> later = share.in_row(shape_.index(index));
+    (prefetch(rows, later), ...);
+  }
+  // For a kernel that gives each team one row.
+  __device__ void prefetch_ahead(const Share<L>& share, const auto&... rows) const {
+    if (teams_.rows_ahead > 0) prefetch_row(index() + teams_.rows_ahead, share, rows...);
   }
 
-  // The whole row's statistic, with the same bits in every thread. By every thread of the block.
-  __device__ Statistic sum(Statistic value) {
-    value = sum_lanes(value, min(layout_.threads, kWarpSize));
-    if (layout_.threads <= kWarpSize && kTier != Tier::sm90) return value;
+  // `gather(share)` loads a share and returns its statistic. `emit(share, total)` writes the
+  // results for the share that was loaded last, given the row's statistic.
+  __device__ void reduce(const TeamRow& row, auto gather, auto emit) {
+    reduce(row, [](const Share<L>&) {}, gather, [](const auto& /*total*/) { return true; }, emit);
+  }
 
-    // Two sets of slots take turns, so that one barrier for each sum is enough.
-    const int turn = static_cast<int>(sums_ % 2);
-    const int warps = layout_.threads / kWarpSize;
-    Statistic* slots = reinterpret_cast<Statistic*>(shared().warps[turn]) + threadIdx.y * warps;
-    if (lane_index() == 0) slots[threadIdx.x / kWarpSize] = value;
-    __syncthreads();
-    value = sum_slots(slots, warps);
-    if constexpr (kTier == Tier::sm90) value = sum_blocks(value, turn);
-    ++sums_;
-    return value;
+  // The same with `gather` in two steps. Unless `accept(total)`, on which a warp must agree, the
+  // row is measured once more.
+  __device__ void reduce(const TeamRow& row, auto load, auto measure, auto accept, auto emit) {
+    if constexpr (L::kTakesPasses) {
+      reduce_in_passes(row, load, measure, accept, emit);
+    } else {
+      Share<L> own = share(row, 0);
+      load(own);
+      auto total = this->sum(measure(own));
+      if (!accept(total)) total = this->sum(measure(own));
+      own.pin();
+      emit(own, total);
+    }
   }
 
  private:
-  static constexpr int kFloats = sizeof(Statistic) / sizeof(float);
-  static constexpr int kSlots = 16;
-  static_assert(kSlots >= kMaxBlockThreads / kWarpSize && kSlots >= kMaxClusterBlocks);
-
-  struct Shared {
-    Handover<> received[2];
-    float warps[2][kSlots * kFloats];
-    float blocks[2][kSlots * kFloats];
-  };
-
-  __device__ static Shared& shared() {
-    __shared__ Shared storage;
-    return storage;
-  }
-
-  // Cluster sizes are powers of two.
-  [[nodiscard]] __device__ int rank() const {
-    return kTier == Tier::sm90 ? static_cast<int>(blockIdx.x) & (layout_.blocks - 1) : 0;
-  }
-
-  // Over groups of `lanes`, a power of two. Only one lane's result is kept: the merges round
-  // differently from each side.
-  __device__ static Statistic sum_lanes(Statistic value, int lanes) {
-    const auto each_float = [&](auto shuffle) {
-      Statistic other;
-#pragma unroll
-      for (int i = 0; i < kFloats; ++i)
-        reinterpret_cast<float*>(&other)[i] = shuffle(reinterpret_cast<float*>(&value)[i]);
-      return other;
-    };
+  __device__ void reduce_in_passes(const TeamRow& row, auto load, auto measure, auto accept,
+                                   auto emit) {
+    // One copy of the code serves both trips, and the second starts with what the first loaded
+    // last.
+    const int start = 1 - teams_.passes;
+    decltype(measure(share(row, 0))) total;
 #pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2) {
-      value = value + each_float([&](float x) { return __shfl_xor_sync(kAllLanes, x, distance); });
-    }
-    return each_float([&](float x) { return __shfl_sync(kAllLanes, x, 0, lanes); });
-  }
-
-  __device__ static Statistic sum_slots(const Statistic* slots, int count) {
-    const int lanes = 1 << (32 - __clz(count - 1));
-    const int slot = lane_index() & (lanes - 1);
-    return sum_lanes(slot < count ? slots[slot] : Statistic{}, lanes);
-  }
-
-  // Each block sends its part to all. None can leave early, for each waits for all that is sent to
-  // it.
-  __device__ Statistic sum_blocks(const Statistic& value, int turn) {
-    if (sums_ == 0) cluster::wait();
-    Handover<>& received = shared().received[turn];
-    float* slots = shared().blocks[turn];
-    if (threadIdx.x < kWarpSize) {
-      if (lane_index() < layout_.blocks) {
-        const std::uint32_t barrier = received.expect_bytes(sizeof(Statistic));
-#pragma unroll
-        for (int i = 0; i < kFloats; ++i) {
-          cluster::send(reinterpret_cast<const float*>(&value)[i], slots + rank() * kFloats + i,
-                        barrier, lane_index());
-        }
+    for (int trip = start; trip < teams_.passes; ++trip) {
+      Share<L> own = share(row, abs(trip));
+      own.pin();
+      load(own);
+      const auto part = measure(own);
+      if (trip <= 0) total = trip == start ? part : total + part;
+      if (trip == 0) total = this->sum(total);
+      if (trip == 0 && !accept(total)) {
+        trip = start - 1;
+      } else if (trip >= 0) {
+        own.pin();
+        emit(own, total);
       }
-      received.signal();
     }
-    received.wait(Lap{sums_ / 2 % 2});
-    return sum_slots(reinterpret_cast<const Statistic*>(slots), layout_.blocks);
   }
 
-  const Teams& layout_;
-  unsigned sums_ = 0;
+  const Teams& teams_;
+  RowShape shape_;
 };
 
-// By default, for a kernel that gives each team one row.
-template <Tier kTier>
-TeamLimits team_limits(const Context& context) {
-  return {.vectors = 4,
-          .resident = false,
-          .columns_ahead = 2 << 20,
-          .cluster_blocks = kTier == Tier::sm90 ? kMaxClusterBlocks : 1,
-          .multiprocessors = device_info(context.device).multiprocessors};
+// Blocks of kMaxBlockThreads on a multiprocessor, for a kernel that holds `rows` of L::Held.
+template <typename L>
+constexpr int resident_blocks(int rows) {
+  constexpr int kBytesForRows = 192;  // of a thread's 256, with two blocks
+  return rows * L::kEdge * static_cast<int>(sizeof(typename L::Held)) <= kBytesForRows ? 2 : 1;
 }
 
-// Lone blocks on regular rows keep memory busy by themselves, and prefetching only slows them.
-template <Tier kTier, bool kRegular>
-inline constexpr bool kWantsPrefetch = kTier == Tier::sm90 || !kRegular;
-
-inline LaunchShape launch_shape(const Teams& teams, std::int64_t count) {
+inline LaunchShape launch_shape(const Teams& teams, std::int64_t count, int stashes = 0) {
   const std::int64_t blocks = ceil_div<std::int64_t>(count, teams.teams_per_block) * teams.blocks;
   return {.blocks = dim3(blocks),
           .threads = dim3(teams.threads, teams.teams_per_block),
+          .shared_bytes = static_cast<std::size_t>(stashes) * stash_bytes(teams.vectors) *
+                          teams.threads * teams.teams_per_block,
           .cluster_blocks = teams.blocks};
 }
 
-// Calls visit.template operator()<Held, kVectors, kRegular>() for the kernel that `teams` needs.
-template <int kMaxVectors, Tier kTier, typename Visit>
-void dispatch_kernel(const Teams& teams, Visit&& visit) {
-  // A row takes a cluster only when one block's registers are full.
-  if constexpr (kMaxVectors > 1 && kTier != Tier::sm90) {
-    if (teams.vectors < kMaxVectors) return dispatch_kernel<kMaxVectors / 2, kTier>(teams, visit);
-  }
-  const auto holding = [&]<typename Held>(std::type_identity<Held>) {
-    if (teams.regular) return visit.template operator()<Held, kMaxVectors, true>();
-    visit.template operator()<Held, kMaxVectors, false>();
+// Calls visit(Layout{}) for the kernel that `teams` needs.
+template <Tier kTier, typename Visit>
+void dispatch_layout(const Teams& teams, Visit&& visit) {
+  const auto with = [&]<typename T, bool kRegular>(std::type_identity<T>,
+                                                   std::bool_constant<kRegular>) {
+    // A row takes a cluster only when one block's registers are full.
+    if constexpr (kTier != Tier::sm90) {
+      if (teams.vectors == 1) return visit(Layout<T, 1, kRegular, kTier>{});
+    }
+    visit(Layout<T, kMaxVectors, kRegular, kTier>{});
+  };
+  const auto holding = [&](auto type) {
+    teams.regular ? with(type, std::true_type{}) : with(type, std::false_type{});
   };
   if (teams.held == DType::float32) return holding(std::type_identity<float>{});
   dispatch_16_bit(teams.held, holding);
 }
 
-// Gives each team one row: `gather(share)` loads a share and returns its statistic, and
-// `emit(share, total)` writes the results for the share that was loaded last.
-template <int kVectors, bool kRegular, typename Statistic, Tier kTier, typename Gather,
-          typename Emit>
-__device__ void reduce_row(Team<Statistic, kTier>& team, int passes, const Rows& anchor,
-                           RowIndex at, int columns, Gather gather, Emit emit) {
-  // One copy of `gather` serves both trips, and the second starts with what the first loaded last.
-  Statistic total;
-#pragma unroll 1
-  for (int trip = 1 - passes; trip < passes; ++trip) {
-    const auto share = team.template share<kVectors, kRegular>(anchor, at, columns, abs(trip));
-    const Statistic part = gather(share);
-    if (trip <= 0) total = trip == 1 - passes ? part : total + part;
-    if (trip == 0) total = team.sum(total);
-    if (trip >= 0) emit(share, total);
+// The same for a kernel that uses Team::reduce.
+template <Tier kTier, typename Visit>
+void dispatch_holding_layout(Teams teams, Visit&& visit) {
+  if (teams.passes > 1) {
+    teams.held = DType::float32;
+    teams.regular = false;
   }
+  dispatch_layout<kTier>(teams, visit);
 }
 
 }  // namespace merganser::rowwise

@@ -6,51 +6,76 @@
 namespace merganser::rowwise {
 namespace {
 
-constexpr int kWarp = 32;
-constexpr int kLeastBlockThreads = 128;
-// Several small blocks on a multiprocessor overlap their waits better than one large one.
-constexpr int kClusterBlockThreads = 256;
-// Eight lanes read whole 128-byte lines.
-constexpr int kLeastLanes = 8;
+int power_of_two_from(int least) { return static_cast<int>(std::bit_ceil<unsigned>(least)); }
+
+// How many vectors a team must span, if its first one is at a multiple of `alignment` elements.
+int vectors_to_span(int columns, int alignment) {
+  return std::max((columns + alignment) / kVectorWidth - 1, 1);
+}
+
+// An irregular row's vectors start at a cache line, unless that would take another warp.
+int choose_alignment(int columns, bool regular) {
+  constexpr int kLine = 64;
+  const auto warps = [&](int alignment) {
+    return ceil_div(vectors_to_span(columns, alignment), kWarpSize * kMaxVectors);
+  };
+  return !regular && warps(kVectorWidth) > 1 && warps(kLine) == warps(kVectorWidth) ? kLine
+                                                                                    : kVectorWidth;
+}
+
+// Short rows and few rows are spread thinly, a vector to a thread.
+int choose_vectors(int rows, int row_vectors, bool regular, const TeamLimits& limits) {
+  // Past this, at least four lanes read side by side: the 64 bytes that memory delivers.
+  constexpr int kShortRow = 2 * kMaxVectors;
+  const bool is_short = row_vectors <= (regular ? kShortRow : kWarpSize);
+  const bool are_few =
+      row_vectors <= limits.lone_block_threads &&
+      std::int64_t{rows} * row_vectors <= std::int64_t{limits.multiprocessors} * kMaxBlockThreads;
+  return is_short || are_few ? 1 : kMaxVectors;
+}
+
+int choose_rows_ahead(const Teams& teams, int columns, const TeamLimits& limits) {
+  // Of each input. Much less is no lead, and at twice this, lines are evicted before they are read.
+  constexpr int kBytesAhead = 4 << 20;
+  // Lone blocks keep memory busy by themselves, but it serves two inputs better in this order.
+  const bool pays = teams.blocks > 1 || (limits.two_inputs && teams.threads > kWarpSize);
+  return pays && teams.passes == 1 ? ceil_div(kBytesAhead / size_of(teams.held), columns) : 0;
+}
 
 }  // namespace
 
 Teams choose_teams(RowShape shape, std::initializer_list<const Rows*> operands,
                    std::initializer_list<const Rows*> weights, const TeamLimits& limits) {
-  const Rows& anchor = **operands.begin();
-  const int slack = anchor.rows_aligned(16) ? 0 : kVectorWidth - 1;
-  const int row_vectors = ceil_div(shape.columns + slack, kVectorWidth);
-
-  const auto aligned = [](const Rows* rows) { return !*rows || rows->rows_aligned(16); };
-  const auto same_dtype = [&](const Rows* rows) { return !*rows || rows->dtype == anchor.dtype; };
-  Teams teams{};
-  teams.held = std::ranges::all_of(operands, same_dtype) ? anchor.dtype : DType::float32;
-  teams.regular = shape.columns % kVectorWidth == 0 && std::ranges::all_of(operands, aligned) &&
-                  std::ranges::all_of(weights, aligned);
-
-  teams.vectors = std::clamp(static_cast<int>(std::bit_floor<unsigned>(row_vectors / kLeastLanes)),
-                             1, limits.vectors);
-  const auto team_threads = [&] { return ceil_div(row_vectors, teams.vectors); };
-  // With few rows, spread each more thinly, until the card is full.
-  const auto card_threads = std::int64_t{limits.multiprocessors} * kMaxBlockThreads;
-  while (teams.vectors > 1 && std::int64_t{shape.rows} * team_threads() < card_threads / 2 &&
-         2 * team_threads() <= kMaxBlockThreads) {
-    teams.vectors /= 2;
-  }
-
-  const auto blocks_of = [&](int threads) {
-    return static_cast<int>(std::bit_ceil<unsigned>(ceil_div(team_threads(), threads)));
+  const auto all = [](std::initializer_list<const Rows*> list, auto holds) {
+    return std::ranges::all_of(list, [&](const Rows* rows) { return !*rows || holds(*rows); });
   };
-  teams.blocks = blocks_of(kMaxBlockThreads);
-  if (teams.blocks > 1 && !limits.resident) teams.blocks = blocks_of(kClusterBlockThreads);
-  teams.blocks = std::min(teams.blocks, limits.cluster_blocks);
-  teams.passes = ceil_div(team_threads(), teams.blocks * kMaxBlockThreads);
+  const DType dtype = (*operands.begin())->dtype;
+  const auto aligned = [](const Rows& rows) { return rows.rows_aligned(16); };
+  const auto contiguous = [](const Rows& rows) { return rows.stride[2] == 1; };
 
-  const int threads = ceil_div(team_threads(), teams.blocks * teams.passes);
-  teams.threads = threads <= kWarp ? static_cast<int>(std::bit_ceil<unsigned>(threads))
-                                   : ceil_div(threads, kWarp) * kWarp;
-  teams.teams_per_block = teams.blocks > 1 ? 1 : ceil_div(kLeastBlockThreads, teams.threads);
-  teams.rows_ahead = teams.passes > 1 ? 0 : ceil_div(limits.columns_ahead, shape.columns);
+  Teams teams{};
+  teams.held =
+      all(operands, [&](const Rows& rows) { return rows.dtype == dtype; }) ? dtype : DType::float32;
+  teams.regular =
+      shape.columns % kVectorWidth == 0 && all(operands, aligned) && all(weights, aligned);
+  teams.contiguous = shape.empty() || shape.columns == 1 ||
+                     (all(operands, contiguous) && all(weights, contiguous));
+  teams.alignment = choose_alignment(shape.columns, teams.regular);
+  const int row_vectors = vectors_to_span(shape.columns, teams.alignment);
+  teams.vectors = choose_vectors(shape.rows, row_vectors, teams.regular, limits);
+
+  // An irregular row's ends go to the lanes of the first warp, an element to each.
+  const int least_threads = teams.regular ? 1 : std::min(shape.columns, kWarpSize);
+  const int team_threads = std::max(ceil_div(row_vectors, teams.vectors), least_threads);
+  const int small_blocks = power_of_two_from(ceil_div(team_threads, kSmallBlockThreads));
+  teams.blocks =
+      team_threads <= limits.lone_block_threads ? 1 : std::min(small_blocks, limits.cluster_blocks);
+  teams.passes = ceil_div(team_threads, teams.blocks * limits.block_threads);
+  const int threads = ceil_div(team_threads, teams.blocks * teams.passes);
+  const bool packed = threads <= kWarpSize;
+  teams.threads = packed ? power_of_two_from(threads) : ceil_div(threads, kWarpSize) * kWarpSize;
+  teams.teams_per_block = packed ? limits.packed_block_threads / teams.threads : 1;
+  teams.rows_ahead = choose_rows_ahead(teams, shape.columns, limits);
   return teams;
 }
 

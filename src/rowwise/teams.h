@@ -9,27 +9,35 @@
 // is read once: a few lanes for a short row, up to a cluster of blocks for a long one.
 namespace merganser::rowwise {
 
-inline constexpr int kVectorWidth = 8;  // elements that a thread moves at a time
+inline constexpr int kMaxVectors = 4;  // that a thread holds
 inline constexpr int kMaxBlockThreads = 512;
+// Several such blocks on a multiprocessor overlap their waits better than one large one.
+inline constexpr int kSmallBlockThreads = 256;
 inline constexpr int kMaxClusterBlocks = 16;
 
 struct Teams {
-  int vectors;  // that a thread holds: 1, 2 or 4
-  int threads;  // of a team in one block: a power of two up to 32, or a multiple of 32
-  int blocks;   // of a team: the cluster's size
-  int teams_per_block;
-  int passes;      // above 1, the row does not fit and is read twice
-  int rows_ahead;  // a team brings the row this far on into L2; 0 for none
-  DType held;      // in registers: the operands' own dtype if they share it, else float32
-  bool regular;    // whether all rows are aligned and consist of whole vectors
+  int vectors;          // that a thread holds: 1 or kMaxVectors
+  int threads;          // of a team in one block: a power of two up to 32, or a multiple of 32
+  int blocks;           // of a team: the cluster's size
+  int teams_per_block;  // a power of two, and 1 for teams of more than a warp
+  int passes;           // above 1, the row does not fit and is read twice
+  int rows_ahead;       // a team brings the row this far on into L2; 0 for none
+  int alignment;        // in elements, of a team's first vector
+  DType held;           // in registers: the operands' own dtype if they share it, else float32
+  bool regular;         // whether all rows are aligned and consist of whole vectors
+  bool contiguous;      // whether all rows are; no kernel takes others
 };
 
+// Of one Stash, for each thread.
+constexpr int stash_bytes(int vectors) { return (vectors * kVectorWidth + 1) * 4; }
+
 struct TeamLimits {
-  int vectors;
-  bool resident;      // whether teams stay and take many rows
-  int columns_ahead;  // how far L2 is kept ahead, counted over all rows
-  int cluster_blocks;
   int multiprocessors;
+  int cluster_blocks;
+  int lone_block_threads = kMaxBlockThreads;  // a larger team is a cluster
+  int block_threads = kMaxBlockThreads;       // a larger share takes several passes
+  int packed_block_threads = 64;              // teams of up to a warp are packed into such blocks
+  bool two_inputs = false;                    // of the row's size
 };
 
 // Vectors are aligned with the first of `operands`. Absent operands and weights are ignored.

@@ -3,20 +3,41 @@
 #include <array>
 
 #include "core/variant.h"
+#include "rowwise/teams.h"
 
+// Every row operator has the same three variants. Beside its Problem, it declares:
+//
+//   void run_on_cpu(const Problem&);
+//   Teams teams_for(const Problem&, TeamLimits);
+//   template <Tier> void launch_rows(const Problem&, const Teams&, const Context&);
 namespace merganser::rowwise {
 
-template <typename Problem>
-using Launcher = void (*)(const Problem&, const Context&);
+template <Tier kTier, typename Problem>
+void run_on_gpu(const Problem& problem, const Context& context) {
+  const Teams teams =
+      teams_for(problem, {.multiprocessors = device_info(context.device).multiprocessors,
+                          .cluster_blocks = kTier == Tier::sm90 ? kMaxClusterBlocks : 1});
+  // Hopper adds only clusters, so a team of one block runs the portable kernel there too.
+  if (teams.blocks > 1) return launch_rows<kTier>(problem, teams, context);
+  launch_rows<Tier::sm80>(problem, teams, context);
+}
 
-// Every row operator has the same three variants, and each takes any valid call.
 template <typename Problem>
-constexpr auto row_variants(Launcher<Problem> sm90, Launcher<Problem> sm80, Launcher<Problem> cpu) {
+Refusal gpu_refusal(const Problem& problem) {
+  if (teams_for(problem, {.multiprocessors = 1, .cluster_blocks = 1}).contiguous) return {};
+  return "needs a stride of 1 along the last axis of every operand";
+}
+
+template <typename Problem>
+constexpr auto row_variants() {
   constexpr auto kNone = [](const Problem&) { return Refusal(); };
   return std::to_array<Variant<Problem>>({
-      {"sm90", Tier::sm90, "a row in the registers of up to 16 blocks", kNone, sm90},
-      {"sm80", Tier::sm80, "a row in the registers of one block", kNone, sm80},
-      {"cpu", Tier::cpu, "a row at a time", kNone, cpu},
+      {"sm90", Tier::sm90, "up to 16 blocks to a row", gpu_refusal<Problem>,
+       MERGANSER_IF_SM90((run_on_gpu<Tier::sm90, Problem>))},
+      {"sm80", Tier::sm80, "up to one block to a row", gpu_refusal<Problem>,
+       MERGANSER_IF_SM80((run_on_gpu<Tier::sm80, Problem>))},
+      {"cpu", Tier::cpu, "a row at a time", kNone,
+       [](const Problem& problem, const Context&) { run_on_cpu(problem); }},
   });
 }
 

@@ -3,12 +3,13 @@ from functools import cache
 import pytest
 import torch
 
+import merganser.torch
 from cases import cross_entropy, kda, rowwise
 from cases.record import assert_close, relative_error
 
-RECORDS = [kda.RECORD, *rowwise.RECORDS, cross_entropy.FORWARD, cross_entropy.BACKWARD]
-# Backward operators are reached through differentiation.
-PUBLIC = [record for record in RECORDS if not record.name.endswith("_backward")]
+RECORDS = [kda.RECORD, *rowwise.RECORDS, *cross_entropy.RECORDS]
+# The others are reached through differentiation.
+PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
 
 
 def _parameters(select):

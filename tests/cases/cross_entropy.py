@@ -3,8 +3,8 @@ from functools import partial
 import torch
 
 from cases.record import Mistake, Record, Sample, changed
-from cases.rowwise import BF16, FP32, TOLERANCES, normal, shape_samples
-from merganser.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
+from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal, shape_samples
+from merganser.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_IN_PLACE
 
 
 def reference(
@@ -68,6 +68,27 @@ def backward_reference(logits, grad_loss, log_sum_exp, row_weight, divisors, **r
     return torch.autograd.grad(reference(logits, **rest)[0], logits, grad_loss.double())
 
 
+def in_place_reference(logits, **rest):
+    """The logits become their gradient, except in float16."""
+    outputs = reference(logits, **rest)
+    ones = torch.ones_like(outputs[0])
+    [gradient] = backward_reference(logits, ones, None, None, None, **rest)
+    return *outputs, logits.double() if logits.dtype == FP16 else gradient
+
+
+def in_place_backward_inputs(*shape, **options):
+    arguments = backward_inputs(*shape, **options)
+    logits = inputs(*shape, **options)["logits"]
+    left = in_place_reference(**inputs(*shape, **options))[-1]
+    return arguments | {"logits": left.to(logits.dtype)}
+
+
+def in_place_backward_reference(logits, grad_loss, **rest):
+    if logits.dtype == FP16:
+        return backward_reference(logits, grad_loss, **rest)
+    return (logits.double() * grad_loss.double()[..., None],)
+
+
 def samples(make, skipped):
     everything = {"weight": FP32, "label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01}
 
@@ -114,12 +135,6 @@ MISTAKES = [
         "label_smoothing: expected a number from 0 to 1",
     ),
     Mistake("softcap", partial(inputs, softcap=0.0), "softcap: expected a finite number above 0"),
-    Mistake(
-        "in_place",
-        partial(inputs, inplace_backward=True),
-        "inplace_backward: not supported",
-        NotImplementedError,
-    ),
 ]
 
 FORWARD = Record(
@@ -134,8 +149,19 @@ FORWARD = Record(
 # Broadcasting changes the logits, which the saved statistics would then not belong to.
 BACKWARD = Record(
     "rowwise",
-    CROSS_ENTROPY_BACKWARD,
+    CROSS_ENTROPY.gradient.operators[0],
     backward_reference,
     samples(backward_inputs, ("broadcast_rows",)),
     [],
 )
+IN_PLACE = Record(
+    "rowwise", CROSS_ENTROPY_IN_PLACE, in_place_reference, samples(inputs, ("broadcast_rows",)), []
+)
+IN_PLACE_BACKWARD = Record(
+    "rowwise",
+    CROSS_ENTROPY_IN_PLACE.gradient.operators[0],
+    in_place_backward_reference,
+    samples(in_place_backward_inputs, ("broadcast_rows",)),
+    [],
+)
+RECORDS = [FORWARD, BACKWARD, IN_PLACE, IN_PLACE_BACKWARD]

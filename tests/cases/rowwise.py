@@ -16,6 +16,8 @@ WIDTHS = (
     7,
     8,
     9,
+    28,
+    29,
     63,
     64,
     65,
@@ -25,6 +27,7 @@ WIDTHS = (
     769,
     1024,
     1025,
+    1033,
     3584,
     4096,
     8192,
@@ -74,10 +77,19 @@ def shape_samples(make, narrowest=1):
         # Enough rows for threads to hold several vectors, and for resident teams to loop.
         *(
             sample(f"{m}_rows_of_{n}", (m, n), small=False)
-            for m, n in ((40001, 40), (9001, 264), (2100, 1027), (300, 7168), (41, 40001))
+            for m, n in (
+                (300001, 8),
+                (40001, 40),
+                (9001, 264),
+                (2100, 1027),
+                (300, 7168),
+                (41, 40001),
+            )
         ),
         sample("misaligned", (5, 256), change=misaligned),
         sample("sliced", (5, 1001), change=sliced),
+        sample("long_sliced", (70, 20001), small=False, change=sliced),
+        sample("fp32_misaligned", (70, 1500), FP32, change=misaligned),
         sample("heads_first", (5, 3, 64), change=transposed(0, 1)),
         sample("channels_first", (5, 70), change=transposed(0, 1)),
         sample("broadcast_rows", (5, 72), change=lambda x: x[:1].expand_as(x)),
@@ -234,6 +246,28 @@ def option_samples(make, residual):
             for n in (769, 65536, 300001)
         ),
         Sample("large_mean", changed(partial(make, (3, 769), FP32), x=lambda x: x + 1000), 2e-4),
+        # Teams that share a warp, a cluster and several passes each sum such a row again.
+        *(
+            Sample(
+                f"some_large_means_{n}",
+                changed(
+                    partial(make, (m, n), FP32),
+                    x=lambda x: x + 1000 * (torch.arange(len(x)) % 3 == 1)[:, None],
+                ),
+                2e-4,
+                small=False,
+            )
+            for m, n in ((20000, 32), (3, 40001), (2, 300000))
+        ),
+        Sample(
+            "bf16_large_mean",
+            changed(partial(make, (300, 2048)), x=lambda x: x + 200),
+            TOLERANCES[BF16],
+            small=False,
+        ),
+        sample(
+            "many_gated_heads", (3000, 3, 128), weight=(2, None), rows={"gate": None}, small=False
+        ),
         Sample(
             "zero_rows",
             changed(make, x=lambda x: x * (torch.arange(3) > 0)[:, None]),

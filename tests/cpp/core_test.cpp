@@ -5,6 +5,7 @@
 #include <limits>
 #include <vector>
 
+#include "core/divisor.h"
 #include "core/parallel.h"
 #include "core/scalar.h"
 #include "core/variant.h"
@@ -98,6 +99,17 @@ TEST(ParallelFor, Rethrows) {
     if (i == 77) throw InvalidArgument("77");
   };
   EXPECT_THROW(parallel_for(100, 1e9, fail), InvalidArgument);
+}
+
+TEST(Divisor, DividesExactlyBelow2To31) {
+  constexpr unsigned kLargest = (1U << 31) - 1;
+  for (unsigned divisor = 1; divisor <= kLargest; divisor += 1 + divisor / 9) {
+    const unsigned multiple = kLargest / divisor * divisor;
+    for (const unsigned value : {0U, divisor - 1, divisor, multiple - 1, multiple, kLargest}) {
+      ASSERT_EQ(Divisor(divisor).quotient(value), value / divisor);
+      ASSERT_EQ(Divisor(divisor).remainder(value), value % divisor);
+    }
+  }
 }
 
 }  // namespace

@@ -8,11 +8,7 @@
 namespace merganser::rowwise {
 namespace {
 
-constexpr TeamLimits kHopper{.vectors = 4,
-                             .resident = false,
-                             .columns_ahead = 0,
-                             .cluster_blocks = 16,
-                             .multiprocessors = 132};
+constexpr TeamLimits kHopper{.multiprocessors = 132, .cluster_blocks = 16};
 
 Teams teams_for(int rows, int columns, const TeamLimits& limits) {
   alignas(16) static std::array<std::uint16_t, 8> memory;
@@ -27,13 +23,16 @@ TEST(Teams, CoverEveryRowAtAnyShift) {
     for (const int rows : {2, 100000}) {
       for (int columns = 1; columns < 700000; columns += 1 + columns / 50) {
         const Teams t = teams_for(rows, columns, limits);
-        const int slack = t.regular ? 0 : kVectorWidth - 1;
-        EXPECT_GE(t.vectors * t.threads * t.blocks * t.passes * kVectorWidth, columns + slack);
+        // An irregular row's ends take a lane for each element, and leave less to the vectors.
+        const int body =
+            t.regular ? columns : (columns + t.alignment - kVectorWidth) & -kVectorWidth;
+        EXPECT_GE(t.vectors * t.threads * t.blocks * t.passes * kVectorWidth, body);
+        EXPECT_TRUE(t.regular || t.threads >= std::min(columns, 28)) << columns;
         EXPECT_LE(t.threads * t.teams_per_block, kMaxBlockThreads);
         EXPECT_EQ(t.threads * t.teams_per_block % 32, 0);
         EXPECT_LE(t.blocks, cluster_blocks);
         // Only these kernels are built for clusters and for several passes.
-        EXPECT_TRUE(t.blocks * t.passes == 1 || t.vectors == limits.vectors) << columns;
+        EXPECT_TRUE(t.blocks * t.passes == 1 || t.vectors == kMaxVectors) << columns;
       }
     }
   }
@@ -43,6 +42,8 @@ TEST(Teams, ReadRowsOnceUpTo262144) {
   EXPECT_EQ(teams_for(8, 262144, kHopper).passes, 1);
   EXPECT_EQ(teams_for(8, 262152, kHopper).passes, 2);
 }
+
+TEST(Teams, ReadOddRowsOnceToo) { EXPECT_EQ(teams_for(8, 262143, kHopper).passes, 1); }
 
 TEST(Softmax, RefusesLeadingAxesThatDoNotMerge) {
   std::array<float, 8> x{}, out{};

@@ -21,6 +21,8 @@ class Workload:
     """The largest relative L2 error of any output that counts as right."""
     least_bytes: int
     """Each input read once, and each output written once."""
+    restore: Callable[[], object] = lambda: None
+    """Puts back the inputs that a contender overwrites. It is not timed."""
 
 
 @dataclass(frozen=True)

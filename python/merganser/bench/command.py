@@ -92,7 +92,7 @@ def _measure(
             failed_peers[name] = f"{type(error).__name__}: {error}"
 
     contenders = {}
-    for name, seconds in timing.median_seconds(timers, options.rounds).items():
+    for name, seconds in timing.median_seconds(timers, options.rounds, workload.restore).items():
         worst = _error(timers[name].outputs, workload.expected)
         contenders[name] = Measurement(
             seconds * 1e6, worst, worst is not None and worst <= workload.tolerance

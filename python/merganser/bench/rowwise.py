@@ -1,5 +1,6 @@
 """The row operators' cases: <rows>x<columns> in bfloat16. Norms have a weight."""
 
+import inspect
 import re
 from collections.abc import Callable
 from functools import partial
@@ -7,14 +8,13 @@ from typing import Any
 
 import torch
 
+import merganser.torch as mg
 from merganser.bench.case import Family, Outputs, Workload
 from merganser.ops import cross_entropy, norm, softmax
 from merganser.ops.spec import Operator
 from merganser.torch._frontend import FRONTEND
 
 _SHAPE = re.compile(r"([1-9]\d*)x([1-9]\d*)")
-_OPTIONS: dict[str, Any] = {"eps": 1e-6, "weight_offset": 0.0, "gate_activation": "silu"}
-_OPTIONS |= {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0, "z_loss": 0.0}
 _F = torch.nn.functional
 _PLAIN: dict[str, Callable[..., torch.Tensor]] = {
     "softmax": lambda x: x.softmax(-1),
@@ -46,7 +46,10 @@ def _workload(
 ) -> Workload:
     generator = torch.Generator(device).manual_seed(0)
     inputs = _inputs(operator.name, shape, generator)
-    given = {**_OPTIONS, **inputs, "implementation": implementation}
+    function = getattr(mg, operator.name)
+    bound = inspect.signature(function).bind(**inputs, implementation=implementation)
+    bound.apply_defaults()
+    given = bound.arguments
     arguments: dict[str, Any] = {p.name: given.get(p.name) for p in operator.parameters}
     plain = _PLAIN[operator.name]
     leaves = {
@@ -64,7 +67,7 @@ def _workload(
     name, first = next(iter(outputs.items()))
     if not backward:
         return Workload(
-            ours=lambda: (FRONTEND.call(operator, **arguments)[0],),
+            ours=lambda: (function(**given),),
             peers={"torch": lambda: lambda: (plain(**inputs),)},
             expected=(result,),
             tolerance=2**-8,
@@ -90,28 +93,52 @@ def _workload(
     )
 
 
-def _parse(
-    operator: Operator, backward: bool, shape: str
-) -> Callable[[torch.device, str | None], Workload]:
-    match = _SHAPE.fullmatch(shape)
-    if match is None:
-        raise ValueError("expected <rows>x<columns>")
-    return partial(_workload, operator, backward, (int(match[1]), int(match[2])))
+def _training(shape: tuple[int, int], device: torch.device, implementation: str | None) -> Workload:
+    """The loss and its gradient, in place."""
+    inputs = _inputs("cross_entropy", shape, torch.Generator(device).manual_seed(0))
+    original, target = inputs["logits"], inputs["target"]
+    logits = original.clone()
+
+    @torch.enable_grad()
+    def step(function: Callable[..., torch.Tensor], given: torch.Tensor) -> Outputs:
+        leaf = given.detach().requires_grad_()
+        loss = function(leaf, target)
+        return loss.detach(), *torch.autograd.grad(loss, leaf)
+
+    ours = partial(mg.cross_entropy, inplace_backward=True, implementation=implementation)
+    return Workload(
+        ours=lambda: step(ours, logits),
+        peers={},
+        expected=step(_F.cross_entropy, original.float()),
+        tolerance=2**-8,
+        least_bytes=2 * logits.nbytes + target.nbytes,
+        restore=lambda: logits.copy_(original),
+    )
 
 
+def _family(name: str, shapes: tuple[str, ...], make: Callable[..., Workload]) -> Family:
+    def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
+        match = _SHAPE.fullmatch(shape)
+        if match is None:
+            raise ValueError("expected <rows>x<columns>")
+        return partial(make, (int(match[1]), int(match[2])))
+
+    return Family(name, standard_shapes=shapes, cpu_shapes=("1024x1024",), parse=parse)
+
+
+_LOSS_SHAPES = ("8192x50257", "8192x128256", "4096x262144")
 _NORM_SHAPES = ("32768x1024", "32768x7168", "8192x65536")
 FAMILIES = [
-    Family(
-        name=f"{operator.name}_{'bwd' if backward else 'fwd'}",
-        standard_shapes=shapes,
-        cpu_shapes=("1024x1024",),
-        parse=partial(_parse, operator, backward),
+    _family(
+        f"{operator.name}_{'bwd' if backward else 'fwd'}",
+        shapes,
+        partial(_workload, operator, backward),
     )
     for operator, shapes in (
         (norm.RMS_NORM, _NORM_SHAPES),
         (norm.LAYER_NORM, _NORM_SHAPES),
         (softmax.SOFTMAX, ("32768x1024", "32768x8192", "8192x131072")),
-        (cross_entropy.CROSS_ENTROPY, ("8192x50257", "8192x128256", "4096x262144")),
+        (cross_entropy.CROSS_ENTROPY, _LOSS_SHAPES),
     )
     for backward in (False, True)
-]
+] + [_family("cross_entropy_train", _LOSS_SHAPES, _training)]

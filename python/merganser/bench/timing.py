@@ -2,13 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
 from merganser.bench.case import Contender, Outputs
 
 _FLUSH_BYTES = 256 << 20  # five times an H100's L2
+_CLEARED_BYTES_PER_SECOND = 100e9  # on the low side
 _SECONDS_PER_CASE = 0.5
 _LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
 
@@ -26,11 +27,20 @@ class Timer:
         return time.perf_counter() - start
 
 
+def _release_cached_memory() -> None:
+    """A capture would do this anyway. The card then clears that memory in the background, which
+    takes a sixth of its bandwidth from whatever is timed too soon."""
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / _CLEARED_BYTES_PER_SECOND)
+
+
 class GraphTimer(Timer):
     """Replays one contender as a CUDA graph, from a cold L2, between two events."""
 
     def __init__(self, contender: Contender) -> None:
         super().__init__(contender)  # Peers compile and tune here, outside the capture.
+        _release_cached_memory()
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             self.outputs = contender()
@@ -51,11 +61,20 @@ def make_timer(contender: Contender, device: torch.device) -> Timer:
     return GraphTimer(contender) if device.type == "cuda" else Timer(contender)
 
 
-def median_seconds(timers: Mapping[str, Timer], rounds: int | None = None) -> dict[str, float]:
+def median_seconds(
+    timers: Mapping[str, Timer],
+    rounds: int | None = None,
+    restore: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
     """Interleaves the timers, so that all meet the same clocks and temperature."""
-    one_round = sum(timer.seconds() for timer in timers.values())
+
+    def seconds(timer: Timer) -> float:
+        restore()
+        return timer.seconds()
+
+    one_round = sum(seconds(timer) for timer in timers.values())
     rounds = rounds or min(max(int(_SECONDS_PER_CASE / one_round), _LEAST_ROUNDS), _MOST_ROUNDS)
-    samples = [{name: timer.seconds() for name, timer in timers.items()} for _ in range(rounds)]
+    samples = [{name: seconds(timer) for name, timer in timers.items()} for _ in range(rounds)]
     return {name: statistics.median(sample[name] for sample in samples) for name in timers}
 
 

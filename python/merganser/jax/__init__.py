@@ -9,7 +9,9 @@ from merganser.ops.spec import export
 
 __all__ = ["cross_entropy", "kda", "layer_norm", "rms_norm", "softmax"]
 
-cross_entropy = export(_FRONTEND, _loss.cross_entropy, _loss.CROSS_ENTROPY)
+cross_entropy = export(
+    _FRONTEND, _loss.cross_entropy, _loss.CROSS_ENTROPY, _loss.CROSS_ENTROPY_IN_PLACE
+)
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)
 layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)

@@ -35,13 +35,16 @@ class JaxFrontend:
     def call(self, operator: Operator, /, **arguments: Any) -> Sequence[jax.Array]:
         checked = operator.checked(self, arguments)
         given = [field for field in operator.parameters if checked[field.name] is not None]
-        names = tuple(field.name for field in given if field.role == "input")
+        names = tuple(field.name for field in given if field.type == "Tensor")
         options = tuple((f.name, checked[f.name]) for f in given if f.role == "option")
         return tuple(
             self._jitted[operator](
                 Call(operator, names, options), *(checked[name] for name in names)
             )
         )
+
+    def trains_in_place(self, operator: Operator, array: jax.Array) -> bool:
+        return True  # XLA makes a copy first if anything else needs the array.
 
     def dtype_name(self, dtype: Any) -> str:
         return str(np.dtype(dtype).name)
@@ -126,7 +129,10 @@ def _custom_call(platform: str, *arrays: jax.Array, call: Call) -> Sequence[jax.
     ]
     attributes = {name: value for name, value in call.options if name not in operator.dtype_options}
     attributes |= {"op": operator.name, "operands": ",".join([*call.names, *outputs])}
-    return jax.ffi.ffi_call(_TARGET, results)(*arrays, **attributes)[:-1]
+    aliases = {call.names.index(name): list(outputs).index(name) for name in operator.updated}
+    return jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)(*arrays, **attributes)[
+        :-1
+    ]
 
 
 FRONTEND = JaxFrontend()

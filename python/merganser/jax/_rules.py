@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from merganser.ops.spec import Frontend, Operator, Output, no_backward_pass
 
@@ -22,11 +24,12 @@ class Call:
         return ", ".join([*self.names, *(f"{name}={value!r}" for name, value in self.options)])
 
     def arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
-        absent = dict.fromkeys(parameter.name for parameter in self.operator.parameters)
+        absent = dict.fromkeys(self.operator.names)
         return absent | dict(self.options) | dict(zip(self.names, arrays, strict=True))
 
     def outputs(self, arrays: Sequence[Any]) -> dict[str, Output]:
-        return self.operator.outputs(self.arguments(arrays))
+        results = self.operator.results(self.arguments(arrays))
+        return {name: Output(tuple(x.shape), x.dtype) for name, x in results.items()}
 
 
 @jax.tree_util.register_static
@@ -42,8 +45,11 @@ Bind = Callable[..., Sequence[jax.Array]]
 
 
 def with_gradient(frontend: Frontend[jax.Array], bind: Bind) -> Bind:
-    def forward(call: Call, *arrays: jax.Array) -> tuple[Sequence[jax.Array], Any]:
+    def forward(call: Call, *primals: Any) -> tuple[Sequence[jax.Array], Any]:
         assert call.operator.gradient
+        perturbed = (name for name, x in zip(call.names, primals, strict=True) if x.perturbed)
+        call.operator.gradient.refuse_constants(call.operator.name, perturbed)
+        arrays = [x.value for x in primals]
         results = bind(call, *arrays)
         outputs = dict(zip(call.outputs(arrays), results, strict=True))
         saved = call.operator.gradient.save(frontend, call.arguments(arrays) | outputs)
@@ -51,15 +57,18 @@ def with_gradient(frontend: Frontend[jax.Array], bind: Bind) -> Bind:
         rest = tuple((name, x) for name, x in saved.items() if name not in kept)
         return results, (kept, _Static(rest, tuple(outputs)))
 
-    def backward(call: Call, residuals: Any, upstream: Sequence[jax.Array]) -> tuple[Any, ...]:
+    def backward(call: Call, residuals: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
         assert call.operator.gradient
         kept, static = residuals
-        by_name = dict(zip(static.output_names, upstream, strict=True))
+        first, *rest = upstream
+        first = ad.zeros_like_aval(first.aval) if isinstance(first, SymbolicZero) else first
+        given = [first, *(None if isinstance(x, SymbolicZero) else x for x in rest)]
+        by_name = dict(zip(static.output_names, given, strict=True))
         gradients = call.operator.gradient.backward(frontend, kept | dict(static.saved), by_name)
         return tuple(gradients.get(name) for name in call.names)
 
     function = jax.custom_vjp(bind, nondiff_argnums=(0,))
-    function.defvjp(forward, backward)
+    function.defvjp(forward, backward, symbolic_zeros=True)
     return function
 
 

@@ -1,15 +1,9 @@
 """Cross entropy over the last axis."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
-
-CROSS_ENTROPY_BACKWARD = Operator(
-    "cross_entropy_backward",
-    lambda arguments: {"grad_logits": Output.like(arguments["logits"])},
-    dense_rows=("logits",),
-    dense=("target", "grad_loss"),
-)
 
 
 def _outputs(arguments: Arguments) -> dict[str, Output]:
@@ -26,17 +20,28 @@ def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
     return {name: value for name, value in call.items() if name != "loss"}
 
 
-def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
-    return {"logits": frontend.call(CROSS_ENTROPY_BACKWARD, **saved, grad_loss=upstream["loss"])[0]}
+def _define(name: str, gradients: Callable[[Arguments], dict[str, Output]]) -> Operator:
+    backward_operator = Operator(
+        f"{name}_backward",
+        gradients,
+        dense_rows=("logits",),
+        dense=("target", "weight", "grad_loss"),
+    )
+
+    def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
+        return {"logits": frontend.call(backward_operator, **saved, grad_loss=upstream["loss"])[0]}
+
+    return Operator(
+        name,
+        _outputs,
+        gradient=Gradient((backward_operator,), _save, backward, constants=("weight",)),
+        dense_rows=("logits",),
+        dense=("target", "weight"),
+    )
 
 
-CROSS_ENTROPY = Operator(
-    "cross_entropy",
-    _outputs,
-    gradient=Gradient((CROSS_ENTROPY_BACKWARD,), _save, _backward),
-    dense_rows=("logits",),
-    dense=("target",),
-)
+CROSS_ENTROPY = _define("cross_entropy", lambda call: {"grad_logits": Output.like(call["logits"])})
+CROSS_ENTROPY_IN_PLACE = _define("cross_entropy_in_place", lambda _: {})
 
 
 def cross_entropy(
@@ -63,13 +68,13 @@ def cross_entropy(
         softcap: logits become softcap * tanh(logits / softcap).
         z_loss: adds z_loss * logsumexp(logits)^2 for each row that is not ignored. Class weights
             do not apply to it, and its mean is over those rows.
-        inplace_backward: not supported yet.
+        inplace_backward: when a gradient is wanted, overwrite the logits with it, starting in
+            this call. Training then reads and writes them once, and allocates nothing as large.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
-    if inplace_backward:
-        raise NotImplementedError("[cross_entropy] inplace_backward: not supported yet")
+    in_place = inplace_backward and frontend.trains_in_place(CROSS_ENTROPY, logits)
     return frontend.call(
-        CROSS_ENTROPY,
+        CROSS_ENTROPY_IN_PLACE if in_place else CROSS_ENTROPY,
         logits=logits,
         target=target,
         weight=weight,

@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm."""
 
+from functools import partial
 from typing import Any, Literal
 
 from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
@@ -7,11 +8,16 @@ from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, O
 _SHARED = ("weight", "bias", "gate", "eps", "weight_offset", "gate_activation", "implementation")
 
 
-def _outputs(arguments: Arguments) -> dict[str, Output]:
+def _outputs(name: str, arguments: Arguments) -> dict[str, Output]:
     x, residual = arguments["x"], arguments["residual"]
     outputs = {"out": Output.like(x, arguments["out_dtype"])}
     if residual is not None:
         outputs["residual_out"] = Output.like(x, arguments["residual_dtype"] or residual.dtype)
+    elif arguments["residual_dtype"] is not None:
+        raise ValueError(f"[{name}] residual_dtype: expected none with no residual")
+    if arguments["statistics_dtype"] is not None:
+        per_row = Output(tuple(x.shape[:-1]), arguments["statistics_dtype"])
+        outputs |= {"mean": per_row, "inverse_deviation": per_row}
     return outputs
 
 
@@ -33,6 +39,7 @@ def _save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
         "x": call.get("residual_out", x),
         "x_dtype": frontend.dtype_name(x.dtype),
         "residual_dtype": frontend.dtype_name(residual.dtype) if apart else None,
+        "inverse_deviation": None,
         **{name: call[name] for name in _SHARED},
     }
 
@@ -44,7 +51,8 @@ def _define(name: str) -> Operator:
         _gradients,
         dtype_options=("x_dtype", "residual_dtype"),
         dense_rows=rows,
-        rowwise=(*rows, "grad_x", "grad_residual", "grad_gate"),
+        dense=("weight", "bias", "inverse_deviation"),
+        rowwise=(*rows, "inverse_deviation", "grad_x", "grad_residual", "grad_gate"),
     )
 
     def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
@@ -59,25 +67,17 @@ def _define(name: str) -> Operator:
 
     return Operator(
         name,
-        _outputs,
+        partial(_outputs, name),
         gradient=Gradient((backward_operator,), _save, backward),
-        dtype_options=("out_dtype", "residual_dtype"),
+        dtype_options=("out_dtype", "residual_dtype", "statistics_dtype"),
         dense_rows=("x", "residual", "gate"),
-        rowwise=("x", "residual", "gate", "out", "residual_out"),
+        dense=("weight", "bias"),
+        rowwise=("x", "residual", "gate", "out", "residual_out", "mean", "inverse_deviation"),
     )
 
 
 RMS_NORM = _define("rms_norm")
 LAYER_NORM = _define("layer_norm")
-
-
-def _norm(
-    frontend: Frontend[Array], operator: Operator, **arguments: Any
-) -> Array | tuple[Array, Array]:
-    if arguments["residual"] is None and arguments["residual_dtype"] is not None:
-        raise ValueError(f"[{operator.name}] residual_dtype: expected none with no residual")
-    out, *rest = frontend.call(operator, **arguments)
-    return (out, rest[0]) if rest else out
 
 
 def rms_norm(
@@ -112,8 +112,7 @@ def rms_norm(
     Returns:
         out, or (out, y) if a residual is given.
     """
-    return _norm(
-        frontend,
+    results = frontend.call(
         RMS_NORM,
         x=x,
         weight=weight,
@@ -125,8 +124,10 @@ def rms_norm(
         gate_activation=gate_activation,
         out_dtype=out_dtype,
         residual_dtype=residual_dtype,
+        statistics_dtype=None,
         implementation=implementation,
     )
+    return results[0] if residual is None else (results[0], results[1])
 
 
 def layer_norm(
@@ -146,8 +147,7 @@ def layer_norm(
     implementation: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """LayerNorm over the last axis: `rms_norm`, with each row's mean subtracted first."""
-    return _norm(
-        frontend,
+    results = frontend.call(
         LAYER_NORM,
         x=x,
         weight=weight,
@@ -159,5 +159,7 @@ def layer_norm(
         gate_activation=gate_activation,
         out_dtype=out_dtype,
         residual_dtype=residual_dtype,
+        statistics_dtype=None,
         implementation=implementation,
     )
+    return results[0] if residual is None else (results[0], results[1])

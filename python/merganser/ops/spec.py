@@ -3,7 +3,7 @@
 The names and types of its arguments come from the field list in its C++ definition.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from types import MethodType
@@ -34,7 +34,8 @@ class Output(NamedTuple):
 
     @staticmethod
     def like(array: Any, dtype: Any = None) -> "Output":
-        return Output(tuple(array.shape), dtype or array.dtype)
+        """With no other dtype, the array stands for itself."""
+        return array if dtype is None else Output(tuple(array.shape), dtype)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,15 @@ class Gradient:
     save: Callable[["Frontend[Any]", Arguments], dict[str, Any]]
     """What to keep, given the arguments and the outputs by name."""
     backward: Callable[["Frontend[Any]", Arguments, Arguments], dict[str, Any]]
-    """The inputs' gradients by name, given what was kept and the outputs' gradients by name."""
+    """The inputs' gradients by name, given what was kept and the outputs' gradients by name.
+    Any of those but the first may be None."""
+    constants: tuple[str, ...] = ()
+    """Floating inputs that have no gradient."""
+
+    def refuse_constants(self, operator: str, differentiated: Iterable[str]) -> None:
+        for name in differentiated:
+            if name in self.constants:
+                raise NotImplementedError(f"[{operator}] {name}: it has no gradient")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +79,10 @@ class Operator:
 
     fields: tuple[_native.Field, ...] = field(init=False)
     parameters: tuple[_native.Field, ...] = field(init=False)
+    names: tuple[str, ...] = field(init=False)
+    """Of the parameters."""
+    updated: tuple[str, ...] = field(init=False)
+    """Inputs that it also writes."""
 
     def __post_init__(self) -> None:
         fields = _native.FIELDS[self.name]
@@ -78,6 +91,15 @@ class Operator:
         object.__setattr__(
             self, "parameters", (*(f for f in fields if f.role != "output"), *dtypes)
         )
+        object.__setattr__(self, "names", tuple(p.name for p in self.parameters))
+        object.__setattr__(self, "updated", tuple(f.name for f in fields if f.role == "updated"))
+
+    def by_name(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.names, values, strict=True))
+
+    def results(self, arguments: Arguments) -> dict[str, Output]:
+        """What a front end's `call` returns: the outputs, and then the updated inputs."""
+        return self.outputs(arguments) | {name: arguments[name] for name in self.updated}
 
     def checked(self, frontend: "Frontend[Any]", arguments: Arguments) -> dict[str, Any]:
         """The arguments in the order of `parameters`, or an error that names the wrong one."""
@@ -101,6 +123,17 @@ class Operator:
             result[name] = value
         return result
 
+    def passes_unchecked(self, valid: Arguments) -> bool:
+        """Whether `checked` would leave any arguments of these types as they are."""
+        return all(
+            valid[p.name] is None
+            or p.type == "Tensor"
+            or (
+                p.name not in self.dtype_options and type(valid[p.name]) is _OPTION_TYPES[p.type][1]
+            )
+            for p in self.parameters
+        )
+
     def values(self, arguments: Arguments, outputs: Arguments) -> list[Any]:
         """A value for each field, as the library takes them."""
         return [
@@ -112,7 +145,10 @@ class Frontend(Protocol[Array]):
     array_types: tuple[type, ...]
 
     def call(self, operator: Operator, /, **arguments: Any) -> Sequence[Array]:
-        """The outputs that `operator.outputs` lists."""
+        """What `operator.results` lists."""
+
+    def trains_in_place(self, operator: Operator, array: Array) -> bool:
+        """Whether `array` may be turned into its own gradient, once its owner has allowed that."""
 
     def dtype_name(self, dtype: Any) -> str: ...
 
@@ -124,11 +160,12 @@ class Frontend(Protocol[Array]):
 def export(
     frontend: Frontend[Array],
     function: Callable[Concatenate[Frontend[Array], _Parameters], _Result],
-    operator: Operator,
+    *operators: Operator,
 ) -> Callable[_Parameters, _Result]:
     """Makes a public function, with its signature and docstring, for one framework."""
-    for each in (operator, *(operator.gradient.operators if operator.gradient else ())):
-        frontend.register(each)
+    for operator in operators:
+        for each in (operator, *(operator.gradient.operators if operator.gradient else ())):
+            frontend.register(each)
     public = MethodType(function, frontend)
     setattr(frontend, function.__name__, public)  # where pickle looks for it
     return cast(Callable[_Parameters, _Result], public)

@@ -1,12 +1,14 @@
 """Gives an operator the backward pass that its spec describes."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from merganser.ops.spec import Frontend, Gradient, Operator, no_backward_pass
+from merganser.ops.spec import Arguments, Frontend, Gradient, Operator, no_backward_pass
 
 Gradients = tuple[torch.Tensor | None, ...]
+Run = Callable[[dict[str, Any]], list[torch.Tensor]]
 
 
 @torch.library.custom_op("merganser::missing_gradient", mutates_args=())
@@ -24,53 +26,87 @@ class _Refusal:
     input that requires a gradient, even if only the forward pass is ever wanted."""
 
     def __init__(self, operator: Operator) -> None:
-        self.name = operator.name
+        self.operator = operator
 
-    def save(self, ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    def save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         ctx.shapes = [getattr(value, "shape", None) for value in inputs]
 
-    def backward(self, ctx: Any, upstream: list[torch.Tensor]) -> Gradients:
+    def backward(self, ctx: Any, upstream: Sequence[Any]) -> Gradients:
         return tuple(
-            _missing_gradient(upstream[0], shape, self.name) if needed else None
-            for shape, needed in zip(ctx.shapes, ctx.needs_input_grad, strict=True)
+            _missing_gradient(upstream[0], shape, self.operator.name) if needed else None
+            for shape, needed in zip(ctx.shapes, _needed(ctx, self.operator), strict=True)
         )
 
 
-class _Rule:
+class _Derivative:
     def __init__(
         self, frontend: Frontend[torch.Tensor], operator: Operator, gradient: Gradient
     ) -> None:
         self.frontend, self.operator, self.gradient = frontend, operator, gradient
-        self.names = [parameter.name for parameter in operator.parameters]
 
-    def save(self, ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-        arguments = dict(zip(self.names, inputs, strict=True))
-        ctx.output_names = list(self.operator.outputs(arguments))
+    def save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+        arguments = self.operator.by_name(inputs)
+        ctx.result_names = list(self.operator.results(arguments))
         saved = self.gradient.save(
-            self.frontend, arguments | dict(zip(ctx.output_names, output, strict=True))
+            self.frontend, arguments | dict(zip(ctx.result_names, output, strict=True))
         )
         ctx.tensor_names = [name for name, x in saved.items() if isinstance(x, torch.Tensor)]
         ctx.save_for_backward(*(saved.pop(name) for name in ctx.tensor_names))
         ctx.options = saved
 
-    def backward(self, ctx: Any, upstream: list[torch.Tensor]) -> Gradients:
+    def backward(self, ctx: Any, upstream: Sequence[Any]) -> Gradients:
         saved = ctx.options | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
         gradients = self.gradient.backward(
-            self.frontend, saved, dict(zip(ctx.output_names, upstream, strict=True))
+            self.frontend, saved, dict(zip(ctx.result_names, upstream, strict=True))
         )
-        for name, needed in zip(self.names, ctx.needs_input_grad, strict=True):
-            if needed and name not in gradients:
-                raise NotImplementedError(f"[{self.operator.name}] {name}: it has no gradient")
-        return tuple(
-            gradients[name] if needed else None
-            for name, needed in zip(self.names, ctx.needs_input_grad, strict=True)
-        )
+        wanted = self.operator.by_name(_needed(ctx, self.operator))
+        self.gradient.refuse_constants(self.operator.name, filter(wanted.get, wanted))
+        return tuple(gradients[name] if needed else None for name, needed in wanted.items())
 
 
-def register_gradient(
-    frontend: Frontend[torch.Tensor], operator: Operator, library: torch.library.Library
-) -> None:
-    rule = _Rule(frontend, operator, operator.gradient) if operator.gradient else _Refusal(operator)
-    torch.library.register_autograd(
-        f"merganser::{operator.name}", rule.backward, setup_context=rule.save, lib=library
-    )
+Rule = _Derivative | _Refusal
+
+
+def rule_for(frontend: Frontend[torch.Tensor], operator: Operator) -> Rule:
+    if operator.gradient is None:
+        return _Refusal(operator)
+    return _Derivative(frontend, operator, operator.gradient)
+
+
+def _needed(ctx: Any, operator: Operator) -> Sequence[bool]:
+    needed: Sequence[bool] = ctx.needs_input_grad[: len(operator.parameters)]
+    return needed
+
+
+def with_updated(
+    operator: Operator, arguments: Arguments, outputs: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    return outputs + [arguments[name].detach() for name in operator.updated]
+
+
+class MerganserFunction(torch.autograd.Function):
+    """Takes the operator's arguments, and then its Rule and how to Run it."""
+
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> tuple[torch.Tensor, ...]:
+        *values, rule, run = given
+        arguments = rule.operator.by_name(values)
+        results = with_updated(rule.operator, arguments, run(arguments))
+        rule.save(ctx, values, results)
+        # Zeros for an unused result may be as large as the logits.
+        ctx.set_materialize_grads(False)
+        ctx.rule, ctx.first = rule, (results[0].shape, results[0].dtype, results[0].device)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, first: torch.Tensor | None, *rest: torch.Tensor | None) -> Gradients:
+        if first is None:
+            shape, dtype, device = ctx.first
+            first = torch.zeros(shape, dtype=dtype, device=device)
+        return (*ctx.rule.backward(ctx, (first, *rest)), None, None)
+
+
+def record(rule: Rule, run: Run, values: Sequence[Any]) -> Sequence[torch.Tensor]:
+    """The results of `run`, as a step of eager autograd."""
+    results: Sequence[torch.Tensor] = MerganserFunction.apply(*values, rule, run)  # type: ignore[no-untyped-call]
+    return results

@@ -127,7 +127,7 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
 
 // A warp for each (token, head) outside the first and last boundaries.
 __device__ void zero_unused_rows(const KdaProblem& problem, int block, int blocks) {
-  constexpr int kWarps = kThreads / device::kWarpSize;
+  constexpr int kWarps = kThreads / kWarpSize;
   const int before = problem.boundary(0);
   const int end = max(problem.boundary(problem.sequences), before);
   const std::int64_t rows = std::int64_t{before + problem.tokens - end} * problem.heads;
@@ -135,7 +135,7 @@ __device__ void zero_unused_rows(const KdaProblem& problem, int block, int block
        row += blocks * kWarps) {
     const auto unused = static_cast<int>(row / problem.heads);
     const int token = unused < before ? unused : unused - before + end;
-    for (int i = device::lane_index(); i < problem.value_size; i += device::kWarpSize) {
+    for (int i = device::lane_index(); i < problem.value_size; i += kWarpSize) {
       *problem.out.at<std::uint16_t>(0, token, row % problem.heads, i) = 0;
     }
   }

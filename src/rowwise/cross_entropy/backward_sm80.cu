@@ -1,67 +1,75 @@
-// Each element's gradient follows from its row's saved statistics, so a row's passes run side by
-// side.
 #include <algorithm>
 
-#include "rowwise/cross_entropy/forward.cuh"
+#include "rowwise/cross_entropy/loss.cuh"
+#include "rowwise/team.cuh"
 
 namespace merganser::rowwise {
 namespace {
 
-template <typename Held, int kVectors, bool kRegular>
-__global__ void __launch_bounds__(kMaxBlockThreads, 2)
-    cross_entropy_backward_kernel(const __grid_constant__ CrossEntropyProblem p,
-                                  const __grid_constant__ Teams teams) {
-  const Team<LogitSums, Tier::sm80> team(teams);
-  if (team.index() >= p.shape.rows) return;
-  const RowIndex at = p.shape.index(team.index());
-  const int pass = static_cast<int>(blockIdx.z * gridDim.y + blockIdx.y);
-  const auto share = team.share<kVectors, kRegular>(p.grad_logits, at, p.shape.columns, pass);
-  Fragment<Held, kVectors> logits;
-  logits.load(p.logits, at, share);
+// Each element's gradient follows from its row's saved statistics, so a row's passes are blocks
+// side by side. They take the rows from `first_row` on.
+template <typename L>
+__global__ void __launch_bounds__(kSmallBlockThreads, 4)
+    cross_entropy_backward_kernel(const __grid_constant__ LossBackwardProblem p,
+                                  const __grid_constant__ Teams teams, unsigned first_row) {
+  const Team<L> team(teams, p.shape);
+  const TeamRow row =
+      team.row(p.grad_logits, first_row + blockIdx.x / teams.passes * blockDim.y + threadIdx.y);
+  const Share<L> share = team.share(row, static_cast<int>(blockIdx.x % teams.passes));
+  const Held<L> logits = load(p.logits, share);
+  const LogitGradient gradient(p, Label(p, row.at),
+                               {of_row(p.log_sum_exp, row.at), of_row(p.row_weight, row.at)},
+                               of_row(p.grad_loss, row.at));
+  gradient.emit(logits, p.grad_logits, share);
+}
 
-  const Label label(p, at);
-  const float log_sum_exp = of_row(p.log_sum_exp, at);
-  const float upstream = of_row(p.loss, at);
-  const float per_weight = upstream / *p.divisors.at<float>(0);
-  const float pull = per_weight * of_row(p.row_weight, at) +
-                     upstream * 2 * p.z_loss * log_sum_exp / *p.divisors.at<float>(1);
-  const float sharp = per_weight * (1 - p.smoothing) * target_weight(p, label);
-  const float smooth = per_weight * p.smoothing / static_cast<float>(p.shape.columns);
-
-#pragma unroll
-  for (int i = 0; i < kVectors; ++i) {
-    const auto own = share.from(i);
-    Vector<float> z = logits[i].template as<float>();
-    if (p.softcap != 0) z = Vector<float>::from([&](int j) { return softcapped(z[j], p.softcap); });
-    auto grad = Vector<float>::from([&](int j) {
-      return pull * fast_exp2((z[j] - log_sum_exp) * kLog2E) -
-             (label.index - own.first == j ? sharp : 0);
-    });
-    if (p.smoothing != 0) {
-      const Vector<float> weights = class_weights(p, own);
-      grad = Vector<float>::from([&](int j) { return grad[j] - smooth * weights[j]; });
+// Most often the loss's gradient is 1, and this touches no logit. Teams take many rows, so that it
+// then costs a single wave of blocks.
+template <typename L>
+__global__ void __launch_bounds__(kSmallBlockThreads, 4)
+    scale_gradient_kernel(const __grid_constant__ LossBackwardProblem p,
+                          const __grid_constant__ Teams teams) {
+  const Team<L> team(teams, p.shape);
+  for (unsigned index = team.index(); index < p.shape.rows; index += gridDim.x * blockDim.y) {
+    const TeamRow row = team.row(p.grad_logits, index);
+    const float upstream = of_row(p.grad_loss, row.at);
+    if (upstream == 1 || !Label(p, row.at).counts) continue;
+#pragma unroll 1
+    for (int pass = 0; pass < teams.passes; ++pass) {
+      const Share<L> share = team.share(row, pass);
+      const Held<L> grad = load<Kind::anchor>(p.grad_logits, share);
+      store<Kind::anchor>(share.map([&](int i) { return grad[i] * upstream; }), p.grad_logits,
+                          share);
     }
-    if (p.softcap != 0) {
-      const float scale = 1 / p.softcap;
-      grad = Vector<float>::from(
-          [&](int j) { return grad[j] * (1 - (z[j] * scale) * (z[j] * scale)); });
-    }
-    store_vector(label.counts ? grad.template as<Held>() : Vector<Held>{}, p.grad_logits, at, own);
   }
+}
+
+template <typename L>
+void launch_gradient(const LossBackwardProblem& p, const Teams& teams, const Context& context) {
+  constexpr std::int64_t kMaxBlocks = std::int64_t{1} << 30;
+  const std::int64_t rows_at_once = kMaxBlocks / teams.passes;
+  for (std::int64_t first = 0; first < p.shape.rows; first += rows_at_once) {
+    LaunchShape shape = launch_shape(teams, std::min(rows_at_once, p.shape.rows - first));
+    shape.blocks.x *= teams.passes;
+    launch(cross_entropy_backward_kernel<L>, shape, context, p, teams, first);
+  }
+}
+
+template <typename L>
+void launch_scaling(const LossBackwardProblem& p, const Teams& teams, const Context& context) {
+  LaunchShape shape = launch_shape(teams, p.shape.rows);
+  shape.blocks.x = std::min<unsigned>(shape.blocks.x,
+                                      resident_clusters(scale_gradient_kernel<L>, shape, context));
+  launch(scale_gradient_kernel<L>, shape, context, p, teams);
 }
 
 }  // namespace
 
-void cross_entropy_backward_gpu(const CrossEntropyProblem& p, const Context& context) {
+void launch_loss_backward(const LossBackwardProblem& p, const Teams& teams,
+                          const Context& context) {
   if (p.shape.empty()) return;
-  const Teams teams = choose_teams(p.shape, {&p.grad_logits, &p.logits}, {&p.weight},
-                                   team_limits<Tier::sm80>(context));
-  constexpr int kMaxGridHeight = 1 << 15;
-  LaunchShape shape = launch_shape(teams, p.shape.rows);
-  shape.blocks.y = std::min(teams.passes, kMaxGridHeight);
-  shape.blocks.z = ceil_div(teams.passes, kMaxGridHeight);
-  dispatch_kernel<4, Tier::sm80>(teams, [&]<typename Held, int kVectors, bool kRegular> {
-    launch(cross_entropy_backward_kernel<Held, kVectors, kRegular>, shape, context, p, teams);
+  dispatch_layout<Tier::sm80>(teams, [&]<typename L>(L) {
+    (p.only_scales ? launch_scaling<L> : launch_gradient<L>)(p, teams, context);
   });
 }
 

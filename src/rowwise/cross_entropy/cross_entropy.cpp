@@ -14,11 +14,10 @@ namespace rowwise {
 namespace {
 
 using Common = CrossEntropyCommon;
-constexpr std::array kFloat32{DType::float32};
 
-constexpr auto common_fields(Role statistics) {
+constexpr auto common_fields(bool in_place, Role statistics) {
   return std::tuple{
-      field(Role::input, "logits", &Common::logits),
+      field(in_place ? Role::updated : Role::input, "logits", &Common::logits),
       field(Role::input, "target", &Common::target),
       field(Role::input, "weight", &Common::weight),
       field(statistics, "log_sum_exp", &Common::log_sum_exp),
@@ -33,8 +32,7 @@ constexpr auto common_fields(Role statistics) {
   };
 }
 
-CrossEntropyProblem check_common(const Check& check, const RowChecker& checker, const Common& args,
-                                 std::string_view loss_name, const Tensor& loss) {
+LossInputs check_common(const Check& check, const RowChecker& checker, const Common& args) {
   check.that(checker.shape().columns > 0, "logits", "expected at least one class, got 0");
   check.that(args.label_smoothing >= 0 && args.label_smoothing <= 1, "label_smoothing",
              "expected a number from 0 to 1, got ", args.label_smoothing);
@@ -47,92 +45,131 @@ CrossEntropyProblem check_common(const Check& check, const RowChecker& checker, 
   check.shape("divisors", args.divisors, {2}, "2");
   check.dtype("divisors", args.divisors, DType::float32);
 
-  CrossEntropyProblem problem{
-      .shape = checker.shape(),
-      .logits = checker.rows("logits", args.logits),
-      .target = checker.per_row("target", args.target, kIndexTypes),
-      .weight = checker.weights("weight", args.weight),
-      .log_sum_exp = checker.per_row("log_sum_exp", args.log_sum_exp, kFloat32),
-      .row_weight = checker.per_row("row_weight", args.row_weight, kFloat32),
-      .divisors = View<1>(args.divisors),
-      .loss = {},
-      .grad_logits = {},
-      .ignore_index = args.ignore_index,
-      .reduction = args.reduction,
-      .smoothing = static_cast<float>(args.label_smoothing),
-      .softcap = softcap,
-      .z_loss = static_cast<float>(args.z_loss)};
-  if (args.reduction == Reduction::none) {
-    problem.loss = checker.per_row(loss_name, loss, kFloat32);
-  } else {
-    check.rank(loss_name, loss, 0, "");
-    check.dtype(loss_name, loss, DType::float32);
-    problem.loss.data = loss.data;
-  }
-  return problem;
+  return {.shape = checker.shape(),
+          .logits = checker.rows("logits", args.logits),
+          .target = checker.per_row("target", args.target, kIndexTypes),
+          .weight = checker.weights("weight", args.weight),
+          .log_sum_exp = checker.statistic("log_sum_exp", args.log_sum_exp),
+          .row_weight = checker.statistic("row_weight", args.row_weight),
+          .divisors = View<1>(args.divisors),
+          .ignore_index = args.ignore_index,
+          .reduction = args.reduction,
+          .smoothing = static_cast<float>(args.label_smoothing),
+          .softcap = softcap,
+          .z_loss = static_cast<float>(args.z_loss)};
 }
 
+// The loss or its gradient.
+Rows check_loss(const Check& check, const RowChecker& checker, const Common& args,
+                std::string_view name, const Tensor& loss) {
+  if (args.reduction == Reduction::none) return checker.statistic(name, loss);
+  check.rank(name, loss, 0, "");
+  check.dtype(name, loss, DType::float32);
+  Rows scalar;
+  scalar.data = loss.data;
+  return scalar;
+}
+
+// Training in place finds the gradient along with the loss. In float16 it would underflow before a
+// scaled loss could lift it, so there it waits for the backward pass.
+bool has_early_gradient(const Common& args) { return args.logits.dtype != DType::float16; }
+
+template <bool kInPlace>
 struct CrossEntropy {
   using Args = CrossEntropyArgs;
-  using Problem = CrossEntropyProblem;
+  using Problem = LossProblem;
 
-  static constexpr std::string_view kName = "cross_entropy";
+  static constexpr std::string_view kName = kInPlace ? "cross_entropy_in_place" : "cross_entropy";
   static constexpr auto kFields = std::tuple_cat(
-      common_fields(Role::output), std::tuple{field(Role::output, "loss", &Args::loss)});
-  static constexpr auto kVariants =
-      row_variants<Problem>(MERGANSER_IF_SM90(cross_entropy_gpu<Tier::sm90>),
-                            MERGANSER_IF_SM80(cross_entropy_gpu<Tier::sm80>), cross_entropy_cpu);
+      common_fields(kInPlace, Role::output), std::tuple{field(Role::output, "loss", &Args::loss)});
+  static constexpr auto kVariants = row_variants<Problem>();
 
   static Problem check(const Args& args) {
     const Check check(kName);
-    return check_common(check, RowChecker(check, "logits", args.logits), args, "loss", args.loss);
+    const RowChecker checker(check, "logits", args.logits);
+    return {check_common(check, checker, args), check_loss(check, checker, args, "loss", args.loss),
+            kInPlace && has_early_gradient(args)};
   }
 
-  // The rows' losses, until they are summed.
+  static void check_contents(const Args& args, const Context& context) {
+    Check(kName).indices("target", args.target, args.logits.shape[args.logits.rank - 1],
+                         args.ignore_index, context);
+  }
+
   static std::size_t workspace_size(const Problem& problem) {
-    return problem.reduction == Reduction::none ? 0 : sizeof(float) * problem.shape.rows;
+    return problem.reduction == Reduction::none
+               ? 0
+               : kRowLossesOffset + sizeof(float) * problem.shape.rows;
   }
 };
 
 struct CrossEntropyBackward {
   using Args = CrossEntropyBackwardArgs;
-  using Problem = CrossEntropyProblem;
+  using Problem = LossBackwardProblem;
 
   static constexpr std::string_view kName = "cross_entropy_backward";
   static constexpr auto kFields =
-      std::tuple_cat(common_fields(Role::input),
+      std::tuple_cat(common_fields(false, Role::input),
                      std::tuple{field(Role::input, "grad_loss", &Args::grad_loss),
                                 field(Role::output, "grad_logits", &Args::grad_logits)});
-  static constexpr auto kVariants = row_variants<Problem>(
-      MERGANSER_IF_SM90(cross_entropy_backward_gpu), MERGANSER_IF_SM80(cross_entropy_backward_gpu),
-      cross_entropy_backward_cpu);
+  static constexpr auto kVariants = row_variants<Problem>();
 
   static Problem check(const Args& args) {
     const Check check(kName);
     const RowChecker checker(check, "logits", args.logits);
-    Problem problem = check_common(check, checker, args, "grad_loss", args.grad_loss);
+    const LossInputs inputs = check_common(check, checker, args);
     check.dtype("grad_logits", args.grad_logits, args.logits.dtype);
-    problem.grad_logits = checker.rows("grad_logits", args.grad_logits);
-    return problem;
+    return {inputs, check_loss(check, checker, args, "grad_loss", args.grad_loss),
+            checker.rows("grad_logits", args.grad_logits), false};
   }
 };
 
-const Registration kForward(Contract<CrossEntropy>::describe);
+struct CrossEntropyInPlaceBackward {
+  using Args = CrossEntropyInPlaceBackwardArgs;
+  using Problem = LossBackwardProblem;
+
+  static constexpr std::string_view kName = "cross_entropy_in_place_backward";
+  static constexpr auto kFields =
+      std::tuple_cat(common_fields(true, Role::input),
+                     std::tuple{field(Role::input, "grad_loss", &Args::grad_loss)});
+  static constexpr auto kVariants = row_variants<Problem>();
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const RowChecker checker(check, "logits", args.logits);
+    const LossInputs inputs = check_common(check, checker, args);
+    return {inputs, check_loss(check, checker, args, "grad_loss", args.grad_loss), inputs.logits,
+            has_early_gradient(args)};
+  }
+};
+
+const Registration kForward(Contract<CrossEntropy<false>>::describe);
 const Registration kBackward(Contract<CrossEntropyBackward>::describe);
+const Registration kInPlaceForward(Contract<CrossEntropy<true>>::describe);
+const Registration kInPlaceBackward(Contract<CrossEntropyInPlaceBackward>::describe);
 
 }  // namespace
 }  // namespace rowwise
 
 void cross_entropy(const CrossEntropyArgs& args, const Context& context) {
-  Contract<rowwise::CrossEntropy>::run(args, context);
+  Contract<rowwise::CrossEntropy<false>>::run(args, context);
 }
 
 std::size_t cross_entropy_workspace_size(const CrossEntropyArgs& args) {
-  return Contract<rowwise::CrossEntropy>::workspace_size(args);
+  return Contract<rowwise::CrossEntropy<false>>::workspace_size(args);
 }
 
 void cross_entropy_backward(const CrossEntropyBackwardArgs& args, const Context& context) {
   Contract<rowwise::CrossEntropyBackward>::run(args, context);
+}
+
+void cross_entropy_in_place(const CrossEntropyArgs& args, const Context& context) {
+  Contract<rowwise::CrossEntropy<true>>::run(args, context);
+}
+
+void cross_entropy_in_place_backward(const CrossEntropyInPlaceBackwardArgs& args,
+                                     const Context& context) {
+  Contract<rowwise::CrossEntropyInPlaceBackward>::run(args, context);
 }
 
 }  // namespace merganser

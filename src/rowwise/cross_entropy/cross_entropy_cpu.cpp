@@ -8,14 +8,14 @@
 namespace merganser::rowwise {
 namespace {
 
-void load_logits(Row& z, const CrossEntropyProblem& p, RowIndex at) {
+void load_logits(Row& z, const LossInputs& p, RowIndex at) {
   load_row(z, p.logits, at);
   if (p.softcap == 0) return;
   for (double& element : z) element = p.softcap * std::tanh(element / p.softcap);
 }
 
 // Fills `y` with the label weights, and returns the target's class weight.
-double load_labels(Row& y, const CrossEntropyProblem& p, Label label) {
+double load_labels(Row& y, const LossInputs& p, Label label) {
   if (label.index < 0) {
     std::ranges::fill(y, std::numeric_limits<double>::quiet_NaN());
     return y[0];
@@ -37,7 +37,7 @@ struct Totals {
 
 }  // namespace
 
-void cross_entropy_cpu(const CrossEntropyProblem& p, const Context& /*context*/) {
+void run_on_cpu(const LossProblem& p) {
   std::array<Totals, kCpuBatches> batches{};
   for_each_batch(p.shape, [&](std::int64_t batch, int first, int end) {
     Row z(p.shape.columns), y(z);
@@ -73,9 +73,10 @@ void cross_entropy_cpu(const CrossEntropyProblem& p, const Context& /*context*/)
   cpu::store(static_cast<float>(all.count), p.divisors, 1);
   if (p.reduction != Reduction::none)
     store_row({all.loss / all.weight + all.z_loss / all.count}, p.loss, {});
+  if (p.writes_gradient) run_on_cpu(LossBackwardProblem{p, {}, p.logits, false});
 }
 
-void cross_entropy_backward_cpu(const CrossEntropyProblem& p, const Context& /*context*/) {
+void run_on_cpu(const LossBackwardProblem& p) {
   const double weight = cpu::load(p.divisors, 0);
   const double count = cpu::load(p.divisors, 1);
   for_each_batch(p.shape, [&](std::int64_t /*batch*/, int first, int end) {
@@ -85,15 +86,20 @@ void cross_entropy_backward_cpu(const CrossEntropyProblem& p, const Context& /*c
       const auto of_row = [&](const Rows& rows) -> double {
         return cpu::load(rows, at.outer, at.head);
       };
+      const double upstream = p.grad_loss ? of_row(p.grad_loss) : 1;
+      const Label label(p, at);
       std::ranges::fill(grad, 0);
-      if (const Label label(p, at); label.counts) {
+      if (label.counts && p.only_scales) {
+        load_row(grad, p.grad_logits, at);
+        for (double& element : grad) element *= upstream;
+      } else if (label.counts) {
         load_logits(z, p, at);
         load_labels(y, p, label);
         const double log_sum_exp = of_row(p.log_sum_exp);
         const double pull = of_row(p.row_weight) / weight + 2 * p.z_loss * log_sum_exp / count;
         for (std::size_t c = 0; c < z.size(); ++c) {
           const double slope = p.softcap == 0 ? 1 : 1 - std::pow(z[c] / p.softcap, 2);
-          grad[c] = of_row(p.loss) * slope * (pull * std::exp(z[c] - log_sum_exp) - y[c] / weight);
+          grad[c] = upstream * slope * (pull * std::exp(z[c] - log_sum_exp) - y[c] / weight);
         }
       }
       store_row(grad, p.grad_logits, at);

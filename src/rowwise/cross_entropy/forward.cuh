@@ -1,132 +1,143 @@
 #pragma once
 
-#include <cmath>
-
-#include "rowwise/cross_entropy/problem.h"
-#include "rowwise/exponentials.cuh"
+#include "rowwise/cross_entropy/loss.cuh"
 #include "rowwise/team.cuh"
 
-// The loss needs no row in registers: a team streams through it, in as many passes as it takes.
 namespace merganser::rowwise {
 
-__device__ inline float softcapped(float logit, float softcap) {
-  return softcap == 0 ? logit : softcap * tanhf(logit / softcap);
-}
-
-// NaN for a target out of range.
-__device__ inline float target_weight(const CrossEntropyProblem& p, Label label) {
-  if (label.index < 0) return NAN;
-  return p.weight ? load_float(p.weight, 0, 0, label.index) : 1.0F;
-}
-
-__device__ Vector<float> class_weights(const CrossEntropyProblem& p, auto share) {
-  return p.weight ? load_weights(p.weight, {}, share)
-                  : Vector<float>::from([](int) { return 1.0F; });
-}
-
-__device__ inline float& of_row(const Rows& rows, RowIndex at) {
-  return *rows.at<float>(at.outer, at.head);
-}
-
-struct LogitSums {
-  Exponentials exponentials;
-  // For label smoothing: the sums of w and of w z.
-  float weights = 0;
-  float weighted = 0;
-
-  __device__ LogitSums operator+(const LogitSums& other) const {
-    return {exponentials + other.exponentials, weights + other.weights, weighted + other.weighted};
-  }
-};
-
-// `losses` takes each row's loss: with its z-loss if that is the result, else without.
-template <typename Held, int kVectors, bool kRegular, Tier kTier>
+// The loss needs no row in registers: a team streams through it, in as many passes as it takes.
+template <typename L, bool kPlain>
 __global__ void __launch_bounds__(kMaxBlockThreads, 2)
-    cross_entropy_kernel(const __grid_constant__ CrossEntropyProblem p,
-                         const __grid_constant__ Teams teams, const Rows losses) {
-  Team<LogitSums, kTier> team(teams);
-  const bool has_row = team.index() < p.shape.rows;
-  const RowIndex at = p.shape.index(has_row ? team.index() : 0);
-  const Label label(p, at);
-  const int columns = has_row && label.counts ? p.shape.columns : 0;
+    cross_entropy_kernel(const __grid_constant__ LossProblem p, const __grid_constant__ Teams teams,
+                         const Rows losses) {
+  Team<L> team(teams, p.shape);
+  TeamRow row = team.row(p.logits);
+  const bool reports = row.exists() && team.leads();
+  const Label label(p, row.at);
+  if (!label.counts) row.columns = 0;
 
-  LogitSums sums;
+  std::conditional_t<kPlain, Exponentials, LogitSums> sums;
 #pragma unroll 1
   for (int pass = 0; pass < teams.passes; ++pass) {
-    const auto share = team.template share<kVectors, kRegular>(p.logits, at, columns, pass);
-    Fragment<Held, kVectors> logits;
-    logits.load(p.logits, at, share, -INFINITY);
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      Vector<float> z = logits[i].template as<float>();
-      if (p.softcap != 0) {
-        z = Vector<float>::from(
-            [&](int j) { return share.has(i, j) ? softcapped(z[j], p.softcap) : -INFINITY; });
-      }
-      if (p.smoothing != 0) {
-        const Vector<float> weights = class_weights(p, share.from(i));
-#pragma unroll
-        for (int j = 0; j < kVectorWidth; ++j) {
-          if (!share.has(i, j) || weights[j] == 0) continue;
-          sums.weights += weights[j];
-          sums.weighted += weights[j] * z[j];
-        }
-      }
-      sums.exponentials.add(z);
+    const Share<L> share = team.share(row, pass);
+    const Held<L> logits = load<Kind::anchor>(p.logits, share, -INFINITY);
+    if constexpr (kPlain) {
+      sums.add(logits);
+    } else {
+      sums.add(logits, p, share);
     }
   }
+  const float of_target = reports ? target_logit(p, row.at, label) : 0;
   sums = team.sum(sums);
-  if (!has_row || !team.leads()) return;
-
-  float log_sum_exp = 0;
-  float row_weight = 0;
-  float loss = 0;
-  if (label.counts) {
-    const float largest = sums.exponentials.largest;
-    const float log_sum = logf(sums.exponentials.sum);
-    const float sharp = (1 - p.smoothing) * target_weight(p, label);
-    const float smooth = p.smoothing / static_cast<float>(p.shape.columns);
-    const float z =
-        softcapped(load_float(p.logits, at.outer, at.head, max(label.index, 0)), p.softcap);
-    log_sum_exp = largest + log_sum;
-    row_weight = sharp + smooth * sums.weights;
-    loss = (sharp == 0 ? 0 : sharp * (largest - z + log_sum)) +
-           smooth * (sums.weights * log_sum_exp - sums.weighted);
-  }
-  of_row(p.log_sum_exp, at) = log_sum_exp;
-  of_row(p.row_weight, at) = row_weight;
-  of_row(losses, at) =
-      loss + (p.reduction == Reduction::none ? p.z_loss * log_sum_exp * log_sum_exp : 0);
+  if (reports) report_row({sums}, of_target, p, label, losses, row.at);
 }
 
-// Sums the rows' losses in a fixed order, if they are to be summed, and writes the divisors.
-void launch_loss_sum(const CrossEntropyProblem& problem, const Rows& losses,
-                     const Context& context);
+// In place, only the thread that will overwrite the target's logit may read it.
+template <typename L>
+__device__ bool reports_in_place(const Team<L>& team, const TeamRow& row, const Share<L>& share,
+                                 Label label) {
+  return label.index >= 0 ? share.has_column(label.index) : row.exists() && team.leads();
+}
+
+// Keeps the row, and replaces it by its gradient. The divisors must be known already.
+template <typename L>
+__global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
+    cross_entropy_in_place_kernel(const __grid_constant__ LossProblem p,
+                                  const __grid_constant__ Teams teams, const Rows losses) {
+  Team<L> team(teams, p.shape);
+  const TeamRow row = team.row(p.logits);
+  Held<L> logits;
+  team.reduce(
+      row,
+      [&](const Share<L>& share) {
+        logits = load<Kind::anchor>(p.logits, share, -INFINITY);
+        team.prefetch_ahead(share, p.logits);
+        LogitSums sums;
+        sums.add(logits, p, share);
+        return sums;
+      },
+      [&](const Share<L>& share, const LogitSums& sums) {
+        const Label label(p, share.at);
+        if (reports_in_place(team, row, share, label))
+          report_row(sums, target_logit(p, share.at, label), p, label, losses, share.at);
+        logits.pin();
+        LogitGradient(p, label, RowSummary::of(sums, p, label), 1).emit(logits, p.logits, share);
+      });
+}
+
+// With no options, that is a scaled softmax, in which one element is then put right.
+template <typename L>
+__global__ void __launch_bounds__(kMaxBlockThreads, 2)
+    cross_entropy_in_place_plain_kernel(const __grid_constant__ LossProblem p,
+                                        const __grid_constant__ Teams teams, const Rows losses) {
+  Team<L> team(teams, p.shape);
+  const TeamRow row = team.row(p.logits);
+  const Share<L> share = team.share(row, 0);
+  const Held<L> logits = load<Kind::anchor>(p.logits, share, -INFINITY);
+  team.prefetch_ahead(share, p.logits);
+  const Label label(p, row.at);
+  const bool reports = reports_in_place(team, row, share, label);
+  const float of_target = reports ? target_logit(p, row.at, label) : 0;
+  Exponentials own;
+  const Floats<L> exponentials = own.add(logits);
+  const Exponentials total = team.sum(own);
+
+  const LogitGradient gradient(p, label, RowSummary::of({total}, p, label), 1);
+  const float scale = gradient.pull() * total.probability(own.largest);
+  if (label.counts) {
+    store<Kind::anchor>(share.map([&](int i) { return exponentials[i] * scale; }), p.logits, share);
+  } else {
+    store<Kind::anchor>(Held<L>{}, p.logits, share);
+  }
+  if (!reports) return;
+  report_row({total}, of_target, p, label, losses, row.at);
+  if (label.counts && label.index >= 0) {
+    using T = typename L::Held;
+    p.logits.at<T>(row.at.outer, row.at.head)[label.index] =
+        T(gradient.unsmoothed(of_target, true));
+  }
+}
+
+template <typename L>
+auto streaming_kernel(const LossProblem& p) {
+  return is_plain(p) ? cross_entropy_kernel<L, L::kHasPlainPaths> : cross_entropy_kernel<L, false>;
+}
+
+template <typename L>
+auto in_place_kernel(const LossProblem& p) {
+  if constexpr (L::kHasPlainPaths) {
+    if (is_plain(p)) return cross_entropy_in_place_plain_kernel<L>;
+  }
+  return cross_entropy_in_place_kernel<L>;
+}
+
+// Writes the divisors and, if the rows' `losses` are given, their total.
+void launch_loss_sum(const LossProblem& problem, const Rows& losses, const Context& context);
 
 template <Tier kTier>
-void cross_entropy_gpu(const CrossEntropyProblem& p, const Context& context) {
+void launch_rows(const LossProblem& p, const Teams& teams, const Context& context) {
+  const bool reduces = p.reduction != Reduction::none;
   Rows losses = p.loss;
-  if (p.reduction != Reduction::none) {
-    losses.data = context.workspace;
+  if (reduces) {
+    losses.data = static_cast<std::byte*>(context.workspace) + kRowLossesOffset;
     losses.stride[0] = p.shape.heads;
     losses.stride[1] = 1;
   }
   if (!p.shape.empty()) {
-    const TeamLimits limits = team_limits<kTier>(context);
-    const Teams teams = choose_teams(p.shape, {&p.logits}, {&p.weight}, limits);
-    // Clusters pay only where rows are too few to fill the card.
-    if constexpr (kTier == Tier::sm90) {
-      if (teams.blocks == 1 || p.shape.rows >= 2 * limits.multiprocessors)
-        return cross_entropy_gpu<Tier::sm80>(p, context);
+    const auto run = [&](auto kernel) {
+      launch(kernel, launch_shape(teams, p.shape.rows), context, p, teams, losses);
+    };
+    if (p.writes_gradient) {
+      launch_loss_sum(p, {}, context);
+      dispatch_holding_layout<kTier>(teams, [&]<typename L>(L) {
+        // Float16 logits never get their gradient early.
+        if constexpr (!std::is_same_v<typename L::Held, fp16>) run(in_place_kernel<L>(p));
+      });
+    } else {
+      dispatch_layout<kTier>(teams, [&]<typename L>(L) { run(streaming_kernel<L>(p)); });
     }
-    dispatch_kernel<4, kTier>(teams, [&]<typename Held, int kVectors, bool kRegular> {
-      launch(cross_entropy_kernel<Held, kVectors, kRegular, kTier>,
-             launch_shape(teams, p.shape.rows), context, p, teams, losses);
-    });
   }
   launch_loss_sum(p, losses, context);
 }
-
-extern template void cross_entropy_gpu<Tier::sm80>(const CrossEntropyProblem&, const Context&);
 
 }  // namespace merganser::rowwise

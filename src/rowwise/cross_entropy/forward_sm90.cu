@@ -2,6 +2,6 @@
 
 namespace merganser::rowwise {
 
-template void cross_entropy_gpu<Tier::sm90>(const CrossEntropyProblem&, const Context&);
+template void launch_rows<Tier::sm90>(const LossProblem&, const Teams&, const Context&);
 
 }  // namespace merganser::rowwise

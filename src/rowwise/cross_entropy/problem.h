@@ -2,7 +2,7 @@
 
 #include "core/variant.h"
 #include "merganser/rowwise.h"
-#include "rowwise/rows.h"
+#include "rowwise/teams.h"
 
 // With z the (softcapped) logits, t the target, w the class weights and s the smoothing, a row has
 // the label weights y(c) = w(c) (s / N + (1 - s) [c = t]). Its loss is the sum of
@@ -10,12 +10,11 @@
 // sum of w(t), and the z-losses by the number of rows that count: those are the two `divisors`.
 namespace merganser::rowwise {
 
-struct CrossEntropyProblem {
+// What the forward and backward passes have in common.
+struct LossInputs {
   RowShape shape;
   Rows logits, target, weight, log_sum_exp, row_weight;
   View<1> divisors;
-  Rows loss;         // in the backward pass, its gradient; a scalar has strides of zero
-  Rows grad_logits;  // in the backward pass only
 
   std::int64_t ignore_index;
   Reduction reduction;
@@ -24,24 +23,66 @@ struct CrossEntropyProblem {
   float z_loss;
 };
 
+struct LossProblem : LossInputs {
+  Rows loss;  // a scalar has strides of zero
+  // Whether to replace the logits by their gradient, taking that of the loss to be 1.
+  bool writes_gradient;
+};
+
+struct LossBackwardProblem : LossInputs {
+  Rows grad_loss;
+  Rows grad_logits;  // it may be the logits
+  // Whether the forward pass wrote the gradient, and it only remains to scale that.
+  bool only_scales;
+};
+
 // What a row's target says.
 struct Label {
   bool counts;
   int index;  // -1 if it is out of range
 
-  MERGANSER_HOST_DEVICE Label(const CrossEntropyProblem& p, RowIndex at) {
+  Label() = default;
+  MERGANSER_HOST_DEVICE Label(const LossInputs& p, RowIndex at) {
     const std::int64_t target = load_index(p.target, at.outer, at.head);
     counts = target != p.ignore_index;
     index = target >= 0 && target < p.shape.columns ? static_cast<int>(target) : -1;
   }
 };
 
-void cross_entropy_cpu(const CrossEntropyProblem& problem, const Context& context);
-void cross_entropy_backward_cpu(const CrossEntropyProblem& problem, const Context& context);
+// With a reduction, the workspace holds the totals of each block that sums, and then the rows'
+// losses.
+inline constexpr int kMaxLossSumBlocks = 512;
+inline constexpr int kLossSumBytes = 16;
+inline constexpr std::size_t kRowLossesOffset = std::size_t{kMaxLossSumBlocks} * kLossSumBytes;
+
+void run_on_cpu(const LossProblem& problem);
+void run_on_cpu(const LossBackwardProblem& problem);
+
+inline Teams teams_for(const LossProblem& p, TeamLimits limits) {
+  // The loss alone streams through its rows, so large teams pay only where rows are few.
+  if (!p.writes_gradient && p.shape.rows >= 4 * limits.multiprocessors) {
+    limits.cluster_blocks = 1;
+    limits.block_threads = kSmallBlockThreads;
+  }
+  return choose_teams(p.shape, {&p.logits}, {&p.weight}, limits);
+}
+
+// Nothing is reduced, so a row's passes are small blocks of their own.
+inline Teams teams_for(const LossBackwardProblem& p, TeamLimits limits) {
+  limits.cluster_blocks = 1;
+  limits.block_threads = kSmallBlockThreads;
+  return choose_teams(p.shape, {&p.grad_logits, &p.logits}, {&p.weight}, limits);
+}
 
 template <Tier kTier>
-void cross_entropy_gpu(const CrossEntropyProblem& problem, const Context& context);
-// The gradient needs no reduction, so one kernel serves every card.
-void cross_entropy_backward_gpu(const CrossEntropyProblem& problem, const Context& context);
+void launch_rows(const LossProblem& problem, const Teams& teams, const Context& context);
+
+void launch_loss_backward(const LossBackwardProblem& problem, const Teams& teams,
+                          const Context& context);
+// One kernel serves every card.
+template <Tier>
+void launch_rows(const LossBackwardProblem& problem, const Teams& teams, const Context& context) {
+  launch_loss_backward(problem, teams, context);
+}
 
 }  // namespace merganser::rowwise

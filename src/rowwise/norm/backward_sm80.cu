@@ -2,6 +2,6 @@
 
 namespace merganser::rowwise {
 
-template void norm_backward_gpu<Tier::sm80>(const NormBackwardProblem&, const Context&);
+template void launch_rows<Tier::sm80>(const NormBackwardProblem&, const Teams&, const Context&);
 
 }  // namespace merganser::rowwise

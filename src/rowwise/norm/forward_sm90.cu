@@ -2,6 +2,6 @@
 
 namespace merganser::rowwise {
 
-template void norm_gpu<Tier::sm90>(const NormProblem&, const Context&);
+template void launch_rows<Tier::sm90>(const NormProblem&, const Teams&, const Context&);
 
 }  // namespace merganser::rowwise

@@ -1,107 +1,95 @@
 #pragma once
 
 #include "device/math.cuh"
+#include "rowwise/exchange.cuh"
 #include "rowwise/fragment.cuh"
 #include "rowwise/norm/problem.h"
 
-// The statistics of a norm. LayerNorm's are kept about their means and merged by Chan's formula,
-// so that a large mean does not cancel the variance away.
 namespace merganser::rowwise {
 
-// Of x, and with kJoint also of a second row y.
+// Of a row x, and for the backward pass also of a second row y. RMSNorm takes both means to be
+// zero.
+struct Moments {
+  float mean_of_x = 0;
+  float mean_of_y = 0;
+  float variance = 0;
+  float covariance = 0;
+
+  [[nodiscard]] __device__ float inverse_deviation(float eps) const {
+    // Rounding may leave a constant row's variance just below zero.
+    return rsqrtf(fabsf(variance) + eps);
+  }
+};
+
+// Finds the moments from plain sums about zero. Only if the mean proves so large that it would
+// cancel the variance away is the row summed again, about that mean.
 template <bool kCentred, bool kJoint>
-struct Moments;
+class MomentFinder {
+  static constexpr int kRows = kJoint ? 2 : 1;
 
-template <bool kJoint>
-struct Moments<false, kJoint> {
-  float products[1 + kJoint]{};  // the sums of x x and x y
+ public:
+  // The sums of x x and x y, and then of x and y.
+  using Totals = Sums<kCentred ? 2 * kRows : kRows>;
 
-  [[nodiscard]] __device__ float mean(int /*of*/) const { return 0; }
+  __device__ explicit MomentFinder(const RowShape& shape) : shape_(shape) {}
 
-  __device__ Moments operator+(Moments other) const {
+  // Elements that the thread does not have must be zeros.
+  template <typename L>
+  __device__ void add(Totals& totals, const Held<L>& x, const auto& y,
+                      const Share<L>& share) const {
+    share.for_each([&](int i) {
+      const float deviation = kCentred ? x[i] - (share.has(i) ? pivot_ : 0) : x[i];
 #pragma unroll
-    for (int i = 0; i <= kJoint; ++i) other.products[i] += products[i];
-    return other;
-  }
-
-  // Columns that do not exist must hold zeros.
-  template <typename X, typename Y>
-  __device__ static Moments of(const X& x, const Y& y, auto /*share*/) {
-    Moments moments;
-    x.for_each([&](int i, int j) {
-      moments.products[0] += x[i][j] * x[i][j];
-      if constexpr (kJoint) moments.products[1] += x[i][j] * y[i][j];
-    });
-    return moments;
-  }
-};
-
-template <bool kJoint>
-struct Moments<true, kJoint> {
-  float count = 0;
-  float means[1 + kJoint]{};
-  float products[1 + kJoint]{};
-
-  [[nodiscard]] __device__ float mean(int of) const { return means[of]; }
-
-  __device__ Moments operator+(const Moments& other) const {
-    Moments both{count + other.count};
-    const float share = other.count * fast_reciprocal(fmaxf(both.count, 1));
-#pragma unroll
-    for (int i = 0; i <= kJoint; ++i) {
-      const float gap = other.means[i] - means[i];
-      both.means[i] = means[i] + gap * share;
-      both.products[i] =
-          products[i] + other.products[i] + (other.means[0] - means[0]) * (gap * (count * share));
-    }
-    return both;
-  }
-
-  template <typename X, typename Y>
-  __device__ static Moments of(const X& x, const Y& y, auto share) {
-    // One pass, about one of the thread's own elements, which is near enough to their mean.
-    float pivot = x[0][0];
-    if constexpr (!decltype(share)::kIsRegular) {
-#pragma unroll
-      for (int j = 1; j < kVectorWidth; ++j) pivot = share.first == -j ? x[0][j] : pivot;
-    }
-    Moments moments;
-#pragma unroll
-    for (int i = 0; i < X::kCount; ++i) {
-      if (share.empty(i)) continue;
-      moments.count += static_cast<float>(share.count(i));
-#pragma unroll
-      for (int j = 0; j < kVectorWidth; ++j) {
-        const float deviation = share.kIsRegular || share.has(i, j) ? x[i][j] - pivot : 0;
-        moments.means[0] += deviation;
-        moments.products[0] += deviation * deviation;
-        if constexpr (kJoint) {
-          moments.means[1] += y[i][j];
-          moments.products[1] += deviation * y[i][j];
-        }
+      for (int row = 0; row < kRows; ++row) {
+        const float value = row == 0 ? deviation : y[i];
+        totals.of[row] += deviation * value;
+        if constexpr (kCentred) totals.of[kRows + row] += value;
       }
-    }
-    const float sum = moments.means[0];
-#pragma unroll
-    for (int i = 0; i <= kJoint; ++i) {
-      moments.means[i] *= fast_reciprocal(fmaxf(moments.count, 1));
-      moments.products[i] -= sum * moments.means[i];
-    }
-    moments.means[0] += pivot;
-    return moments;
+    });
   }
+
+  // For Team::reduce.
+  __device__ bool accept(const Totals& totals) {
+    if constexpr (!kCentred) return true;
+    constexpr float kMostCancellation = 4;  // about two bits
+    const Moments found = moments(totals);
+    const float mean = found.mean_of_x;
+    const bool cancels = pivot_ == 0 && mean * mean > kMostCancellation * fabsf(found.variance);
+    if (cancels) pivot_ = mean;
+    return __all_sync(kAllLanes, !cancels);
+  }
+
+  [[nodiscard]] __device__ Moments moments(const Totals& totals) const {
+    const float per_column = fast_reciprocal(static_cast<float>(shape_.columns));
+    const auto average = [&](int sum) { return totals.of[sum] * per_column; };
+    Moments found{.variance = average(0), .covariance = kJoint ? average(kRows - 1) : 0};
+    if constexpr (kCentred) {
+      const float offset = average(kRows);
+      found.mean_of_x = pivot_ + offset;
+      found.mean_of_y = kJoint ? average(2 * kRows - 1) : 0;
+      found.variance -= offset * offset;
+      found.covariance -= offset * found.mean_of_y;
+    }
+    return found;
+  }
+
+ private:
+  const RowShape& shape_;
+  float pivot_ = 0;
 };
 
-template <typename Statistic>
-__device__ float inverse_deviation(const Statistic& moments, const NormInputs& p) {
-  return rsqrtf(moments.products[0] * fast_reciprocal(static_cast<float>(p.shape.columns)) + p.eps);
+// Calls use(weight + weight_offset), or use(1) if there is no weight.
+__device__ void with_scales(const NormInputs& p, const auto& share, auto&& use) {
+  if (!p.weight) return use(share.map([](int) { return 1.0F; }));
+  with_weights(p.weight, share, [&](const auto& weights) {
+    use(share.map([&](int i) { return weights[i] + p.weight_offset; }));
+  });
 }
 
-// weight + weight_offset, or 1 if there is no weight.
-__device__ Vector<float> load_scales(const NormInputs& p, RowIndex at, auto share) {
-  if (!p.weight) return Vector<float>::from([](int) { return 1.0F; });
-  const Vector<float> weights = load_weights(p.weight, at, share);
-  return Vector<float>::from([&](int j) { return weights[j] + p.weight_offset; });
+template <typename L>
+__device__ void add_bias(Floats<L>& y, const NormInputs& p, const Share<L>& share) {
+  with_weights(p.bias, share,
+               [&](const auto& bias) { y = share.map([&](int i) { return y[i] + bias[i]; }); });
 }
 
 // A gate's activation, and its derivative.
@@ -116,5 +104,11 @@ struct Activated {
     slope = value * (1 - sigmoid) + (silu ? sigmoid : 0);
   }
 };
+
+template <typename L>
+__device__ void apply_gate(Floats<L>& y, const NormInputs& p, const Share<L>& share) {
+  const Held<L> gate = load(p.gate, share);
+  y = share.map([&](int i) { return y[i] * Activated(gate[i], p.activation).value; });
+}
 
 }  // namespace merganser::rowwise

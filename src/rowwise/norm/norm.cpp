@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "core/operator.h"
-#include "rowwise/norm/problem.h"
+#include "rowwise/norm/groups.h"
 #include "rowwise/variants.h"
 
 namespace merganser {
@@ -11,16 +11,6 @@ inline constexpr auto kEnumNames<GateActivation> =
     std::to_array<std::string_view>({"silu", "sigmoid"});
 
 namespace rowwise {
-
-int max_backward_teams(const NormBackwardProblem& problem) {
-  // About what the registers of the largest card hold at once.
-  constexpr int kResidentColumns = 160 * 8192;
-  const int period = problem.weight_period();
-  const int teams =
-      std::min(kResidentColumns / std::max(problem.shape.columns, 64), problem.shape.rows);
-  return std::max(teams / period, 1) * period;
-}
-
 namespace {
 
 template <typename Args>
@@ -37,6 +27,7 @@ NormInputs check_inputs(const Check& check, const RowChecker& checker, const Arg
           .weight = checker.weights("weight", args.weight),
           .bias = checker.weights("bias", args.bias),
           .gate = checker.rows("gate", args.gate),
+          .inverse_deviation = checker.statistic("inverse_deviation", args.inverse_deviation),
           .eps = static_cast<float>(args.eps),
           .weight_offset = static_cast<float>(args.weight_offset),
           .activation = args.gate_activation,
@@ -74,17 +65,22 @@ struct Norm {
           field(Role::input, "gate", &Args::gate),
           field(Role::output, "out", &Args::out),
           field(Role::output, "residual_out", &Args::residual_out),
+          field(Role::output, "mean", &Args::mean),
+          field(Role::output, "inverse_deviation", &Args::inverse_deviation),
       },
       kOptions<Args>);
-  static constexpr auto kVariants = row_variants<Problem>(
-      MERGANSER_IF_SM90(norm_gpu<Tier::sm90>), MERGANSER_IF_SM80(norm_gpu<Tier::sm80>), norm_cpu);
+  static constexpr auto kVariants = row_variants<Problem>();
 
   static Problem check(const Args& args) {
     const Check check(kName);
     const RowChecker checker(check, "x", args.x);
     Problem problem{check_inputs(check, checker, args, kCentred),
                     checker.rows("residual", args.residual), checker.rows("out", args.out),
-                    checker.rows("residual_out", args.residual_out)};
+                    checker.rows("residual_out", args.residual_out),
+                    checker.statistic("mean", args.mean)};
+    check_paired(check, "mean", args.mean, "inverse_deviation", args.inverse_deviation);
+    check.that(!args.mean || problem.shape.columns > 0, "mean",
+               "expected none for rows with no elements");
     check_paired(check, "residual_out", args.residual_out, "residual", args.residual);
     return problem;
   }
@@ -104,6 +100,7 @@ struct NormBackward {
           field(Role::input, "gate", &Args::gate),
           field(Role::input, "grad_out", &Args::grad_out),
           field(Role::input, "grad_residual_out", &Args::grad_residual_out),
+          field(Role::input, "inverse_deviation", &Args::inverse_deviation),
           field(Role::output, "grad_x", &Args::grad_x),
           field(Role::output, "grad_residual", &Args::grad_residual),
           field(Role::output, "grad_weight", &Args::grad_weight),
@@ -111,9 +108,7 @@ struct NormBackward {
           field(Role::output, "grad_gate", &Args::grad_gate),
       },
       kOptions<Args>);
-  static constexpr auto kVariants =
-      row_variants<Problem>(MERGANSER_IF_SM90(norm_backward_gpu<Tier::sm90>),
-                            MERGANSER_IF_SM80(norm_backward_gpu<Tier::sm80>), norm_backward_cpu);
+  static constexpr auto kVariants = row_variants<Problem>();
 
   static Problem check(const Args& args) {
     const Check check(kName);
@@ -138,10 +133,7 @@ struct NormBackward {
             rows_of(args.bias)};
   }
 
-  static std::size_t workspace_size(const Problem& problem) {
-    const int sums = (problem.weight_rows > 0 ? 1 : 0) + (problem.bias_rows > 0 ? 1 : 0);
-    return sizeof(float) * sums * max_backward_teams(problem) * partial_stride(problem.shape);
-  }
+  static std::size_t workspace_size(const Problem& problem) { return partial_sums_bytes(problem); }
 };
 
 const Registration kRms(Contract<Norm<false>>::describe);

@@ -15,13 +15,19 @@ double mean_product(const Row& a, const Row& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0) / static_cast<double>(a.size());
 }
 
-// Returns the factor that it scaled by.
-double normalise(Row& x, const NormInputs& p) {
-  const double centre = p.centred ? mean(x) : 0;
-  for (double& element : x) element -= centre;
-  const double factor = 1 / std::sqrt(mean_product(x, x) + p.eps);
+struct Moments {
+  double mean;
+  double inverse_deviation;
+};
+
+Moments centre(Row& x, const NormInputs& p) {
+  const double offset = p.centred ? mean(x) : 0;
+  for (double& element : x) element -= offset;
+  return {.mean = offset, .inverse_deviation = 1 / std::sqrt(mean_product(x, x) + p.eps)};
+}
+
+void scale(Row& x, double factor) {
   for (double& element : x) element *= factor;
-  return factor;
 }
 
 // What follows the normalisation, for one row.
@@ -51,7 +57,7 @@ class WeightGradient {
   WeightGradient(int rows, int columns)
       : rows_(rows), sums_(std::size_t{kCpuBatches} * rows, Row(columns)) {}
 
-  void add(std::int64_t batch, int head, std::size_t column, double value) {
+  void add(std::int64_t batch, unsigned head, std::size_t column, double value) {
     if (rows_ > 0) sums_[batch * rows_ + head % rows_][column] += value;
   }
 
@@ -59,18 +65,18 @@ class WeightGradient {
     for (std::size_t i = rows_; i < sums_.size(); ++i) {
       std::ranges::transform(sums_[i % rows_], sums_[i], sums_[i % rows_].begin(), std::plus());
     }
-    for (int head = 0; head < rows_; ++head)
+    for (unsigned head = 0; head < rows_; ++head)
       store_row(sums_[head], gradient, {.outer = 0, .head = head});
   }
 
  private:
-  int rows_;
+  unsigned rows_;
   std::vector<Row> sums_;
 };
 
 }  // namespace
 
-void norm_cpu(const NormProblem& p, const Context& /*context*/) {
+void run_on_cpu(const NormProblem& p) {
   for_each_batch(p.shape, [&](std::int64_t /*batch*/, int first, int end) {
     Row x(p.shape.columns), residual(p.shape.columns);
     Affine affine(p.shape.columns);
@@ -84,7 +90,10 @@ void norm_cpu(const NormProblem& p, const Context& /*context*/) {
         store_row(x, p.residual_out, at);
         load_row(x, p.residual_out, at);
       }
-      normalise(x, p);
+      const Moments moments = centre(x, p);
+      scale(x, moments.inverse_deviation);
+      store_row({moments.mean}, p.mean, at);
+      store_row({moments.inverse_deviation}, p.inverse_deviation, at);
       affine.load(p, at);
       for (std::size_t i = 0; i < x.size(); ++i)
         x[i] = (x[i] * affine.weight[i] + affine.bias[i]) * affine.gate[i];
@@ -93,7 +102,7 @@ void norm_cpu(const NormProblem& p, const Context& /*context*/) {
   });
 }
 
-void norm_backward_cpu(const NormBackwardProblem& p, const Context& /*context*/) {
+void run_on_cpu(const NormBackwardProblem& p) {
   WeightGradient grad_weight(p.weight_rows, p.shape.columns);
   WeightGradient grad_bias(p.bias_rows, p.shape.columns);
   for_each_batch(p.shape, [&](std::int64_t batch, int first, int end) {
@@ -102,7 +111,9 @@ void norm_backward_cpu(const NormBackwardProblem& p, const Context& /*context*/)
     for (int row = first; row < end; ++row) {
       const RowIndex at = p.shape.index(row);
       load_row(x, p.x, at);
-      const double factor = normalise(x, p);
+      double factor = centre(x, p).inverse_deviation;
+      if (p.inverse_deviation) factor = cpu::load(p.inverse_deviation, at.outer, at.head);
+      scale(x, factor);
       affine.load(p, at);
       load_row(grad, p.grad_out, at);
       for (std::size_t i = 0; i < x.size(); ++i) {
@@ -112,11 +123,11 @@ void norm_backward_cpu(const NormBackwardProblem& p, const Context& /*context*/)
         grad_bias.add(batch, at.head, i, grad[i]);
         grad[i] *= affine.weight[i];
       }
-      const double centre = p.centred ? mean(grad) : 0;
+      const double offset = p.centred ? mean(grad) : 0;
       const double along_x = mean_product(grad, x);
       load_row(grad_x, p.grad_residual_out, at);
       for (std::size_t i = 0; i < x.size(); ++i)
-        grad_x[i] += factor * (grad[i] - centre - x[i] * along_x);
+        grad_x[i] += factor * (grad[i] - offset - x[i] * along_x);
       store_row(grad_x, p.grad_x, at);
       store_row(grad_x, p.grad_residual, at);
       store_row(grad_gate, p.grad_gate, at);

@@ -4,7 +4,7 @@
 
 #include "core/variant.h"
 #include "merganser/rowwise.h"
-#include "rowwise/rows.h"
+#include "rowwise/teams.h"
 
 namespace merganser::rowwise {
 
@@ -12,6 +12,7 @@ namespace merganser::rowwise {
 struct NormInputs {
   RowShape shape;
   Rows x, weight, bias, gate;
+  Rows inverse_deviation;  // if given, the forward pass writes it and the backward pass reads it
   float eps;
   float weight_offset;
   GateActivation activation;
@@ -19,7 +20,7 @@ struct NormInputs {
 };
 
 struct NormProblem : NormInputs {
-  Rows residual, out, residual_out;
+  Rows residual, out, residual_out, mean;
 };
 
 struct NormBackwardProblem : NormInputs {
@@ -31,23 +32,26 @@ struct NormBackwardProblem : NormInputs {
 
   // Rows this far apart share their weights.
   [[nodiscard]] int weight_period() const { return std::max({weight_rows, bias_rows, 1}); }
+  // How many of the two gradients there are to sum.
+  [[nodiscard]] int sums() const { return (weight_rows > 0 ? 1 : 0) + (bias_rows > 0 ? 1 : 0); }
+  // On a GPU, a thread keeps those sums and its weights in shared memory.
+  [[nodiscard]] int stashes() const { return 1 + sums(); }
 };
 
-// On a GPU, each team sums the weights' gradients over its own rows, and a second kernel adds those
-// up in a fixed order. This is the most teams that the workspace has room for.
-int max_backward_teams(const NormBackwardProblem& problem);
+void run_on_cpu(const NormProblem& problem);
+void run_on_cpu(const NormBackwardProblem& problem);
 
-// The floats in one team's sums, rounded up to whole sectors.
-MERGANSER_HOST_DEVICE inline std::int64_t partial_stride(RowShape shape) {
-  return ceil_div(shape.columns, 8) * 8;
+inline Teams teams_for(const NormProblem& p, TeamLimits limits) {
+  limits.two_inputs = static_cast<bool>(p.residual);
+  return choose_teams(p.shape, {&p.out, &p.x, &p.residual, &p.gate, &p.residual_out},
+                      {&p.weight, &p.bias}, limits);
 }
 
-void norm_cpu(const NormProblem& problem, const Context& context);
-void norm_backward_cpu(const NormBackwardProblem& problem, const Context& context);
+Teams teams_for(const NormBackwardProblem& problem, TeamLimits limits);
 
 template <Tier kTier>
-void norm_gpu(const NormProblem& problem, const Context& context);
+void launch_rows(const NormProblem& problem, const Teams& teams, const Context& context);
 template <Tier kTier>
-void norm_backward_gpu(const NormBackwardProblem& problem, const Context& context);
+void launch_rows(const NormBackwardProblem& problem, const Teams& teams, const Context& context);
 
 }  // namespace merganser::rowwise

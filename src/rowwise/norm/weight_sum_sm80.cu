@@ -1,51 +1,57 @@
-// The second kernel of a norm's backward pass: adds the teams' sums in a fixed order.
-#include "rowwise/norm/backward.cuh"
+// The second kernel of a norm's backward pass: adds the groups' sums in a fixed order.
+#include <algorithm>
+#include <bit>
+
+#include "device/convert.cuh"
+#include "device/launch.cuh"
+#include "rowwise/norm/groups.h"
 
 namespace merganser::rowwise {
 namespace {
 
-constexpr int kColumns = 32;
-constexpr int kGroups = 32;  // of teams, summed side by side
+constexpr int kMaxThreads = 1024;
 
-__global__ void __launch_bounds__(kColumns* kGroups)
-    norm_weight_sum_kernel(const Rows partials, int teams, const Rows gradient, int rows,
+// Threads along x take columns, and those along y take every n-th group.
+__global__ void __launch_bounds__(kMaxThreads)
+    norm_weight_sum_kernel(const Rows partials, int groups, const Rows gradient, int rows,
                            int columns) {
-  __shared__ float sums[kGroups][kColumns + 1];
-  const int head = static_cast<int>(blockIdx.x % rows);
-  const int first_column = static_cast<int>(blockIdx.x / rows) * kColumns;
-  const int lane = lane_index();
-  const int group = warp_index();
+  __shared__ float sums[kMaxThreads];
+  const unsigned head = blockIdx.x % rows;
+  const unsigned column = blockIdx.x / rows * blockDim.x + threadIdx.x;
 
   float sum = 0;
-  if (first_column + lane < columns) {
+  if (column < columns) {
 #pragma unroll 8
-    for (std::int64_t team = head + std::int64_t{group} * rows; team < teams;
-         team += std::int64_t{kGroups} * rows) {
-      sum += partials.at<float>(team)[first_column + lane];
+    for (std::int64_t group = head + std::int64_t{threadIdx.y} * rows; group < groups;
+         group += std::int64_t{blockDim.y} * rows) {
+      sum += partials.at<float>(group)[column];
     }
   }
-  sums[group][lane] = sum;
+  sums[threadIdx.y * blockDim.x + threadIdx.x] = sum;
   __syncthreads();
+  if (threadIdx.y != 0 || column >= columns) return;
 
-  // Now a warp for each column.
-  sum = sums[lane][group];
-  for (int distance = 1; distance < kGroups; distance *= 2)
-    sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  if (lane == 0 && first_column + group < columns) {
-    dispatch_float(gradient.dtype, [&]<typename T>(std::type_identity<T>) {
-      *gradient.at<T>(0, head, first_column + group) = T(sum);
-    });
-  }
+#pragma unroll 8
+  for (unsigned slice = 1; slice < blockDim.y; ++slice)
+    sum += sums[slice * blockDim.x + threadIdx.x];
+  device::dispatch_float(gradient.dtype, [&]<typename T>(std::type_identity<T>) {
+    *gradient.at<T>(0, head, column) = T(sum);
+  });
 }
 
 }  // namespace
 
-void launch_weight_sum(const Rows& partials, int teams, const Rows& gradient, int rows, int columns,
-                       const Context& context) {
+void launch_weight_sum(const Rows& partials, int groups, const Rows& gradient, int rows,
+                       int columns, const Context& context) {
   if (rows == 0 || columns == 0) return;
-  launch(norm_weight_sum_kernel,
-         {.blocks = dim3(rows * ceil_div(columns, kColumns)), .threads = kColumns * kGroups},
-         context, partials, teams, gradient, rows, columns);
+  constexpr unsigned kLoadsAtOnce = 8;
+  const unsigned slices =
+      std::min<unsigned>(std::bit_ceil(groups / rows / kLoadsAtOnce), kWarpSize);
+  const unsigned width = std::max<unsigned>(kSmallBlockThreads / slices, kWarpSize);
+  device::launch(
+      norm_weight_sum_kernel,
+      {.blocks = dim3(rows * ceil_div<unsigned>(columns, width)), .threads = dim3(width, slices)},
+      context, partials, groups, gradient, rows, columns);
 }
 
 }  // namespace merganser::rowwise

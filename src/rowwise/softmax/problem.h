@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/variant.h"
-#include "rowwise/rows.h"
+#include "rowwise/teams.h"
 
 namespace merganser::rowwise {
 
@@ -15,12 +15,21 @@ struct SoftmaxBackwardProblem {
   Rows out, grad_out, grad_x;
 };
 
-void softmax_cpu(const SoftmaxProblem& problem, const Context& context);
-void softmax_backward_cpu(const SoftmaxBackwardProblem& problem, const Context& context);
+void run_on_cpu(const SoftmaxProblem& problem);
+void run_on_cpu(const SoftmaxBackwardProblem& problem);
+
+inline Teams teams_for(const SoftmaxProblem& p, TeamLimits limits) {
+  return choose_teams(p.shape, {&p.out, &p.x}, {}, limits);
+}
+
+inline Teams teams_for(const SoftmaxBackwardProblem& p, TeamLimits limits) {
+  limits.two_inputs = true;
+  return choose_teams(p.shape, {&p.grad_x, &p.out, &p.grad_out}, {}, limits);
+}
 
 template <Tier kTier>
-void softmax_gpu(const SoftmaxProblem& problem, const Context& context);
+void launch_rows(const SoftmaxProblem& problem, const Teams& teams, const Context& context);
 template <Tier kTier>
-void softmax_backward_gpu(const SoftmaxBackwardProblem& problem, const Context& context);
+void launch_rows(const SoftmaxBackwardProblem& problem, const Teams& teams, const Context& context);
 
 }  // namespace merganser::rowwise

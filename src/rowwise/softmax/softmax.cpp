@@ -17,9 +17,7 @@ struct Softmax {
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "out", &Args::out),
   };
-  static constexpr auto kVariants =
-      row_variants<Problem>(MERGANSER_IF_SM90(softmax_gpu<Tier::sm90>),
-                            MERGANSER_IF_SM80(softmax_gpu<Tier::sm80>), softmax_cpu);
+  static constexpr auto kVariants = row_variants<Problem>();
 
   static Problem check(const Args& args) {
     const Check check(kName);
@@ -42,9 +40,7 @@ struct SoftmaxBackward {
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "grad_x", &Args::grad_x),
   };
-  static constexpr auto kVariants = row_variants<Problem>(
-      MERGANSER_IF_SM90(softmax_backward_gpu<Tier::sm90>),
-      MERGANSER_IF_SM80(softmax_backward_gpu<Tier::sm80>), softmax_backward_cpu);
+  static constexpr auto kVariants = row_variants<Problem>();
 
   static Problem check(const Args& args) {
     const Check check(kName);

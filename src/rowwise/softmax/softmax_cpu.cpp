@@ -6,7 +6,7 @@
 
 namespace merganser::rowwise {
 
-void softmax_cpu(const SoftmaxProblem& p, const Context& /*context*/) {
+void run_on_cpu(const SoftmaxProblem& p) {
   for_each_batch(p.shape, [&](std::int64_t /*batch*/, int first, int end) {
     Row x(p.shape.columns);
     for (int row = first; row < end; ++row) {
@@ -21,7 +21,7 @@ void softmax_cpu(const SoftmaxProblem& p, const Context& /*context*/) {
   });
 }
 
-void softmax_backward_cpu(const SoftmaxBackwardProblem& p, const Context& /*context*/) {
+void run_on_cpu(const SoftmaxBackwardProblem& p) {
   for_each_batch(p.shape, [&](std::int64_t /*batch*/, int first, int end) {
     Row out(p.shape.columns), grad(p.shape.columns);
     for (int row = first; row < end; ++row) {

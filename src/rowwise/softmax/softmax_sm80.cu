@@ -2,7 +2,7 @@
 
 namespace merganser::rowwise {
 
-template void softmax_gpu<Tier::sm80>(const SoftmaxProblem&, const Context&);
-template void softmax_backward_gpu<Tier::sm80>(const SoftmaxBackwardProblem&, const Context&);
+template void launch_rows<Tier::sm80>(const SoftmaxProblem&, const Teams&, const Context&);
+template void launch_rows<Tier::sm80>(const SoftmaxBackwardProblem&, const Teams&, const Context&);
 
 }  // namespace merganser::rowwise
