@@ -1,102 +1,26 @@
 #include <array>
-#include <cmath>
 #include <limits>
 #include <tuple>
 #include <utility>
 
-#include "core/operator.h"
+#include "delta/checks.h"
 #include "delta/kda/problem.h"
 #include "delta/kda/schedule.h"
 #include "merganser/delta.h"
 
 namespace merganser {
 
-template <>
-inline constexpr auto kEnumNames<Gate> =
-    std::to_array<std::string_view>({"log", "softplus", "bounded"});
-template <>
-inline constexpr auto kEnumNames<StateLayout> = std::to_array<std::string_view>({"kv", "vk"});
-
 namespace delta {
 namespace {
 
-constexpr Check kCheck("kda");
-
-// Token positions and work items are 32-bit in the kernels; offsets are 64-bit.
-constexpr std::int64_t kMaxCount = std::int64_t{1} << 30;
-
-void check_tokens(const KdaArgs& args) {
-  kCheck.rank("q", args.q, 4, "B, T, H, K");
-  kCheck.rank("v", args.v, 4, "B, T, HV, V");
-  const auto batches = args.q.shape[0];
-  const auto tokens = args.q.shape[1];
-  const auto key_heads = args.q.shape[2];
-  const auto key_size = args.q.shape[3];
-  const auto heads = args.v.shape[2];
-  const auto value_size = args.v.shape[3];
-  kCheck.shape("k", args.k, {batches, tokens, key_heads, key_size}, "B, T, H, K");
-  kCheck.shape("v", args.v, {batches, tokens, heads, value_size}, "B, T, HV, V");
-  kCheck.that(key_heads == 0 ? heads == 0 : heads % key_heads == 0, "v",
-              "expected a multiple of q's ", key_heads, " heads, got ", heads);
-  kCheck.shape("g", args.g, {batches, tokens, heads, key_size}, "B, T, HV, K");
-  kCheck.shape("beta", args.beta, {batches, tokens, heads}, "B, T, HV");
-  kCheck.shape("out", args.out, {batches, tokens, heads, value_size}, "B, T, HV, V");
-  kCheck.that(key_size > 0, "q", "expected a head size of at least 1, got 0");
-  kCheck.that(value_size > 0, "v", "expected a head size of at least 1, got 0");
-  for (const auto size : {batches, tokens, key_heads, key_size, heads, value_size}) {
-    kCheck.that(size <= kMaxCount, "q and v", "expected no axis longer than 2^30, got ", size);
-  }
-
-  kCheck.dtype("q", args.q, kFloatTypes);
-  kCheck.dtype("k", args.k, args.q.dtype);
-  kCheck.dtype("v", args.v, args.q.dtype);
-  kCheck.dtype("out", args.out, args.q.dtype);
-  kCheck.dtype("g", args.g, kFloatTypes);
-  kCheck.dtype("beta", args.beta, kFloatTypes);
-}
-
-void check_gate(const KdaArgs& args) {
-  if (args.gate == Gate::log) {
-    constexpr auto kUnused = "gate 'log' takes none; choose gate 'softplus' or 'bounded'";
-    kCheck.that(!args.a_log, "a_log", kUnused);
-    kCheck.that(!args.dt_bias, "dt_bias", kUnused);
-    return;
-  }
-  if (!args.a_log) kCheck.fail("a_log", "gates 'softplus' and 'bounded' need it, got none");
-  kCheck.shape("a_log", *args.a_log, {args.g.shape[2]}, "HV");
-  kCheck.dtype("a_log", *args.a_log, kFloatTypes);
-  if (args.dt_bias) {
-    kCheck.shape("dt_bias", *args.dt_bias, {args.g.shape[2], args.g.shape[3]}, "HV, K");
-    kCheck.dtype("dt_bias", *args.dt_bias, kFloatTypes);
-  }
-  kCheck.that(args.gate != Gate::bounded ||
-                  (std::isfinite(static_cast<float>(args.lower_bound)) && args.lower_bound <= 0),
-              "lower_bound", "expected a finite number of at most 0, got ", args.lower_bound);
-}
-
-std::int64_t count_sequences(const KdaArgs& args) {
+std::int64_t count_sequences(const Check& check, const KdaArgs& args) {
   if (!args.cu_seqlens) return args.q.shape[0];
-  kCheck.rank("cu_seqlens", *args.cu_seqlens, 1, "N + 1");
-  kCheck.dtype("cu_seqlens", *args.cu_seqlens, kIndexTypes);
-  kCheck.that(args.cu_seqlens->shape[0] > 0, "cu_seqlens", "expected at least one entry, got 0");
-  kCheck.that(args.q.shape[0] == 1, "cu_seqlens", "expected a batch of 1 beside it, got ",
-              args.q.shape[0]);
+  check.rank("cu_seqlens", *args.cu_seqlens, 1, "N + 1");
+  check.dtype("cu_seqlens", *args.cu_seqlens, kIndexTypes);
+  check.that(args.cu_seqlens->shape[0] > 0, "cu_seqlens", "expected at least one entry, got 0");
+  check.that(args.q.shape[0] == 1, "cu_seqlens", "expected a batch of 1 beside it, got ",
+             args.q.shape[0]);
   return args.cu_seqlens->shape[0] - 1;
-}
-
-View<4> checked_state(std::string_view name, const Tensor& state, std::int64_t sequences,
-                      const KdaArgs& args) {
-  const auto heads = args.v.shape[2];
-  const auto key_size = args.q.shape[3];
-  const auto value_size = args.v.shape[3];
-  if (args.state_layout == StateLayout::vk) {
-    kCheck.shape(name, state, {sequences, heads, value_size, key_size}, "N, HV, V, K");
-    return View<4>(state);
-  }
-  kCheck.shape(name, state, {sequences, heads, key_size, value_size}, "N, HV, K, V");
-  View<4> view(state);
-  std::swap(view.stride[2], view.stride[3]);
-  return view;
 }
 
 Refusal portable_refusal(const KdaProblem& problem) {
@@ -136,26 +60,13 @@ struct Kda {
 
   static constexpr std::string_view kName = "kda";
 
-  static constexpr std::tuple kFields{
-      field(Role::input, "q", &Args::q),
-      field(Role::input, "k", &Args::k),
-      field(Role::input, "v", &Args::v),
-      field(Role::input, "g", &Args::g),
-      field(Role::input, "beta", &Args::beta),
-      field(Role::input, "a_log", &Args::a_log),
-      field(Role::input, "dt_bias", &Args::dt_bias),
-      field(Role::input, "initial_state", &Args::initial_state),
-      field(Role::input, "cu_seqlens", &Args::cu_seqlens),
-      field(Role::option, "scale", &Args::scale),
-      field(Role::option, "gate", &Args::gate),
-      field(Role::option, "lower_bound", &Args::lower_bound),
-      field(Role::option, "l2norm", &Args::l2norm),
-      field(Role::option, "beta_sigmoid", &Args::beta_sigmoid),
-      field(Role::option, "state_layout", &Args::state_layout),
-      field(Role::option, "implementation", &Args::implementation),
-      field(Role::output, "out", &Args::out),
-      field(Role::output, "final_state", &Args::final_state),
-  };
+  static constexpr auto kFields =
+      std::tuple_cat(kTokenFields<Args>,
+                     std::tuple{field(Role::input, "initial_state", &Args::initial_state),
+                                field(Role::input, "cu_seqlens", &Args::cu_seqlens)},
+                     kOptionFields<Args>,
+                     std::tuple{field(Role::output, "out", &Args::out),
+                                field(Role::output, "final_state", &Args::final_state)});
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
       {.name = "sm90",
@@ -176,52 +87,28 @@ struct Kda {
   });
 
   static Problem check(const Args& args) {
-    check_tokens(args);
-    check_gate(args);
-    const std::int64_t sequences = count_sequences(args);
-    kCheck.that(sequences <= kMaxCount / std::max<std::int64_t>(args.v.shape[2], 1), "final_state",
-                "expected at most 2^30 states, got ", sequences, " x ", args.v.shape[2]);
-    kCheck.dtype("final_state", args.final_state, DType::float32);
-    View<4> initial_state;
-    if (args.initial_state) {
-      kCheck.dtype("initial_state", *args.initial_state, kFloatTypes);
-      initial_state = checked_state("initial_state", *args.initial_state, sequences, args);
-    }
-    const auto scale = static_cast<float>(args.scale.value_or(1 / std::sqrt(args.q.shape[3])));
-    kCheck.that(std::isfinite(scale), "scale", "expected a finite number, got ", scale);
-
-    const auto size = [](const Tensor& tensor, int axis) {
-      return static_cast<int>(tensor.shape[axis]);
+    const Check check(kName);
+    const Tokens tokens = check_tokens(check, TokenArgs::of(args), Rule::kda);
+    const std::int64_t sequences = count_sequences(check, args);
+    check.that(sequences <= kMaxCount / std::max(tokens.heads, 1), "final_state",
+               "expected at most 2^30 states, got ", sequences, " x ", tokens.heads);
+    check.dtype("final_state", args.final_state, DType::float32);
+    const auto states = [&](std::string_view name, const std::optional<Tensor>& tensor) {
+      return tensor ? check_states(check, name, *tensor, sequences, args.state_layout, tokens)
+                    : View<4>();
     };
-    return {.q = View<4>(args.q),
-            .k = View<4>(args.k),
-            .v = View<4>(args.v),
-            .g = View<4>(args.g),
-            .out = View<4>(args.out),
-            .beta = View<3>(args.beta),
-            .a_log = View<1>(args.a_log),
-            .dt_bias = View<2>(args.dt_bias),
-            .initial_state = initial_state,
-            .final_state = checked_state("final_state", args.final_state, sequences, args),
-            .cu_seqlens = View<1>(args.cu_seqlens),
-            .packed = args.cu_seqlens.has_value(),
-            .batches = size(args.q, 0),
-            .tokens = size(args.q, 1),
-            .sequences = static_cast<int>(sequences),
-            .heads = size(args.v, 2),
-            .key_heads = size(args.q, 2),
-            .key_size = size(args.q, 3),
-            .value_size = size(args.v, 3),
-            .scale = scale,
-            .lower_bound = static_cast<float>(args.lower_bound),
-            .gate = args.gate,
-            .l2norm = args.l2norm,
-            .beta_sigmoid = args.beta_sigmoid};
+    return {tokens,
+            check_like_values(check, "out", args.out, tokens),
+            states("initial_state", args.initial_state),
+            states("final_state", args.final_state),
+            View<1>(args.cu_seqlens),
+            args.cu_seqlens.has_value(),
+            static_cast<int>(sequences)};
   }
 
   static void check_contents(const Args& args, const Context& context) {
     if (args.cu_seqlens)
-      kCheck.boundaries("cu_seqlens", *args.cu_seqlens, args.q.shape[1], context);
+      Check(kName).boundaries("cu_seqlens", *args.cu_seqlens, args.q.shape[1], context);
   }
 
   static std::size_t workspace_size(const Problem& problem) {

@@ -2,14 +2,10 @@
 
 #include <cstdint>
 
-#include "core/host_device.h"
-#include "core/view.h"
+#include "delta/tokens.h"
 #include "merganser/context.h"
-#include "merganser/delta.h"
 
 namespace merganser::delta {
-
-inline constexpr float kL2NormEpsilon = 1e-6F;
 
 struct TokenRange {
   int batch;
@@ -18,32 +14,12 @@ struct TokenRange {
 };
 
 // A checked call of kda, as every tier takes it.
-struct KdaProblem {
-  View<4> q, k, v, g, out;
-  View<3> beta;
-  View<1> a_log;
-  View<2> dt_bias;
+struct KdaProblem : Tokens {
+  View<4> out;
   View<4> initial_state, final_state;  // indexed [N, HV, V, K], whichever way they lie
   View<1> cu_seqlens;
   bool packed;  // whether there are cu_seqlens; a workspace query has no pointers to tell by
-
-  int batches;
-  int tokens;
   int sequences;
-  int heads;  // value heads
-  int key_heads;
-  int key_size;
-  int value_size;
-
-  float scale;
-  float lower_bound;
-  Gate gate;
-  bool l2norm;
-  bool beta_sigmoid;
-
-  [[nodiscard]] MERGANSER_HOST_DEVICE int key_head(int head) const {
-    return head / (heads / key_heads);
-  }
 
   // Clamped, so that bad contents cannot lead outside the operands.
   [[nodiscard]] MERGANSER_HOST_DEVICE int boundary(int i) const {

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#include "core/operator.h"
+#include "delta/tokens.h"
+
+// The arguments that the operators of the delta rule share: their fields and their checks.
+namespace merganser {
+
+template <>
+inline constexpr auto kEnumNames<Gate> =
+    std::to_array<std::string_view>({"log", "softplus", "bounded"});
+template <>
+inline constexpr auto kEnumNames<StateLayout> = std::to_array<std::string_view>({"kv", "vk"});
+
+namespace delta {
+
+// Token positions and work items are 32-bit in the kernels; offsets are 64-bit.
+inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 30;
+
+template <typename Args>
+constexpr std::tuple kTokenFields{
+    field(Role::input, "q", &Args::q),
+    field(Role::input, "k", &Args::k),
+    field(Role::input, "v", &Args::v),
+    field(Role::input, "g", &Args::g),
+    field(Role::input, "beta", &Args::beta),
+    field(Role::input, "a_log", &Args::a_log),
+    field(Role::input, "dt_bias", &Args::dt_bias),
+};
+
+template <typename Args>
+constexpr std::tuple kOptionFields{
+    field(Role::option, "scale", &Args::scale),
+    field(Role::option, "gate", &Args::gate),
+    field(Role::option, "lower_bound", &Args::lower_bound),
+    field(Role::option, "l2norm", &Args::l2norm),
+    field(Role::option, "beta_sigmoid", &Args::beta_sigmoid),
+    field(Role::option, "state_layout", &Args::state_layout),
+    field(Role::option, "implementation", &Args::implementation),
+};
+
+// Those members of any of the argument structs.
+struct TokenArgs {
+  const Tensor &q, &k, &v, &g, &beta;
+  const std::optional<Tensor>&a_log, &dt_bias;
+  std::optional<double> scale;
+  Gate gate;
+  double lower_bound;
+  bool l2norm;
+  bool beta_sigmoid;
+
+  template <typename Args>
+  static TokenArgs of(const Args& a) {
+    return {a.q,       a.k,     a.v,    a.g,           a.beta,   a.a_log,
+            a.dt_bias, a.scale, a.gate, a.lower_bound, a.l2norm, a.beta_sigmoid};
+  }
+};
+
+Tokens check_tokens(const Check& check, const TokenArgs& args, Rule rule);
+
+// An operand with the shape and dtype of v.
+View<4> check_like_values(const Check& check, std::string_view name, const Tensor& tensor,
+                          const Tokens& tokens);
+
+// `count` floating states, indexed [count, HV, V, K] whichever way they lie.
+View<4> check_states(const Check& check, std::string_view name, const Tensor& states,
+                     std::int64_t count, StateLayout layout, const Tokens& tokens);
+
+// A view with further axes of stride zero, up to kRank.
+template <int kRank>
+View<kRank> broadcast_view(std::optional<Tensor> tensor) {
+  while (tensor && tensor->rank < kRank) tensor->shape[tensor->rank++] = 1;
+  return View<kRank>(tensor);
+}
+
+}  // namespace delta
+}  // namespace merganser
