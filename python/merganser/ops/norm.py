@@ -1,6 +1,5 @@
 """RMSNorm and LayerNorm."""
 
-from functools import partial
 from typing import Any, Literal
 
 from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
@@ -8,13 +7,11 @@ from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, O
 _SHARED = ("weight", "bias", "gate", "eps", "weight_offset", "gate_activation", "implementation")
 
 
-def _outputs(name: str, arguments: Arguments) -> dict[str, Output]:
+def _outputs(arguments: Arguments) -> dict[str, Output]:
     x, residual = arguments["x"], arguments["residual"]
     outputs = {"out": Output.like(x, arguments["out_dtype"])}
     if residual is not None:
         outputs["residual_out"] = Output.like(x, arguments["residual_dtype"] or residual.dtype)
-    elif arguments["residual_dtype"] is not None:
-        raise ValueError(f"[{name}] residual_dtype: expected none with no residual")
     if arguments["statistics_dtype"] is not None:
         per_row = Output(tuple(x.shape[:-1]), arguments["statistics_dtype"])
         outputs |= {"mean": per_row, "inverse_deviation": per_row}
@@ -67,7 +64,7 @@ def _define(name: str) -> Operator:
 
     return Operator(
         name,
-        partial(_outputs, name),
+        _outputs,
         gradient=Gradient((backward_operator,), _save, backward),
         dtype_options=("out_dtype", "residual_dtype", "statistics_dtype"),
         dense_rows=("x", "residual", "gate"),
@@ -112,6 +109,8 @@ def rms_norm(
     Returns:
         out, or (out, y) if a residual is given.
     """
+    if residual is None and residual_dtype is not None:
+        raise ValueError("[rms_norm] residual_dtype: expected none with no residual")
     results = frontend.call(
         RMS_NORM,
         x=x,
@@ -147,6 +146,8 @@ def layer_norm(
     implementation: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """LayerNorm over the last axis: `rms_norm`, with each row's mean subtracted first."""
+    if residual is None and residual_dtype is not None:
+        raise ValueError("[layer_norm] residual_dtype: expected none with no residual")
     results = frontend.call(
         LAYER_NORM,
         x=x,

@@ -123,17 +123,6 @@ class Operator:
             result[name] = value
         return result
 
-    def passes_unchecked(self, valid: Arguments) -> bool:
-        """Whether `checked` would leave any arguments of these types as they are."""
-        return all(
-            valid[p.name] is None
-            or p.type == "Tensor"
-            or (
-                p.name not in self.dtype_options and type(valid[p.name]) is _OPTION_TYPES[p.type][1]
-            )
-            for p in self.parameters
-        )
-
     def values(self, arguments: Arguments, outputs: Arguments) -> list[Any]:
         """A value for each field, as the library takes them."""
         return [

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from merganser.ops.spec import Arguments, Frontend, Gradient, Operator, no_backward_pass
+from merganser.ops.spec import Frontend, Gradient, Operator, no_backward_pass
 
 Gradients = tuple[torch.Tensor | None, ...]
 Run = Callable[[dict[str, Any]], list[torch.Tensor]]
@@ -78,20 +78,13 @@ def _needed(ctx: Any, operator: Operator) -> Sequence[bool]:
     return needed
 
 
-def with_updated(
-    operator: Operator, arguments: Arguments, outputs: list[torch.Tensor]
-) -> list[torch.Tensor]:
-    return outputs + [arguments[name].detach() for name in operator.updated]
-
-
 class MerganserFunction(torch.autograd.Function):
     """Takes the operator's arguments, and then its Rule and how to Run it."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[torch.Tensor, ...]:
         *values, rule, run = given
-        arguments = rule.operator.by_name(values)
-        results = with_updated(rule.operator, arguments, run(arguments))
+        results = run(rule.operator.by_name(values))
         rule.save(ctx, values, results)
         # Zeros for an unused result may be as large as the logits.
         ctx.set_materialize_grads(False)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,32 +17,23 @@ from torch.compiler import is_dynamo_compiling
 
 from merganser.ops.spec import Arguments, Operator
 from merganser.torch import _autograd, _library
-from merganser.torch._launch import Launcher
-
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-
-
-class _Eager:
-    """What an operator's eager calls need."""
-
-    def __init__(self, frontend: "TorchFrontend", operator: Operator) -> None:
-        self.launcher = Launcher(operator)
-        self.rule = _autograd.rule_for(frontend, operator)
-        self.parameters = itemgetter(*operator.names)
-        self.tensors_by_types: dict[tuple[type, ...], list[str]] = {}
-        """For the argument types that need no checking or converting, which are the tensors."""
+from merganser.torch._launch import PLAIN_TENSORS, launch, with_updated
+from merganser.torch._shortcut import Shortcut, make_shortcut
 
 
 class TorchFrontend:
     array_types: tuple[type, ...] = (torch.Tensor,)
 
     def __init__(self) -> None:
-        self._eager: dict[str, _Eager] = {}
+        self._shortcuts: dict[str, Shortcut] = {}
+        self._rules: dict[str, _autograd.Rule] = {}
 
     def __reduce__(self) -> str:
         return "FRONTEND"
 
     def call(self, operator: Operator, /, **arguments: Any) -> Sequence[torch.Tensor]:
+        if operator.autocast:
+            arguments |= {name: _autocast(arguments[name]) for name in operator.autocast}
         if (
             is_dynamo_compiling()
             or _len_torch_dispatch_stack()
@@ -52,47 +42,30 @@ class TorchFrontend:
             or _is_tracing()
             or forward_ad._current_level >= 0
         ):
-            return self._call_watched(operator, arguments)
+            return self._call_checked(operator, arguments, watched=True)
+        shortcut = self._shortcuts[operator.name]
+        return shortcut(arguments) or self._call_checked(operator, arguments, watched=False)
 
-        eager = self._eager[operator.name]
-        types = tuple(map(type, eager.parameters(arguments)))
-        tensors = eager.tensors_by_types.get(types)
-        if tensors is None:
-            given, arguments = arguments, operator.checked(self, arguments)
-            tensors = [name for name, x in arguments.items() if isinstance(x, torch.Tensor)]
-            if any(type(arguments[name]) not in _PLAIN_TENSORS for name in tensors):
-                return self._call_watched(operator, arguments)
-            if operator.passes_unchecked(given):
-                eager.tensors_by_types[types] = tensors
-        for name in operator.autocast:
-            arguments[name] = _autocast(arguments[name])
-
-        run: _autograd.Run = eager.launcher.run_arranged
-        requires_grad = False
-        for name in tensors:
-            tensor = arguments[name]
-            if tensor.is_meta or tensor.is_neg():
-                return self._call_watched(operator, arguments)
-            if not tensor.is_contiguous():
-                run = eager.launcher.run
-            if tensor.requires_grad:
-                requires_grad = True
-        if requires_grad and torch.is_grad_enabled():
-            return _autograd.record(eager.rule, run, eager.parameters(arguments))
-        outputs = run(arguments)
-        return _autograd.with_updated(operator, arguments, outputs) if operator.updated else outputs
-
-    def _call_watched(self, operator: Operator, given: Arguments) -> Sequence[torch.Tensor]:
+    def _call_checked(
+        self, operator: Operator, given: Arguments, watched: bool
+    ) -> Sequence[torch.Tensor]:
         arguments = operator.checked(self, given)
         if forward_ad._current_level >= 0:
             _refuse_tangents(operator, arguments)
-        for name in operator.autocast:
-            arguments[name] = _autocast(arguments[name])
-        if operator.updated and not _is_transformed():
-            # The dispatcher differentiates only operators that write no input.
-            rule, run = self._eager[operator.name].rule, partial(_library.dispatch, operator)
-            return _autograd.record(rule, run, tuple(arguments.values()))
-        return _autograd.with_updated(operator, arguments, _library.dispatch(operator, arguments))
+        tensors = [x for x in arguments.values() if isinstance(x, torch.Tensor)]
+        direct = not watched and all(map(_is_plain, tensors))
+        run = partial(self._run_directly if direct else _library.dispatch, operator)
+        # The dispatcher differentiates by itself, but only operators that write no input.
+        records = direct or (operator.updated and not _is_transformed())
+        if records and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return _autograd.record(self._rules[operator.name], run, tuple(arguments.values()))
+        return run(arguments)
+
+    def _run_directly(self, operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
+        # Inside a step of autograd, no gradient is wanted any more.
+        return self._shortcuts[operator.name](arguments) or with_updated(
+            operator, arguments, launch(operator, arguments)
+        )
 
     def trains_in_place(self, operator: Operator, array: torch.Tensor) -> bool:
         if not (torch.is_grad_enabled() and getattr(array, "requires_grad", False)):
@@ -106,8 +79,13 @@ class TorchFrontend:
         return array.reshape(shape)
 
     def register(self, operator: Operator) -> None:
-        eager = self._eager[operator.name] = _Eager(self, operator)
-        _library.define(operator, eager.launcher, eager.rule)
+        self._shortcuts[operator.name] = make_shortcut(operator)
+        self._rules[operator.name] = _autograd.rule_for(self, operator)
+        _library.define(operator, self._rules[operator.name])
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in PLAIN_TENSORS and not (tensor.is_meta or tensor.is_neg())
 
 
 def _is_transformed() -> bool:
@@ -127,7 +105,9 @@ def _warn_of_copy(operator: str) -> bool:
 _warn_of_copy._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+def _autocast(tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
     kind = tensor.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and tensor.is_floating_point():
         return tensor.to(torch.get_autocast_dtype(kind))

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from merganser._native import Field
-from merganser.ops.spec import Operator
+from merganser.ops.spec import Arguments, Operator
 from merganser.torch._autograd import Rule
-from merganser.torch._launch import Launcher, empty
+from merganser.torch._launch import empty, launch, with_updated
 
 # Library.define and impl cost a few microseconds a call, a fraction of torch.library.custom_op.
 _LIBRARY = torch.library.Library("merganser", "DEF")
@@ -34,14 +34,14 @@ def _fake(operator: Operator, arguments: dict[str, Any]) -> list[torch.Tensor]:
     return [empty(output, first) for output in operator.outputs(arguments).values()]
 
 
-def define(operator: Operator, launcher: Launcher, rule: Rule) -> None:
+def define(operator: Operator, rule: Rule) -> None:
     def as_declared(outputs: list[torch.Tensor]) -> Any:
         if not operator.updated:
             return outputs
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def run(*values: Any) -> Any:
-        return as_declared(launcher.run(operator.by_name(values)))
+        return as_declared(launch(operator, operator.by_name(values)))
 
     def fake(*values: Any) -> Any:
         return as_declared(_fake(operator, operator.by_name(values)))
@@ -54,7 +54,8 @@ def define(operator: Operator, launcher: Launcher, rule: Rule) -> None:
         torch.library.register_autograd(name, rule.backward, setup_context=rule.save, lib=_LIBRARY)
 
 
-def dispatch(operator: Operator, arguments: dict[str, Any]) -> list[torch.Tensor]:
-    """The outputs, given the arguments in the order of the operator's parameters."""
+def dispatch(operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
+    """The results, given the arguments in the order of the operator's parameters."""
     outputs = getattr(torch.ops.merganser, operator.name).default(*arguments.values())
-    return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs or ())
+    listed = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs or ())
+    return with_updated(operator, arguments, listed)

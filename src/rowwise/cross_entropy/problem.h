@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
 #include "core/variant.h"
 #include "merganser/rowwise.h"
 #include "rowwise/teams.h"
@@ -59,10 +62,14 @@ void run_on_cpu(const LossProblem& problem);
 void run_on_cpu(const LossBackwardProblem& problem);
 
 inline Teams teams_for(const LossProblem& p, TeamLimits limits) {
-  // The loss alone streams through its rows, so large teams pay only where rows are few.
-  if (!p.writes_gradient && p.shape.rows >= 4 * limits.multiprocessors) {
-    limits.cluster_blocks = 1;
-    limits.block_threads = kSmallBlockThreads;
+  // The loss alone streams through its rows, so a team is only as large as it takes to fill the
+  // card.
+  if (!p.writes_gradient) {
+    const int blocks = 4 * limits.multiprocessors / std::max(p.shape.rows, 1);
+    limits.cluster_blocks =
+        std::clamp(static_cast<int>(std::bit_floor<unsigned>(blocks)), 1, limits.cluster_blocks);
+    if (blocks < 2 * limits.cluster_blocks) limits.block_threads = kSmallBlockThreads;
+    if (p.shape.rows >= 256 * limits.multiprocessors) limits.block_threads = kWarpSize;
   }
   return choose_teams(p.shape, {&p.logits}, {&p.weight}, limits);
 }
