@@ -43,6 +43,8 @@ struct KdaArgs {
   bool beta_sigmoid = false;  ///< beta holds logits
   StateLayout state_layout = StateLayout::kv;
   std::optional<std::string_view> implementation{};  ///< a variant's name; the fastest if absent
+  /// A sequence's bits then do not depend on what it is batched with. Few long ones take longer.
+  bool batch_invariant = false;
 };
 
 /// Kimi delta attention over whole sequences. For each token:
@@ -52,5 +54,34 @@ MERGANSER_API void kda(const KdaArgs& args, const Context& context);
 
 /// Bytes of workspace that `kda` needs on a GPU. It reads shapes and options, never data.
 MERGANSER_API std::size_t kda_workspace_size(const KdaArgs& args);
+
+/// The same with one gate for each head: g is [B, T, HV], and dt_bias is [HV].
+MERGANSER_API void gated_delta_rule(const KdaArgs& args, const Context& context);
+MERGANSER_API std::size_t gated_delta_rule_workspace_size(const KdaArgs& args);
+
+/// The inputs and options are those of the forward pass. Each gradient has the shape and dtype of
+/// what it belongs to, and an optional input's is given exactly when that input is.
+struct KdaBackwardArgs {
+  Tensor q, k, v, g, beta;
+  std::optional<Tensor> a_log{}, dt_bias{}, initial_state{}, cu_seqlens{};
+  Tensor grad_out;
+  std::optional<Tensor> grad_final_state{};  ///< zero if absent
+
+  Tensor grad_q, grad_k, grad_v, grad_g, grad_beta;
+  std::optional<Tensor> grad_a_log{}, grad_dt_bias{}, grad_initial_state{};
+
+  std::optional<double> scale{};
+  Gate gate = Gate::log;
+  double lower_bound = -5.0;
+  bool l2norm = false;
+  bool beta_sigmoid = false;
+  StateLayout state_layout = StateLayout::kv;
+  std::optional<std::string_view> implementation{};
+};
+
+MERGANSER_API void kda_backward(const KdaBackwardArgs& args, const Context& context);
+MERGANSER_API std::size_t kda_backward_workspace_size(const KdaBackwardArgs& args);
+MERGANSER_API void gated_delta_rule_backward(const KdaBackwardArgs& args, const Context& context);
+MERGANSER_API std::size_t gated_delta_rule_backward_workspace_size(const KdaBackwardArgs& args);
 
 }  // namespace merganser

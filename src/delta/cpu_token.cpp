@@ -9,7 +9,6 @@
 namespace merganser::delta {
 namespace {
 
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))); }
 
 void load_row(std::span<float> row, const View<4>& view, int batch, int token, int head) {
@@ -52,13 +51,10 @@ void CpuToken::advance(std::span<float> state, std::span<float> out) {
   const std::size_t value_size = v.size();
   // S <- diag(exp g) S, and v <- v - S^T k.
   for (std::size_t i = 0; i < key_size; ++i) {
-    // Near 1, float32 would round exp(g) the same way at every token, and the error would add up.
-    const bool slow = log_decay[i] > -0.5F;
-    const float keep = slow ? 1 : 0;
-    const float change = slow ? std::expm1(log_decay[i]) : std::exp(log_decay[i]);
+    const Decay decay(log_decay[i]);
     float* row = &state[i * value_size];
     for (std::size_t j = 0; j < value_size; ++j) {
-      row[j] = keep * row[j] + change * row[j];
+      row[j] = decay(row[j]);
       v[j] -= k[i] * row[j];
     }
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -7,6 +8,23 @@
 
 // The recurrence as written, for the CPU tier.
 namespace merganser::delta {
+
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+// Multiplies by exp(log_decay). Near 1, float32 would round that factor the same way at every
+// token, and the error would add up.
+class Decay {
+ public:
+  explicit Decay(float log_decay)
+      : keep_(log_decay > -0.5F ? 1 : 0),
+        change_(keep_ == 1 ? std::expm1(log_decay) : std::exp(log_decay)) {}
+
+  float operator()(float x) const { return keep_ * x + change_ * x; }
+
+ private:
+  float keep_;
+  float change_;
+};
 
 // One token of one value head, after its norms and activations.
 struct CpuToken {

@@ -104,4 +104,11 @@ __device__ void dispatch_float(DType dtype, Visit&& visit) {
   }
 }
 
+template <int kRank, typename... Index>
+__device__ void store_float(float value, const View<kRank>& view, Index... index) {
+  dispatch_float(view.dtype, [&]<typename T>(std::type_identity<T>) {
+    *view.template at<T>(index...) = T(value);
+  });
+}
+
 }  // namespace merganser::device

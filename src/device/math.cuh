@@ -33,6 +33,12 @@ __device__ inline float min_keeping_nan(float a, float b) {
 // sigmoid(x ln 2). Not by tanh.approx, whose absolute error would swamp the far negative tail.
 __device__ inline float sigmoid_base2(float x) { return fast_reciprocal(1.0F + fast_exp2(-x)); }
 
+// The derivative of the sigmoid at x ln 2, which keeps its digits in both tails.
+__device__ inline float sigmoid_slope_base2(float x) {
+  const float tail = fast_exp2(-fabsf(x));
+  return tail * fast_reciprocal((1 + tail) * (1 + tail));
+}
+
 // Within 1e-6 relative, and with no branch. Near zero the exponential would cancel, so the series
 // takes over there.
 __device__ inline float fast_tanh(float x) {

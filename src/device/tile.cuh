@@ -74,6 +74,13 @@ __device__ inline Tile operator*(const Tile& a, const Columns& factor) {
   return Tile::from([&](int half, int slot) { return a(half, slot) * factor.x[slot]; });
 }
 
+// The diagonal entry in this lane's row.
+__device__ inline float diagonal(const Tile& tile, int half) {
+  const int row = tile_row(0);
+  const float candidate = row % 2 == 0 ? tile(half, 2 * half) : tile(half, 2 * half + 1);
+  return __shfl_sync(kAllLanes, candidate, row / 2, 4);
+}
+
 // A Tile of 16-bit elements. Register i is the 8 x 8 quarter at row 8 (i % 2), column 8 (i / 2).
 template <typename T>
 struct PackedTile {
@@ -98,6 +105,18 @@ __device__ Tile unpack(const PackedTile<T>& packed) {
     tile.x[2 * i + 1] = pair.y;
   }
   return tile;
+}
+
+template <typename T>
+__device__ PackedTile<T> transposed(const PackedTile<T>& tile) {
+  PackedTile<T> result;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                 : "=r"(result.x[i])
+                 : "r"(tile.x[i % 2 * 2 + i / 2]));
+  }
+  return result;
 }
 
 // Stops the compiler from moving work on a tile across this point.

@@ -76,6 +76,25 @@ __device__ inline bool advance(TokenRange& rest) {
   return rest.length > 0;
 }
 
+// The same for a walk in either direction. `rest` always runs from its chunk to the run's end.
+__device__ inline TokenRange first_chunk(TokenRange run, Pass pass) {
+  const int skipped = pass == Pass::reverse ? max(chunks_in(run.length) - 1, 0) * kChunk : 0;
+  return {run.batch, run.begin + skipped, run.length - skipped};
+}
+__device__ inline bool advance(TokenRange& rest, int run_begin, Pass pass) {
+  if (pass != Pass::reverse) return advance(rest);
+  rest.begin -= kChunk;
+  rest.length += kChunk;
+  return rest.begin >= run_begin;
+}
+
+__device__ constexpr bool uses_queries(Pass pass) {
+  return pass == Pass::output || pass == Pass::reverse;
+}
+
+// A lane's two tile rows stand for neighbouring values, so that v and the output move in pairs.
+__device__ inline int value_in_warp(int half) { return 2 * tile_row(0) + half; }
+
 // Hands a block its items. The first is fixed; later ones are claimed as it gets free.
 class ItemQueue {
  public:

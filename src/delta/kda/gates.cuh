@@ -25,15 +25,17 @@ __device__ void dispatch_gate(Gate gate, Visit&& visit) {
 // The raw gate that means no decay, for rows past the end of a run.
 __device__ constexpr float neutral_gate(Gate gate) { return gate == Gate::log ? 0.0F : -INFINITY; }
 
-class GateLane {
- public:
-  __device__ static int channel(int warp) {
-    return warp * kGateChannelsPerWarp + lane_index() / 16 * kTile + lane_index() % 8 * 2;
-  }
-  __device__ static int tile() { return lane_index() / 8 % 2; }
+// The derivatives of a log decay.
+struct GateSlopes {
+  float of_gate;
+  float of_a_log;
+};
 
-  // Every gate is rate x f(slope x g + shift) halvings, for an f that is never negative.
-  __device__ GateLane(const KdaProblem& problem, int head, int warp) : channel_(channel(warp)) {
+// The gate of two neighbouring channels, whose `half` is 0 or 1. Every gate is
+// rate x f(slope x g + shift) halvings, for an f that is never negative.
+class GateFunction {
+ public:
+  __device__ GateFunction(const KdaProblem& problem, int head, int channel) {
     const auto bias = [&](int i) {
       return problem.dt_bias ? load_float(problem.dt_bias, head, min(i, problem.key_size - 1))
                              : 0.0F;
@@ -42,20 +44,58 @@ class GateLane {
     const float a = problem.a_log ? expf(load_float(problem.a_log, head)) + FLT_MIN : 1.0F;
     const bool bounded = problem.gate == Gate::bounded;
     slope_ = bounded ? a * kLog2E : kLog2E;
-    shift_ = {slope_ * bias(channel(warp)), slope_ * bias(channel(warp) + 1)};
+    shifts_[0] = slope_ * bias(channel);
+    shifts_[1] = slope_ * bias(channel + 1);
     rate_ =
         problem.gate == Gate::softplus ? a : kLog2E * (bounded ? fabsf(problem.lower_bound) : 1.0F);
     ceiling_ = kMaxHalvings * fast_reciprocal(rate_);
   }
 
+  [[nodiscard]] __device__ float rate() const { return rate_; }
+
+  // f, held to kMaxHalvings.
+  template <Gate kGate>
+  [[nodiscard]] __device__ float activate(float g, int half) const {
+    const float x = slope_ * g + shifts_[half];
+    if constexpr (kGate == Gate::bounded) return min_keeping_nan(sigmoid_base2(x), ceiling_);
+    return min_keeping_nan(kGate == Gate::softplus ? softplus_base2(x) : -g, ceiling_);
+  }
+
+  // Both are zero where the gate is held.
+  template <Gate kGate>
+  [[nodiscard]] __device__ GateSlopes slopes(float g, int half) const {
+    const float x = slope_ * g + shifts_[half];
+    const float f = activate<kGate>(g, half);
+    GateSlopes found{1, 0};
+    if constexpr (kGate == Gate::softplus)
+      found = {-rate_ * sigmoid_base2(x), -rate_ * f * (1 / kLog2E)};
+    if constexpr (kGate == Gate::bounded) {
+      const float per_x = -rate_ * sigmoid_slope_base2(x) * (1 / (kLog2E * kLog2E));
+      found = {per_x * slope_, per_x == 0 ? 0 : per_x * x};
+    }
+    return f >= ceiling_ ? GateSlopes{} : found;
+  }
+
+ private:
+  float slope_;
+  float shifts_[2];
+  float rate_;
+  float ceiling_;
+};
+
+class GateLane {
+ public:
+  __device__ static int channel(int warp) {
+    return warp * kGateChannelsPerWarp + lane_index() / 16 * kTile + lane_index() % 8 * 2;
+  }
+  __device__ static int tile() { return lane_index() / 8 % 2; }
+
+  __device__ GateLane(const KdaProblem& problem, int head, int warp)
+      : channel_(channel(warp)), function_(problem, head, channel(warp)) {}
+
   template <Gate kGate>
   [[nodiscard]] __device__ float2 activate(float2 g) const {
-    const auto f = [&](float x, float shift) {
-      if constexpr (kGate == Gate::bounded) return sigmoid_base2(slope_ * x + shift);
-      return kGate == Gate::softplus ? softplus_base2(slope_ * x + shift) : -x;
-    };
-    return {min_keeping_nan(f(g.x, shift_.x), ceiling_),
-            min_keeping_nan(f(g.y, shift_.y), ceiling_)};
+    return {function_.activate<kGate>(g.x, 0), function_.activate<kGate>(g.y, 1)};
   }
 
   // Takes the tile's rows in order, and adds each one's activation to `sum`.
@@ -64,7 +104,8 @@ class GateLane {
     sum = row == 0 ? activation : float2{sum.x + activation.x, sum.y + activation.y};
     *reinterpret_cast<float2*>(chunk.decay_row(channel_ / kTile, tile(), row) +
                                slot_order(channel_ % kTile)) = {
-        fast_exp2(kHeadroomBits - rate_ * sum.x), fast_exp2(kHeadroomBits - rate_ * sum.y)};
+        fast_exp2(kHeadroomBits - function_.rate() * sum.x),
+        fast_exp2(kHeadroomBits - function_.rate() * sum.y)};
   }
 
   // The two lanes of a channel pair finish one channel each. Gamma compounds over the whole
@@ -74,15 +115,42 @@ class GateLane {
     const bool lower = tile() == 1;
     const float total =
         (lower ? sum.y : sum.x) + __shfl_xor_sync(kAllLanes, lower ? sum.x : sum.y, 8);
-    chunk.gamma[slot_order(channel_) + tile()] = fast_exp2(-rate_ * total);
+    chunk.gamma[slot_order(channel_) + tile()] = fast_exp2(-function_.rate() * total);
   }
 
  private:
   unsigned channel_;
-  float slope_;
-  float2 shift_;
-  float rate_;
-  float ceiling_;
+  GateFunction function_;
 };
+
+// With one gate for the whole head, a lane activates one token's, and every channel gets the same.
+template <typename Chunk>
+__device__ void store_head_decays(Chunk& chunk, const GateFunction& function, Gate gate, float raw,
+                                  int warp) {
+  const int lane = lane_index();
+  float sum = 0;
+  dispatch_gate(gate,
+                [&](auto kind) { sum = function.rate() * function.activate<kind()>(raw, 0); });
+#pragma unroll
+  for (int distance = 1; distance < kTile; distance *= 2) {
+    const float earlier = __shfl_up_sync(kAllLanes, sum, distance, kTile);
+    if (lane % kTile >= distance) sum += earlier;
+  }
+  const float decay = fast_exp2(kHeadroomBits - sum);
+  const int tile = lane / 4 % 2;
+#pragma unroll
+  for (int i = 0; i < kTile; i += 4) {
+    const int row = i + lane / 8;
+    const float own = __shfl_sync(kAllLanes, decay, tile * kTile + row);
+#pragma unroll
+    for (int slice = 0; slice < kGateChannelsPerWarp / kTile; ++slice) {
+      reinterpret_cast<float4*>(chunk.decay_row(warp * kGateChannelsPerWarp / kTile + slice, tile,
+                                                row))[lane % 4] = {own, own, own, own};
+    }
+  }
+  const float total =
+      __shfl_sync(kAllLanes, sum, kTile - 1) + __shfl_sync(kAllLanes, sum, kChunk - 1);
+  chunk.gamma[warp * kGateChannelsPerWarp + lane] = fast_exp2(-total);
+}
 
 }  // namespace merganser::delta

@@ -1,9 +1,10 @@
 // The portable kernel: the Hopper kernel's arithmetic on mma.sync, one chunk at a time, with any
 // strides. Keys are padded to 64, 128 or 256 channels, and a block takes up to 128 values.
 #include "core/gpu.h"
+#include "delta/kda/backward/problem.h"
 #include "delta/kda/gates.cuh"
 #include "delta/kda/prepare.cuh"
-#include "delta/kda/state.cuh"
+#include "delta/kda/reverse.cuh"
 #include "device/global_memory.cuh"
 #include "device/launch.cuh"
 
@@ -150,11 +151,13 @@ __device__ void visit_values(const View<4>& view, TokenRange at, int head, int f
 
 // Advances the state by one chunk, and replaces `values` by the output.
 template <int kSlices, typename Chunk>
-__device__ void recur(Tile (&state)[kSlices], Chunk& chunk, Tile (&values)[2]) {
+__device__ void recur(Tile (&state)[kSlices], Chunk& chunk, Tile (&values)[2], const Record& record,
+                      bool records) {
   Tile read[4]{};  // (K+ S)^T, then (Q+ S)^T
 #pragma unroll
   for (int i = 0; i < kSlices; ++i) {
     const auto rounded = pack<bf16>(state[i]);
+    if (records) record.store_state(i, rounded);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       mma(read[j], rounded,
@@ -173,6 +176,7 @@ __device__ void recur(Tile (&state)[kSlices], Chunk& chunk, Tile (&values)[2]) {
           load_tile_transposed<bf16>(chunk.x_transposed().lane_address(j * kTile, i * kTile)));
     }
     u[i] = pack<bf16>(solved);
+    if (records) record.store_solved(i, u[i]);
     values[i] = read[2 + i] * Columns::load(&chunk.output_weight[i * kTile]);
 #pragma unroll
     for (int j = 0; j <= i; ++j)
@@ -197,7 +201,7 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
   Tile state[kKeySize / kTile];
   load_state(state, problem, schedule, item, first_value);
 
-  TokenRange at = item.run.tokens;
+  TokenRange at = first_chunk(item.run.tokens, pass);
   do {
     const RowPieces<kKeySize> k(problem.k, at, item.key_head, problem.key_size);
     const RowPieces<kKeySize> q(problem.q, at, item.key_head, problem.key_size);
@@ -210,7 +214,7 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
     __syncthreads();
     if (warp < kPrepareWarps) {
       prepare_share<T>(shared, warp);
-    } else if (TokenRange next = at; advance(next)) {
+    } else if (TokenRange next = at; advance(next, item.run.tokens.begin, pass)) {
       prefetch(problem, item, next, warp - kPrepareWarps);
     }
     __syncthreads();
@@ -227,7 +231,14 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
     for (int i = 0; i < 2; ++i) {
       values[i] = Tile::from([&](int half, int slot) { return unpack<T>(raw[i][half][slot]).x; });
     }
-    recur(state, shared.chunk, values);
+    const Record record(problem, schedule, chunk_slot(problem, item.run.sequence, at.begin),
+                        item.head, first_value / kTile);
+    const bool has_values = first_value < problem.value_size;
+    if (pass != Pass::reverse) {
+      recur(state, shared.chunk, values, record, pass == Pass::checkpoint && has_values);
+    } else if (has_values) {
+      reverse(state, shared.chunk, values, record);
+    }
     if (pass == Pass::output) {
       visit_values(problem.out, at, item.head, first_value, value_size,
                    [&](std::uint16_t* x, bool exists, int tile, int half, int slot) {
@@ -236,7 +247,7 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
                    });
     }
     __syncthreads();
-  } while (advance(at));
+  } while (advance(at, item.run.tokens.begin, pass));
   store_state(state, problem, schedule, item, first_value);
 }
 
@@ -270,6 +281,23 @@ void launch_pass(const KdaProblem& problem, const Schedule& schedule, Pass pass,
   });
 }
 
+PassLauncher launcher_for(const KdaProblem& problem) {
+  switch (padded_key_size(problem)) {
+    case 64: return launch_pass<64>;
+    case 128: return launch_pass<128>;
+    default: return launch_pass<256>;
+  }
+}
+
+void launch_walks(const BackwardWorkspace& workspace, const Context& context) {
+  const auto& [forwards, backwards, gate_sums] = workspace;
+  const int blocks = std::min(forwards.problem.sequences * forwards.problem.heads,
+                              device_info(context.device).multiprocessors);
+  const PassLauncher launcher = launcher_for(forwards.problem);
+  launcher(forwards.problem, forwards.schedule, Pass::checkpoint, blocks, context);
+  launcher(backwards.problem, backwards.schedule, Pass::reverse, blocks, context);
+}
+
 }  // namespace
 
 void kda_sm80(const KdaProblem& problem, const Context& context) {
@@ -277,11 +305,11 @@ void kda_sm80(const KdaProblem& problem, const Context& context) {
                        .summary_chunk = 1,
                        .run_start = 1.5F,
                        .chain_link = 0.4F};
-  switch (padded_key_size(problem)) {
-    case 64: return run_passes(problem, cost, launch_pass<64>, context);
-    case 128: return run_passes(problem, cost, launch_pass<128>, context);
-    default: return run_passes(problem, cost, launch_pass<256>, context);
-  }
+  run_passes(problem, cost, launcher_for(problem), context);
+}
+
+void kda_backward_sm80(const KdaBackwardProblem& problem, const Context& context) {
+  run_backward(problem, launch_walks, context);
 }
 
 }  // namespace merganser::delta

@@ -2,8 +2,8 @@
 #include <climits>
 
 #include "delta/kda/schedule.h"
+#include "delta/kda/unused_rows.cuh"
 #include "device/launch.cuh"
-#include "device/warp.cuh"
 
 namespace merganser::delta {
 namespace {
@@ -120,24 +120,9 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
   __syncthreads();
   if (thread == 0) {
     plan.queues[static_cast<int>(Pass::summary)] = {shared.summary_runs, 0};
-    plan.queues[static_cast<int>(Pass::output)] = {problem.sequences + shared.cuts, 0};
+    for (const Pass pass : {Pass::output, Pass::checkpoint, Pass::reverse})
+      plan.queues[static_cast<int>(pass)] = {problem.sequences + shared.cuts, 0};
     plan.chain_count = shared.chains;
-  }
-}
-
-// A warp for each (token, head) outside the first and last boundaries.
-__device__ void zero_unused_rows(const KdaProblem& problem, int block, int blocks) {
-  constexpr int kWarps = kThreads / kWarpSize;
-  const int before = problem.boundary(0);
-  const int end = max(problem.boundary(problem.sequences), before);
-  const std::int64_t rows = std::int64_t{before + problem.tokens - end} * problem.heads;
-  for (std::int64_t row = block * kWarps + device::warp_index(); row < rows;
-       row += blocks * kWarps) {
-    const auto unused = static_cast<int>(row / problem.heads);
-    const int token = unused < before ? unused : unused - before + end;
-    for (int i = device::lane_index(); i < problem.value_size; i += kWarpSize) {
-      *problem.out.at<std::uint16_t>(0, token, row % problem.heads, i) = 0;
-    }
   }
 }
 
@@ -147,7 +132,8 @@ __global__ void __launch_bounds__(kThreads)
   if (blockIdx.x == 0) {
     write_plan(problem, schedule, cost, max_cuts);
   } else {
-    zero_unused_rows(problem, static_cast<int>(blockIdx.x) - 1, static_cast<int>(gridDim.x) - 1);
+    UnusedRows(problem, static_cast<int>(blockIdx.x) - 1, static_cast<int>(gridDim.x) - 1)
+        .zero(problem.out, problem.heads, problem.value_size);
   }
 }
 
@@ -155,7 +141,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_planner(const KdaProblem& problem, const Schedule& schedule, const CostModel& cost,
                     int max_cuts, const Context& context) {
-  const int zeroing_blocks = problem.packed ? 2 * cost.blocks : 0;
+  const int zeroing_blocks = problem.packed && problem.out ? 2 * cost.blocks : 0;
   device::launch(kda_plan_kernel, {.blocks = dim3(1 + zeroing_blocks), .threads = kThreads},
                  context, problem, schedule, cost, max_cuts);
 }

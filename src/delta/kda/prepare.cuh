@@ -63,8 +63,8 @@ class SliceCursor {
   template <typename T, bool kWithQueries>
   [[nodiscard]] __device__ TileInputs<T> load(int tile) const {
     // Rows 8 apart have the same parity, so they lie a fixed distance apart.
-    const std::uint32_t first = decays_ ^ tile * kTileBytes;
-    const Columns decays[2] = {Columns::load(first), Columns::load(first + 8 * 2 * kTileBytes)};
+    const std::uint32_t first = decays_ ^ tile * kDecayRowBytes;
+    const Columns decays[2] = {Columns::load(first), Columns::load(first + 8 * 2 * kDecayRowBytes)};
     return {.decay = Tile::from([&](int half, int slot) { return decays[half].x[slot]; }),
             .k = load_tile<T>(keys(tile)),
             .q = kWithQueries ? load_tile<T>(queries(tile)) : PackedTile<T>{}};
@@ -72,13 +72,13 @@ class SliceCursor {
 
   // The decay at a tile's last token.
   [[nodiscard]] __device__ Columns total(int tile) const {
-    return Columns::load(totals_ - tile * kTileBytes);
+    return Columns::load(totals_ - tile * kDecayRowBytes);
   }
 
  private:
   using KHat = Chunk::KHat;
   static constexpr int kRowBytes = 128;
-  static constexpr int kTileBytes = kTile * sizeof(float);
+  static constexpr int kDecayRowBytes = kTile * sizeof(float);
 
   std::uint32_t rows_, decays_, totals_, k_hat_;
 };
@@ -98,13 +98,6 @@ __device__ inline Tile lower_triangle(const Tile& tile) {
     if (half != slot / 2) return half == 1 ? tile(half, slot) : 0.0F;
     return tile_column(slot % 2) <= tile_row(0) ? tile(half, slot) : 0.0F;
   });
-}
-
-// The diagonal entry in this lane's row.
-__device__ inline float diagonal(const Tile& tile, int half) {
-  const int row = tile_row(0);
-  const float candidate = row % 2 == 0 ? tile(half, 2 * half) : tile(half, 2 * half + 1);
-  return __shfl_sync(kAllLanes, candidate, row / 2, 4);
 }
 
 // Each lane gives the factor of its own_token.
@@ -203,7 +196,7 @@ __device__ void finish_chunk(Chunk& chunk, const KdaProblem& problem, const Chan
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     // Decays cancel on the diagonal of A, which leaves |k|^2.
-    const float keys = detail::diagonal(i < 2 ? sums.a.upper : sums.a.lower, i % 2);
+    const float keys = diagonal(i < 2 ? sums.a.upper : sums.a.lower, i % 2);
     const float queries = kWithQueries ? quad_sum(sums.query_squares[i / 2][i % 2]) : 0.0F;
     if (lane_index() % 4 == i) {
       key_squares = keys;

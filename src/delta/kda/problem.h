@@ -20,6 +20,7 @@ struct KdaProblem : Tokens {
   View<1> cu_seqlens;
   bool packed;  // whether there are cu_seqlens; a workspace query has no pointers to tell by
   int sequences;
+  bool batch_invariant;  // then no sequence is cut
 
   // Clamped, so that bad contents cannot lead outside the operands.
   [[nodiscard]] MERGANSER_HOST_DEVICE int boundary(int i) const {

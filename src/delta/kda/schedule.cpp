@@ -28,11 +28,14 @@ bool may_cut(const KdaProblem& problem, const CostModel& cost) {
   return false;
 }
 
+std::size_t plan_bytes(const KdaProblem& problem) {
+  return aligned(sizeof(Plan)) + run_list_bytes(problem);
+}
+
 std::size_t workspace_size(const KdaProblem& problem) {
   const std::size_t cuts = cut_capacity(problem);
   if (cuts == 0 && !problem.packed) return 0;
-  return aligned(sizeof(Plan)) + run_list_bytes(problem) +
-         2 * cuts * problem.heads * kSlotSize * kSlotSize * sizeof(float);
+  return plan_bytes(problem) + 2 * cuts * problem.heads * kSlotSize * kSlotSize * sizeof(float);
 }
 
 Schedule carve_workspace(const KdaProblem& problem, void* workspace) {

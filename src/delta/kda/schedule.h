@@ -47,11 +47,12 @@ struct Queue {
   unsigned next;
 };
 
-enum class Pass : std::uint8_t { summary, output };
+// The last two are the walks of the backward pass. They take the output pass's runs, uncut.
+enum class Pass : std::uint8_t { summary, output, checkpoint, reverse };
 
 // What the planner writes at the start of the workspace.
 struct Plan {
-  Queue queues[2];  // by Pass
+  Queue queues[4];  // by Pass
   int chain_count;
   Chain chains[kMaxCutsTimesHeads];
   Run summary_runs[2 * kMaxCutsTimesHeads];
@@ -61,20 +62,44 @@ struct Plan {
 struct Schedule {
   Plan* plan = nullptr;
   Run* output_runs = nullptr;
-  float* slots = nullptr;  // [2 x cuts, heads, kSlotSize (V), kSlotSize (K)]
+  float* slots = nullptr;   // [2 x cuts, heads, kSlotSize (V), kSlotSize (K)]
+  void* records = nullptr;  // of a walk: [chunk slots, heads, value tiles, record tiles]
 };
 
 MERGANSER_HOST_DEVICE constexpr int chunks_in(int tokens) { return ceil_div(tokens, kChunk); }
 
 // The GPU tiers pad keys with zeros to one of three sizes.
-constexpr int padded_key_size(const KdaProblem& problem) {
+MERGANSER_HOST_DEVICE constexpr int padded_key_size(const KdaProblem& problem) {
   if (problem.key_size <= 64) return 64;
   return problem.key_size <= 128 ? 128 : 256;
 }
 
+// Each chunk has a slot for its records. A packed sequence may end in part of a chunk, so each
+// adds one slot to those of the whole row. An empty sequence has one chunk.
+MERGANSER_HOST_DEVICE inline int slots_per_row(const KdaProblem& p) {
+  return p.packed || p.tokens == 0 ? 1 : chunks_in(p.tokens);
+}
+MERGANSER_HOST_DEVICE inline std::int64_t chunk_slot(const KdaProblem& p, int sequence, int token) {
+  return std::int64_t{sequence} * slots_per_row(p) + token / kChunk;
+}
+MERGANSER_HOST_DEVICE inline std::int64_t chunk_slots(const KdaProblem& p) {
+  return chunk_slot(p, p.sequences, p.packed ? p.tokens : 0);
+}
+
+// A record is made of tiles of 16 x 16 in bfloat16; see record.cuh.
+inline constexpr int kTileBytes = 512;
+inline constexpr int kTokenTiles = kChunk / 16;
+MERGANSER_HOST_DEVICE inline int value_tiles(const KdaProblem& p) {
+  return ceil_div(p.value_size, 16);
+}
+MERGANSER_HOST_DEVICE inline int record_tiles(const KdaProblem& p) {
+  return kTokenTiles + padded_key_size(p) / 16;
+}
+
 // The most cuts that a call may make; the workspace has room for them.
 MERGANSER_HOST_DEVICE inline int cut_capacity(const KdaProblem& problem) {
-  if (problem.heads == 0 || problem.key_size > kSlotSize || problem.value_size > kSlotSize)
+  if (problem.batch_invariant || problem.heads == 0 || problem.key_size > kSlotSize ||
+      problem.value_size > kSlotSize)
     return 0;
   const std::int64_t by_length =
       std::int64_t{problem.batches} * (chunks_in(problem.tokens) / kMinPieceChunks);
@@ -132,6 +157,8 @@ MERGANSER_HOST_DEVICE inline Cutting candidate_cutting(int longest_chunks, int p
 // Whether cutting can pay. Packed lengths are unknown here, so one long sequence is assumed.
 bool may_cut(const KdaProblem& problem, const CostModel& cost);
 
+// Of the plan and its list of runs.
+std::size_t plan_bytes(const KdaProblem& problem);
 std::size_t workspace_size(const KdaProblem& problem);
 Schedule carve_workspace(const KdaProblem& problem, void* workspace);
 

@@ -6,9 +6,6 @@
 // run. Transposed, each product's result is already the left operand of the next.
 namespace merganser::delta {
 
-// A lane's two tile rows stand for neighbouring values, so that v and the output move in pairs.
-__device__ inline int value_in_warp(int half) { return 2 * tile_row(0) + half; }
-
 // One head's state in global memory.
 struct StateMatrix {
   View<2> view;  // [value, key]
@@ -115,7 +112,7 @@ __device__ void store_state(Tile (&state)[kTiles], const KdaProblem& problem,
   detail::visit_state(
       state, matrix, first_value,
       [](float* memory, float x, float y) { *reinterpret_cast<float2*>(memory) = {x, y}; },
-      [&](int value, int key, float x) { *matrix.view.template at<float>(value, key) = x; });
+      [&](int value, int key, float x) { store_float(x, matrix.view, value, key); });
   __syncwarp();
 }
 

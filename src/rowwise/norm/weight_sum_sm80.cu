@@ -34,9 +34,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll 8
   for (unsigned slice = 1; slice < blockDim.y; ++slice)
     sum += sums[slice * blockDim.x + threadIdx.x];
-  device::dispatch_float(gradient.dtype, [&]<typename T>(std::type_identity<T>) {
-    *gradient.at<T>(0, head, column) = T(sum);
-  });
+  device::store_float(sum, gradient, 0, head, column);
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ __device__ inline void clear_rows_from(StageChunk& chunk, int tokens) {
 
 template <typename T, Pass kPass>
 __device__ void prepare_role(const Parameters& parameters, Shared& shared, int warp) {
-  constexpr bool kWithQueries = kPass == Pass::output;
+  constexpr bool kWithQueries = uses_queries(kPass);
   for (Cursor stage(shared.stages, warp);; stage.advance(kPrepareWarps)) {
     // Another warp prepared this stage's last lap, so first make sure that lap is over.
     stage->consumed.wait(stage.lap().previous());

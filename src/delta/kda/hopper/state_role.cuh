@@ -1,7 +1,7 @@
 #pragma once
 
 #include "delta/kda/hopper/ring.cuh"
-#include "delta/kda/state.cuh"
+#include "delta/kda/reverse.cuh"
 #include "device/global_memory.cuh"
 #include "device/wgmma.cuh"
 
@@ -45,7 +45,7 @@ struct ValuePairs {
 // Advances the state by one chunk. `out` points at this lane's values in its first token's row.
 template <typename T, Pass kPass>
 __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int warp, int tokens,
-                      int value_tokens, char* out, unsigned out_row_bytes) {
+                      int value_tokens, char* out, unsigned out_row_bytes, const Record& record) {
   constexpr int kSlices = StageChunk::kSlices;
   constexpr int kReadTiles = kPass == Pass::output ? 4 : 2;
 
@@ -56,6 +56,10 @@ __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int
   PackedTile<bf16> rounded[kSlices];
 #pragma unroll
   for (int i = 0; i < kSlices; ++i) rounded[i] = pack<bf16>(state[i]);
+  if constexpr (kPass == Pass::checkpoint) {
+#pragma unroll
+    for (int i = 0; i < kSlices; ++i) record.store_state(i, rounded[i]);
+  }
   Tile read[kReadTiles];
   wgmma::begin(rounded);
 #pragma unroll
@@ -94,6 +98,10 @@ __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int
   wgmma::wait<0>(solved);
 
   PackedTile<bf16> u[2] = {pack<bf16>(solved[0]), pack<bf16>(solved[1])};
+  if constexpr (kPass == Pass::checkpoint) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) record.store_solved(i, u[i]);
+  }
   wgmma::begin(u);
   if constexpr (kPass == Pass::output) {
 #pragma unroll
@@ -137,15 +145,28 @@ __device__ void state_role(const Parameters& parameters, Shared& shared, int war
     const Item& first = stage->item;
     Tile state[StageChunk::kSlices];
     load_state(state, problem, parameters.schedule, first, first_value);
-    const bool with_values = kPass == Pass::output || reads_values(first);
+    const bool with_values = kPass != Pass::summary || reads_values(first);
     auto* out = reinterpret_cast<char*>(
         problem.out.at<T>(first.run.tokens.batch, first.run.tokens.begin + tile_column(0),
                           first.head, first_value + value_in_warp(0)));
+    const int head = first.head;
+    std::int64_t slot = chunk_slot(problem, first.run.sequence, stage->rest.begin);
+    // A reverse walk starts with the run's last chunk, which alone may be short.
+    int tokens = stage->rest.length;
     for (int remaining = first.run.tokens.length;; remaining -= kChunk) {
       stage->prepared.wait(stage.lap());
-      recur<T, kPass>(state, stage->chunk, warp, remaining, with_values ? remaining : 0, out,
-                      parameters.out_row_bytes);
+      const Record record(problem, parameters.schedule, slot, head, warp);
+      if constexpr (kPass == Pass::reverse) {
+        ValuePairs pairs(stage->chunk, warp);
+        pairs.clear_from(tokens);
+        reverse(state, stage->chunk, {pairs.tile<T>(0), pairs.tile<T>(1)}, record);
+        tokens = kChunk;
+      } else {
+        recur<T, kPass>(state, stage->chunk, warp, remaining, with_values ? remaining : 0, out,
+                        parameters.out_row_bytes, record);
+      }
       if (remaining <= kChunk) break;
+      slot += kPass == Pass::reverse ? -1 : 1;
       stage->consumed.signal();
       stage.advance();
       out += std::uint64_t{kChunk} * parameters.out_row_bytes;

@@ -1,0 +1,108 @@
+#include <span>
+
+#include "delta/kda/backward/problem.h"
+#include "delta/kda/definition.h"
+
+namespace merganser {
+namespace delta {
+namespace {
+
+// The gradient of `input`, which is given exactly when that is.
+void check_gradient(const Check& check, std::string_view name,
+                    const std::optional<Tensor>& gradient, const std::optional<Tensor>& input) {
+  const std::string_view of = name.substr(name.find('_') + 1);
+  check.that(gradient.has_value() == input.has_value(), name, "expected it exactly when ", of,
+             " is given");
+  if (gradient && input) {
+    check.shape(name, *gradient, std::span(input->shape).first(input->rank), of);
+    check.dtype(name, *gradient, input->dtype);
+  }
+}
+
+template <Rule kRule>
+struct Backward {
+  using Args = KdaBackwardArgs;
+  using Problem = KdaBackwardProblem;
+
+  static constexpr std::string_view kName =
+      kRule == Rule::kda ? "kda_backward" : "gated_delta_rule_backward";
+  static constexpr auto kFields =
+      std::tuple_cat(kSequenceFields<Args>,
+                     std::tuple{
+                         field(Role::input, "grad_out", &Args::grad_out),
+                         field(Role::input, "grad_final_state", &Args::grad_final_state),
+                         field(Role::output, "grad_q", &Args::grad_q),
+                         field(Role::output, "grad_k", &Args::grad_k),
+                         field(Role::output, "grad_v", &Args::grad_v),
+                         field(Role::output, "grad_g", &Args::grad_g),
+                         field(Role::output, "grad_beta", &Args::grad_beta),
+                         field(Role::output, "grad_a_log", &Args::grad_a_log),
+                         field(Role::output, "grad_dt_bias", &Args::grad_dt_bias),
+                         field(Role::output, "grad_initial_state", &Args::grad_initial_state),
+                     });
+  static constexpr auto kVariants = sequence_variants<Problem>(
+      [](const Problem& p) { return hopper_refusal(p, "grad_out", p.grad_out); },
+      MERGANSER_IF_SM90(kda_backward_sm90), MERGANSER_IF_SM80(kda_backward_sm80), kda_backward_cpu);
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const KdaProblem inputs = check_sequences(check, args, kRule);
+    check.that(chunk_slots(inputs) <= kMaxCount / std::max(inputs.key_heads, 1), "q",
+               "expected at most 2^30 chunks of 32 tokens over all heads, got ",
+               chunk_slots(inputs), " x ", inputs.key_heads);
+    const auto states = [&](std::string_view name, const std::optional<Tensor>& tensor) {
+      return tensor
+                 ? check_states(check, name, *tensor, inputs.sequences, args.state_layout, inputs)
+                 : View<4>();
+    };
+    const auto gradient = [&](std::string_view name, const std::optional<Tensor>& tensor,
+                              const std::optional<Tensor>& input) {
+      check_gradient(check, name, tensor, input);
+      return tensor;
+    };
+    return {inputs,
+            check_like_values(check, "grad_out", args.grad_out, inputs),
+            states("grad_final_state", args.grad_final_state),
+            View<4>(gradient("grad_q", args.grad_q, args.q)),
+            View<4>(gradient("grad_k", args.grad_k, args.k)),
+            View<4>(gradient("grad_v", args.grad_v, args.v)),
+            broadcast_view<4>(gradient("grad_g", args.grad_g, args.g)),
+            states("grad_initial_state",
+                   gradient("grad_initial_state", args.grad_initial_state, args.initial_state)),
+            View<3>(gradient("grad_beta", args.grad_beta, args.beta)),
+            View<1>(gradient("grad_a_log", args.grad_a_log, args.a_log)),
+            broadcast_view<2>(gradient("grad_dt_bias", args.grad_dt_bias, args.dt_bias))};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_boundaries(Check(kName), args, context);
+  }
+
+  static std::size_t workspace_size(const Problem& problem) {
+    return delta::workspace_size(problem);
+  }
+};
+
+const Registration kKda(Contract<Backward<Rule::kda>>::describe);
+const Registration kGatedDelta(Contract<Backward<Rule::gated_delta>>::describe);
+
+}  // namespace
+}  // namespace delta
+
+void kda_backward(const KdaBackwardArgs& args, const Context& context) {
+  Contract<delta::Backward<delta::Rule::kda>>::run(args, context);
+}
+
+std::size_t kda_backward_workspace_size(const KdaBackwardArgs& args) {
+  return Contract<delta::Backward<delta::Rule::kda>>::workspace_size(args);
+}
+
+void gated_delta_rule_backward(const KdaBackwardArgs& args, const Context& context) {
+  Contract<delta::Backward<delta::Rule::gated_delta>>::run(args, context);
+}
+
+std::size_t gated_delta_rule_backward_workspace_size(const KdaBackwardArgs& args) {
+  return Contract<delta::Backward<delta::Rule::gated_delta>>::workspace_size(args);
+}
+
+}  // namespace merganser

@@ -1,0 +1,66 @@
+// What is left once every chunk has its gradients.
+#include "core/gpu.h"
+#include "delta/kda/backward/problem.h"
+#include "delta/kda/unused_rows.cuh"
+#include "device/launch.cuh"
+
+namespace merganser::delta {
+namespace {
+
+constexpr int kThreads = 1024;
+
+// One head's gradients of a_log and dt_bias, summed in a fixed order.
+__device__ void sum_gates(const KdaBackwardProblem& p, const float* gate_sums, int head) {
+  __shared__ float sums[kThreads];
+  const int keys = padded_key_size(p);
+  const int width = 2 * keys;
+  const int thread = static_cast<int>(threadIdx.x);
+  float sum = 0;
+#pragma unroll 16
+  for (std::int64_t slot = thread / width; slot < chunk_slots(p); slot += kThreads / width)
+    sum += gate_sums[(slot * p.heads + head) * width + thread % width];
+  sums[thread] = sum;
+  __syncthreads();
+  if (thread < width) {
+    for (int i = thread + width; i < kThreads; i += width) sums[thread] += sums[i];
+  }
+  __syncthreads();
+
+  const bool by_channel = p.rule == Rule::kda;
+  if (p.grad_dt_bias && by_channel && thread < p.key_size)
+    store_float(sums[keys + thread], p.grad_dt_bias, head, thread);
+  // A warp for each sum over the channels.
+  const int of = warp_index();
+  if (of > 1) return;
+  sum = 0;
+  for (int i = lane_index(); i < keys; i += kWarpSize) sum += sums[of * keys + i];
+  for (int distance = 1; distance < kWarpSize; distance *= 2)
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  if (lane_index() != 0) return;
+  if (of == 0) store_float(sum, p.grad_a_log, head);
+  if (of == 1 && p.grad_dt_bias && !by_channel) store_float(sum, p.grad_dt_bias, head);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    kda_finish_kernel(const __grid_constant__ KdaBackwardProblem p, const float* gate_sums,
+                      int summing_blocks) {
+  const int block = static_cast<int>(blockIdx.x);
+  if (block < summing_blocks) return sum_gates(p, gate_sums, block);
+  const UnusedRows rows(p, block - summing_blocks, static_cast<int>(gridDim.x) - summing_blocks);
+  rows.zero(p.grad_q, p.key_heads, p.key_size);
+  rows.zero(p.grad_k, p.key_heads, p.key_size);
+  rows.zero(p.grad_v, p.heads, p.value_size);
+  rows.zero(p.grad_g, p.heads, p.rule == Rule::kda ? p.key_size : 1);
+  rows.zero(p.grad_beta, p.heads, 1);
+}
+
+}  // namespace
+
+void launch_finish(const KdaBackwardProblem& p, const float* gate_sums, const Context& context) {
+  const int summing_blocks = p.gate == Gate::log ? 0 : p.heads;
+  const int zeroing_blocks = p.packed ? device_info(context.device).multiprocessors : 0;
+  launch(kda_finish_kernel, {.blocks = dim3(summing_blocks + zeroing_blocks), .threads = kThreads},
+         context, p, gate_sums, summing_blocks);
+}
+
+}  // namespace merganser::delta

@@ -1,0 +1,373 @@
+// Every chunk's gradients, from the records of the two walks. A block takes one chunk of one key
+// head. Its warps first share the values, and then each takes 16 key channels.
+#include "delta/kda/backward/channels.cuh"
+#include "delta/kda/backward/problem.h"
+#include "delta/kda/gates.cuh"
+#include "device/global_memory.cuh"
+#include "device/launch.cuh"
+
+namespace merganser::delta {
+namespace {
+
+// Sums over all channels or values, for each token.
+enum Sum : std::uint8_t {
+  kQuerySquares,
+  kKeySquares,
+  kValueWeightGradient,  // Y . v
+  kDiagonal,             // dO . U
+  kAlongQuery,           // q . dq, before the norm
+  kAlongKey,             // minus the gradient of the key weight
+  kHeadGateGradient,
+  kSums,
+};
+
+template <int kWarps>
+struct Shared {
+  float sums[kSums][kWarps][kWarpSize];
+  std::uint32_t largest[2][kWarps];  // the bits of the largest |dO| or |Y|, and of the largest |U|
+  TokenGradients tokens;
+  ValueTiles values[1];  // one for each 16 values
+
+  __device__ void post(Sum sum, PerToken part) { sums[sum][warp_index()][lane_index()] = part.own; }
+
+  [[nodiscard]] __device__ float total(Sum sum) const {
+    float result = 0;
+#pragma unroll
+    for (const auto& part : sums[sum]) result += part[lane_index()];
+    return result;
+  }
+
+  // No entry of dO U^T or Y U^T is more than V times this.
+  [[nodiscard]] __device__ float size() const {
+    const auto of = [&](int i) {
+      return __uint_as_float(__reduce_max_sync(kAllLanes, largest[i][lane_index() % kWarps]));
+    };
+    return fmaxf(of(0) * of(1), 0x1p-100F);
+  }
+};
+
+// What the norms and beta make of a token; see chunk.cuh.
+struct Weights {
+  float query_norm, key_norm;  // their inverses
+  float beta;
+
+  [[nodiscard]] __device__ PerToken value() const { return {beta * key_norm}; }
+  [[nodiscard]] __device__ PerToken key() const { return {beta * key_norm * key_norm}; }
+};
+
+// The tokens of the chunk in a slot. There are none in the gaps between packed sequences.
+__device__ TokenRange tokens_in_slot(const KdaProblem& p, int slot) {
+  int sequence = slot / slots_per_row(p);
+  if (p.packed) {
+    if (p.sequences == 0) return {};
+    sequence = 0;
+    for (int end = p.sequences; end - sequence > 1;) {
+      const int middle = (sequence + end) / 2;
+      (chunk_slot(p, middle, p.boundary(middle)) <= slot ? sequence : end) = middle;
+    }
+  }
+  const TokenRange all = p.range(sequence);
+  const auto chunk = static_cast<int>(slot - chunk_slot(p, sequence, all.begin));
+  if (chunk < 0 || chunk >= chunks_in(all.length)) return {};
+  return {all.batch, all.begin + chunk * kChunk, min(all.length - chunk * kChunk, kChunk)};
+}
+
+template <typename T, int kWarps>
+class ChunkBlock {
+ public:
+  __device__ ChunkBlock(const KdaBackwardProblem& p, const BackwardWorkspace& workspace, int slot,
+                        TokenRange tokens, int key_head, int head)
+      : p_(p),
+        workspace_(workspace),
+        slot_(slot),
+        tokens_(tokens),
+        key_head_(key_head),
+        head_(head) {}
+
+  // Later heads of a group add to the gradients of q and k.
+  __device__ void run(bool first_of_group) {
+    for (int i = 0; i < value_tiles(p_); ++i) {
+      prefetch_to_l2(forwards(i).state_address(warp_));
+      prefetch_to_l2(backwards(i).state_address(warp_));
+    }
+    prefetch_gates();
+    const TokenPairs<T> q = keys_operand<T>(p_.q, key_head_).load();
+    const TokenPairs<T> k = keys_operand<T>(p_.k, key_head_).load();
+    const bool has_own = PerToken::token() < tokens_.length;
+    const float raw_beta =
+        has_own ? load_float(p_.beta, tokens_.batch, tokens_.begin + PerToken::token(), head_) : 0;
+    share_values();
+    shared_.post(kQuerySquares,
+                 PerToken::sum_rows([&](int h, int i) { return q(h, i) * q(h, i); }));
+    shared_.post(kKeySquares, PerToken::sum_rows([&](int h, int i) { return k(h, i) * k(h, i); }));
+    __syncthreads();
+
+    const float size = shared_.size();
+    multiply_tokens(size);
+    const Weights weights{inverse_norm(kQuerySquares), inverse_norm(kKeySquares),
+                          p_.beta_sigmoid ? sigmoid_base2(raw_beta * kLog2E) : raw_beta};
+    const PerToken output_weight{p_.scale * weights.query_norm};
+    const PerToken diagonal{shared_.total(kDiagonal) * output_weight.own};
+    const float grad_value_weight = shared_.total(kValueWeightGradient);
+    store_value_gradient(weights.value());
+    ChannelGradients channels;
+#pragma unroll 4
+    for (int i = 0; i < value_tiles(p_); ++i)
+      channels.add_states(forwards(i).state(warp_), backwards(i).state(warp_), shared_.values[i]);
+    __syncthreads();
+
+    const TokenTiles grad_decay =
+        channels.finish(q, k, halvings(), output_weight, weights.key(), shared_.tokens, size);
+    shared_.post(kAlongKey, PerToken::sum_rows(
+                                [&](int h, int i) { return k(h, i) * channels.of_keys()(h, i); }));
+    TokenTiles grad_q, grad_k;
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const float output = output_weight[i], key = weights.key()[i], own = diagonal[i];
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        grad_q(h, i) = output * channels.of_queries()(h, i) + own * k(h, i);
+        grad_k(h, i) = channels.of_undone()(h, i) - key * channels.of_keys()(h, i) + own * q(h, i);
+      }
+    }
+    shared_.post(kAlongQuery,
+                 PerToken::sum_rows([&](int h, int i) { return q(h, i) * grad_q(h, i); }));
+    store_gate_gradients(grad_decay);
+    __syncthreads();
+
+    const float grad_key_weight = -shared_.total(kAlongKey);
+    const float along_key =
+        grad_value_weight * weights.value().own + 2 * grad_key_weight * weights.key().own;
+    store_through_norm(p_.grad_q, grad_q, q, shared_.total(kAlongQuery), weights.query_norm,
+                       first_of_group);
+    store_through_norm(p_.grad_k, grad_k, k, along_key, weights.key_norm, first_of_group);
+    if (warp_ == 0 && has_own) {
+      const float slope = p_.beta_sigmoid ? sigmoid_slope_base2(raw_beta * kLog2E) : 1;
+      const int token = tokens_.begin + PerToken::token();
+      store_float(
+          slope * weights.key_norm * (grad_value_weight + grad_key_weight * weights.key_norm),
+          p_.grad_beta, tokens_.batch, token, head_);
+      if (p_.rule == Rule::gated_delta)
+        store_float(shared_.total(kHeadGateGradient), p_.grad_g, tokens_.batch, token, head_);
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ Record forwards(int value_tile) const {
+    return {p_, workspace_.forwards.schedule, slot_, head_, value_tile};
+  }
+  [[nodiscard]] __device__ Record backwards(int value_tile) const {
+    return {p_, workspace_.backwards.schedule, slot_, head_, value_tile};
+  }
+  [[nodiscard]] __device__ int channel() const { return warp_ * kTile + channel_in_warp(); }
+
+  template <typename U>
+  [[nodiscard]] __device__ PairOperand<U> keys_operand(const View<4>& view, int head) const {
+    return {view, tokens_, head, channel(), p_.key_size};
+  }
+  [[nodiscard]] __device__ PairOperand<T> values_operand(const View<4>& view, int tile) const {
+    return {view, tokens_, head_, tile * kTile + value_in_warp(0), p_.value_size};
+  }
+
+  [[nodiscard]] __device__ float inverse_norm(Sum squares) const {
+    return p_.l2norm ? fast_rsqrt(shared_.total(squares) + kL2NormEpsilon) : 1.0F;
+  }
+
+  __device__ void prefetch_gates() const {
+    const std::int64_t offset =
+        p_.g.offset(tokens_.batch, tokens_.begin + lane_index(), head_, warp_ * kTile);
+    prefetch_to_l2(static_cast<const char*>(p_.g.data) + offset * size_of(p_.g.dtype),
+                   lane_index() < tokens_.length && warp_ * kTile < p_.key_size);
+  }
+
+  // Puts dO, Y and U into shared memory, and posts the sums that need nothing else.
+  __device__ void share_values() const {
+    PerToken grad_value_weight{}, diagonal{};
+    float largest_gradient = 0, largest_u = 0;
+    for (int tile = warp_; tile < value_tiles(p_); tile += kWarps) {
+      TokenTiles y, u;
+      const PackedTile<bf16> solved[2][2] = {{backwards(tile).solved(0), backwards(tile).solved(1)},
+                                             {forwards(tile).solved(0), forwards(tile).solved(1)}};
+      const TokenPairs<T> v = values_operand(p_.v, tile).load();
+      const TokenTiles grad_out = TokenTiles::from(values_operand(p_.grad_out, tile).load());
+#pragma unroll
+      for (int i = 0; i < kTokenTiles; ++i) {
+        ValueTiles& kept = shared_.values[tile];
+        kept.grad_out[i].store(transposed(pack<bf16>(grad_out.tiles[i])));
+        kept.y[i].store(transposed(solved[0][i]));
+        kept.u[i].store(transposed(solved[1][i]));
+        y.tiles[i] = unpack(solved[0][i]);
+        u.tiles[i] = unpack(solved[1][i]);
+      }
+      grad_value_weight.own +=
+          PerToken::sum_rows([&](int h, int i) { return y(h, i) * v(h, i); }).own;
+      diagonal.own +=
+          PerToken::sum_rows([&](int h, int i) { return grad_out(h, i) * u(h, i); }).own;
+      TokenTiles::for_each([&](int h, int i) {
+        largest_gradient = fmaxf(largest_gradient, fmaxf(fabsf(grad_out(h, i)), fabsf(y(h, i))));
+        largest_u = fmaxf(largest_u, fabsf(u(h, i)));
+      });
+    }
+    shared_.post(kValueWeightGradient, grad_value_weight);
+    shared_.post(kDiagonal, diagonal);
+    // Floats that are not negative order as their bits do.
+    const auto post_largest = [&](int i, float own) {
+      const std::uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(own));
+      if (lane_index() == 0) shared_.largest[i][warp_] = bits;
+    };
+    post_largest(0, largest_gradient);
+    post_largest(1, largest_u);
+  }
+
+  // A warp for each tile of the two triangles.
+  __device__ void multiply_tokens(float size) const {
+    for (int task = warp_; task < 6; task += kWarps) {
+      const int of = task / 3;
+      const int place = task % 3;
+      const int row = place == TokenGradients::kUpper ? 0 : 1;
+      const int column = place == TokenGradients::kLower ? 1 : 0;
+      Tile sum{};
+#pragma unroll 4
+      for (int i = 0; i < value_tiles(p_); ++i) {
+        const ValueTiles& values = shared_.values[i];
+        const KeptTile* left = of == TokenGradients::kQueries ? values.grad_out : values.y;
+        mma(sum, left[row].load(), values.u[column].load());
+      }
+      const auto below = pack<bf16>(Tile::from([&](int half, int slot) {
+        return row != column || tile_column(slot) < tile_row(half)
+                   ? sum(half, slot) * fast_reciprocal(size)
+                   : 0.0F;
+      }));
+      shared_.tokens.tiles[of][place].store(below);
+      shared_.tokens.transposes[of][place].store(transposed(below));
+    }
+  }
+
+  __device__ void store_value_gradient(PerToken value_weight) const {
+    for (int tile = warp_; tile < value_tiles(p_); tile += kWarps) {
+      const TokenTiles y{{unpack(backwards(tile).solved(0)), unpack(backwards(tile).solved(1))}};
+      values_operand(p_.grad_v, tile).store(TokenTiles::from([&](int h, int i) {
+        return y(h, i) * value_weight[i];
+      }));
+    }
+  }
+
+  // Tokens and channels past the ends have no decay.
+  [[nodiscard]] __device__ TokenTiles raw_gates() const {
+    TokenTiles gates;
+    dispatch_float(p_.g.dtype, [&]<typename G>(std::type_identity<G>) {
+      gates = TokenTiles::from(keys_operand<G>(p_.g, head_).load(neutral_gate(p_.gate)));
+    });
+    return gates;
+  }
+
+  [[nodiscard]] __device__ TokenTiles halvings() const {
+    TokenTiles gates = raw_gates();
+    const GateFunction function(p_, head_, channel());
+    dispatch_gate(p_.gate, [&](auto gate) {
+      gates = TokenTiles::from([&](int h, int i) {
+        return function.rate() * function.activate<gate()>(gates(h, i), h);
+      });
+    });
+    return gates;
+  }
+
+  // The gates are read again, for the registers could not have kept them.
+  __device__ void store_gate_gradients(TokenTiles grad) const {
+    const TokenTiles gates = raw_gates();
+    const GateFunction function(p_, head_, channel());
+    float of_a_log[2]{}, of_bias[2]{};
+    dispatch_gate(p_.gate, [&](auto gate) {
+      TokenTiles::for_each([&](int h, int i) {
+        const GateSlopes slopes = function.slopes<gate()>(gates(h, i), h);
+        const bool exists = has_token(i, tokens_.length) && channel() + h < p_.key_size;
+        of_a_log[h] += exists ? grad(h, i) * slopes.of_a_log : 0;
+        grad(h, i) = exists ? grad(h, i) * slopes.of_gate : 0;
+        of_bias[h] += grad(h, i);
+      });
+    });
+    if (p_.rule == Rule::gated_delta) {
+      shared_.post(kHeadGateGradient, PerToken::sum_rows(grad));
+    } else {
+      dispatch_float(p_.grad_g.dtype, [&]<typename G>(std::type_identity<G>) {
+        keys_operand<G>(p_.grad_g, head_).store(grad);
+      });
+    }
+    if (p_.gate == Gate::log) return;
+    const float2 sums[2] = {{quad_sum(of_a_log[0]), quad_sum(of_a_log[1])},
+                            {quad_sum(of_bias[0]), quad_sum(of_bias[1])}};
+    float* row =
+        workspace_.gate_sums + (std::int64_t{slot_} * p_.heads + head_) * 2 * kWarps * kTile;
+    if (lane_index() % 4 != 0) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      *reinterpret_cast<float2*>(row + i * kWarps * kTile + channel()) = sums[i];
+  }
+
+  // `along` is the gradient of the row's inverse norm, times that norm.
+  __device__ void store_through_norm(const View<4>& view, TokenTiles grad, const TokenPairs<T>& x,
+                                     float along, float inverse_norm, bool first_of_group) const {
+    const PerToken factor{p_.l2norm ? along * inverse_norm * inverse_norm : 0};
+    grad = TokenTiles::from([&](int h, int i) { return grad(h, i) - factor[i] * x(h, i); });
+    const PairOperand<T> operand = keys_operand<T>(view, key_head_);
+    if (!first_of_group) {
+      const TokenPairs<T> before = operand.load();
+      grad = TokenTiles::from([&](int h, int i) { return grad(h, i) + before(h, i); });
+    }
+    operand.store(grad);
+  }
+
+  const KdaBackwardProblem& p_;
+  const BackwardWorkspace& workspace_;
+  Shared<kWarps>& shared_ = shared_storage<Shared<kWarps>>();
+  int warp_ = warp_index();
+  int slot_;
+  TokenRange tokens_;
+  int key_head_;
+  int head_;
+};
+
+template <typename T, int kWarps>
+__global__ void __launch_bounds__(kWarps* kWarpSize, 16 / kWarps)
+    kda_gradients_kernel(const __grid_constant__ KdaBackwardProblem p,
+                         const __grid_constant__ BackwardWorkspace workspace) {
+  const int group = p.heads / p.key_heads;
+  const auto slot = static_cast<int>(blockIdx.x / p.key_heads);
+  auto key_head = blockIdx.x % p.key_heads;
+  const TokenRange tokens = tokens_in_slot(p, slot);
+#pragma unroll 1
+  for (int i = 0; i < group; ++i) {
+    const int head = static_cast<int>(key_head) * group + i;
+    if (tokens.length > 0) {
+      ChunkBlock<T, kWarps>(p, workspace, slot, tokens, static_cast<int>(key_head), head)
+          .run(i == 0);
+    } else if (p.gate != Gate::log) {
+      workspace.gate_sums[(std::int64_t{slot} * p.heads + head) * blockDim.x + threadIdx.x] = 0;
+    }
+  }
+}
+
+template <typename T, int kWarps>
+void launch_with(const KdaBackwardProblem& p, const BackwardWorkspace& workspace,
+                 const Context& context) {
+  launch(kda_gradients_kernel<T, kWarps>,
+         {.blocks = dim3(chunk_slots(p) * p.key_heads),
+          .threads = kWarps * kWarpSize,
+          .shared_bytes = sizeof(Shared<kWarps>) + (value_tiles(p) - 1) * sizeof(ValueTiles)},
+         context, p, workspace);
+}
+
+}  // namespace
+
+void launch_chunk_gradients(const KdaBackwardProblem& p, const BackwardWorkspace& workspace,
+                            const Context& context) {
+  dispatch_16_bit(p.q.dtype, [&]<typename T>(std::type_identity<T>) {
+    switch (padded_key_size(p)) {
+      case 64: return launch_with<T, 4>(p, workspace, context);
+      case 128: return launch_with<T, 8>(p, workspace, context);
+      default: return launch_with<T, 16>(p, workspace, context);
+    }
+  });
+}
+
+}  // namespace merganser::delta

@@ -1,0 +1,19 @@
+#include "delta/kda/backward/problem.h"
+
+namespace merganser::delta {
+
+void run_backward(const KdaBackwardProblem& problem, WalksLauncher launch_walks,
+                  const Context& context) {
+  if (problem.heads == 0) return;
+  const BackwardWorkspace workspace = carve_workspace(problem, context.workspace);
+  if (problem.sequences > 0) {
+    // The walks are never cut, so the planner only sorts them, and has no costs to weigh.
+    if (problem.packed) launch_planner(problem, workspace.forwards.schedule, {}, 0, context);
+    launch_walks(workspace, context);
+  }
+  if (chunk_slots(problem) > 0) launch_chunk_gradients(problem, workspace, context);
+  if (problem.packed || problem.gate != Gate::log)
+    launch_finish(problem, workspace.gate_sums, context);
+}
+
+}  // namespace merganser::delta

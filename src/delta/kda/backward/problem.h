@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+
+#include "delta/kda/schedule.h"
+
+// On a GPU, the backward pass walks each sequence twice, forwards for the states and backwards for
+// their gradients. Each walk leaves a record of every chunk, and from the two records all chunks
+// then find their gradients side by side. docs/kda-kernel.md has the equations.
+namespace merganser::delta {
+
+// `out` and `final_state` are absent.
+struct KdaBackwardProblem : KdaProblem {
+  View<4> grad_out, grad_final_state;
+  View<4> grad_q, grad_k, grad_v, grad_g, grad_initial_state;
+  View<3> grad_beta;
+  View<1> grad_a_log;
+  View<2> grad_dt_bias;
+};
+
+// One of the two walks. The backward one is the same recurrence transposed, so it takes the
+// gradients of the output and the final state where the forward one takes v and the initial state.
+struct Walk {
+  KdaProblem problem;
+  Schedule schedule;
+};
+
+struct BackwardWorkspace {
+  Walk forwards, backwards;
+  // Each chunk's share of the gradients of a_log and dt_bias: [slot, head, 2, padded key size].
+  float* gate_sums;
+};
+
+std::size_t workspace_size(const KdaBackwardProblem& problem);
+BackwardWorkspace carve_workspace(const KdaBackwardProblem& problem, void* workspace);
+
+using WalksLauncher = void (*)(const BackwardWorkspace&, const Context&);
+void run_backward(const KdaBackwardProblem& problem, WalksLauncher launch_walks,
+                  const Context& context);
+
+void launch_chunk_gradients(const KdaBackwardProblem& problem, const BackwardWorkspace& workspace,
+                            const Context& context);
+// Adds up gate_sums, and zeroes the gradients of rows that lie outside every packed sequence.
+void launch_finish(const KdaBackwardProblem& problem, const float* gate_sums,
+                   const Context& context);
+
+void kda_backward_cpu(const KdaBackwardProblem& problem, const Context& context);
+void kda_backward_sm80(const KdaBackwardProblem& problem, const Context& context);
+void kda_backward_sm90(const KdaBackwardProblem& problem, const Context& context);
+
+}  // namespace merganser::delta

@@ -1,0 +1,47 @@
+// The two walks of the backward pass on Hopper. Neither needs the other, so each has half of the
+// card.
+#include <algorithm>
+
+#include "core/gpu.h"
+#include "delta/kda/backward/problem.h"
+#include "delta/kda/hopper/roles.cuh"
+#include "device/launch.cuh"
+
+namespace merganser::delta {
+namespace {
+
+using namespace hopper;
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 1)
+    kda_hopper_walks_kernel(const __grid_constant__ Parameters forwards,
+                            const __grid_constant__ Parameters backwards) {
+  if (blockIdx.y == 0) {
+    run_roles<T, Pass::checkpoint>(forwards);
+  } else {
+    run_roles<T, Pass::reverse>(backwards);
+  }
+}
+
+void launch_walks(const BackwardWorkspace& workspace, const Context& context) {
+  const auto parameters = [](const Walk& walk) {
+    return make_parameters(walk.problem, walk.schedule);
+  };
+  const KdaProblem& problem = workspace.forwards.problem;
+  const std::int64_t blocks =
+      std::min<std::int64_t>(std::int64_t{2} * problem.sequences * problem.heads,
+                             device_info(context.device).multiprocessors / 2);
+  dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
+    launch(kda_hopper_walks_kernel<T>,
+           {.blocks = dim3(blocks, 2), .threads = kThreads, .shared_bytes = sizeof(Shared)},
+           context, parameters(workspace.forwards), parameters(workspace.backwards));
+  });
+}
+
+}  // namespace
+
+void kda_backward_sm90(const KdaBackwardProblem& problem, const Context& context) {
+  run_backward(problem, launch_walks, context);
+}
+
+}  // namespace merganser::delta

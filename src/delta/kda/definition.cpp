@@ -1,0 +1,50 @@
+#include "delta/kda/definition.h"
+
+#include <limits>
+#include <utility>
+
+namespace merganser::delta {
+
+std::int64_t count_sequences(const Check& check, const std::optional<Tensor>& boundaries,
+                             const Tokens& tokens) {
+  if (!boundaries) return tokens.batches;
+  check.rank("cu_seqlens", *boundaries, 1, "N + 1");
+  check.dtype("cu_seqlens", *boundaries, kIndexTypes);
+  check.that(boundaries->shape[0] > 0, "cu_seqlens", "expected at least one entry, got 0");
+  check.that(tokens.batches == 1, "cu_seqlens", "expected a batch of 1 beside it, got ",
+             tokens.batches);
+  return boundaries->shape[0] - 1;
+}
+
+Refusal portable_refusal(const KdaProblem& problem) {
+  if (problem.q.dtype == DType::float32) return "needs q, k and v in bfloat16 or float16";
+  if (problem.key_size > 256 || problem.value_size > 256) {
+    return concat("needs head sizes of at most 256, got K = ", problem.key_size,
+                  " and V = ", problem.value_size);
+  }
+  return {};
+}
+
+Refusal hopper_refusal(const KdaProblem& problem, std::string_view last_name, const View<4>& last) {
+  if (problem.key_size != 128 || problem.value_size != 128) {
+    return concat("needs K = V = 128, got ", problem.key_size, " and ", problem.value_size);
+  }
+  if (Refusal refusal = portable_refusal(problem)) return refusal;
+  if (problem.tokens == 0 || problem.batches == 0 || problem.heads == 0) return {};
+  for (const auto& [name, view] : {std::pair<std::string_view, const View<4>*>{"q", &problem.q},
+                                   {"k", &problem.k},
+                                   {"v", &problem.v},
+                                   {"g", &problem.g},
+                                   {last_name, &last}}) {
+    if (!tma_can_address(*view) && (view != &problem.g || problem.rule == Rule::kda)) {
+      return concat("needs contiguous rows of ", name, " at multiples of 16 bytes, got address ",
+                    view->data, " and strides [", join(view->stride), "]");
+    }
+  }
+  if (problem.out.stride[1] > std::numeric_limits<int>::max()) {
+    return "needs the tokens of out less than 4 GiB apart";
+  }
+  return {};
+}
+
+}  // namespace merganser::delta

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "delta/checks.h"
+#include "delta/kda/problem.h"
+
+// What the definitions of the forward and backward passes share.
+namespace merganser::delta {
+
+template <typename Args>
+constexpr auto kSequenceFields =
+    std::tuple_cat(kTokenFields<Args>,
+                   std::tuple{field(Role::input, "initial_state", &Args::initial_state),
+                              field(Role::input, "cu_seqlens", &Args::cu_seqlens)},
+                   kOptionFields<Args>);
+
+std::int64_t count_sequences(const Check& check, const std::optional<Tensor>& boundaries,
+                             const Tokens& tokens);
+
+// All but the outputs.
+template <typename Args>
+KdaProblem check_sequences(const Check& check, const Args& args, Rule rule) {
+  KdaProblem problem{};
+  static_cast<Tokens&>(problem) = check_tokens(check, TokenArgs::of(args), rule);
+  const std::int64_t sequences = count_sequences(check, args.cu_seqlens, problem);
+  check.that(sequences <= kMaxCount / std::max(problem.heads, 1), "final_state",
+             "expected at most 2^30 states, got ", sequences, " x ", problem.heads);
+  problem.sequences = static_cast<int>(sequences);
+  problem.cu_seqlens = View<1>(args.cu_seqlens);
+  problem.packed = args.cu_seqlens.has_value();
+  if (args.initial_state) {
+    problem.initial_state = check_states(check, "initial_state", *args.initial_state, sequences,
+                                         args.state_layout, problem);
+  }
+  return problem;
+}
+
+void check_boundaries(const Check& check, const auto& args, const Context& context) {
+  if (args.cu_seqlens) check.boundaries("cu_seqlens", *args.cu_seqlens, args.q.shape[1], context);
+}
+
+Refusal portable_refusal(const KdaProblem& problem);
+// `last` is the output or its gradient.
+Refusal hopper_refusal(const KdaProblem& problem, std::string_view last_name, const View<4>& last);
+
+template <typename Problem>
+using Launcher = void (*)(const Problem&, const Context&);
+
+template <typename Problem>
+constexpr auto sequence_variants(Refusal (*hopper)(const Problem&), Launcher<Problem> sm90,
+                                 Launcher<Problem> sm80, Launcher<Problem> cpu) {
+  return std::to_array<Variant<Problem>>({
+      {.name = "sm90",
+       .tier = Tier::sm90,
+       .summary = "fused TMA and wgmma kernel; 16-bit, K = V = 128, rows aligned to 16 bytes",
+       .refusal = hopper,
+       .launch = sm90},
+      {.name = "sm80",
+       .tier = Tier::sm80,
+       .summary = "portable tensor-core kernel; 16-bit, K and V up to 256, any strides",
+       .refusal = [](const Problem& problem) { return portable_refusal(problem); },
+       .launch = sm80},
+      {.name = "cpu",
+       .tier = Tier::cpu,
+       .summary = "the recurrence, token by token in float32; any dtype, size and strides",
+       .refusal = [](const Problem&) { return Refusal(); },
+       .launch = cpu},
+  });
+}
+
+}  // namespace merganser::delta

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "delta/kda/chunk.cuh"
+
+namespace merganser::delta {
+
+// What a walk of the backward pass leaves of one chunk, for 16 values: the state that met the chunk
+// (S^T, or the gradient of S'^T), and what was solved for (U^T, or Y^T). Tiles are in bfloat16, and
+// lie as a warp holds them.
+class Record {
+ public:
+  __device__ Record(const KdaProblem& problem, const Schedule& schedule, std::int64_t slot,
+                    int head, int value_tile)
+      : lane_(static_cast<uint4*>(schedule.records) +
+              ((slot * problem.heads + head) * value_tiles(problem) + value_tile) *
+                  record_tiles(problem) * kWarpSize +
+              lane_index()) {}
+
+  __device__ void store_solved(int token_tile, const PackedTile<bf16>& tile) const {
+    lane_[token_tile * kWarpSize] = {tile.x[0], tile.x[1], tile.x[2], tile.x[3]};
+  }
+  __device__ void store_state(int key_tile, const PackedTile<bf16>& tile) const {
+    store_solved(kTokenTiles + key_tile, tile);
+  }
+
+  [[nodiscard]] __device__ PackedTile<bf16> solved(int token_tile) const {
+    const uint4 bits = __ldg(lane_ + token_tile * kWarpSize);
+    return {{bits.x, bits.y, bits.z, bits.w}};
+  }
+  [[nodiscard]] __device__ PackedTile<bf16> state(int key_tile) const {
+    return solved(kTokenTiles + key_tile);
+  }
+  [[nodiscard]] __device__ const void* state_address(int key_tile) const {
+    return lane_ + (kTokenTiles + key_tile) * kWarpSize;
+  }
+
+ private:
+  static_assert(kWarpSize * sizeof(uint4) == kTileBytes);
+
+  uint4* lane_;
+};
+
+}  // namespace merganser::delta
