@@ -21,6 +21,32 @@ def _(upstream: torch.Tensor, shape: list[int], operator: str) -> torch.Tensor:
     return upstream.new_empty(shape)
 
 
+@torch.library.custom_op("merganser::refuse_gradient", mutates_args=())
+def _refuse_gradient(result: torch.Tensor, of: torch.Tensor, operator: str) -> torch.Tensor:
+    return result.clone()
+
+
+def _save_refusal(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
+    ctx.shape, ctx.operator = inputs[1].shape, inputs[2]
+
+
+_refuse_gradient.register_fake(lambda result, of, operator: torch.empty_like(result))
+_refuse_gradient.register_autograd(
+    lambda ctx, upstream: (upstream, _missing_gradient(upstream, ctx.shape, ctx.operator), None),
+    setup_context=_save_refusal,
+)
+
+
+def run_refusing(operator: Operator, run: Run, arguments: dict[str, Any]) -> list[torch.Tensor]:
+    """For a traced operator that writes an input: the dispatcher takes no rule for it, and would
+    leave the gradients out without an error."""
+    wanted = {name: x for name, x in arguments.items() if getattr(x, "requires_grad", False)}
+    outputs = run(arguments | {name: x.detach() for name, x in wanted.items()})
+    for x in wanted.values():
+        outputs = [_refuse_gradient(output, x, operator.name) for output in outputs]
+    return outputs
+
+
 class _Refusal:
     """Fails when a backward pass runs, not when it is traced: torch.compile traces one for any
     input that requires a gradient, even if only the forward pass is ever wanted."""

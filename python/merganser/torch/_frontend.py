@@ -36,6 +36,7 @@ class _Eager:
 
 class TorchFrontend:
     array_types: tuple[type, ...] = (torch.Tensor,)
+    returns_updated = False
 
     def __init__(self) -> None:
         self._eager: dict[str, _Eager] = {}
@@ -88,11 +89,14 @@ class TorchFrontend:
             _refuse_tangents(operator, arguments)
         for name in operator.autocast:
             arguments[name] = _autocast(arguments[name])
+        run = partial(_library.dispatch, operator)
         if operator.updated and not _is_transformed():
             # The dispatcher differentiates only operators that write no input.
-            rule, run = self._eager[operator.name].rule, partial(_library.dispatch, operator)
+            rule = self._eager[operator.name].rule
             return _autograd.record(rule, run, tuple(arguments.values()))
-        return _autograd.with_updated(operator, arguments, _library.dispatch(operator, arguments))
+        refuses = operator.updated and torch.is_grad_enabled()
+        outputs = _autograd.run_refusing(operator, run, arguments) if refuses else run(arguments)
+        return _autograd.with_updated(operator, arguments, outputs)
 
     def trains_in_place(self, operator: Operator, array: torch.Tensor) -> bool:
         if not (torch.is_grad_enabled() and getattr(array, "requires_grad", False)):
