@@ -80,6 +80,7 @@ def test_bench_writes_a_table_and_json(device, tmp_path, capsys):
         for op in ("rms_norm", "softmax", "cross_entropy")
         for way in ("fwd", "bwd")
     ]
+    cases += [f"conv_{way}/2x9x24" for way in ("fwd", "bwd", "decode")] + ["conv_bwd/varlen_8"]
     options = ["--device", device, "--no-peers", "--rounds", "2", "--json", str(report)]
     assert cli.main(["bench", *cases, *options]) == 0
     assert cases[0] in capsys.readouterr().out

@@ -44,6 +44,10 @@ RULES = (
             "scale_gradient",
         )
     ),
+    Rule("conv_forward_kernel", ("STG.E",), tuned=True),
+    Rule("conv_backward_kernel", ("STG.E",), tuned=True),
+    Rule("conv_decode_kernel", ("STG.E",), tuned=True),
+    Rule("conv_filter_sum_kernel", ()),
     Rule("norm_weight_sum_kernel", ()),
     Rule("loss_sum_kernel", ()),
     Rule("loss_total_kernel", ()),

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import merganser.torch
-from cases import cross_entropy, kda, rowwise
+from cases import convolution, cross_entropy, kda, rowwise
 from cases.record import assert_close, relative_error
 
-RECORDS = [kda.RECORD, *rowwise.RECORDS, *cross_entropy.RECORDS]
+RECORDS = [kda.RECORD, *convolution.RECORDS, *rowwise.RECORDS, *cross_entropy.RECORDS]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
 
@@ -77,6 +77,13 @@ def as_tuple(outputs):
 
 
 def public_function(frontend, record):
-    """The operator's function, with its results always in a tuple."""
+    """The operator's function, with its results always in a tuple. In PyTorch it updates copies
+    of its inputs and returns them last, as in JAX."""
     function = getattr(frontend, record.name)
-    return lambda **arguments: as_tuple(function(**arguments))
+    updated = record.operator.updated if frontend is merganser.torch else ()
+
+    def call(**arguments):
+        copies = {name: arguments[name].clone() for name in updated}
+        return (*as_tuple(function(**arguments | copies)), *copies.values())
+
+    return call

@@ -14,10 +14,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from merganser import __version__
-from merganser.bench import kda, rowwise, timing
+from merganser.bench import convolution, kda, rowwise, timing
 from merganser.bench.case import Outputs, Workload
 
-_FAMILIES = {family.name: family for family in (kda.FAMILY, *rowwise.FAMILIES)}
+_FAMILIES = {
+    family.name: family for family in (kda.FAMILY, *convolution.FAMILIES, *rowwise.FAMILIES)
+}
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]
 _OURS = "merganser"
 

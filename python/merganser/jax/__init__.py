@@ -1,14 +1,27 @@
 """Merganser's operators for JAX."""
 
 from merganser.jax._frontend import FRONTEND as _FRONTEND
+from merganser.ops import convolution as _convolution
 from merganser.ops import cross_entropy as _loss
 from merganser.ops import kda as _kda
 from merganser.ops import norm as _norm
 from merganser.ops import softmax as _softmax
 from merganser.ops.spec import export
 
-__all__ = ["cross_entropy", "kda", "layer_norm", "rms_norm", "softmax"]
+__all__ = [
+    "causal_conv1d",
+    "causal_conv1d_decode",
+    "cross_entropy",
+    "kda",
+    "layer_norm",
+    "rms_norm",
+    "softmax",
+]
 
+causal_conv1d = export(_FRONTEND, _convolution.causal_conv1d, _convolution.CAUSAL_CONV1D)
+causal_conv1d_decode = export(
+    _FRONTEND, _convolution.causal_conv1d_decode, _convolution.CAUSAL_CONV1D_DECODE
+)
 cross_entropy = export(
     _FRONTEND, _loss.cross_entropy, _loss.CROSS_ENTROPY, _loss.CROSS_ENTROPY_IN_PLACE
 )

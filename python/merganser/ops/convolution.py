@@ -1,0 +1,156 @@
+"""The short causal convolution in front of a delta rule."""
+
+from math import prod
+from typing import Any, Literal
+
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, shape_of
+
+Activation = Literal["silu", "swish"]
+
+_DIFFERENTIABLE = ("x", "weight", "bias", "initial_state")
+
+
+def _outputs(arguments: Arguments) -> dict[str, Output]:
+    x, weight, boundaries = arguments["x"], arguments["weight"], arguments["cu_seqlens"]
+    state: tuple[int, ...] = ()
+    if x.ndim == 3 and weight.ndim == 2 and (boundaries is None or boundaries.ndim == 1):
+        sequences = x.shape[0] if boundaries is None else max(boundaries.shape[0] - 1, 0)
+        state = (sequences, max(weight.shape[1] - 1, 0), x.shape[2])
+    return {"out": Output.like(x), "final_state": Output(state, x.dtype)}
+
+
+def _gradients(arguments: Arguments) -> dict[str, Output]:
+    given = (name for name in _DIFFERENTIABLE if arguments[name] is not None)
+    return {f"grad_{name}": Output.like(arguments[name]) for name in given}
+
+
+_BACKWARD = Operator(
+    "causal_conv1d_backward", _gradients, dense_rows=("x", "grad_out"), merges_leading_axes=False
+)
+
+
+def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    return {name: call[name] for name in CAUSAL_CONV1D.names}
+
+
+def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
+    results = frontend.call(
+        _BACKWARD, **saved, grad_out=upstream["out"], grad_final_state=upstream["final_state"]
+    )
+    names = [output.removeprefix("grad_") for output in _gradients(saved)]
+    return dict(zip(names, results, strict=True))
+
+
+CAUSAL_CONV1D: Operator = Operator(
+    "causal_conv1d",
+    _outputs,
+    gradient=Gradient((_BACKWARD,), _save, _backward),
+    dense_rows=("x",),
+    merges_leading_axes=False,
+)
+CAUSAL_CONV1D_DECODE = Operator(
+    "causal_conv1d_decode",
+    lambda arguments: {"out": Output.like(arguments["x"])},
+    dense_rows=("x",),
+    merges_leading_axes=False,
+)
+
+
+def causal_conv1d(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    activation: Activation | None = None,
+    initial_state: Array | None = None,
+    cu_seqlens: Array | None = None,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """A causal convolution of each channel by itself, computed in float32:
+
+        out[t] = activation(bias + sum over w of weight[:, w] * x[t - (W - 1) + w])
+
+    Each tensor may be bfloat16, float16 or float32. B below may be any number of leading axes.
+
+    Args:
+        x: [B, T, D].
+        weight: [D, W], with W from 2 to 4.
+        bias: [D].
+        activation: none, or "silu", also called "swish".
+        initial_state: [N, W - 1, D], the tokens before a sequence, oldest first; zero by default.
+        cu_seqlens: [N + 1] boundaries of sequences packed along T, with B = 1. Sequences may be
+            empty. Rows outside the boundaries are ignored and give zeros. Without it, N is B.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        The output, like x, and the final states, [N, W - 1, D] in x's dtype.
+    """
+    shape = shape_of(x)
+    lead = shape[:-2]
+    folds = len(shape) >= 2 and len(lead) != 1
+    if folds:
+        x = frontend.reshape(x, (prod(lead), *shape[-2:]))
+        states = shape_of(initial_state)
+        if initial_state is not None and cu_seqlens is None and states[:-2] == lead:
+            initial_state = frontend.reshape(initial_state, (prod(lead), *states[-2:]))
+
+    out, state = frontend.call(
+        CAUSAL_CONV1D,
+        x=x,
+        weight=weight,
+        bias=bias,
+        initial_state=initial_state,
+        cu_seqlens=cu_seqlens,
+        activation=activation,
+        implementation=implementation,
+    )
+    if folds:
+        out = frontend.reshape(out, shape)
+        if cu_seqlens is None:
+            state = frontend.reshape(state, lead + shape_of(state)[1:])
+    return out, state
+
+
+def causal_conv1d_decode(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    state: Array,
+    *,
+    activation: Activation | None = None,
+    state_indices: Array | None = None,
+    null_slot: int | None = None,
+    implementation: str | None = None,
+) -> Array | tuple[Array, Array]:
+    """Continues each row's sequence by a few tokens, with the bits that `causal_conv1d` gives.
+
+    It is for serving, and has no gradient.
+
+    Args:
+        x: [B, T, D], with a small T.
+        weight, bias, activation: as for `causal_conv1d`.
+        state: a pool of states, [slots, W - 1, D] with any strides, which is updated in place.
+        state_indices: [B] distinct slots; by default row b has slot b. A row whose index is outside
+            the pool is padding: it touches no state, and its output is zero.
+        null_slot: an index that also means padding.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        The output, like x. In JAX, (output, updated pool).
+    """
+    out, updated = frontend.call(
+        CAUSAL_CONV1D_DECODE,
+        x=x,
+        weight=weight,
+        bias=bias,
+        state=state,
+        state_indices=state_indices,
+        null_slot=null_slot,
+        activation=activation,
+        implementation=implementation,
+    )
+    return (out, updated) if frontend.returns_updated else out

@@ -1,0 +1,150 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/host_device.h"
+#include "core/view.h"
+#include "merganser/context.h"
+
+// The convolution's checked arguments, and where its sequences lie. A *row* counts tokens through
+// all batches. A *position* counts from the start of a sequence, and is negative in its state.
+namespace merganser::delta::convolution {
+
+inline constexpr int kMaxTaps = 4;
+inline constexpr int kHistory = kMaxTaps - 1;
+
+struct Sequence {
+  static constexpr int kPadding = -1;
+
+  int slot;  // of its state
+  int batch;
+  int first_token;
+  int length;
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool is_padding() const { return slot == kPadding; }
+};
+
+// The channels at [first, second].
+MERGANSER_HOST_DEVICE inline View<1> channels_at(const View<3>& view, int first, int second) {
+  View<1> channels;
+  channels.data =
+      static_cast<std::byte*>(view.data) + view.offset(first, second) * size_of(view.dtype);
+  channels.stride[0] = view.stride[2];
+  channels.dtype = view.dtype;
+  return channels;
+}
+
+struct Inputs {
+  View<3> x;
+  View<2> weight;
+  View<1> bias;
+  View<3> initial_state;
+  int batches;
+  int tokens;
+  int channels;
+  int taps;
+  bool silu;
+
+  // The channels at a negative position. Absent if `states` is, or does not reach that far back.
+  [[nodiscard]] MERGANSER_HOST_DEVICE View<1> in_state(const View<3>& states,
+                                                       const Sequence& sequence,
+                                                       int position) const {
+    const int entry = position + taps - 1;
+    return states && entry >= 0 ? channels_at(states, sequence.slot, entry) : View<1>();
+  }
+
+  // The channels at any position of x and its initial states, or of their gradients.
+  [[nodiscard]] MERGANSER_HOST_DEVICE View<1> at(const View<3>& values, const View<3>& states,
+                                                 const Sequence& sequence, int position) const {
+    if (position < 0) return in_state(states, sequence, position);
+    return channels_at(values, sequence.batch, sequence.first_token + position);
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE View<1> input_at(const Sequence& sequence,
+                                                       int position) const {
+    return at(x, initial_state, sequence, position);
+  }
+};
+
+struct WholeSequences : Inputs {
+  View<1> cu_seqlens;
+  int sequences;
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE int rows() const { return batches * tokens; }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE int first_row(const Sequence& sequence) const {
+    return sequence.batch * tokens + sequence.first_token;
+  }
+
+  // Clamped, so that bad contents lead nowhere outside the operands.
+  [[nodiscard]] MERGANSER_HOST_DEVICE int boundary(int index) const {
+    return static_cast<int>(std::clamp<std::int64_t>(load_index(cu_seqlens, index), 0, tokens));
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE Sequence sequence(int index) const {
+    if (!cu_seqlens) return {index, index, 0, tokens};
+    const int begin = boundary(index);
+    return {index, 0, begin, std::max(boundary(index + 1) - begin, 0)};
+  }
+
+  // The sequence, or the stretch of padding, around a row. It holds that row even if the
+  // boundaries do not rise.
+  [[nodiscard]] MERGANSER_HOST_DEVICE Sequence sequence_around(int row) const {
+    if (!cu_seqlens) return sequence(row / tokens);
+    int low = -1;
+    int high = sequences + 1;
+    int begin = 0;
+    int end = tokens;
+    while (high - low > 1) {
+      const int middle = low + (high - low) / 2;
+      const int token = boundary(middle);
+      if (token <= row) {
+        low = middle;
+        begin = token;
+      } else {
+        high = middle;
+        end = token;
+      }
+    }
+    return {low >= 0 && low < sequences ? low : Sequence::kPadding, 0, begin, end - begin};
+  }
+};
+
+struct ForwardProblem : WholeSequences {
+  View<3> out;
+  View<3> final_state;
+};
+
+struct BackwardProblem : WholeSequences {
+  View<3> grad_out;
+  View<3> grad_final_state;
+  View<3> grad_x;
+  View<2> grad_weight;
+  View<1> grad_bias;
+  View<3> grad_initial_state;
+};
+
+// Its initial states are the pool, which also takes the final ones.
+struct DecodeProblem : Inputs {
+  View<3> out;
+  View<1> state_indices;
+  std::int64_t null_slot;  // negative if there is none
+  int slots;
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE Sequence sequence(int batch) const {
+    const std::int64_t slot = state_indices ? load_index(state_indices, batch) : batch;
+    const bool live = slot >= 0 && slot < slots && slot != null_slot;
+    return {live ? static_cast<int>(slot) : Sequence::kPadding, batch, 0, tokens};
+  }
+};
+
+void run_cpu(const ForwardProblem& problem, const Context& context);
+void run_cpu(const BackwardProblem& problem, const Context& context);
+void run_cpu(const DecodeProblem& problem, const Context& context);
+void run_sm80(const ForwardProblem& problem, const Context& context);
+void run_sm80(const BackwardProblem& problem, const Context& context);
+void run_sm80(const DecodeProblem& problem, const Context& context);
+
+}  // namespace merganser::delta::convolution
