@@ -23,6 +23,7 @@ from merganser.torch._shortcut import Shortcut, make_shortcut
 
 class TorchFrontend:
     array_types: tuple[type, ...] = (torch.Tensor,)
+    returns_updated = False
 
     def __init__(self) -> None:
         self._shortcuts: dict[str, Shortcut] = {}
@@ -56,10 +57,11 @@ class TorchFrontend:
         direct = not watched and all(map(_is_plain, tensors))
         run = partial(self._run_directly if direct else _library.dispatch, operator)
         # The dispatcher differentiates by itself, but only operators that write no input.
-        records = direct or (operator.updated and not _is_transformed())
-        if records and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return _autograd.record(self._rules[operator.name], run, tuple(arguments.values()))
-        return run(arguments)
+        if not (direct or operator.updated) or not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+            return run(arguments)
+        if _is_transformed():
+            return _autograd.run_refusing(operator, run, arguments)
+        return _autograd.record(self._rules[operator.name], run, tuple(arguments.values()))
 
     def _run_directly(self, operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
         # Inside a step of autograd, no gradient is wanted any more.
