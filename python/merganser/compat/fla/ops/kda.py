@@ -1,0 +1,116 @@
+"""The interface of `fla.ops.kda`.
+
+Keywords that FLA takes through `**kwargs` are named here, because transformers drops the others.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+import merganser.torch as mg
+from merganser.compat.fla.ops import _options
+
+__all__ = ["chunk_kda", "fused_recurrent_kda"]
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int = 64,
+    transpose_state_layout: bool | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`merganser.torch.kda`: the output, and the final states if `output_final_state`.
+
+    `safe_gate`, `disable_recompute`, `cu_seqlens_cpu` and `chunk_size` only tune FLA's kernels.
+    """
+    name = "chunk_kda"
+    _options.refuse(
+        name,
+        kwargs,
+        allow_neg_eigval=allow_neg_eigval,
+        return_intermediate_states=return_intermediate_states,
+        cp_context=cp_context,
+    )
+    if safe_gate and use_gate_in_kernel and lower_bound is None:
+        # The caller means the bounded gate, and would get softplus.
+        raise ValueError(f"[{name}] lower_bound: safe_gate with use_gate_in_kernel needs it")
+    out, state = mg.kda(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        scale=scale,
+        l2norm=use_qk_l2norm_in_kernel,
+        beta_sigmoid=use_beta_sigmoid_in_kernel,
+        initial_state=initial_state,
+        state_layout=_options.state_layout(name, state_v_first, transpose_state_layout),
+        cu_seqlens=cu_seqlens,
+        **_options.gate(name, use_gate_in_kernel, g, A_log, dt_bias, lower_bound),
+    )
+    return out, state if output_final_state else None
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    transpose_state_layout: bool | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The same operator as `chunk_kda`, so it is differentiable too."""
+    name = "fused_recurrent_kda"
+    _options.refuse(name, kwargs, allow_neg_eigval=allow_neg_eigval)
+    _options.refuse_channel_beta(name, beta, v)
+    out, state = mg.kda(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        scale=scale,
+        l2norm=use_qk_l2norm_in_kernel,
+        beta_sigmoid=use_beta_sigmoid_in_kernel,
+        initial_state=initial_state,
+        state_layout=_options.state_layout(name, state_v_first, transpose_state_layout),
+        cu_seqlens=cu_seqlens,
+        **_options.gate(name, use_gate_in_kernel, g, A_log, dt_bias, lower_bound),
+    )
+    return out, state if output_final_state else None
