@@ -269,3 +269,12 @@ def test_offsets_past_2_to_the_31(variant):
     assert_same_bits((out[:, -length:], state[-1:]), alone)
     del rows, out, state
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("variant", variants(RECORD))
+def test_batch_invariant_bits_alone_and_among_63_short_sequences(variant):
+    arguments = inputs(3000 + 63 * 5, boundaries=[*range(0, 316, 5), 3315], batch_invariant=True)
+    out, states = Call(RECORD, variant, arguments).run()
+    alone = {name: arguments[name][:, 315:] for name in ("q", "k", "v", "g", "beta")}
+    alone |= {"initial_state": arguments["initial_state"][-1:], "cu_seqlens": None}
+    assert_same_bits(Call(RECORD, variant, arguments | alone).run(), [out[:, 315:], states[-1:]])

@@ -1,5 +1,6 @@
 """Writes the figures in the docs from validation/, between <!-- figures: name --> markers."""
 
+import fnmatch
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -27,14 +28,32 @@ def timing_rows(cases: Record, names: Iterable[str]) -> list[tuple[str, ...]]:
     return rows
 
 
-def timings(family: str, variant: str, *names: str) -> Callable[[Record], str]:
+def timings(family: str, variant: str, *patterns: str) -> Callable[[Record], str]:
     def render(record: Record) -> str:
         cases = record["families"][family]["timings"][variant]
-        return table(
-            "Case | Time (µs) | Floor (µs) | Floor / time", timing_rows(cases, names or cases)
-        )
+        names = [name for pattern in patterns or ["*"] for name in fnmatch.filter(cases, pattern)]
+        return table("Case | Time (µs) | Floor (µs) | Floor / time", timing_rows(cases, names))
 
     return render
+
+
+def training(record: Record) -> str:
+    cases = record["families"]["delta"]["timings"]["default"]
+    ours = {
+        name: cases[name]["contenders"]["merganser"] for name in fnmatch.filter(cases, "*_train/*")
+    }
+    return table(
+        "Case | Time (µs) | Peak memory (MB) | Largest error",
+        (
+            (
+                f"`{name}`",
+                f"{m['microseconds']:.0f}",
+                f"{m['peak_bytes'] / 1e6:.0f}",
+                f"{m['error']:.2%}",
+            )
+            for name, m in ours.items()
+        ),
+    )
 
 
 def kda_accuracy(record: Record) -> str:
@@ -76,7 +95,10 @@ HEADLINE = ("T8192_H96", "T8192_H32", "T8192_H12", "varlen_H96", "T65536_H12")
 FIGURES: dict[str, Callable[[Record], str]] = {
     "setup": setup,
     "kda-headline": timings("delta", "default", *(f"kda_fwd/{shape}" for shape in HEADLINE)),
-    "kda": timings("delta", "default"),
+    "kda": timings("delta", "default", "kda_fwd/*", "gdn_fwd/*"),
+    "kda-training": training,
+    "decode": timings("delta", "default", "kda_decode*", "gdn_decode*"),
+    "convolution": timings("delta", "default", "conv_*"),
     "kda-portable": timings("delta", "sm80"),
     "rowwise": timings("rowwise", "default"),
     "rowwise-few": timings("rowwise", "few_rows"),

@@ -21,6 +21,7 @@ STEPS = ("tests", *SANITIZERS, "bench", "sweep", "profile")
 # The family of a benchmark's cases, by the first word of their names.
 BENCH_FAMILIES = {
     "kda": "delta",
+    "gdn": "delta",
     "conv": "delta",
     "rms": "rowwise",
     "layer": "rowwise",

@@ -4,10 +4,16 @@ import pytest
 import torch
 
 import merganser.torch
-from cases import convolution, cross_entropy, kda, rowwise
-from cases.record import assert_close, relative_error
+from cases import convolution, cross_entropy, delta_training, kda, rowwise
+from cases.record import assert_close, gradients_of, relative_error
 
-RECORDS = [kda.RECORD, *convolution.RECORDS, *rowwise.RECORDS, *cross_entropy.RECORDS]
+RECORDS = [
+    kda.RECORD,
+    *delta_training.RECORDS,
+    *convolution.RECORDS,
+    *rowwise.RECORDS,
+    *cross_entropy.RECORDS,
+]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
 
@@ -59,8 +65,7 @@ def assert_right_gradients(record, sample, upstream, gradients):
             for name in differentiable(record, arguments)
         }
         outputs = function(**arguments | leaves)[: len(upstream)]
-        cast = [x.cpu().to(output.dtype) for x, output in zip(upstream, outputs, strict=True)]
-        return torch.autograd.grad(outputs, list(leaves.values()), cast)
+        return gradients_of(outputs, list(leaves.values()), upstream)
 
     wanted = differentiate(record.reference, torch.Tensor.double)
     errors = [
@@ -69,7 +74,9 @@ def assert_right_gradients(record, sample, upstream, gradients):
     ]
     if record.plain:
         errors += map(relative_error, differentiate(record.plain, torch.clone), wanted)
-    assert_close(gradients, wanted, 2 * max(errors))
+    assert_close(
+        gradients, wanted, record.tolerances(2 * max(errors), differentiable(record, arguments))
+    )
 
 
 def as_tuple(outputs):

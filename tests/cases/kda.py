@@ -1,7 +1,6 @@
 from functools import partial
 from itertools import pairwise
 
-import numpy as np
 import torch
 
 from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
@@ -27,9 +26,18 @@ def reference(
     initial_state=None,
     state_layout="kv",
     cu_seqlens=None,
+    batch_invariant=False,
 ):
     q, k, v, g, beta = (x.cpu().double() for x in (q, k, v, g, beta))
     batch, tokens, heads, _ = v.shape
+    if g.ndim == 3:  # the gated delta rule
+        g, dt_bias = g[..., None], dt_bias if dt_bias is None else dt_bias[:, None]
+    if cu_seqlens is not None:
+        used = (torch.arange(tokens) >= cu_seqlens[0].cpu()) & (
+            torch.arange(tokens) < cu_seqlens[-1].cpu()
+        )
+        q, k, v, g = (x.where(used[:, None, None], 0) for x in (q, k, v, g))
+        beta = beta.where(used[:, None], 0)
     if l2norm:
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     q, k = (x.repeat_interleave(heads // max(x.shape[2], 1), dim=2) for x in (q, k))
@@ -46,22 +54,34 @@ def reference(
         spans = [(row, 0, tokens) for row in range(batch)]
     else:
         spans = [(0, begin, end) for begin, end in pairwise(cu_seqlens.tolist())]
-    states = np.zeros((len(spans), heads, q.shape[-1], v.shape[-1]))
+    first = v.new_zeros(len(spans), heads, q.shape[-1], v.shape[-1])
     if initial_state is not None:
-        states[:] = (initial_state if state_layout == "kv" else initial_state.mT).cpu().double()
+        first = (initial_state if state_layout == "kv" else initial_state.mT).cpu().double()
 
-    q, k, v, decay, beta = (x.numpy() for x in (q, k, v, g.exp(), beta))
-    out = np.zeros(v.shape)
-    for state, (row, begin, end) in zip(states, spans, strict=True):
+    # For each row and token: [heads, 1, K] or [heads, 1, V], and the decay as a column.
+    q, k, v, decay, beta = (
+        [row.unbind() for row in x]
+        for x in (
+            q[..., None, :],
+            k[..., None, :],
+            v[..., None, :],
+            g.exp()[..., None],
+            beta[..., None, None],
+        )
+    )
+    zeros = first.new_zeros(heads, 1, first.shape[-1])
+    out, states = [zeros] * (batch * tokens), []
+    for state, (row, begin, end) in zip(first, spans, strict=True):
         for t in range(begin, end):
-            key = k[row, t, :, None, :]
-            state *= decay[row, t, :, :, None]
-            state += key.swapaxes(1, 2) * (
-                beta[row, t, :, None, None] * (v[row, t, :, None, :] - key @ state)
+            state = state * decay[row][t]
+            state = torch.baddbmm(
+                state, k[row][t].mT, beta[row][t] * (v[row][t] - k[row][t] @ state)
             )
-            out[row, t] = (q[row, t, :, None, :] @ state)[:, 0]
-    states = torch.from_numpy(states)
-    return torch.from_numpy(out), states if state_layout == "kv" else states.mT
+            out[row * tokens + t] = q[row][t] @ state
+        states.append(state)
+    states = torch.stack(states) if states else first
+    out = torch.stack([*out, zeros])[:-1].view(batch, tokens, heads, first.shape[-1])
+    return out, states if state_layout == "kv" else states.mT
 
 
 def inputs(
@@ -189,6 +209,8 @@ def sample(name, *shape, **options):
     return Sample(name, partial(inputs, *shape, **options))
 
 
+# Their gradients are long sums of terms that cancel.
+GATE_PARAMETERS = ("a_log", "dt_bias")
 GATES = ("log", "softplus", "bounded")
 TILE_EDGES = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193)
 HEAD_SIZES = (
@@ -388,4 +410,4 @@ MISTAKES = [
     Mistake("text_flag", changed(inputs, l2norm="no"), "l2norm: expected bool, got str", TypeError),
 ]
 
-RECORD = Record("delta", KDA, reference, SAMPLES, MISTAKES)
+RECORD = Record("delta", KDA, reference, SAMPLES, MISTAKES, loose=GATE_PARAMETERS)

@@ -44,6 +44,14 @@ class Record:
     """Floating inputs that have no gradient."""
     plain: Callable | None = None
     """PyTorch's own, in the inputs' dtype, where a gradient loses more than a rounding or two."""
+    loose: tuple[str, ...] = ()
+    """Outputs, or inputs' gradients, that may be off by 5% where 2% is allowed for the rest."""
+
+    def tolerances(self, tolerance, names):
+        return [
+            max(tolerance, min(2.5 * tolerance, 0.05)) if n in self.loose else tolerance
+            for n in names
+        ]
 
     @property
     def name(self):
@@ -88,8 +96,22 @@ def relative_error(got, expected):
     return float((got - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
+def gradients_of(outputs, leaves, upstream):
+    """Zeros where no output depends on a leaf."""
+    total = sum(
+        (x * weight.cpu().to(x.dtype)).sum() for x, weight in zip(outputs, upstream, strict=True)
+    )
+    if not total.requires_grad:
+        return [torch.zeros_like(x) for x in leaves]
+    return torch.autograd.grad(total, leaves, materialize_grads=True)
+
+
 def assert_close(outputs, expected, tolerance):
-    for position, (got, wanted) in enumerate(zip(outputs, expected, strict=True)):
+    """There may be a tolerance for each output."""
+    tolerances = tolerance if isinstance(tolerance, list) else [tolerance] * len(outputs)
+    for position, (got, wanted, tolerance) in enumerate(
+        zip(outputs, expected, tolerances, strict=True)
+    ):
         assert got.shape == wanted.shape
         error = relative_error(got, wanted)
         assert error <= tolerance, f"output {position} is off by {error:.3%}"

@@ -18,7 +18,7 @@ from merganser.bench import convolution, kda, rowwise, timing
 from merganser.bench.case import Outputs, Workload
 
 _FAMILIES = {
-    family.name: family for family in (kda.FAMILY, *convolution.FAMILIES, *rowwise.FAMILIES)
+    family.name: family for family in (*kda.FAMILIES, *convolution.FAMILIES, *rowwise.FAMILIES)
 }
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]
 _OURS = "merganser"
@@ -32,6 +32,8 @@ class Measurement:
     error: float | None
     """The largest relative L2 error of an output; None if one is not finite."""
     right: bool
+    peak_bytes: int | None
+    """Allocated during one call, beyond its inputs; None on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,10 @@ def _measure(
     for name, seconds in timing.median_seconds(timers, options.rounds, workload.restore).items():
         worst = _error(timers[name].outputs, workload.expected)
         contenders[name] = Measurement(
-            seconds * 1e6, worst, worst is not None and worst <= workload.tolerance
+            seconds * 1e6,
+            worst,
+            worst is not None and worst <= workload.tolerance,
+            timers[name].peak_bytes,
         )
     return Result(workload.least_bytes / bandwidth * 1e6, contenders, failed_peers)
 
@@ -111,7 +116,7 @@ def _table(title: str, results: dict[str, Result]) -> Table:
     peers = sorted({name for result in results.values() for name in result.contenders} - {_OURS})
     table = Table(title=title)
     table.add_column("Case", overflow="fold")
-    for heading in (_OURS, "Error", "Floor", "Of floor", *peers):
+    for heading in (_OURS, "Error", "Floor", "Of floor", "MB", *peers):
         table.add_column(heading, justify="right")
     for name, result in results.items():
         ours = result.contenders[_OURS]
@@ -121,6 +126,7 @@ def _table(title: str, results: dict[str, Result]) -> Table:
             "not finite" if ours.error is None else f"{ours.error:.2%}",
             f"{result.floor_microseconds:.1f}",
             f"{result.floor_microseconds / ours.microseconds:.0%}",
+            "-" if ours.peak_bytes is None else f"{ours.peak_bytes / 1e6:.0f}",
             *(time(result.contenders.get(peer)) for peer in peers),
         )
     return table

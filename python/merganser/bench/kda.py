@@ -1,4 +1,4 @@
-"""The `kda_fwd` cases: K = V = 128, l2norm and beta sigmoid fused, float32 states in and out."""
+"""KDA and the gated delta rule: K = V = 128, l2norm and beta sigmoid fused, float32 states."""
 
 import importlib.util
 import itertools
@@ -10,42 +10,46 @@ from typing import Any
 import torch
 
 from merganser.bench.case import Contender, Family, Outputs, Workload
-from merganser.torch import kda
+from merganser.torch import gated_delta_rule, kda
 
 _SIZE = 128
 _PACKED_LENGTHS = (1300, 547, 2048, 963, 271, 3063)
 _SHAPE = re.compile(
-    r"(?:T(?P<tokens>[1-9]\d*)|(?P<batch>[1-9]\d*)x(?P<length>[1-9]\d*)|varlen)_H(?P<heads>[1-9]\d*)"
-    r"(?:_(?P<gate>softplus|log))?(?P<fp32>_fp32)?"
+    r"(?:(?:(?P<batch>[1-9]\d*)x|B(?P<rows>[1-9]\d*)_T|T)(?P<tokens>[1-9]\d*)|varlen)"
+    r"(?:_H(?P<heads>[1-9]\d*))?(?:_(?P<gate>softplus|log))?(?P<fp32>_fp32)?"
 )
+_DEFAULT_HEADS = 32
 
 
-def _inputs(shape: re.Match[str], device: torch.device) -> dict[str, Any]:
+def _inputs(head_gates: bool, shape: re.Match[str], device: torch.device) -> dict[str, Any]:
     generator = torch.Generator(device).manual_seed(0)
 
     def normal(*size: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         return torch.randn(size, generator=generator, device=device, dtype=dtype)
 
-    batch, heads = int(shape["batch"] or 1), int(shape["heads"])
-    length = shape["tokens"] or shape["length"]
+    batch, heads = int(shape["batch"] or shape["rows"] or 1), int(shape["heads"] or _DEFAULT_HEADS)
+    length = shape["tokens"]
     rows = (batch, int(length or sum(_PACKED_LENGTHS)), heads)
     sequences = batch if length else len(_PACKED_LENGTHS)
+    # As in Qwen3-Next, the gated delta rule has two value heads to a key head.
+    key_rows = (*rows[:2], heads // 2 if head_gates and heads % 2 == 0 else heads)
+    channels = () if head_gates else (_SIZE,)
     arguments: dict[str, Any] = {
-        "q": normal(*rows, _SIZE),
-        "k": normal(*rows, _SIZE),
+        "q": normal(*key_rows, _SIZE),
+        "k": normal(*key_rows, _SIZE),
         "v": normal(*rows, _SIZE),
-        "g": normal(*rows, _SIZE, dtype=torch.float32 if shape["fp32"] else torch.bfloat16),
+        "g": normal(*rows, *channels, dtype=torch.float32 if shape["fp32"] else torch.bfloat16),
         "beta": normal(*rows),
         "initial_state": normal(sequences, heads, _SIZE, _SIZE, dtype=torch.float32),
-        "gate": shape["gate"] or "bounded",
+        "gate": shape["gate"] or ("log" if head_gates else "bounded"),
         "l2norm": True,
         "beta_sigmoid": True,
     }
-    if shape["gate"] == "log":
+    if arguments["gate"] == "log":
         arguments["g"] = torch.nn.functional.logsigmoid(arguments["g"])
     else:
         arguments["a_log"] = normal(heads, dtype=torch.float32)
-        arguments["dt_bias"] = normal(heads, _SIZE, dtype=torch.float32)
+        arguments["dt_bias"] = normal(heads, *channels, dtype=torch.float32)
     if not length:
         arguments["cu_seqlens"] = torch.tensor(
             [0, *itertools.accumulate(_PACKED_LENGTHS)], device=device
@@ -113,37 +117,79 @@ def _peers(arguments: dict[str, Any]) -> dict[str, Callable[[], Contender]]:
     }
 
 
-def _workload(shape: re.Match[str], device: torch.device, implementation: str | None) -> Workload:
-    arguments = _inputs(shape, device)
+def _train(
+    function: Callable[..., Outputs], arguments: dict[str, Any], upstream: torch.Tensor
+) -> Outputs:
+    """The outputs, and the gradient of every floating input."""
+    leaves = {
+        name: x.detach().requires_grad_()
+        for name, x in arguments.items()
+        if isinstance(x, torch.Tensor) and x.is_floating_point()
+    }
+    with torch.enable_grad():
+        out, state = function(**arguments | leaves)
+    gradients = torch.autograd.grad(out, list(leaves.values()), upstream.to(out))
+    return out.detach(), state.detach(), *gradients
+
+
+def _workload(
+    head_gates: bool,
+    trains: bool,
+    shape: re.Match[str],
+    device: torch.device,
+    implementation: str | None,
+) -> Workload:
+    arguments = _inputs(head_gates, shape, device)
     tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
     # The CPU tier in float32 is the plain recurrence, which the tests hold to float64.
     on_cpu: dict[str, Any] = {
         name: x.cpu().float() if x.is_floating_point() else x.cpu() for name, x in tensors.items()
     }
+    function = gated_delta_rule if head_gates else kda
+    read, written = (
+        sum(x.nbytes for x in tensors.values()),
+        tensors["v"].nbytes + tensors["initial_state"].nbytes,
+    )
+    ours = arguments | {"implementation": implementation}
+    if not trains:
+        return Workload(
+            ours=partial(function, **ours),
+            peers={} if head_gates else _peers(arguments),
+            expected=function(**arguments | on_cpu),
+            tolerance=0.01,
+            least_bytes=read + written,
+        )
+    upstream = tensors["v"].flip(1)
     return Workload(
-        ours=partial(kda, **arguments, implementation=implementation),
-        peers=_peers(arguments),
-        expected=kda(**arguments | on_cpu),
-        tolerance=0.01,
-        least_bytes=sum(
-            x.nbytes for x in (*tensors.values(), tensors["v"], tensors["initial_state"])
-        ),
+        ours=partial(_train, function, ours, upstream),
+        peers={},
+        expected=_train(function, arguments | on_cpu, upstream),
+        tolerance=0.02,
+        least_bytes=3 * read + written + upstream.nbytes,
     )
 
 
-def _parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
-    match = _SHAPE.fullmatch(shape)
-    if match is None:
-        raise ValueError(
-            "expected T<tokens>, <batch>x<tokens> or varlen, then _H<heads>, "
-            "then optionally _softplus or _log, and _fp32"
-        )
-    return partial(_workload, match)
+def _family(name: str, *shapes: str) -> Family:
+    def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
+        match = _SHAPE.fullmatch(shape)
+        if match is None:
+            raise ValueError(
+                "expected T<tokens>, B<batch>_T<tokens>, <batch>x<tokens> or varlen, "
+                "then optionally _H<heads>, _softplus or _log, and _fp32"
+            )
+        return partial(_workload, name.startswith("gdn"), name.endswith("train"), match)
+
+    return Family(
+        name,
+        standard_shapes=shapes,
+        cpu_shapes=("T512_H32",) if name == "kda_fwd" else ("T512_H4",),
+        parse=parse,
+    )
 
 
-FAMILY = Family(
-    name="kda_fwd",
-    standard_shapes=(
+FAMILIES = [
+    _family(
+        "kda_fwd",
         "T8192_H96",
         "T8192_H32",
         "T8192_H12",
@@ -156,6 +202,7 @@ FAMILY = Family(
         "T8192_H96_log",
         "T8192_H96_fp32",
     ),
-    cpu_shapes=("T512_H32",),
-    parse=_parse,
-)
+    _family("kda_train", "B1_T8192_H32", "B4_T4096_H32", "varlen_H32"),
+    _family("gdn_fwd", "T8192", "T32768"),
+    _family("gdn_train", "T8192"),
+]

@@ -17,6 +17,8 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
 class Timer:
     """Runs one contender on the CPU, by the wall clock."""
 
+    peak_bytes: int | None = None
+
     def __init__(self, contender: Contender) -> None:
         self._contender = contender
         self.outputs: Outputs = contender()
@@ -42,8 +44,11 @@ class GraphTimer(Timer):
         super().__init__(contender)  # Peers compile and tune here, outside the capture.
         _release_cached_memory()
         self._graph = torch.cuda.CUDAGraph()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
         with torch.cuda.graph(self._graph):
             self.outputs = contender()
+        self.peak_bytes = torch.cuda.max_memory_allocated() - before
         self._flush = torch.ones(_FLUSH_BYTES // 4, device="cuda")
 
     def seconds(self) -> float:

@@ -1,8 +1,10 @@
-"""Kimi delta attention."""
+"""Kimi delta attention and the gated delta rule, over whole sequences."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, shape_of
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, shape_of
+
+_DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "a_log", "dt_bias", "initial_state")
 
 
 def _outputs(arguments: Arguments) -> dict[str, Output]:
@@ -16,13 +18,70 @@ def _outputs(arguments: Arguments) -> dict[str, Output]:
     return {"out": Output.like(v, q.dtype), "final_state": Output(state, "float32")}
 
 
-KDA = Operator(
-    "kda",
-    _outputs,
-    dense_rows=("q", "k", "v", "g"),
-    merges_leading_axes=False,
-    autocast=("q", "k", "v"),
-)
+def _gradients(arguments: Arguments) -> dict[str, Output]:
+    given = (name for name in _DIFFERENTIABLE if arguments[name] is not None)
+    return {f"grad_{name}": Output.like(arguments[name]) for name in given}
+
+
+def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    """Only the inputs: the backward pass finds the states again."""
+    return {n: x for n, x in call.items() if n not in ("out", "final_state", "batch_invariant")}
+
+
+def _define(name: str, rows: tuple[str, ...]) -> Operator:
+    backward_operator = Operator(
+        f"{name}_backward", _gradients, dense_rows=(*rows, "grad_out"), merges_leading_axes=False
+    )
+
+    def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
+        results = frontend.call(
+            backward_operator,
+            **saved,
+            grad_out=upstream["out"],
+            grad_final_state=upstream["final_state"],
+        )
+        names = [output.removeprefix("grad_") for output in _gradients(saved)]
+        return dict(zip(names, results, strict=True))
+
+    return Operator(
+        name,
+        _outputs,
+        gradient=Gradient((backward_operator,), _save, backward),
+        dense_rows=rows,
+        merges_leading_axes=False,
+        autocast=("q", "k", "v"),
+    )
+
+
+KDA = _define("kda", ("q", "k", "v", "g"))
+GATED_DELTA_RULE = _define("gated_delta_rule", ("q", "k", "v"))
+
+
+def _run(frontend: Frontend[Array], operator: Operator, **arguments: Any) -> tuple[Array, Array]:
+    """The leading axes that q and k share become one batch axis."""
+    lead = shape_of(arguments["q"])[:-3]
+    if len(lead) == 1 or len(shape_of(arguments["q"])) < 3 or shape_of(arguments["k"])[:-3] != lead:
+        out, state = frontend.call(operator, **arguments)
+        return out, state
+
+    ranks = {"q": 3, "k": 3, "v": 3, "g": 3 if operator.name == "kda" else 2, "beta": 2}
+    for name, rank in ranks.items():
+        shape = shape_of(arguments[name])
+        if shape[:-rank] != lead or len(shape) < rank:
+            expected = f"q's leading axes {list(lead)} and {rank} more"
+            raise ValueError(f"[{operator.name}] {name}: expected {expected}, got {list(shape)}")
+    packed, first = arguments["cu_seqlens"] is not None, arguments["initial_state"]
+    folds_state = first is not None and not packed and shape_of(first)[:-3] == lead
+    batch = 1
+    for size in lead:
+        batch *= size
+    for name in (*ranks, *(["initial_state"] if folds_state else [])):
+        x = arguments[name]
+        arguments[name] = frontend.reshape(x, (batch, *shape_of(x)[len(lead) :]))
+
+    out, state = frontend.call(operator, **arguments)
+    out = frontend.reshape(out, lead + shape_of(out)[1:])
+    return out, state if packed else frontend.reshape(state, lead + shape_of(state)[1:])
 
 
 def kda(
@@ -44,6 +103,7 @@ def kda(
     initial_state: Array | None = None,
     state_layout: Literal["kv", "vk"] = "kv",
     cu_seqlens: Array | None = None,
+    batch_invariant: bool = False,
     implementation: str | None = None,
 ) -> tuple[Array, Array]:
     """Kimi delta attention over whole sequences. For each token:
@@ -72,6 +132,8 @@ def kda(
         state_layout: states are [N, HV, K, V] with "kv" and [N, HV, V, K] with "vk".
         cu_seqlens: [N + 1] boundaries of sequences packed along T, with B = 1. Sequences may be
             empty. Rows outside the boundaries are ignored and give zeros.
+        batch_invariant: a sequence's bits then do not depend on what it is batched with. A few
+            long sequences take longer.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
 
     Returns:
@@ -81,30 +143,8 @@ def kda(
         ValueError: a shape, dtype, device or option is wrong.
         NotImplementedError: no variant, or not the one named, can run the call.
     """
-    # The leading axes that q and k share become one batch axis.
-    lead = shape_of(q)[:-3]
-    folds = len(lead) != 1 and len(shape_of(q)) >= 3 and shape_of(k)[:-3] == lead
-    if folds:
-        for name, x, rank in (("k", k, 3), ("v", v, 3), ("g", g, 3), ("beta", beta, 2)):
-            if shape_of(x)[:-rank] != lead or len(shape_of(x)) < rank:
-                expected = f"q's leading axes {list(lead)} and {rank} more"
-                raise ValueError(f"[kda] {name}: expected {expected}, got {list(shape_of(x))}")
-        batch = 1
-        for size in lead:
-            batch *= size
-
-        def fold(x: Array) -> Array:
-            return frontend.reshape(x, (batch, *shape_of(x)[len(lead) :]))
-
-        q, k, v, g, beta = fold(q), fold(k), fold(v), fold(g), fold(beta)
-        if (
-            initial_state is not None
-            and cu_seqlens is None
-            and shape_of(initial_state)[:-3] == lead
-        ):
-            initial_state = fold(initial_state)
-
-    out, state = frontend.call(
+    return _run(
+        frontend,
         KDA,
         q=q,
         k=k,
@@ -121,10 +161,52 @@ def kda(
         l2norm=l2norm,
         beta_sigmoid=beta_sigmoid,
         state_layout=state_layout,
+        batch_invariant=batch_invariant,
         implementation=implementation,
     )
-    if folds:
-        out = frontend.reshape(out, lead + shape_of(out)[1:])
-        if cu_seqlens is None:
-            state = frontend.reshape(state, lead + shape_of(state)[1:])
-    return out, state
+
+
+def gated_delta_rule(
+    frontend: Frontend[Array],
+    /,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    scale: float | None = None,
+    gate: Literal["log", "softplus", "bounded"] = "log",
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float = -5.0,
+    l2norm: bool = False,
+    beta_sigmoid: bool = False,
+    initial_state: Array | None = None,
+    state_layout: Literal["kv", "vk"] = "kv",
+    cu_seqlens: Array | None = None,
+    batch_invariant: bool = False,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """As `kda`, with one gate for each head: g is [B, T, HV], and dt_bias is [HV]."""
+    return _run(
+        frontend,
+        GATED_DELTA_RULE,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        initial_state=initial_state,
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        gate=gate,
+        lower_bound=lower_bound,
+        l2norm=l2norm,
+        beta_sigmoid=beta_sigmoid,
+        state_layout=state_layout,
+        batch_invariant=batch_invariant,
+        implementation=implementation,
+    )

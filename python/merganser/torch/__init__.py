@@ -12,6 +12,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_decode",
     "cross_entropy",
+    "gated_delta_rule",
     "kda",
     "layer_norm",
     "rms_norm",
@@ -25,6 +26,7 @@ causal_conv1d_decode = export(
 cross_entropy = export(
     _FRONTEND, _loss.cross_entropy, _loss.CROSS_ENTROPY, _loss.CROSS_ENTROPY_IN_PLACE
 )
+gated_delta_rule = export(_FRONTEND, _kda.gated_delta_rule, _kda.GATED_DELTA_RULE)
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)
 layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)

@@ -57,7 +57,9 @@ class TorchFrontend:
         direct = not watched and all(map(_is_plain, tensors))
         run = partial(self._run_directly if direct else _library.dispatch, operator)
         # The dispatcher differentiates by itself, but only operators that write no input.
-        if not (direct or operator.updated) or not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        if not (direct or operator.updated) or not (
+            torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        ):
             return run(arguments)
         if _is_transformed():
             return _autograd.run_refusing(operator, run, arguments)

@@ -30,9 +30,8 @@ class Record {
   [[nodiscard]] __device__ PackedTile<bf16> state(int key_tile) const {
     return solved(kTokenTiles + key_tile);
   }
-  [[nodiscard]] __device__ const void* state_address(int key_tile) const {
-    return lane_ + (kTokenTiles + key_tile) * kWarpSize;
-  }
+  // The solved tiles come first.
+  [[nodiscard]] __device__ const void* address(int tile) const { return lane_ + tile * kWarpSize; }
 
  private:
   static_assert(kWarpSize * sizeof(uint4) == kTileBytes);

@@ -69,13 +69,30 @@ class ChannelGradients {
     }
   }
 
-  // Adds the chunk's own tokens, and takes the sums back through the decays, whose `halvings` are
-  // given. Returns the gradient of the log decays.
+  // Once the states are added: exp G, measured from the middle of each tile's range.
+  __device__ TokenTiles find_decays(TokenTiles halvings) {
+#pragma unroll
+    for (int i = 0; i < 2 * kTokenTiles; ++i) {
+      Tile& tile = halvings.tiles[i / 2];
+      const float middle = scan_row<false>(tile, i % 2) / 2;
+      root_[i / 2][i % 2] = fast_exp2(-middle);
+#pragma unroll
+      for (int slot = 0; slot < 4; ++slot)
+        tile(i % 2, slot) = fast_exp2(middle - tile(i % 2, slot));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float root = root_[0][half] * root_[1][half];
+      through_gamma_[half] = diagonal(state_products_, half) * root * root;
+    }
+    return halvings;
+  }
+
+  // Adds the chunk's own tokens, and returns the gradient of the log decays.
   template <typename T>
-  __device__ TokenTiles finish(const TokenPairs<T>& q, const TokenPairs<T>& k, TokenTiles halvings,
-                               PerToken output_weight, PerToken key_weight,
-                               const TokenGradients& tokens, float size) {
-    const TokenTiles decay = centred_decays(halvings);
+  __device__ TokenTiles add_tokens(const TokenPairs<T>& q, const TokenPairs<T>& k,
+                                   const TokenTiles& decay, PerToken output_weight,
+                                   PerToken key_weight, const TokenGradients& tokens, float size) {
     Operands operands;
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
@@ -94,15 +111,17 @@ class ChannelGradients {
     add_earlier_tokens(of_queries_, operands, tokens.tiles[TokenGradients::kQueries], unit);
     add_earlier_tokens(of_keys_, operands, tokens.tiles[TokenGradients::kKeys], unit);
     const float2 at_end = add_later_tokens(operands, tokens, unit);
-    const TokenTiles grad_decay = decay_gradient(operands, at_end, size);
+    return decay_gradient(operands, at_end, size);
+  }
 
+  // Takes the sums back through the decays.
+  __device__ void finish(const TokenTiles& decay, float size) {
     TokenTiles::for_each([&](int half, int token) {
       of_queries_(half, token) = of_queries_(half, token) * decay(half, token) * size;
       of_keys_(half, token) = of_keys_(half, token) * decay(half, token) * size;
       of_undone_(half, token) =
           of_undone_(half, token) * fast_reciprocal(decay(half, token)) * size;
     });
-    return grad_decay;
   }
 
   // After `finish`. None has the diagonal of P, whose decays cancel.
@@ -114,20 +133,6 @@ class ChannelGradients {
   struct Operands {
     PackedTile<bf16> queries[kTokenTiles], keys[kTokenTiles], undone[kTokenTiles];
   };
-
-  // exp G, measured from the middle of each tile's range. root_ is the decay over half that range.
-  __device__ TokenTiles centred_decays(TokenTiles halvings) {
-#pragma unroll
-    for (int i = 0; i < 2 * kTokenTiles; ++i) {
-      Tile& tile = halvings.tiles[i / 2];
-      const float middle = scan_row<false>(tile, i % 2) / 2;
-      root_[i / 2][i % 2] = fast_exp2(-middle);
-#pragma unroll
-      for (int slot = 0; slot < 4; ++slot)
-        tile(i % 2, slot) = fast_exp2(middle - tile(i % 2, slot));
-    }
-    return halvings;
-  }
 
   // One factor at a time, for the product of two may underflow where the result does not.
   [[nodiscard]] __device__ Tile by_root(const Tile& tile, int of_tile, float factor = 1) const {
@@ -181,20 +186,19 @@ class ChannelGradients {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float root = root_[0][half] * root_[1][half];
-      const float through_gamma = diagonal(state_products_, half) * root * root;
       const float last = quad_sum(half == 0 ? at_end.x : at_end.y);
       scan_row<true>(sums.tiles[0], half, scan_row<true>(sums.tiles[1], half, last));
 #pragma unroll
       for (int token = 0; token < kLaneTokens; ++token)
-        sums(half, token) = sums(half, token) * size + through_gamma;
+        sums(half, token) = sums(half, token) * size + through_gamma_[half];
     }
     return sums;
   }
 
   TokenTiles of_queries_{}, of_keys_{}, of_undone_{};
   Tile state_products_{};       // S dS'^T, of which the diagonal counts
-  float root_[kTokenTiles][2];  // [tile][half]
+  float root_[kTokenTiles][2];  // the decay over half of a tile's range: [tile][half]
+  float through_gamma_[2];
 };
 
 }  // namespace merganser::delta

@@ -1,6 +1,7 @@
 // Every chunk's gradients, from the records of the two walks. A block takes one chunk of one key
 // head. Its warps first share the values, and then each takes 16 key channels.
 #include "delta/kda/backward/channels.cuh"
+#include "delta/kda/backward/parked.cuh"
 #include "delta/kda/backward/problem.h"
 #include "delta/kda/gates.cuh"
 #include "device/global_memory.cuh"
@@ -21,8 +22,14 @@ enum Sum : std::uint8_t {
   kSums,
 };
 
-template <int kWarps>
+template <typename T, int kWarps>
 struct Shared {
+  // The widest heads leave no room to park in.
+  template <typename Value>
+  using Parking = Parked<Value, (kWarps <= 8 ? kWarps * kWarpSize : 0)>;
+
+  Parking<TokenPairs<T>>::Place queries, keys;
+  Parking<TokenTiles>::Place gates, decays;
   float sums[kSums][kWarps][kWarpSize];
   std::uint32_t largest[2][kWarps];  // the bits of the largest |dO| or |Y|, and of the largest |U|
   TokenGradients tokens;
@@ -86,20 +93,23 @@ class ChunkBlock {
 
   // Later heads of a group add to the gradients of q and k.
   __device__ void run(bool first_of_group) {
+    const TokenPairs<T> raw_q = keys_operand<T>(p_.q, key_head_).load();
+    const TokenPairs<T> raw_k = keys_operand<T>(p_.k, key_head_).load();
+    prefetch_values();
     for (int i = 0; i < value_tiles(p_); ++i) {
-      prefetch_to_l2(forwards(i).state_address(warp_));
-      prefetch_to_l2(backwards(i).state_address(warp_));
+      prefetch_to_l2(forwards(i).address(kTokenTiles + warp_));
+      prefetch_to_l2(backwards(i).address(kTokenTiles + warp_));
     }
-    prefetch_gates();
-    const TokenPairs<T> q = keys_operand<T>(p_.q, key_head_).load();
-    const TokenPairs<T> k = keys_operand<T>(p_.k, key_head_).load();
     const bool has_own = PerToken::token() < tokens_.length;
     const float raw_beta =
         has_own ? load_float(p_.beta, tokens_.batch, tokens_.begin + PerToken::token(), head_) : 0;
-    share_values();
+    const Parking<TokenTiles> gates(shared_.gates, raw_gates());
+    const Parking<TokenPairs<T>> queries(shared_.queries, raw_q), keys(shared_.keys, raw_k);
     shared_.post(kQuerySquares,
-                 PerToken::sum_rows([&](int h, int i) { return q(h, i) * q(h, i); }));
-    shared_.post(kKeySquares, PerToken::sum_rows([&](int h, int i) { return k(h, i) * k(h, i); }));
+                 PerToken::sum_rows([&](int h, int i) { return raw_q(h, i) * raw_q(h, i); }));
+    shared_.post(kKeySquares,
+                 PerToken::sum_rows([&](int h, int i) { return raw_k(h, i) * raw_k(h, i); }));
+    share_values();
     __syncthreads();
 
     const float size = shared_.size();
@@ -116,8 +126,14 @@ class ChunkBlock {
       channels.add_states(forwards(i).state(warp_), backwards(i).state(warp_), shared_.values[i]);
     __syncthreads();
 
-    const TokenTiles grad_decay =
-        channels.finish(q, k, halvings(), output_weight, weights.key(), shared_.tokens, size);
+    const GateFunction function(p_, head_, channel());
+    const TokenTiles decay = channels.find_decays(halvings(*gates, function));
+    const Parking<TokenTiles> decays(shared_.decays, decay);
+    const TokenTiles grad_decay = channels.add_tokens(*queries, *keys, decay, output_weight,
+                                                      weights.key(), shared_.tokens, size);
+    store_gate_gradients(grad_decay, *gates, function);
+    channels.finish(*decays, size);
+    const TokenPairs<T> q = *queries, k = *keys;
     shared_.post(kAlongKey, PerToken::sum_rows(
                                 [&](int h, int i) { return k(h, i) * channels.of_keys()(h, i); }));
     TokenTiles grad_q, grad_k;
@@ -132,15 +148,14 @@ class ChunkBlock {
     }
     shared_.post(kAlongQuery,
                  PerToken::sum_rows([&](int h, int i) { return q(h, i) * grad_q(h, i); }));
-    store_gate_gradients(grad_decay);
     __syncthreads();
 
     const float grad_key_weight = -shared_.total(kAlongKey);
     const float along_key =
         grad_value_weight * weights.value().own + 2 * grad_key_weight * weights.key().own;
-    store_through_norm(p_.grad_q, grad_q, q, shared_.total(kAlongQuery), weights.query_norm,
+    store_through_norm(p_.grad_q, grad_q, *queries, shared_.total(kAlongQuery), weights.query_norm,
                        first_of_group);
-    store_through_norm(p_.grad_k, grad_k, k, along_key, weights.key_norm, first_of_group);
+    store_through_norm(p_.grad_k, grad_k, *keys, along_key, weights.key_norm, first_of_group);
     if (warp_ == 0 && has_own) {
       const float slope = p_.beta_sigmoid ? sigmoid_slope_base2(raw_beta * kLog2E) : 1;
       const int token = tokens_.begin + PerToken::token();
@@ -153,6 +168,9 @@ class ChunkBlock {
   }
 
  private:
+  template <typename Value>
+  using Parking = Shared<T, kWarps>::template Parking<Value>;
+
   [[nodiscard]] __device__ Record forwards(int value_tile) const {
     return {p_, workspace_.forwards.schedule, slot_, head_, value_tile};
   }
@@ -173,11 +191,18 @@ class ChunkBlock {
     return p_.l2norm ? fast_rsqrt(shared_.total(squares) + kL2NormEpsilon) : 1.0F;
   }
 
-  __device__ void prefetch_gates() const {
-    const std::int64_t offset =
-        p_.g.offset(tokens_.batch, tokens_.begin + lane_index(), head_, warp_ * kTile);
-    prefetch_to_l2(static_cast<const char*>(p_.g.data) + offset * size_of(p_.g.dtype),
-                   lane_index() < tokens_.length && warp_ * kTile < p_.key_size);
+  // What share_values wants first.
+  __device__ void prefetch_values() const {
+    if (warp_ >= value_tiles(p_)) return;
+    for (const View<4>* view : {&p_.v, &p_.grad_out}) {
+      prefetch_to_l2(view->at<T>(tokens_.batch, tokens_.begin + lane_index(), head_, warp_ * kTile),
+                     lane_index() < tokens_.length);
+    }
+#pragma unroll
+    for (int i = 0; i < kTokenTiles; ++i) {
+      prefetch_to_l2(forwards(warp_).address(i));
+      prefetch_to_l2(backwards(warp_).address(i));
+    }
   }
 
   // Puts dO, Y and U into shared memory, and posts the sums that need nothing else.
@@ -261,9 +286,8 @@ class ChunkBlock {
     return gates;
   }
 
-  [[nodiscard]] __device__ TokenTiles halvings() const {
-    TokenTiles gates = raw_gates();
-    const GateFunction function(p_, head_, channel());
+  [[nodiscard]] __device__ TokenTiles halvings(TokenTiles gates,
+                                               const GateFunction& function) const {
     dispatch_gate(p_.gate, [&](auto gate) {
       gates = TokenTiles::from([&](int h, int i) {
         return function.rate() * function.activate<gate()>(gates(h, i), h);
@@ -272,10 +296,8 @@ class ChunkBlock {
     return gates;
   }
 
-  // The gates are read again, for the registers could not have kept them.
-  __device__ void store_gate_gradients(TokenTiles grad) const {
-    const TokenTiles gates = raw_gates();
-    const GateFunction function(p_, head_, channel());
+  __device__ void store_gate_gradients(TokenTiles grad, const TokenTiles& gates,
+                                       const GateFunction& function) const {
     float of_a_log[2]{}, of_bias[2]{};
     dispatch_gate(p_.gate, [&](auto gate) {
       TokenTiles::for_each([&](int h, int i) {
@@ -319,7 +341,7 @@ class ChunkBlock {
 
   const KdaBackwardProblem& p_;
   const BackwardWorkspace& workspace_;
-  Shared<kWarps>& shared_ = shared_storage<Shared<kWarps>>();
+  Shared<T, kWarps>& shared_ = shared_storage<Shared<T, kWarps>>();
   int warp_ = warp_index();
   int slot_;
   TokenRange tokens_;
@@ -333,7 +355,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 16 / kWarps)
                          const __grid_constant__ BackwardWorkspace workspace) {
   const int group = p.heads / p.key_heads;
   const auto slot = static_cast<int>(blockIdx.x / p.key_heads);
-  auto key_head = blockIdx.x % p.key_heads;
+  const auto key_head = blockIdx.x % p.key_heads;
   const TokenRange tokens = tokens_in_slot(p, slot);
 #pragma unroll 1
   for (int i = 0; i < group; ++i) {
@@ -353,7 +375,7 @@ void launch_with(const KdaBackwardProblem& p, const BackwardWorkspace& workspace
   launch(kda_gradients_kernel<T, kWarps>,
          {.blocks = dim3(chunk_slots(p) * p.key_heads),
           .threads = kWarps * kWarpSize,
-          .shared_bytes = sizeof(Shared<kWarps>) + (value_tiles(p) - 1) * sizeof(ValueTiles)},
+          .shared_bytes = sizeof(Shared<T, kWarps>) + (value_tiles(p) - 1) * sizeof(ValueTiles)},
          context, p, workspace);
 }
 

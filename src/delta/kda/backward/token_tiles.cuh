@@ -9,7 +9,7 @@ namespace merganser::delta {
 // A lane has eight tokens: token i is slot i % 4 of tile i / 4.
 inline constexpr int kLaneTokens = 8;
 
-struct TokenTiles {
+struct alignas(16) TokenTiles {
   Tile tiles[kTokenTiles];
 
   __device__ float& operator()(int half, int token) { return tiles[token / 4](half, token % 4); }
@@ -31,7 +31,7 @@ struct TokenTiles {
 
 // The same as they lie in memory.
 template <typename T>
-struct TokenPairs {
+struct alignas(16) TokenPairs {
   Pair<T> pairs[kLaneTokens];
 
   __device__ float operator()(int half, int token) const {
