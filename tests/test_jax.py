@@ -17,7 +17,6 @@ from cases import (
     FIRST_SAMPLES,
     MISTAKES,
     SMALL_SAMPLES,
-    as_tuple,
     assert_right_gradients,
     cross_entropy,
     differentiable,
@@ -26,6 +25,7 @@ from cases import (
     public_results,
 )
 from cases.record import assert_close
+from merganser import _native
 
 public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
@@ -77,7 +77,7 @@ def test_names_the_mistake_while_tracing(record, mistake):
 @each_operator
 def test_a_variant_for_other_hardware_says_why(record, sample, device):
     arrays, options = split(sample.make(), device)
-    variant = "sm90" if device == "cpu" else "cpu"
+    variant = next(iter(_native.VARIANTS[record.name])) if device == "cpu" else "cpu"
     with pytest.raises(NotImplementedError, match=f"implementation: {variant} needs tensors on"):
         public(record)(**arrays, **options, implementation=variant)
 
@@ -89,7 +89,7 @@ def test_gives_the_bits_that_pytorch_gives(record, sample):
     arrays, options = split(arguments, "cuda")
     outputs = jax.jit(partial(public(record), **options))(**arrays)
     tensors = {name: arguments[name].cuda() for name in arrays}
-    in_torch = as_tuple(getattr(merganser.torch, record.name)(**tensors, **options))
+    in_torch = public_function(merganser.torch, record)(**tensors, **options)
     for got, wanted in zip(to_torch(outputs), in_torch, strict=True):
         assert torch.equal(got, wanted.cpu().float())
 

@@ -75,6 +75,7 @@ def test_cpp_example_builds_against_the_wheel(run):
 def test_bench_writes_a_table_and_json(device, tmp_path, capsys):
     report = tmp_path / "report.json"
     cases = ["kda_fwd/T100_H2", "kda_fwd/2x40_H1_log_fp32"]
+    cases += ["kda_decode/B2_H2", "gdn_decode/B3_H2_vk_bf16_indexed"]
     cases += [
         f"{op}_{way}/9x70"
         for op in ("rms_norm", "softmax", "cross_entropy")

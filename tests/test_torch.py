@@ -19,6 +19,7 @@ from cases import (
 )
 from cases.record import assert_close, assert_same_bits, moved
 from harness import with_defaults
+from merganser import _native
 
 public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
@@ -103,6 +104,8 @@ def test_modes_and_subclasses_see_the_operator(record, sample):
     with Watcher():
         watched = function(**arguments)
     assert_same_bits(watched, outputs)
+    if record.operator.updated:  # They are copied for the call, and returned detached.
+        seen = [x for x in seen if x.overloadpacket.__name__ not in ("clone", "detach")]
     assert seen == [getattr(torch.ops.merganser, record.name).default]
 
     name, first = next(iter(arguments.items()))
@@ -159,7 +162,7 @@ def test_forward_mode_is_refused(record, sample):
 
 @each_operator
 def test_a_variant_for_other_hardware_says_why(record, sample, device):
-    variant = "sm90" if device == "cpu" else "cpu"
+    variant = next(iter(_native.VARIANTS[record.name])) if device == "cpu" else "cpu"
     with pytest.raises(NotImplementedError, match=f"implementation: {variant} needs tensors on"):
         public(record)(**moved(sample.make(), device), implementation=variant)
 

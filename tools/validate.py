@@ -21,6 +21,7 @@ STEPS = ("tests", *SANITIZERS, "bench", "sweep", "profile")
 # The family of a benchmark's cases, by the first word of their names.
 BENCH_FAMILIES = {
     "kda": "delta",
+    "gdn": "delta",
     "rms": "rowwise",
     "layer": "rowwise",
     "softmax": "rowwise",
@@ -154,7 +155,7 @@ class Runner:
             "ncu",
             "--clock-control=none",
             "--set=full",
-            "--kernel-name=regex:^(kda|norm|softmax|cross)_",
+            "--kernel-name=regex:^(kda|delta|norm|softmax|cross)_",
             "-c",
             "4",
             "-f",

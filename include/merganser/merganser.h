@@ -1,6 +1,7 @@
 #pragma once
 
 #include "merganser/context.h"
+#include "merganser/decode.h"
 #include "merganser/delta.h"
 #include "merganser/error.h"
 #include "merganser/rowwise.h"

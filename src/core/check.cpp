@@ -125,6 +125,15 @@ void Check::indices(std::string_view argument, const Tensor& tensor, std::int64_
   }
 }
 
+void Check::slots(std::string_view argument, const Tensor& tensor, std::int64_t limit,
+                  std::optional<std::int64_t> none, const Context& context) const {
+  const std::vector<std::int64_t> entries = entries_to_check(tensor, context);
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    that(entries[i] < limit || entries[i] == none, argument, "expected entry ", i,
+         " below the pool's ", limit, " slots, got ", entries[i]);
+  }
+}
+
 void Check::boundaries(std::string_view argument, const Tensor& tensor, std::int64_t limit,
                        const Context& context) const {
   const std::vector<std::int64_t> entries = entries_to_check(tensor, context);

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -59,10 +60,12 @@ class Check {
   void memory(std::span<const Operand> operands, Device device) const;
   void workspace(const Context& context, std::size_t needed) const;
 
-  // These two act only under MERGANSER_CHECK=1, and then wait for the stream. Indices lie in
-  // [0, limit) or equal `none`, and boundaries rise within [0, limit].
+  // These act only under MERGANSER_CHECK=1, and then wait for the stream. Indices lie in
+  // [0, limit) or equal `none`, slots may be negative too, and boundaries rise within [0, limit].
   void indices(std::string_view argument, const Tensor& tensor, std::int64_t limit,
                std::int64_t none, const Context& context) const;
+  void slots(std::string_view argument, const Tensor& tensor, std::int64_t limit,
+             std::optional<std::int64_t> none, const Context& context) const;
   void boundaries(std::string_view argument, const Tensor& tensor, std::int64_t limit,
                   const Context& context) const;
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import merganser.torch
-from cases import cross_entropy, kda, rowwise
+from cases import cross_entropy, decode, kda, rowwise
 from cases.record import assert_close, relative_error
 
-RECORDS = [kda.RECORD, *rowwise.RECORDS, *cross_entropy.RECORDS]
+RECORDS = [kda.RECORD, *decode.RECORDS, *rowwise.RECORDS, *cross_entropy.RECORDS]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
 
@@ -77,6 +77,15 @@ def as_tuple(outputs):
 
 
 def public_function(frontend, record):
-    """The operator's function, with its results always in a tuple."""
+    """The operator's function, with its results in a tuple. As in JAX, those include the updated
+    inputs, and the caller's are left alone."""
     function = getattr(frontend, record.name)
+    updated = record.operator.updated
+
+    def on_copies(**arguments):
+        copies = {name: arguments[name].clone() for name in updated}
+        return *as_tuple(function(**arguments | copies)), *copies.values()
+
+    if updated and frontend is merganser.torch:
+        return on_copies
     return lambda **arguments: as_tuple(function(**arguments))

@@ -14,10 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from merganser import __version__
-from merganser.bench import kda, rowwise, timing
+from merganser.bench import decode, kda, rowwise, timing
 from merganser.bench.case import Outputs, Workload
 
-_FAMILIES = {family.name: family for family in (kda.FAMILY, *rowwise.FAMILIES)}
+_FAMILIES = {family.name: family for family in (kda.FAMILY, *decode.FAMILIES, *rowwise.FAMILIES)}
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]
 _OURS = "merganser"
 
@@ -93,6 +93,9 @@ def _measure(
 
     contenders = {}
     for name, seconds in timing.median_seconds(timers, options.rounds, workload.restore).items():
+        # An output may be an input, which the last contender's turn has restored.
+        workload.restore()
+        timers[name].seconds()
         worst = _error(timers[name].outputs, workload.expected)
         contenders[name] = Measurement(
             seconds * 1e6, worst, worst is not None and worst <= workload.tolerance

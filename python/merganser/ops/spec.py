@@ -143,6 +143,8 @@ class Operator:
 
 class Frontend(Protocol[Array]):
     array_types: tuple[type, ...]
+    returns_updated: bool
+    """Whether a public function returns the inputs that it updates."""
 
     def call(self, operator: Operator, /, **arguments: Any) -> Sequence[Array]:
         """What `operator.results` lists."""

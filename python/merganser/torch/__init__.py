@@ -1,18 +1,31 @@
 """Merganser's operators for PyTorch."""
 
 from merganser.ops import cross_entropy as _loss
+from merganser.ops import decode as _decode
 from merganser.ops import kda as _kda
 from merganser.ops import norm as _norm
 from merganser.ops import softmax as _softmax
 from merganser.ops.spec import export
 from merganser.torch._frontend import FRONTEND as _FRONTEND
 
-__all__ = ["cross_entropy", "kda", "layer_norm", "rms_norm", "softmax"]
+__all__ = [
+    "cross_entropy",
+    "gated_delta_rule_decode",
+    "kda",
+    "kda_decode",
+    "layer_norm",
+    "rms_norm",
+    "softmax",
+]
 
 cross_entropy = export(
     _FRONTEND, _loss.cross_entropy, _loss.CROSS_ENTROPY, _loss.CROSS_ENTROPY_IN_PLACE
 )
+gated_delta_rule_decode = export(
+    _FRONTEND, _decode.gated_delta_rule_decode, _decode.GATED_DELTA_RULE_DECODE
+)
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)
+kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
 layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)

@@ -21,6 +21,41 @@ def _(upstream: torch.Tensor, shape: list[int], operator: str) -> torch.Tensor:
     return upstream.new_empty(shape)
 
 
+@torch.library.custom_op("merganser::without_gradient", mutates_args=())
+def _without_gradient(output: torch.Tensor, source: torch.Tensor, operator: str) -> torch.Tensor:
+    """A copy of `output` that depends on `source` by a gradient that is missing."""
+    return output.clone()
+
+
+@_without_gradient.register_fake
+def _(output: torch.Tensor, source: torch.Tensor, operator: str) -> torch.Tensor:
+    return torch.empty_like(output)
+
+
+def _save_source(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
+    ctx.shape, ctx.operator = inputs[1].shape, inputs[2]
+
+
+_without_gradient.register_autograd(
+    lambda ctx, upstream: (upstream, _missing_gradient(upstream, ctx.shape, ctx.operator), None),
+    setup_context=_save_source,
+)
+
+
+def refusing_backward(operator: Operator, run: Run, arguments: Arguments) -> list[torch.Tensor]:
+    """The outputs of a traced operator that writes an input, which can have no autograd rule.
+    Left alone, PyTorch would only warn, and take its gradients to be zero."""
+    sources = {
+        name: x
+        for name, x in arguments.items()
+        if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
+    }
+    outputs = run({name: x.detach() if name in sources else x for name, x in arguments.items()})
+    for source in sources.values():
+        outputs = [_without_gradient(output, source, operator.name) for output in outputs]
+    return outputs
+
+
 class _Refusal:
     """Fails when a backward pass runs, not when it is traced: torch.compile traces one for any
     input that requires a gradient, even if only the forward pass is ever wanted."""

@@ -36,6 +36,7 @@ class _Eager:
 
 class TorchFrontend:
     array_types: tuple[type, ...] = (torch.Tensor,)
+    returns_updated = False
 
     def __init__(self) -> None:
         self._eager: dict[str, _Eager] = {}
@@ -92,7 +93,11 @@ class TorchFrontend:
             # The dispatcher differentiates only operators that write no input.
             rule, run = self._eager[operator.name].rule, partial(_library.dispatch, operator)
             return _autograd.record(rule, run, tuple(arguments.values()))
-        return _autograd.with_updated(operator, arguments, _library.dispatch(operator, arguments))
+        dispatch = partial(_library.dispatch, operator)
+        if operator.updated:
+            outputs = _autograd.refusing_backward(operator, dispatch, arguments)
+            return _autograd.with_updated(operator, arguments, outputs)
+        return dispatch(arguments)
 
     def trains_in_place(self, operator: Operator, array: torch.Tensor) -> bool:
         if not (torch.is_grad_enabled() and getattr(array, "requires_grad", False)):

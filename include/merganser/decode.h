@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "merganser/context.h"
+#include "merganser/delta.h"
+#include "merganser/export.h"
+#include "merganser/tensor.h"
+
+// The delta rule for a few new tokens of each request, on a pool of states that is updated in
+// place. No operator here needs a workspace.
+//
+// An index that is negative, past the pool or equal to null_slot is padding. A row that reads from
+// one gives zeros and writes no state; a write to one is skipped. A slot that one row writes must
+// not be read or written by another row of the same call.
+namespace merganser {
+
+/// B rows of T tokens; H query and key heads of size K; HV value heads of size V; N slots.
+struct DecodeCommon {
+  Tensor g;                         ///< [B, T, HV, K]; for the gated delta rule, [B, T, HV]
+  Tensor beta;                      ///< [B, T, HV]
+  std::optional<Tensor> a_log{};    ///< [HV]; the softplus and bounded gates need it
+  std::optional<Tensor> dt_bias{};  ///< [HV, K]; for the gated delta rule, [HV]; zero if absent
+
+  Tensor state;                           ///< [N, HV, K, V] or [N, HV, V, K]; updated
+  std::optional<Tensor> state_indices{};  ///< [B], each row's slot; row b has slot b if absent
+  Tensor out;                             ///< [B, T, HV, V], the dtype of the values
+
+  std::optional<double> scale{};  ///< K^-0.5 if absent
+  Gate gate = Gate::log;
+  double lower_bound = -5.0;
+  bool l2norm = false;        ///< normalise each q and k first
+  bool beta_sigmoid = false;  ///< beta holds logits
+  StateLayout state_layout = StateLayout::kv;
+  std::optional<std::int64_t> null_slot{};
+  std::optional<std::string_view> implementation{};  ///< a variant's name; the fastest if absent
+};
+
+/// For speculative decoding, state_indices may be [B, T]: row b starts from slot
+/// [b, num_accepted[b] - 1], and the state after token t goes to slot [b, t].
+struct DecodeArgs : DecodeCommon {
+  Tensor q;                               ///< [B, T, H, K]
+  Tensor k;                               ///< [B, T, H, K], the dtype of q
+  Tensor v;                               ///< [B, T, HV, V], the dtype of q
+  std::optional<Tensor> num_accepted{};   ///< [B], clamped to [1, T]; 1 if absent
+  std::optional<Tensor> write_indices{};  ///< [B] or [B, T]; state_indices if absent
+};
+
+/// The recurrence of `kda`, all in float32 and with no floor under the log decay.
+MERGANSER_API void kda_decode(const DecodeArgs& args, const Context& context);
+/// The same with one gate for each head.
+MERGANSER_API void gated_delta_rule_decode(const DecodeArgs& args, const Context& context);
+
+}  // namespace merganser

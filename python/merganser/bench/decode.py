@@ -1,0 +1,137 @@
+"""The decode cases: one bfloat16 token for each row, K = V = 128, l2norm and beta sigmoid fused.
+
+KDA has the bounded gate. The gated delta rule has the softplus gate and half as many key heads.
+"""
+
+import importlib.util
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import merganser.torch as mg
+from merganser.bench.case import Contender, Family, Outputs, Workload
+
+_SIZE = 128
+_SHAPE = re.compile(
+    r"B(?P<batch>[1-9]\d*)_H(?P<heads>[1-9]\d*)(?P<vk>_vk)?(?P<bf16>_bf16)?(?P<indexed>_indexed)?"
+)
+_F = torch.nn.functional
+Inputs = dict[str, Any]
+
+
+def _inputs(is_kda: bool, shape: re.Match[str], generator: torch.Generator) -> Inputs:
+    def normal(*size: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(size, generator=generator, device=generator.device, dtype=dtype)
+
+    batch, heads = int(shape["batch"]), int(shape["heads"])
+    key_heads = heads if is_kda or heads % 2 else heads // 2
+    gates = (heads, _SIZE) if is_kda else (heads,)
+    state_dtype = torch.bfloat16 if shape["bf16"] else torch.float32
+    return {
+        "q": normal(batch, 1, key_heads, _SIZE),
+        "k": normal(batch, 1, key_heads, _SIZE),
+        "v": normal(batch, 1, heads, _SIZE),
+        "g": normal(batch, 1, *gates),
+        "beta": normal(batch, 1, heads),
+        "state": normal(batch, heads, _SIZE, _SIZE, dtype=state_dtype),
+        "state_indices": normal(batch).argsort().int() if shape["indexed"] else None,
+        "a_log": normal(heads, dtype=torch.float32),
+        "dt_bias": normal(*gates, dtype=torch.float32),
+        "gate": "bounded" if is_kda else "softplus",
+        "l2norm": True,
+        "beta_sigmoid": True,
+        "state_layout": "vk" if shape["vk"] else "kv",
+    }
+
+
+def _slots(inputs: Inputs) -> torch.Tensor | slice:
+    indices: torch.Tensor | None = inputs["state_indices"]
+    return slice(None) if indices is None else indices
+
+
+def _plain_decode(inputs: Inputs) -> Outputs:
+    """The output and the pool, in float32."""
+    q, k, v, g, beta = (inputs[name][:, 0].float() for name in ("q", "k", "v", "g", "beta"))
+    q, k = (_F.normalize(x, dim=-1).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    rate, x = inputs["a_log"].exp()[:, None], (g + inputs["dt_bias"]).view(*beta.shape, -1)
+    g = -5 * (rate * x).sigmoid() if inputs["gate"] == "bounded" else -rate * _F.softplus(x)
+    pool = inputs["state"].to(torch.float32, copy=True)
+    states = pool.mT if inputs["state_layout"] == "vk" else pool
+    state = states[_slots(inputs)] * g.exp()[..., None]
+    update = beta.sigmoid()[..., None] * (v - (state * k[..., None]).sum(-2))
+    state += k[..., None] * update[..., None, :]
+    states[_slots(inputs)] = state
+    return _SIZE**-0.5 * (state * q[..., None]).sum(-2)[:, None], pool
+
+
+def _fla(is_kda: bool, inputs: Inputs) -> Contender:
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+    from fla.ops.kda import fused_recurrent_kda
+
+    return partial(
+        partial(fused_recurrent_kda, lower_bound=-5.0)
+        if is_kda
+        else fused_recurrent_gated_delta_rule,
+        **{name: inputs[name] for name in ("q", "k", "v", "g", "beta")},
+        A_log=inputs["a_log"],
+        dt_bias=inputs["dt_bias"].flatten(),
+        initial_state=inputs["state"],
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        state_v_first=inputs["state_layout"] == "vk",
+    )
+
+
+def _in_place(
+    function: Callable[..., torch.Tensor],
+    inputs: Inputs,
+    expected: Outputs,
+    peers: dict[str, Callable[[], Contender]],
+) -> Workload:
+    pools = [inputs[name] for name in ("conv_state", "state") if name in inputs]
+    originals = [pool.clone() for pool in pools]
+    tensors = [x for x in inputs.values() if isinstance(x, torch.Tensor)]
+    return Workload(
+        ours=lambda: (function(**inputs), *pools),
+        peers=peers,
+        expected=expected,
+        tolerance=2**-8,
+        least_bytes=sum(x.nbytes for x in (*tensors, *pools)) + 2 * expected[0].numel(),
+        restore=lambda: [x.copy_(y) for x, y in zip(pools, originals, strict=True)],
+    )
+
+
+def _decode(
+    is_kda: bool, shape: re.Match[str], device: torch.device, implementation: str | None
+) -> Workload:
+    inputs = _inputs(is_kda, shape, torch.Generator(device).manual_seed(0))
+    has_fla = device.type == "cuda" and not shape["indexed"] and importlib.util.find_spec("fla")
+    return _in_place(
+        mg.kda_decode if is_kda else mg.gated_delta_rule_decode,
+        inputs | {"implementation": implementation},
+        _plain_decode(inputs),
+        {"fla": partial(_fla, is_kda, inputs)} if has_fla else {},
+    )
+
+
+def _family(name: str, shapes: tuple[str, ...], make: Callable[..., Workload]) -> Family:
+    def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
+        match = _SHAPE.fullmatch(shape)
+        if match is None:
+            raise ValueError("expected B<rows>_H<heads>, then optionally _vk, _bf16 and _indexed")
+        return partial(make, match)
+
+    return Family(name, standard_shapes=shapes, cpu_shapes=("B1_H32",), parse=parse)
+
+
+_BATCHES = ("B1_H32", "B64_H32", "B256_H32")
+_POOLS = ("B1_H32_indexed", "B64_H32_indexed", "B64_H32_vk", "B64_H32_bf16", "B64_H32_vk_bf16")
+FAMILIES = [
+    _family("kda_decode", _BATCHES + _POOLS, partial(_decode, True)),
+    _family("gdn_decode", _BATCHES, partial(_decode, False)),
+]

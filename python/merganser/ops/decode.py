@@ -1,0 +1,142 @@
+"""The delta rule for a few new tokens of each request, on a pool of states."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output
+
+
+def _outputs(arguments: Arguments) -> dict[str, Output]:
+    return {"out": Output.like(arguments["v"])}
+
+
+KDA_DECODE = Operator("kda_decode", _outputs, autocast=("q", "k", "v"))
+GATED_DELTA_RULE_DECODE = Operator("gated_delta_rule_decode", _outputs, autocast=("q", "k", "v"))
+
+
+def _public(frontend: Frontend[Array], results: Sequence[Array]) -> Any:
+    return tuple(results) if frontend.returns_updated else results[0]
+
+
+def kda_decode(
+    frontend: Frontend[Array],
+    /,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array,
+    *,
+    state_indices: Array | None = None,
+    num_accepted: Array | None = None,
+    write_indices: Array | None = None,
+    null_slot: int | None = None,
+    scale: float | None = None,
+    gate: Literal["log", "softplus", "bounded"] = "log",
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float = -5.0,
+    l2norm: bool = False,
+    beta_sigmoid: bool = False,
+    state_layout: Literal["kv", "vk"] = "kv",
+    implementation: str | None = None,
+) -> Any:
+    """Advances a pool of states by the recurrence of `kda`, in float32. It has no gradient.
+
+    An index that is negative, past the pool or equal to `null_slot` is padding. A row that reads
+    from one gives zeros and writes no state; a write to one is skipped. A slot that one row writes
+    must not be read or written by another row of the same call.
+
+    Args:
+        q, k: [B, T, H, K] in bfloat16, float16 or float32. It is meant for small T.
+        v: [B, T, HV, V] in the same dtype. Value head i reads q and k of head i // (HV / H).
+        g: [B, T, HV, K].
+        beta: [B, T, HV].
+        state: the pool, [N, HV, K, V] or [N, HV, V, K] by `state_layout`, with any slot stride.
+        state_indices: [B], each row's slot; by default row b has slot b. Or [B, T], for
+            speculative decoding: the state after token t goes to slot [b, t].
+        num_accepted: [B], beside indices of [B, T]. Row b starts from slot
+            [b, num_accepted[b] - 1]. It is clamped to [1, T], and 1 by default.
+        write_indices: [B] or [B, T], to write somewhere else than `state_indices`.
+        null_slot: a further index that means padding.
+        scale, gate, a_log, dt_bias, lower_bound, l2norm, beta_sigmoid, state_layout: as in `kda`.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        The output, [B, T, HV, V] in q's dtype. PyTorch updates `state` in place, and JAX returns
+        (out, state).
+    """
+    results = frontend.call(
+        KDA_DECODE,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        state=state,
+        state_indices=state_indices,
+        num_accepted=num_accepted,
+        write_indices=write_indices,
+        null_slot=null_slot,
+        scale=scale,
+        gate=gate,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        l2norm=l2norm,
+        beta_sigmoid=beta_sigmoid,
+        state_layout=state_layout,
+        implementation=implementation,
+    )
+    return _public(frontend, results)
+
+
+def gated_delta_rule_decode(
+    frontend: Frontend[Array],
+    /,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array,
+    *,
+    state_indices: Array | None = None,
+    num_accepted: Array | None = None,
+    write_indices: Array | None = None,
+    null_slot: int | None = None,
+    scale: float | None = None,
+    gate: Literal["log", "softplus", "bounded"] = "log",
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float = -5.0,
+    l2norm: bool = False,
+    beta_sigmoid: bool = False,
+    state_layout: Literal["kv", "vk"] = "kv",
+    implementation: str | None = None,
+) -> Any:
+    """As `kda_decode`, with one gate for each head: g is [B, T, HV] and dt_bias is [HV]."""
+    results = frontend.call(
+        GATED_DELTA_RULE_DECODE,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        state=state,
+        state_indices=state_indices,
+        num_accepted=num_accepted,
+        write_indices=write_indices,
+        null_slot=null_slot,
+        scale=scale,
+        gate=gate,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        l2norm=l2norm,
+        beta_sigmoid=beta_sigmoid,
+        state_layout=state_layout,
+        implementation=implementation,
+    )
+    return _public(frontend, results)

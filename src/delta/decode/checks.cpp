@@ -1,0 +1,82 @@
+#include "delta/decode/checks.h"
+
+namespace merganser::delta {
+namespace {
+
+// A head takes up to 8 blocks, and a grid has fewer than 2^31.
+constexpr std::int64_t kMaxGpuStates = std::int64_t{1} << 27;
+
+bool is_per_token(const std::optional<Tensor>& indices) { return indices && indices->rank == 2; }
+
+View<2> check_indices(const Check& check, std::string_view name,
+                      const std::optional<Tensor>& indices, const Tokens& p) {
+  if (!indices) return {};
+  if (is_per_token(indices)) {
+    check.shape(name, *indices, {p.batches, p.tokens}, "B, T");
+  } else {
+    check.shape(name, *indices, {p.batches}, "B");
+  }
+  check.dtype(name, *indices, kIndexTypes);
+  return broadcast_view<2>(indices);
+}
+
+}  // namespace
+
+std::int64_t check_pool_rank(const Check& check, const DecodeCommon& args) {
+  check.rank("state", args.state, 4,
+             args.state_layout == StateLayout::kv ? "N, HV, K, V" : "N, HV, V, K");
+  return args.state.shape[0];
+}
+
+DecodeProblem check_decode(const Check& check, const DecodeCommon& args, const Tokens& tokens,
+                           const std::optional<Tensor>& write_indices,
+                           const std::optional<Tensor>& num_accepted) {
+  const std::int64_t count = check_pool_rank(check, args);
+  const View<4> state = check_states(check, "state", args.state, count, args.state_layout, tokens);
+  check.that(args.state_indices || count >= tokens.batches, "state", "expected a slot for each of ",
+             tokens.batches, " rows, or state_indices, got ", count);
+  const View<2> read = check_indices(check, "state_indices", args.state_indices, tokens);
+  if (num_accepted) {
+    check.that(is_per_token(args.state_indices), "num_accepted",
+               "expected state_indices of shape [B, T] beside it, got ",
+               args.state_indices ? "[B]" : "none");
+    check.shape("num_accepted", *num_accepted, {tokens.batches}, "B");
+    check.dtype("num_accepted", *num_accepted, kIndexTypes);
+  }
+  const bool every_token =
+      is_per_token(write_indices ? write_indices : args.state_indices) && tokens.tokens > 1;
+  const Slots slots{
+      .read = read,
+      .write = write_indices ? check_indices(check, "write_indices", write_indices, tokens) : read,
+      .accepted = View<1>(num_accepted),
+      .count = count,
+      .null_slot = args.null_slot.value_or(kNoSlot),
+      .tokens = tokens.tokens,
+      .writes_every_token = every_token,
+      .writes_where_it_reads = !write_indices && !every_token};
+  return {tokens, state, check_like_values(check, "out", args.out, tokens), slots};
+}
+
+void check_slot_contents(const Check& check, std::string_view name,
+                         const std::optional<Tensor>& indices, const DecodeCommon& args,
+                         const Context& context) {
+  if (indices) check.slots(name, *indices, args.state.shape[0], args.null_slot, context);
+}
+
+Refusal gpu_refusal(const DecodeProblem& problem, int max_head_size) {
+  if (problem.key_size > max_head_size || problem.value_size > max_head_size) {
+    return concat("needs head sizes of at most ", max_head_size, ", got K = ", problem.key_size,
+                  " and V = ", problem.value_size);
+  }
+  if (std::int64_t{problem.batches} * problem.heads > kMaxGpuStates) {
+    return concat("needs at most 2^27 states in a call, got ", problem.batches, " x ",
+                  problem.heads);
+  }
+  return first_of({stride_refusal("g", problem.g), stride_refusal("beta", problem.beta),
+                   stride_refusal("a_log", problem.a_log),
+                   stride_refusal("dt_bias", problem.dt_bias),
+                   stride_refusal("a slot of state", first_slot(problem.state)),
+                   stride_refusal("out", problem.out)});
+}
+
+}  // namespace merganser::delta
