@@ -8,7 +8,7 @@ import torch
 
 import merganser.jax
 import merganser.torch as mg
-from cases import decode, kda
+from cases import decode, decode_step, kda
 from cases.decode import BF16, EXACT, KDA_INPUTS, ROUNDED, TOKEN_INPUTS
 from cases.record import assert_close, assert_same_bits, moved
 
@@ -139,3 +139,37 @@ def test_jax_updates_a_donated_pool_in_place(device):
     memory = step.memory_analysis()
     assert memory.alias_size_in_bytes == arrays[-1].nbytes
     assert memory.temp_size_in_bytes < arrays[-1].nbytes / 4
+
+
+def test_a_step_takes_two_pools_that_share_pages(device):
+    arguments = decode_step.KDA_INPUTS(slots=3, state_indices=[2, 0])
+    wanted = decode_step.reference(**arguments)
+    arguments = moved(arguments, device)
+    history, state = arguments["conv_state"], arguments["state"]
+    pages = torch.cat([history.flatten(1), state.flatten(1)], dim=1)
+    split = history[0].numel()
+    pools = {
+        "conv_state": pages[:, :split].view_as(history),
+        "state": pages[:, split:].view_as(state),
+    }
+    assert_close([mg.kda_decode_step(**arguments | pools), *pools.values()], wanted, EXACT)
+
+    overlapping = pages[:, 1 : split + 1].view_as(history)
+    with pytest.raises(ValueError, match="conv_state: expected memory of its own"):
+        mg.kda_decode_step(**arguments | pools | {"conv_state": overlapping})
+
+
+@pytest.mark.parametrize("key_heads", [4, 2, 1])
+def test_steps_of_one_token_equal_one_step_of_all(key_heads, device):
+    whole, single = (
+        moved(decode_step.KDA_INPUTS(5, 4, key_heads=key_heads), device) for _ in range(2)
+    )
+    outs = [
+        mg.kda_decode_step(
+            **single | {name: single[name][:, t : t + 1] for name in decode_step.TOKEN_INPUTS}
+        )
+        for t in range(5)
+    ]
+    wanted = mg.kda_decode_step(**whole), whole["state"]
+    assert_close([torch.cat(outs, dim=1), single["state"]], wanted, EXACT)
+    assert_same_bits([single["conv_state"]], [whole["conv_state"]])

@@ -76,6 +76,7 @@ def test_bench_writes_a_table_and_json(device, tmp_path, capsys):
     report = tmp_path / "report.json"
     cases = ["kda_fwd/T100_H2", "kda_fwd/2x40_H1_log_fp32"]
     cases += ["kda_decode/B2_H2", "gdn_decode/B3_H2_vk_bf16_indexed"]
+    cases += ["kda_decode_step/B3_H1_indexed", "gdn_decode_step/B2_H4_vk"]
     cases += [
         f"{op}_{way}/9x70"
         for op in ("rms_norm", "softmax", "cross_entropy")

@@ -31,6 +31,7 @@ RULES = (
     Rule("kda_chain_kernel", ("HMMA.1688.F32.TF32",)),
     Rule("kda_plan_kernel", ()),
     Rule("delta_decode_kernel", ("LDG.E", "SHFL"), tuned=True),
+    Rule("delta_step_kernel", ("LDG.E", "SHFL")),
     *(
         Rule(f"{name}_kernel", ("LDG.E", ".128"))
         for name in (

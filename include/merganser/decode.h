@@ -7,6 +7,7 @@
 #include "merganser/context.h"
 #include "merganser/delta.h"
 #include "merganser/export.h"
+#include "merganser/rowwise.h"
 #include "merganser/tensor.h"
 
 // The delta rule for a few new tokens of each request, on a pool of states that is updated in
@@ -52,5 +53,25 @@ struct DecodeArgs : DecodeCommon {
 MERGANSER_API void kda_decode(const DecodeArgs& args, const Context& context);
 /// The same with one gate for each head.
 MERGANSER_API void gated_delta_rule_decode(const DecodeArgs& args, const Context& context);
+
+/// A layer's projections, with D = 2 H K + HV V channels, and a convolution of width W from 2 to 4.
+struct DecodeStepArgs : DecodeCommon {
+  Tensor qkv;          ///< [B, T, D]: q, then k, then v
+  Tensor norm_gate;    ///< [B, T, HV, V]
+  Tensor conv_state;   ///< [N, W - 1, D], oldest token first, the dtype of qkv; updated
+  Tensor conv_weight;  ///< [D, W]
+  std::optional<Tensor> conv_bias{};  ///< [D]
+  Tensor norm_weight;                 ///< [V]
+
+  GateActivation gate_activation = GateActivation::silu;
+  double eps = 1e-6;
+};
+
+/// All that lies between a layer's input and output projections, in one launch:
+///   q, k, v = silu(causal convolution of qkv), rounded to the dtype of qkv
+///   out = rms_norm(kda_decode(q, k, v)) * norm_weight * activation(norm_gate), for each head
+MERGANSER_API void kda_decode_step(const DecodeStepArgs& args, const Context& context);
+/// The same with one gate for each head.
+MERGANSER_API void gated_delta_rule_decode_step(const DecodeStepArgs& args, const Context& context);
 
 }  // namespace merganser

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/gpu.h"
@@ -29,6 +30,18 @@ ByteRange bytes_spanned(const Tensor& tensor) {
     (reach < 0 ? range.begin : range.end) += reach;
   }
   return range;
+}
+
+// Two pools may share pages: the same stride between slots, and a part of each page apiece.
+bool interleave(Tensor a, Tensor b) {
+  if (a.rank == 0 || b.rank == 0) return false;
+  const std::int64_t page = a.strides[0] * size_of(a.dtype);
+  if (page != b.strides[0] * size_of(b.dtype)) return false;
+  a.shape[0] = b.shape[0] = 1;
+  ByteRange low = bytes_spanned(a);
+  ByteRange high = bytes_spanned(b);
+  if (high.begin < low.begin) std::swap(low, high);
+  return low.end <= high.begin && high.end - low.begin <= page;
 }
 
 bool is_broadcast(const Tensor& tensor) {
@@ -102,8 +115,9 @@ void Check::memory(std::span<const Operand> operands, Device device) const {
     for (const Operand& other : operands) {
       if (other.tensor == tensor || other.tensor->numel() == 0) continue;
       const ByteRange theirs = bytes_spanned(*other.tensor);
-      that(mine.end <= theirs.begin || theirs.end <= mine.begin, name,
-           "expected memory of its own, got memory that overlaps ", other.name);
+      that(mine.end <= theirs.begin || theirs.end <= mine.begin ||
+               interleave(*tensor, *other.tensor),
+           name, "expected memory of its own, got memory that overlaps ", other.name);
     }
   }
 }

@@ -4,10 +4,16 @@ import pytest
 import torch
 
 import merganser.torch
-from cases import cross_entropy, decode, kda, rowwise
+from cases import cross_entropy, decode, decode_step, kda, rowwise
 from cases.record import assert_close, relative_error
 
-RECORDS = [kda.RECORD, *decode.RECORDS, *rowwise.RECORDS, *cross_entropy.RECORDS]
+RECORDS = [
+    kda.RECORD,
+    *decode.RECORDS,
+    *decode_step.RECORDS,
+    *rowwise.RECORDS,
+    *cross_entropy.RECORDS,
+]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
 

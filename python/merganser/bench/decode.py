@@ -1,6 +1,7 @@
 """The decode cases: one bfloat16 token for each row, K = V = 128, l2norm and beta sigmoid fused.
 
 KDA has the bounded gate. The gated delta rule has the softplus gate and half as many key heads.
+The fused steps add a convolution of width 4 and a norm with a silu gate.
 """
 
 import importlib.util
@@ -119,6 +120,40 @@ def _decode(
     )
 
 
+def _step(
+    is_kda: bool, shape: re.Match[str], device: torch.device, implementation: str | None
+) -> Workload:
+    generator = torch.Generator(device).manual_seed(0)
+    inputs = _inputs(is_kda, shape, generator)
+    parts = {name: inputs.pop(name) for name in ("q", "k", "v")}
+    qkv = torch.cat([x.flatten(2) for x in parts.values()], dim=-1)
+    batch, _, channels = qkv.shape
+    normal = partial(torch.randn, generator=generator, device=device, dtype=qkv.dtype)
+    inputs |= {
+        "qkv": qkv,
+        "norm_gate": normal(parts["v"].shape),
+        "conv_state": normal(batch, 3, channels),
+        "conv_weight": normal(channels, 4),
+        "norm_weight": normal(_SIZE),
+    }
+
+    history = inputs["conv_state"].to(torch.float32, copy=True)
+    window = torch.cat([history[_slots(inputs)], qkv], dim=1)
+    history[_slots(inputs)] = window[:, 1:]
+    convolved = _F.silu((window * inputs["conv_weight"].T).sum(1)).to(qkv.dtype)
+    pieces = convolved.split([x[0].numel() for x in parts.values()], dim=-1)
+    out, pool = _plain_decode(
+        inputs | {name: x.view_as(parts[name]) for name, x in zip(parts, pieces, strict=True)}
+    )
+    out = _F.rms_norm(out, (_SIZE,), inputs["norm_weight"].float(), eps=1e-6)
+    return _in_place(
+        mg.kda_decode_step if is_kda else mg.gated_delta_rule_decode_step,
+        inputs | {"implementation": implementation},
+        (out * _F.silu(inputs["norm_gate"].float()), history, pool),
+        {},
+    )
+
+
 def _family(name: str, shapes: tuple[str, ...], make: Callable[..., Workload]) -> Family:
     def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
         match = _SHAPE.fullmatch(shape)
@@ -134,4 +169,6 @@ _POOLS = ("B1_H32_indexed", "B64_H32_indexed", "B64_H32_vk", "B64_H32_bf16", "B6
 FAMILIES = [
     _family("kda_decode", _BATCHES + _POOLS, partial(_decode, True)),
     _family("gdn_decode", _BATCHES, partial(_decode, False)),
+    _family("kda_decode_step", _BATCHES, partial(_step, True)),
+    _family("gdn_decode_step", _BATCHES, partial(_step, False)),
 ]

@@ -11,8 +11,10 @@ from merganser.ops.spec import export
 __all__ = [
     "cross_entropy",
     "gated_delta_rule_decode",
+    "gated_delta_rule_decode_step",
     "kda",
     "kda_decode",
+    "kda_decode_step",
     "layer_norm",
     "rms_norm",
     "softmax",
@@ -24,8 +26,12 @@ cross_entropy = export(
 gated_delta_rule_decode = export(
     _FRONTEND, _decode.gated_delta_rule_decode, _decode.GATED_DELTA_RULE_DECODE
 )
+gated_delta_rule_decode_step = export(
+    _FRONTEND, _decode.gated_delta_rule_decode_step, _decode.GATED_DELTA_RULE_DECODE_STEP
+)
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)
 kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
+kda_decode_step = export(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
 layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)

@@ -10,8 +10,14 @@ def _outputs(arguments: Arguments) -> dict[str, Output]:
     return {"out": Output.like(arguments["v"])}
 
 
+def _step_outputs(arguments: Arguments) -> dict[str, Output]:
+    return {"out": Output.like(arguments["norm_gate"], arguments["qkv"].dtype)}
+
+
 KDA_DECODE = Operator("kda_decode", _outputs, autocast=("q", "k", "v"))
 GATED_DELTA_RULE_DECODE = Operator("gated_delta_rule_decode", _outputs, autocast=("q", "k", "v"))
+KDA_DECODE_STEP = Operator("kda_decode_step", _step_outputs)
+GATED_DELTA_RULE_DECODE_STEP = Operator("gated_delta_rule_decode_step", _step_outputs)
 
 
 def _public(frontend: Frontend[Array], results: Sequence[Array]) -> Any:
@@ -128,6 +134,141 @@ def gated_delta_rule_decode(
         state_indices=state_indices,
         num_accepted=num_accepted,
         write_indices=write_indices,
+        null_slot=null_slot,
+        scale=scale,
+        gate=gate,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        l2norm=l2norm,
+        beta_sigmoid=beta_sigmoid,
+        state_layout=state_layout,
+        implementation=implementation,
+    )
+    return _public(frontend, results)
+
+
+def kda_decode_step(
+    frontend: Frontend[Array],
+    /,
+    qkv: Array,
+    g: Array,
+    beta: Array,
+    norm_gate: Array,
+    conv_state: Array,
+    state: Array,
+    *,
+    conv_weight: Array,
+    norm_weight: Array,
+    conv_bias: Array | None = None,
+    gate_activation: Literal["silu", "sigmoid"] = "silu",
+    eps: float = 1e-6,
+    state_indices: Array | None = None,
+    null_slot: int | None = None,
+    scale: float | None = None,
+    gate: Literal["log", "softplus", "bounded"] = "log",
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float = -5.0,
+    l2norm: bool = False,
+    beta_sigmoid: bool = False,
+    state_layout: Literal["kv", "vk"] = "kv",
+    implementation: str | None = None,
+) -> Any:
+    """All that lies between a layer's input and output projections, in one launch:
+
+        q, k, v = silu(causal convolution of qkv), rounded to the dtype of qkv
+        out = rms_norm(kda_decode(q, k, v)) * norm_weight * activation(norm_gate), for each head
+
+    On a GPU, K and V are at most 128. It has no gradient.
+
+    Args:
+        qkv: [B, T, D] with D = 2 H K + HV V: q, then k, then v. `state` gives HV, K and V.
+        g, beta, state: as in `kda_decode`.
+        norm_gate: [B, T, HV, V].
+        conv_state: [N, W - 1, D] in the dtype of qkv: each slot's last inputs, oldest first.
+        conv_weight: [D, W], with W from 2 to 4. Its last column meets the newest token.
+        norm_weight: [V].
+        conv_bias: [D].
+        gate_activation, eps: as in `rms_norm`.
+        state_indices: [B], each row's slot in both pools; by default row b has slot b.
+        null_slot, scale, gate, a_log, dt_bias, lower_bound, l2norm, beta_sigmoid, state_layout,
+            implementation: as in `kda_decode`.
+
+    Returns:
+        The output, [B, T, HV, V] in the dtype of qkv. PyTorch updates both pools in place, and JAX
+        returns (out, conv_state, state).
+    """
+    results = frontend.call(
+        KDA_DECODE_STEP,
+        qkv=qkv,
+        g=g,
+        beta=beta,
+        norm_gate=norm_gate,
+        conv_state=conv_state,
+        state=state,
+        conv_weight=conv_weight,
+        norm_weight=norm_weight,
+        conv_bias=conv_bias,
+        gate_activation=gate_activation,
+        eps=eps,
+        state_indices=state_indices,
+        null_slot=null_slot,
+        scale=scale,
+        gate=gate,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        l2norm=l2norm,
+        beta_sigmoid=beta_sigmoid,
+        state_layout=state_layout,
+        implementation=implementation,
+    )
+    return _public(frontend, results)
+
+
+def gated_delta_rule_decode_step(
+    frontend: Frontend[Array],
+    /,
+    qkv: Array,
+    g: Array,
+    beta: Array,
+    norm_gate: Array,
+    conv_state: Array,
+    state: Array,
+    *,
+    conv_weight: Array,
+    norm_weight: Array,
+    conv_bias: Array | None = None,
+    gate_activation: Literal["silu", "sigmoid"] = "silu",
+    eps: float = 1e-6,
+    state_indices: Array | None = None,
+    null_slot: int | None = None,
+    scale: float | None = None,
+    gate: Literal["log", "softplus", "bounded"] = "log",
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float = -5.0,
+    l2norm: bool = False,
+    beta_sigmoid: bool = False,
+    state_layout: Literal["kv", "vk"] = "kv",
+    implementation: str | None = None,
+) -> Any:
+    """As `kda_decode_step`, with one gate for each head: g is [B, T, HV] and dt_bias is [HV]."""
+    results = frontend.call(
+        GATED_DELTA_RULE_DECODE_STEP,
+        qkv=qkv,
+        g=g,
+        beta=beta,
+        norm_gate=norm_gate,
+        conv_state=conv_state,
+        state=state,
+        conv_weight=conv_weight,
+        norm_weight=norm_weight,
+        conv_bias=conv_bias,
+        gate_activation=gate_activation,
+        eps=eps,
+        state_indices=state_indices,
         null_slot=null_slot,
         scale=scale,
         gate=gate,

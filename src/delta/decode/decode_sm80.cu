@@ -57,7 +57,8 @@ __global__ __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile>) void delta_d
   }
 
   // The state is on its way while the first token is loaded and activated.
-  Tile state(in.pool, source, head, slice);
+  Tile state;
+  state.load(in.pool, source, head, slice);
   int token = 0;
   do {
     Channel channel{};

@@ -84,6 +84,12 @@ class StateTile {
   static constexpr int kThreads = kKeyGroups * kValueGroups;
   static constexpr bool kWhole = kIsWhole;
   static constexpr bool kHasVectors = !std::is_same_v<Stored, AnyElement>;
+  static constexpr bool kKeysFirst = kLayout == StateLayout::kv;
+  static constexpr int kElements = kKeysPerThread * kValuesPerThread;
+  static constexpr int kRun = kRunLength<Stored, kLayout>;
+  static constexpr int kRuns = kElements / kRun;
+  static constexpr int kRunWords = ceil_div<int>(kRun * sizeof(Stored), 4);
+  static constexpr int kKeyRun = kKeysFirst ? 1 : kRun;
 
   // Neighbouring lanes go along the axis that is contiguous.
   __device__ static int key_group() {
@@ -100,19 +106,46 @@ class StateTile {
     return (run / kKeyGroups * kKeyRun + key % kKeyRun) * kKeyGroups + run % kKeyGroups;
   }
 
-  // Starts the loads of the slice that begins at `value`. Whatever lies outside the state is zero.
-  __device__ StateTile(const Pool& pool, std::int64_t slot, int head, int value) {
-    for_each_run(pool, slot, head, value, [&](float* run, bool inside, std::uint64_t address) {
+  // Calls visit(run, inside, address) for this thread's runs of the slice that begins at `slice`.
+  template <typename Visit>
+  __device__ static void for_each_run(const Pool& pool, std::int64_t slot, int head, int slice,
+                                      Visit&& visit) {
+    const int key = key_group() * kKeyRun;
+    const int value = slice + first_value();
+    const std::uint64_t corner = pool.first.address(head, value, key) + slot * pool.slot_bytes;
+    const int keys_left = pool.key_size - key;
+    const int values_left = pool.value_size - value;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int element = run * kRun;
+      const int i = kKeysFirst ? element / kValuesPerThread : element % kKeysPerThread;
+      const int values_on = kKeysFirst ? element % kValuesPerThread : element / kKeysPerThread;
+      const int keys_on = i * kKeyGroups;
+      std::uint64_t address = corner;
+      if (values_on > 0) address = stepped(address, values_on, pool.first.stride(1));
+      if (keys_on > 0) address = stepped(address, keys_on, pool.first.stride(2));
+      visit(run, kWhole || (keys_on < keys_left && values_on < values_left), address);
+    }
+  }
+
+  // Starts the loads, which `widen` completes. Whatever lies outside the state is zero.
+  __device__ void load(const Pool& pool, std::int64_t slot, int head, int slice) {
+    for_each_run(pool, slot, head, slice, [&](int run, bool inside, std::uint64_t address) {
       if constexpr (kHasVectors) {
         std::uint32_t words[kRunWords]{};
         load_words_if(inside, words, address);
-#pragma unroll
-        for (int i = 0; i < kRunWords; ++i) run[i] = __uint_as_float(words[i]);
+        set_run(run, words);
       } else {
-        *run = pool.first.to_float(pool.first.load_at(inside, address));
+        elements_[run] = pool.first.to_float(pool.first.load_at(inside, address));
       }
     });
     __syncwarp();  // Or ptxas saves registers by starting these loads after others have arrived.
+  }
+
+  // Takes a run as it is stored.
+  __device__ void set_run(int run, const std::uint32_t (&words)[kRunWords]) {
+#pragma unroll
+    for (int i = 0; i < kRunWords; ++i) elements_[run * kRun + i] = __uint_as_float(words[i]);
   }
 
   // Turns what was loaded into float32. Call it once, and late: it waits for the loads.
@@ -128,18 +161,22 @@ class StateTile {
     }
   }
 
-  __device__ void store(const Pool& pool, std::int64_t slot, int head, int value) {
-    for_each_run(pool, slot, head, value, [&](float* run, bool inside, std::uint64_t address) {
+  __device__ void store(const Pool& pool, std::int64_t slot, int head, int slice) const {
+    for_each_run(pool, slot, head, slice, [&](int run, bool inside, std::uint64_t address) {
+      const float* first = elements_ + run * kRun;
       if constexpr (kHasVectors) {
         std::uint32_t words[kRunWords];
 #pragma unroll
         for (int i = 0; i < kRunWords; ++i) {
-          words[i] = sizeof(Stored) == 2 ? device::pack<Stored>(run[2 * i], run[2 * i + 1])
-                                         : __float_as_uint(run[i]);
+          if constexpr (sizeof(Stored) == 2) {
+            words[i] = device::pack<Stored>(first[2 * i], first[2 * i + 1]);
+          } else {
+            words[i] = __float_as_uint(first[i]);
+          }
         }
         store_words_if(inside, words, address);
       } else {
-        pool.first.store_at(inside, address, pool.first.rounded(*run));
+        pool.first.store_at(inside, address, pool.first.rounded(*first));
       }
     });
   }
@@ -149,34 +186,6 @@ class StateTile {
   }
 
  private:
-  static constexpr bool kKeysFirst = kLayout == StateLayout::kv;
-  static constexpr int kElements = kKeysPerThread * kValuesPerThread;
-  static constexpr int kRun = kRunLength<Stored, kLayout>;
-  static constexpr int kRunWords = kRun * sizeof(Stored) / 4;
-  static constexpr int kKeyRun = kKeysFirst ? 1 : kRun;
-
-  // Calls visit(run, inside, address).
-  template <typename Visit>
-  __device__ void for_each_run(const Pool& pool, std::int64_t slot, int head, int slice,
-                               Visit&& visit) {
-    const int key = key_group() * kKeyRun;
-    const int value = slice + first_value();
-    const std::uint64_t corner = pool.first.address(head, value, key) + slot * pool.slot_bytes;
-    const int keys_left = pool.key_size - key;
-    const int values_left = pool.value_size - value;
-#pragma unroll
-    for (int element = 0; element < kElements; element += kRun) {
-      const int i = kKeysFirst ? element / kValuesPerThread : element % kKeysPerThread;
-      const int values_on = kKeysFirst ? element % kValuesPerThread : element / kKeysPerThread;
-      const int keys_on = i * kKeyGroups;
-      std::uint64_t address = corner;
-      if (values_on > 0) address = stepped(address, values_on, pool.first.stride(1));
-      if (keys_on > 0) address = stepped(address, keys_on, pool.first.stride(2));
-      visit(elements_ + element, kWhole || (keys_on < keys_left && values_on < values_left),
-            address);
-    }
-  }
-
   float elements_[kElements]{};
 };
 

@@ -1,0 +1,101 @@
+// The three stages in turn: the convolution, the decode operator, and the gated norm.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <vector>
+
+#include "core/scalar.h"
+#include "delta/decode/step_problem.h"
+
+namespace merganser::delta {
+namespace {
+
+using cpu::load;
+using cpu::store;
+
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+// A contiguous intermediate of [B, T, channels].
+class Buffer {
+ public:
+  Buffer(const Tokens& p, int channels, DType dtype)
+      : bytes_(std::size_t{1} * p.batches * p.tokens * channels * size_of(dtype)),
+        tokens_(p.tokens),
+        channels_(channels),
+        dtype_(dtype) {}
+
+  // Its channels from `first` on, as heads of `size`.
+  View<4> heads(int first, int size) {
+    View<4> view;
+    view.data = bytes_.data() + std::int64_t{first} * size_of(dtype_);
+    view.dtype = dtype_;
+    std::ranges::copy(std::array<std::int64_t, 4>{tokens_ * channels_, channels_, size, 1},
+                      view.stride);
+    return view;
+  }
+
+ private:
+  std::vector<std::byte> bytes_;
+  std::int64_t tokens_, channels_;
+  DType dtype_;
+};
+
+void convolve_row(const StepProblem& p, int row, std::int64_t slot, const View<4>& out) {
+  const int history = p.conv_width - 1;
+  std::vector<float> x(history + p.tokens);
+  for (int channel = 0; channel < p.channels(); ++channel) {
+    for (int i = 0; i < history; ++i) x[i] = load(p.conv_state, slot, i, channel);
+    for (int token = 0; token < p.tokens; ++token) {
+      x[history + token] = load(p.qkv, row, token, channel);
+      float sum = p.conv_bias ? load(p.conv_bias, channel) : 0;
+      for (int w = 0; w < p.conv_width; ++w) sum += load(p.conv_weight, channel, w) * x[token + w];
+      store(sum * sigmoid(sum), out, row, token, 0, channel);
+    }
+    for (int i = 0; i < history; ++i) store(x[p.tokens + i], p.conv_state, slot, i, channel);
+  }
+}
+
+void normalise_head(const StepProblem& p, const View<4>& in, int row, int token, int head) {
+  float squares = 0;
+  for (int j = 0; j < p.value_size; ++j) {
+    const float x = load(in, row, token, head, j);
+    squares += x * x;
+  }
+  const float factor = 1 / std::sqrt(squares / static_cast<float>(p.value_size) + p.eps);
+  const bool is_padding = p.slots.source(row) == kNoSlot;
+  for (int j = 0; j < p.value_size; ++j) {
+    const float gate = load(p.norm_gate, row, token, head, j);
+    const float opening = sigmoid(gate) * (p.gate_activation == GateActivation::silu ? gate : 1);
+    const float value = load(in, row, token, head, j) * factor * load(p.norm_weight, j) * opening;
+    store(is_padding ? 0 : value, p.out, row, token, head, j);
+  }
+}
+
+}  // namespace
+
+void step_cpu(const StepProblem& problem, const Context& context) {
+  if (problem.empty()) return;
+  Buffer convolved(problem, problem.channels(), problem.qkv.dtype);
+  for (int row = 0; row < problem.batches; ++row) {
+    const std::int64_t slot = problem.slots.source(row);
+    if (slot != kNoSlot) convolve_row(problem, row, slot, convolved.heads(0, problem.channels()));
+  }
+
+  Buffer recalled(problem, problem.heads * problem.value_size, DType::float32);
+  DecodeProblem recurrence = static_cast<const DecodeProblem&>(problem);
+  recurrence.q = convolved.heads(0, problem.key_size);
+  recurrence.k = convolved.heads(problem.first_k(), problem.key_size);
+  recurrence.v = convolved.heads(problem.first_v(), problem.value_size);
+  recurrence.out = recalled.heads(0, problem.value_size);
+  decode_cpu(recurrence, context);
+
+  for (int row = 0; row < problem.batches; ++row) {
+    for (int token = 0; token < problem.tokens; ++token) {
+      for (int head = 0; head < problem.heads; ++head)
+        normalise_head(problem, recurrence.out, row, token, head);
+    }
+  }
+}
+
+}  // namespace merganser::delta
