@@ -156,7 +156,7 @@ class Runner:
             "ncu",
             "--clock-control=none",
             "--set=full",
-            "--kernel-name=regex:^(kda|norm|softmax|cross)_",
+            "--kernel-name=regex:^(kda|delta|norm|softmax|cross)_",
             "-c",
             "4",
             "-f",

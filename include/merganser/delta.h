@@ -59,6 +59,41 @@ MERGANSER_API std::size_t kda_workspace_size(const KdaArgs& args);
 MERGANSER_API void gated_delta_rule(const KdaArgs& args, const Context& context);
 MERGANSER_API std::size_t gated_delta_rule_workspace_size(const KdaArgs& args);
 
+/// The forward pass for a server, on a pool of S states that is updated in place. The other members
+/// are those of KdaArgs.
+///
+/// An index that is negative, past the pool or equal to null_slot names no slot: reading it gives a
+/// zero state, and a write to it is skipped. A slot is written at most once in a call, and only the
+/// sequence that writes it may read it.
+struct PrefillArgs {
+  Tensor q, k, v, g, beta;
+  std::optional<Tensor> a_log{}, dt_bias{}, cu_seqlens{};
+
+  Tensor state;                           ///< [S, HV, K, V] or [S, HV, V, K], with any slot stride
+  std::optional<Tensor> state_indices{};  ///< [N], where each sequence starts; slot n if absent
+  std::optional<Tensor> write_indices{};  ///< [N], for its last state; state_indices if absent
+  /// [N, C]: entry [n, c] takes the state after (c + 1) x checkpoint_interval tokens, if there are
+  /// as many.
+  std::optional<Tensor> checkpoint_indices{};
+  Tensor out;
+
+  std::optional<std::int64_t> checkpoint_interval{};  ///< a multiple of 32
+  std::optional<std::int64_t> null_slot{};
+  std::optional<double> scale{};
+  Gate gate = Gate::log;
+  double lower_bound = -5.0;
+  bool l2norm = false;
+  bool beta_sigmoid = false;
+  StateLayout state_layout = StateLayout::kv;
+  std::optional<std::string_view> implementation{};
+  bool batch_invariant = false;
+};
+
+MERGANSER_API void kda_prefill(const PrefillArgs& args, const Context& context);
+MERGANSER_API std::size_t kda_prefill_workspace_size(const PrefillArgs& args);
+MERGANSER_API void gated_delta_rule_prefill(const PrefillArgs& args, const Context& context);
+MERGANSER_API std::size_t gated_delta_rule_prefill_workspace_size(const PrefillArgs& args);
+
 /// The inputs and options are those of the forward pass. Each gradient has the shape and dtype of
 /// what it belongs to, and an optional input's is given exactly when that input is.
 struct KdaBackwardArgs {

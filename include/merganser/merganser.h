@@ -2,6 +2,7 @@
 
 #include "merganser/context.h"
 #include "merganser/convolution.h"
+#include "merganser/decode.h"
 #include "merganser/delta.h"
 #include "merganser/error.h"
 #include "merganser/rowwise.h"

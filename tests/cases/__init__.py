@@ -4,12 +4,24 @@ import pytest
 import torch
 
 import merganser.torch
-from cases import convolution, cross_entropy, delta_training, kda, rowwise
+from cases import (
+    convolution,
+    cross_entropy,
+    decode,
+    decode_step,
+    delta_training,
+    kda,
+    prefill,
+    rowwise,
+)
 from cases.record import assert_close, gradients_of, relative_error
 
 RECORDS = [
     kda.RECORD,
     *delta_training.RECORDS,
+    *prefill.RECORDS,
+    *decode.RECORDS,
+    *decode_step.RECORDS,
     *convolution.RECORDS,
     *rowwise.RECORDS,
     *cross_entropy.RECORDS,

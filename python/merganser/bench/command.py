@@ -14,11 +14,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from merganser import __version__
-from merganser.bench import convolution, kda, rowwise, timing
+from merganser.bench import convolution, decode, kda, rowwise, timing
 from merganser.bench.case import Outputs, Workload
 
 _FAMILIES = {
-    family.name: family for family in (*kda.FAMILIES, *convolution.FAMILIES, *rowwise.FAMILIES)
+    family.name: family
+    for family in (*kda.FAMILIES, *decode.FAMILIES, *convolution.FAMILIES, *rowwise.FAMILIES)
 }
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]
 _OURS = "merganser"
@@ -97,6 +98,9 @@ def _measure(
 
     contenders = {}
     for name, seconds in timing.median_seconds(timers, options.rounds, workload.restore).items():
+        # An output may be an input, which the last contender's turn has restored.
+        workload.restore()
+        timers[name].seconds()
         worst = _error(timers[name].outputs, workload.expected)
         contenders[name] = Measurement(
             seconds * 1e6,

@@ -2,8 +2,10 @@
 
 from merganser.ops import convolution as _convolution
 from merganser.ops import cross_entropy as _loss
+from merganser.ops import decode as _decode
 from merganser.ops import kda as _kda
 from merganser.ops import norm as _norm
+from merganser.ops import prefill as _prefill
 from merganser.ops import softmax as _softmax
 from merganser.ops.spec import export
 from merganser.torch._frontend import FRONTEND as _FRONTEND
@@ -13,7 +15,13 @@ __all__ = [
     "causal_conv1d_decode",
     "cross_entropy",
     "gated_delta_rule",
+    "gated_delta_rule_decode",
+    "gated_delta_rule_decode_step",
+    "gated_delta_rule_prefill",
     "kda",
+    "kda_decode",
+    "kda_decode_step",
+    "kda_prefill",
     "layer_norm",
     "rms_norm",
     "softmax",
@@ -27,7 +35,19 @@ cross_entropy = export(
     _FRONTEND, _loss.cross_entropy, _loss.CROSS_ENTROPY, _loss.CROSS_ENTROPY_IN_PLACE
 )
 gated_delta_rule = export(_FRONTEND, _kda.gated_delta_rule, _kda.GATED_DELTA_RULE)
+gated_delta_rule_decode = export(
+    _FRONTEND, _decode.gated_delta_rule_decode, _decode.GATED_DELTA_RULE_DECODE
+)
+gated_delta_rule_decode_step = export(
+    _FRONTEND, _decode.gated_delta_rule_decode_step, _decode.GATED_DELTA_RULE_DECODE_STEP
+)
+gated_delta_rule_prefill = export(
+    _FRONTEND, _prefill.gated_delta_rule_prefill, _prefill.GATED_DELTA_RULE_PREFILL
+)
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)
+kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
+kda_decode_step = export(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
+kda_prefill = export(_FRONTEND, _prefill.kda_prefill, _prefill.KDA_PREFILL)
 layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)

@@ -27,9 +27,11 @@ KdaProblem check_sequences(const Check& check, const Args& args, Rule rule) {
   problem.sequences = static_cast<int>(sequences);
   problem.cu_seqlens = View<1>(args.cu_seqlens);
   problem.packed = args.cu_seqlens.has_value();
-  if (args.initial_state) {
-    problem.initial_state = check_states(check, "initial_state", *args.initial_state, sequences,
-                                         args.state_layout, problem);
+  problem.slots.writes_where_it_reads = true;
+  if constexpr (requires { args.initial_state; }) {
+    if (args.initial_state)
+      problem.initial_state = check_states(check, "initial_state", *args.initial_state, sequences,
+                                           args.state_layout, problem);
   }
   return problem;
 }
@@ -66,5 +68,9 @@ constexpr auto sequence_variants(Refusal (*hopper)(const Problem&), Launcher<Pro
        .launch = cpu},
   });
 }
+
+inline constexpr auto kForwardVariants = sequence_variants<KdaProblem>(
+    [](const KdaProblem& p) { return hopper_refusal(p, "out", p.out); },
+    MERGANSER_IF_SM90(kda_sm90), MERGANSER_IF_SM80(kda_sm80), kda_cpu);
 
 }  // namespace merganser::delta

@@ -123,7 +123,7 @@ class GateLane {
   GateFunction function_;
 };
 
-// With one gate for the whole head, a lane activates one token's, and every channel gets the same.
+// With one gate for the whole head, a lane activates one token's.
 template <typename Chunk>
 __device__ void store_head_decays(Chunk& chunk, const GateFunction& function, Gate gate, float raw,
                                   int warp) {

@@ -16,9 +16,7 @@ struct Forward {
                      std::tuple{field(Role::option, "batch_invariant", &Args::batch_invariant),
                                 field(Role::output, "out", &Args::out),
                                 field(Role::output, "final_state", &Args::final_state)});
-  static constexpr auto kVariants =
-      sequence_variants<Problem>([](const Problem& p) { return hopper_refusal(p, "out", p.out); },
-                                 MERGANSER_IF_SM90(kda_sm90), MERGANSER_IF_SM80(kda_sm80), kda_cpu);
+  static constexpr auto kVariants = kForwardVariants;
 
   static Problem check(const Args& args) {
     const Check check(kName);

@@ -13,15 +13,20 @@ using cpu::store;
 
 void run_head(const KdaProblem& p, int sequence, int head) {
   std::vector<float> state(std::size_t{1} * p.key_size * p.value_size), out(p.value_size);
-  if (p.initial_state) load_state(state, p.initial_state, sequence, head, p);
+  const auto keep = [&](std::int64_t slot) {
+    if (slot != kNoSlot) store_state(state, p.final_state, slot, head, p);
+  };
+  if (const std::int64_t slot = p.initial_slot(sequence); p.initial_state && slot != kNoSlot)
+    load_state(state, p.initial_state, slot, head, p);
   CpuToken step(p);
   const auto [batch, begin, length] = p.range(sequence);
   for (int token = begin; token < begin + length; ++token) {
     step.load(p, batch, token, head);
     step.advance(state, out);
     for (int j = 0; j < p.value_size; ++j) store(p.scale * out[j], p.out, batch, token, head, j);
+    keep(p.checkpoint_slot(sequence, token + 1 - begin));
   }
-  store_state(state, p.final_state, sequence, head, p);
+  keep(p.final_slot(sequence));
 }
 
 void zero_output_rows(const KdaProblem& p, int begin, int end) {

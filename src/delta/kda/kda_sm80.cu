@@ -202,6 +202,8 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
   load_state(state, problem, schedule, item, first_value);
 
   TokenRange at = first_chunk(item.run.tokens, pass);
+  int left = item.run.tokens.length;
+  int stop = left_at_next_stop(problem, item, pass, left);
   do {
     const RowPieces<kKeySize> k(problem.k, at, item.key_head, problem.key_size);
     const RowPieces<kKeySize> q(problem.q, at, item.key_head, problem.key_size);
@@ -247,8 +249,12 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
                    });
     }
     __syncthreads();
+    left = max(left - kChunk, 0);
+    if (left == stop) {
+      store_state(state, problem, schedule, item, pass, left, first_value);
+      stop = left_at_next_stop(problem, item, pass, left);
+    }
   } while (advance(at, item.run.tokens.begin, pass));
-  store_state(state, problem, schedule, item, first_value);
 }
 
 template <typename T, int kKeySize>

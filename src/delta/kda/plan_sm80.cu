@@ -97,6 +97,7 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
   __syncthreads();
 
   Plan& plan = *schedule.plan;
+  const bool in_place = problem.initial_state.data == problem.final_state.data;
   for (int sequence = thread; sequence < problem.sequences; sequence += kThreads) {
     const Pieces pieces(problem.range(sequence), piece_chunks);
     const int cuts = pieces.count - 1;
@@ -105,7 +106,15 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
     if (cuts > 0) {
       const int first_cut = atomicAdd(&shared.cuts, cuts);
       plan.chains[atomicAdd(&shared.chains, 1)] = {first_cut, cuts};
-      Run* summary = plan.summary_runs + atomicAdd(&shared.summary_runs, 2 * cuts - 1);
+      Run* summary =
+          plan.summary_runs + atomicAdd(&shared.summary_runs, 2 * cuts - (in_place ? 0 : 1));
+      // The last piece might overwrite the first state before the first piece has read it. So a run
+      // of no tokens copies it to the slot that the first cut has no M for.
+      if (in_place) {
+        source = 2 * first_cut + 1;
+        *summary++ = {
+            {pieces.tokens.batch, pieces.tokens.begin, 0}, sequence, kCallersState, source};
+      }
       for (int i = 0; i < cuts; ++i) {
         const int slot = 2 * (first_cut + i);
         const TokenRange tokens = pieces[i];

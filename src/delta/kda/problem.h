@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "delta/slots.h"
 #include "delta/tokens.h"
 #include "merganser/context.h"
 
@@ -13,6 +14,13 @@ struct TokenRange {
   int length;
 };
 
+// States to keep along the way, every `interval` tokens.
+struct Checkpoints {
+  View<2> indices;
+  int count = 0;  // for each sequence
+  int interval = 0;
+};
+
 // A checked call of kda, as every tier takes it.
 struct KdaProblem : Tokens {
   View<4> out;
@@ -21,6 +29,26 @@ struct KdaProblem : Tokens {
   bool packed;  // whether there are cu_seqlens; a workspace query has no pointers to tell by
   int sequences;
   bool batch_invariant;  // then no sequence is cut
+
+  Slots slots;  // where each sequence's states lie in initial_state and final_state
+  Checkpoints checkpoints;
+
+  // Each of these may be kNoSlot.
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t initial_slot(int sequence) const {
+    return slots.source(sequence);
+  }
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t final_slot(int sequence) const {
+    return slots.destination(sequence, 0, initial_slot(sequence));
+  }
+  // For the state after a sequence's first `position` tokens.
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t checkpoint_slot(int sequence,
+                                                                   int position) const {
+    if (checkpoints.count == 0 || position == 0 || position % checkpoints.interval != 0)
+      return kNoSlot;
+    const int index = position / checkpoints.interval - 1;
+    return index < checkpoints.count ? slots.live(load_index(checkpoints.indices, sequence, index))
+                                     : kNoSlot;
+  }
 
   // Clamped, so that bad contents cannot lead outside the operands.
   [[nodiscard]] MERGANSER_HOST_DEVICE int boundary(int i) const {

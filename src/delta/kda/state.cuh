@@ -12,19 +12,20 @@ struct StateMatrix {
   int values;
   int keys;
 
-  // The initial or final state, or a slot. Other places have no memory.
-  __device__ static StateMatrix at(int place, const View<4>& callers, const KdaProblem& problem,
-                                   const Schedule& schedule, const Item& item) {
+  // A slot of the workspace, or slot `callers_slot` of `callers`. Other places have no memory.
+  __device__ static StateMatrix at(int place, const View<4>& callers, std::int64_t callers_slot,
+                                   const KdaProblem& problem, const Schedule& schedule,
+                                   const Item& item) {
     StateMatrix matrix{.values = kSlotSize, .keys = kSlotSize};
     if (place >= 0) {
       matrix.view.data =
           schedule.slots + (place * problem.heads + item.head) * kSlotSize * kSlotSize;
       matrix.view.stride[0] = kSlotSize;
       matrix.view.stride[1] = 1;
-    } else if (place == kCallersState && callers) {
+    } else if (place == kCallersState && callers && callers_slot != kNoSlot) {
       matrix = {.values = problem.value_size, .keys = problem.key_size};
       matrix.view.data = static_cast<char*>(callers.data) +
-                         callers.offset(item.run.sequence, item.head) * size_of(callers.dtype);
+                         callers.offset(callers_slot, item.head) * size_of(callers.dtype);
       matrix.view.stride[0] = callers.stride[2];
       matrix.view.stride[1] = callers.stride[3];
       matrix.view.dtype = callers.dtype;
@@ -92,7 +93,9 @@ __device__ void load_state(Tile (&state)[kTiles], const KdaProblem& problem,
       return diagonal == i * kTile + slot_offset(slot) - half ? 1.0F : 0.0F;
     });
   }
-  const auto matrix = StateMatrix::at(source, problem.initial_state, problem, schedule, item);
+  const auto matrix =
+      StateMatrix::at(source, problem.initial_state, problem.initial_slot(item.run.sequence),
+                      problem, schedule, item);
   detail::visit_state(
       state, matrix, first_value,
       [](const float* memory, float& x, float& y) {
@@ -104,15 +107,39 @@ __device__ void load_state(Tile (&state)[kTiles], const KdaProblem& problem,
   __syncwarp();
 }
 
+// How many of its sequence's tokens lie behind the end of a run.
+__device__ inline int position_at_end(const KdaProblem& problem, const Item& item) {
+  return item.run.tokens.begin + item.run.tokens.length - problem.range(item.run.sequence).begin;
+}
+
+// A run stops at each checkpoint, and at its end. This is how many of its tokens are left at the
+// first stop after the point where `left` are.
+__device__ inline int left_at_next_stop(const KdaProblem& problem, const Item& item, Pass pass,
+                                        int left) {
+  if (pass != Pass::output || problem.checkpoints.count == 0) return 0;
+  const int interval = problem.checkpoints.interval;
+  return max(left - interval + (position_at_end(problem, item) - left) % interval, 0);
+}
+
+// Stores whatever is due at a stop.
 template <int kTiles>
 __device__ void store_state(Tile (&state)[kTiles], const KdaProblem& problem,
-                            const Schedule& schedule, const Item& item, int first_value) {
-  const auto matrix =
-      StateMatrix::at(item.run.target, problem.final_state, problem, schedule, item);
-  detail::visit_state(
-      state, matrix, first_value,
-      [](float* memory, float x, float y) { *reinterpret_cast<float2*>(memory) = {x, y}; },
-      [&](int value, int key, float x) { store_float(x, matrix.view, value, key); });
+                            const Schedule& schedule, const Item& item, Pass pass, int left,
+                            int first_value) {
+  const int sequence = item.run.sequence;
+  const bool checkpoints = pass == Pass::output && problem.checkpoints.count > 0;
+#pragma unroll 1
+  for (int is_end = checkpoints ? 0 : 1; is_end <= (left == 0 ? 1 : 0); ++is_end) {
+    const std::int64_t slot =
+        is_end != 0 ? problem.final_slot(sequence)
+                    : problem.checkpoint_slot(sequence, position_at_end(problem, item) - left);
+    const auto matrix = StateMatrix::at(is_end != 0 ? item.run.target : kCallersState,
+                                        problem.final_state, slot, problem, schedule, item);
+    detail::visit_state(
+        state, matrix, first_value,
+        [](float* memory, float x, float y) { *reinterpret_cast<float2*>(memory) = {x, y}; },
+        [&](int value, int key, float x) { store_float(x, matrix.view, value, key); });
+  }
   __syncwarp();
 }
 

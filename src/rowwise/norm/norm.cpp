@@ -1,14 +1,10 @@
 #include <cmath>
 
-#include "core/operator.h"
+#include "core/activation.h"
 #include "rowwise/norm/groups.h"
 #include "rowwise/variants.h"
 
 namespace merganser {
-
-template <>
-inline constexpr auto kEnumNames<GateActivation> =
-    std::to_array<std::string_view>({"silu", "sigmoid"});
 
 namespace rowwise {
 namespace {

@@ -153,27 +153,33 @@ __device__ void state_role(const Parameters& parameters, Shared& shared, int war
     std::int64_t slot = chunk_slot(problem, first.run.sequence, stage->rest.begin);
     // A reverse walk starts with the run's last chunk, which alone may be short.
     int tokens = stage->rest.length;
-    for (int remaining = first.run.tokens.length;; remaining -= kChunk) {
-      stage->prepared.wait(stage.lap());
-      const Record record(problem, parameters.schedule, slot, head, warp);
-      if constexpr (kPass == Pass::reverse) {
-        ValuePairs pairs(stage->chunk, warp);
-        pairs.clear_from(tokens);
-        reverse(state, stage->chunk, {pairs.tile<T>(0), pairs.tile<T>(1)}, record);
-        tokens = kChunk;
-      } else {
-        recur<T, kPass>(state, stage->chunk, warp, remaining, with_values ? remaining : 0, out,
-                        parameters.out_row_bytes, record);
+    for (int left = first.run.tokens.length;; stage.advance()) {
+      stage->loaded.wait(stage.lap());
+      const int stop = left_at_next_stop(problem, stage->item, kPass, left);
+      for (;; left -= kChunk) {
+        stage->prepared.wait(stage.lap());
+        const Record record(problem, parameters.schedule, slot, head, warp);
+        if constexpr (kPass == Pass::reverse) {
+          ValuePairs pairs(stage->chunk, warp);
+          pairs.clear_from(tokens);
+          reverse(state, stage->chunk, {pairs.tile<T>(0), pairs.tile<T>(1)}, record);
+          tokens = kChunk;
+        } else {
+          recur<T, kPass>(state, stage->chunk, warp, left, with_values ? left : 0, out,
+                          parameters.out_row_bytes, record);
+        }
+        slot += kPass == Pass::reverse ? -1 : 1;
+        out += std::uint64_t{kChunk} * parameters.out_row_bytes;
+        if (left - kChunk <= stop) break;
+        stage->consumed.signal();
+        stage.advance();
       }
-      if (remaining <= kChunk) break;
-      slot += kPass == Pass::reverse ? -1 : 1;
+      const Item last = stage->item;
       stage->consumed.signal();
-      stage.advance();
-      out += std::uint64_t{kChunk} * parameters.out_row_bytes;
+      left = stop;
+      store_state(state, problem, parameters.schedule, last, kPass, left, first_value);
+      if (kPass != Pass::output || left == 0) break;
     }
-    const Item last = stage->item;
-    stage->consumed.signal();
-    store_state(state, problem, parameters.schedule, last, first_value);
   }
 }
 
