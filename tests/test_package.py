@@ -55,6 +55,10 @@ def test_demo(run):
     assert ("variant sm90" in text) == HOPPER
 
 
+def test_serving_example(run):
+    assert "match one long prefill" in run(sys.executable, EXAMPLES / "serve.py")
+
+
 def test_cpp_example_builds_against_the_wheel(run):
     prefix = run(sys.executable, "-m", "merganser", "info", "--prefix").strip()
     gpu = torch.cuda.is_available()

@@ -106,8 +106,6 @@ def test_modes_and_subclasses_see_the_operator(record, sample):
     with Watcher():
         watched = function(**arguments)
     assert_same_bits(watched, outputs)
-    if record.operator.updated:  # They are copied for the call, and returned detached.
-        seen = [x for x in seen if x.overloadpacket.__name__ not in ("clone", "detach")]
     assert seen == [getattr(torch.ops.merganser, record.name).default]
 
     name, first = next(iter(arguments.items()))

@@ -17,17 +17,18 @@ class Rule:
     instructions: tuple[str, ...]
     hopper_only: bool = False
     tuned: bool = False
-    """Then it may neither spill registers nor serialise its wgmma."""
+    """Then it may not spill registers."""
 
 
 RULES = (
     Rule(
         "kda_hopper_kernel",
-        ("HGMMA", "UTMALDG", "UTMAPF", "USETMAXREG", "LDSM", "STSM"),
+        ("HGMMA", "UTMALDG", "USETMAXREG", "LDSM", "STSM"),
         hopper_only=True,
         tuned=True,
     ),
     Rule("kda_hopper_walks_kernel", ("HGMMA", "HMMA", "UTMALDG", "USETMAXREG"), hopper_only=True),
+    Rule("kda_hopper_checkpoints_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), hopper_only=True),
     Rule("kda_gradients_kernel", ("HMMA.16816.F32.BF16", "MOVM")),
     Rule("kda_finish_kernel", ()),
     Rule("kda_portable_kernel", ("HMMA.16816.F32.BF16", "LDSM")),
@@ -86,7 +87,7 @@ def faults_in(code: str, rule: Rule) -> list[str]:
     # This is what ptxas reports, as mere information, under C7510 and its neighbours:
     # each product then ends a group of its own.
     products = re.findall(r"HGMMA.*", code)
-    if rule.tuned and products and all("gsb0" in product for product in products):
+    if products and all("gsb0" in product for product in products):
         faults.append("has serialised wgmma")
     return faults
 

@@ -13,6 +13,10 @@ DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "a_log", "dt_bias", "initial_state
 # Their float64 gradients would take gigabytes.
 TOO_LONG = ("repeated_key", "cut_packed", "cut_batch", "cut_mixed_decay", "many_rows")
 
+# Some true gradients are all but zero: those of normalised rows of one element, and that of a first
+# state that the first token forgets. Samples below stand in for these.
+DEGENERATE = ("sizes_1_1", "log_gate_at_minus_80")
+
 
 def with_head_gates(make):
     def first_channel(x):
@@ -27,6 +31,8 @@ def with_upstream(make, of_state=True):
         shapes = KDA.outputs({"cu_seqlens": None, **given})
         generator = torch.Generator().manual_seed(5)
         grad_out, grad_state = (torch.randn(x.shape, generator=generator) for x in shapes.values())
+        # So that it weighs about as much as the outputs' gradients, and does not hide them.
+        grad_state /= 64
         # Rows outside every sequence may hold anything.
         grad_out = grad_out.where(~given["v"].isnan(), torch.nan).to(given["v"].dtype)
         return given | {"grad_out": grad_out, "grad_final_state": grad_state if of_state else None}
@@ -46,8 +52,13 @@ def backward_reference(grad_out, grad_final_state, **arguments):
 
 
 def repeated_key():
-    """With queries of their own: equal to the key, their gradient would be nothing but rounding."""
-    return kda.repeated_key(600) | {"q": kda.inputs(600, 1, seed=1)["q"]}
+    """With q = k and beta = 1 too, the true gradients of q and g would be below any rounding."""
+    others = kda.inputs(600, 4, seed=1, beta_mean=2.0)
+    return kda.repeated_key(600, 4) | {"q": others["q"], "beta": others["beta"]}
+
+
+def forgetting_after_the_first(g):
+    return g.index_fill(1, torch.arange(1, g.shape[1]), -80)
 
 
 def scaled(factor):
@@ -59,7 +70,19 @@ def backward_record(operator, samples, adapt):
     wide = adapt(partial(kda.inputs, gate="log", gate_mean=2.0))
     upstream = ("grad_out", "grad_final_state")
     derived = [
-        *(replace(s, make=with_upstream(s.make)) for s in samples if s.name not in TOO_LONG),
+        *(
+            replace(s, make=with_upstream(s.make))
+            for s in samples
+            if s.name not in TOO_LONG + DEGENERATE
+        ),
+        Sample(
+            "sizes_1_1",
+            with_upstream(adapt(partial(kda.inputs, 70, 4, keys=1, values=1, l2norm=False))),
+        ),
+        Sample(
+            "log_gate_at_minus_80",
+            with_upstream(adapt(changed(kda.LOG, g=forgetting_after_the_first))),
+        ),
         Sample("no_state_gradient", with_upstream(adapt(kda.inputs), of_state=False)),
         Sample(
             "tiny_gradients", changed(with_upstream(wide), **kda.every(scaled(1e-15), *upstream))
@@ -83,7 +106,11 @@ def backward_record(operator, samples, adapt):
     )
 
 
-HEAD_GATE_SAMPLES = [replace(s, make=with_head_gates(s.make)) for s in kda.SAMPLES]
+# A head's gate parameters are single numbers, and one alone may be near zero by chance.
+WITH_MORE_HEADS = {f"{n}_tokens": partial(kda.inputs, n, 6) for n in kda.TILE_EDGES}
+HEAD_GATE_SAMPLES = [
+    replace(s, make=with_head_gates(WITH_MORE_HEADS.get(s.name, s.make))) for s in kda.SAMPLES
+]
 HEAD_GATES = with_head_gates(kda.inputs)
 RECORDS = [
     Record(

@@ -150,7 +150,7 @@ def _workload(
         sum(x.nbytes for x in tensors.values()),
         tensors["v"].nbytes + tensors["initial_state"].nbytes,
     )
-    ours = arguments | {"implementation": implementation}
+    ours: dict[str, Any] = arguments | {"implementation": implementation}
     if not trains:
         return Workload(
             ours=partial(function, **ours),

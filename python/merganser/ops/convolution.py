@@ -3,7 +3,16 @@
 from math import prod
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, shape_of
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Gradient,
+    Operator,
+    Output,
+    served,
+    shape_of,
+)
 
 Activation = Literal["silu", "swish"]
 
@@ -125,7 +134,7 @@ def causal_conv1d_decode(
     state_indices: Array | None = None,
     null_slot: int | None = None,
     implementation: str | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Any:
     """Continues each row's sequence by a few tokens, with the bits that `causal_conv1d` gives.
 
     It is for serving, and has no gradient.
@@ -142,7 +151,7 @@ def causal_conv1d_decode(
     Returns:
         The output, like x. In JAX, (output, updated pool).
     """
-    out, updated = frontend.call(
+    results = frontend.call(
         CAUSAL_CONV1D_DECODE,
         x=x,
         weight=weight,
@@ -153,4 +162,4 @@ def causal_conv1d_decode(
         activation=activation,
         implementation=implementation,
     )
-    return (out, updated) if frontend.returns_updated else out
+    return served(frontend, results)

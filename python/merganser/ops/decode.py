@@ -1,9 +1,8 @@
 """The delta rule for a few new tokens of each request, on a pool of states."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output
+from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, served
 
 
 def _outputs(arguments: Arguments) -> dict[str, Output]:
@@ -18,10 +17,6 @@ KDA_DECODE = Operator("kda_decode", _outputs, autocast=("q", "k", "v"))
 GATED_DELTA_RULE_DECODE = Operator("gated_delta_rule_decode", _outputs, autocast=("q", "k", "v"))
 KDA_DECODE_STEP = Operator("kda_decode_step", _step_outputs)
 GATED_DELTA_RULE_DECODE_STEP = Operator("gated_delta_rule_decode_step", _step_outputs)
-
-
-def _public(frontend: Frontend[Array], results: Sequence[Array]) -> Any:
-    return tuple(results) if frontend.returns_updated else results[0]
 
 
 def kda_decode(
@@ -95,7 +90,7 @@ def kda_decode(
         state_layout=state_layout,
         implementation=implementation,
     )
-    return _public(frontend, results)
+    return served(frontend, results)
 
 
 def gated_delta_rule_decode(
@@ -145,7 +140,7 @@ def gated_delta_rule_decode(
         state_layout=state_layout,
         implementation=implementation,
     )
-    return _public(frontend, results)
+    return served(frontend, results)
 
 
 def kda_decode_step(
@@ -224,7 +219,7 @@ def kda_decode_step(
         state_layout=state_layout,
         implementation=implementation,
     )
-    return _public(frontend, results)
+    return served(frontend, results)
 
 
 def gated_delta_rule_decode_step(
@@ -280,4 +275,4 @@ def gated_delta_rule_decode_step(
         state_layout=state_layout,
         implementation=implementation,
     )
-    return _public(frontend, results)
+    return served(frontend, results)

@@ -162,6 +162,11 @@ def export(
     return cast(Callable[_Parameters, _Result], public)
 
 
+def served(frontend: Frontend[Array], results: Sequence[Array]) -> Any:
+    """What a public function returns, of an operator with one output and updated inputs."""
+    return tuple(results) if frontend.returns_updated else results[0]
+
+
 def no_backward_pass(operator: str, *, twice: bool = False) -> NotImplementedError:
     """A derivative of a backward operator is a second one, whatever `twice` says."""
     twice = twice or operator.endswith("_backward")

@@ -55,6 +55,9 @@ struct Chunk {
     return decay[slice][row][tile ^ (row % 2)];
   }
 
+  // With one gate for the head, the decays by token. They are read before the weights are written.
+  __device__ float* head_decays() { return value_weight; }
+
   using KHat = CoreMatrices<128, kHatStep>;
   __device__ KHat k_hat() { return {decay}; }
   __device__ TransposedTokenMatrix x_transposed() { return {token_matrices[0]}; }
@@ -66,6 +69,7 @@ struct Item {
   Run run;
   int head;
   int key_head;
+  int sequence_begin;  // only where there are checkpoints
 };
 
 // Runs are walked as `do { ... } while (advance(rest))`, so an empty one takes a single step,
@@ -124,6 +128,8 @@ class ItemQueue {
       item.run =
           (pass_ == Pass::summary ? schedule_.plan->summary_runs : schedule_.output_runs)[run];
     }
+    item.sequence_begin =
+        problem_.checkpoints.count > 0 ? problem_.range(item.run.sequence).begin : 0;
     return true;
   }
 

@@ -136,18 +136,7 @@ __device__ void store_head_decays(Chunk& chunk, const GateFunction& function, Ga
     const float earlier = __shfl_up_sync(kAllLanes, sum, distance, kTile);
     if (lane % kTile >= distance) sum += earlier;
   }
-  const float decay = fast_exp2(kHeadroomBits - sum);
-  const int tile = lane / 4 % 2;
-#pragma unroll
-  for (int i = 0; i < kTile; i += 4) {
-    const int row = i + lane / 8;
-    const float own = __shfl_sync(kAllLanes, decay, tile * kTile + row);
-#pragma unroll
-    for (int slice = 0; slice < kGateChannelsPerWarp / kTile; ++slice) {
-      reinterpret_cast<float4*>(chunk.decay_row(warp * kGateChannelsPerWarp / kTile + slice, tile,
-                                                row))[lane % 4] = {own, own, own, own};
-    }
-  }
+  if (warp == 0) chunk.head_decays()[lane] = fast_exp2(kHeadroomBits - sum);
   const float total =
       __shfl_sync(kAllLanes, sum, kTile - 1) + __shfl_sync(kAllLanes, sum, kChunk - 1);
   chunk.gamma[warp * kGateChannelsPerWarp + lane] = fast_exp2(-total);

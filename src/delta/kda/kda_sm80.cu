@@ -202,8 +202,6 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
   load_state(state, problem, schedule, item, first_value);
 
   TokenRange at = first_chunk(item.run.tokens, pass);
-  int left = item.run.tokens.length;
-  int stop = left_at_next_stop(problem, item, pass, left);
   do {
     const RowPieces<kKeySize> k(problem.k, at, item.key_head, problem.key_size);
     const RowPieces<kKeySize> q(problem.q, at, item.key_head, problem.key_size);
@@ -237,7 +235,7 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
                         item.head, first_value / kTile);
     const bool has_values = first_value < problem.value_size;
     if (pass != Pass::reverse) {
-      recur(state, shared.chunk, values, record, pass == Pass::checkpoint && has_values);
+      recur(state, shared.chunk, values, record, pass == Pass::replay && has_values);
     } else if (has_values) {
       reverse(state, shared.chunk, values, record);
     }
@@ -249,12 +247,10 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
                    });
     }
     __syncthreads();
-    left = max(left - kChunk, 0);
-    if (left == stop) {
-      store_state(state, problem, schedule, item, pass, left, first_value);
-      stop = left_at_next_stop(problem, item, pass, left);
-    }
+    if (pass == Pass::output && problem.checkpoints.count > 0)
+      store_checkpoint(state, problem, item, at, first_value);
   } while (advance(at, item.run.tokens.begin, pass));
+  store_state(state, problem, schedule, item, first_value);
 }
 
 template <typename T, int kKeySize>
@@ -300,7 +296,7 @@ void launch_walks(const BackwardWorkspace& workspace, const Context& context) {
   const int blocks = std::min(forwards.problem.sequences * forwards.problem.heads,
                               device_info(context.device).multiprocessors);
   const PassLauncher launcher = launcher_for(forwards.problem);
-  launcher(forwards.problem, forwards.schedule, Pass::checkpoint, blocks, context);
+  launcher(forwards.problem, forwards.schedule, Pass::replay, blocks, context);
   launcher(backwards.problem, backwards.schedule, Pass::reverse, blocks, context);
 }
 

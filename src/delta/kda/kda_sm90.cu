@@ -10,19 +10,26 @@ namespace {
 
 using namespace hopper;
 
-template <typename T, Pass kPass>
+template <typename T, Rule kRule, Pass kPass>
 __global__ void __launch_bounds__(kThreads, 1)
     kda_hopper_kernel(const __grid_constant__ Parameters parameters) {
-  run_roles<T, kPass>(parameters);
+  run_roles<T, kRule, kPass>(parameters);
+}
+
+template <typename T, Rule kRule>
+__global__ void __launch_bounds__(kThreads, 1)
+    kda_hopper_checkpoints_kernel(const __grid_constant__ Parameters parameters) {
+  run_roles<T, kRule, Pass::output, true>(parameters);
 }
 
 void launch_pass(const KdaProblem& problem, const Schedule& schedule, Pass pass, int blocks,
                  const Context& context) {
   const Parameters parameters = make_parameters(problem, schedule);
   blocks = std::min(2 * blocks, device_info(context.device).multiprocessors);
-  dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
-    launch(pass == Pass::output ? kda_hopper_kernel<T, Pass::output>
-                                : kda_hopper_kernel<T, Pass::summary>,
+  dispatch_kernel(problem, [&]<typename T, Rule kRule> {
+    const auto output = problem.checkpoints.count > 0 ? kda_hopper_checkpoints_kernel<T, kRule>
+                                                      : kda_hopper_kernel<T, kRule, Pass::output>;
+    launch(pass == Pass::output ? output : kda_hopper_kernel<T, kRule, Pass::summary>,
            {.blocks = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared)}, context,
            parameters);
   });

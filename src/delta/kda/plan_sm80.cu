@@ -129,7 +129,7 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
   __syncthreads();
   if (thread == 0) {
     plan.queues[static_cast<int>(Pass::summary)] = {shared.summary_runs, 0};
-    for (const Pass pass : {Pass::output, Pass::checkpoint, Pass::reverse})
+    for (const Pass pass : {Pass::output, Pass::replay, Pass::reverse})
       plan.queues[static_cast<int>(pass)] = {problem.sequences + shared.cuts, 0};
     plan.chain_count = shared.chains;
   }

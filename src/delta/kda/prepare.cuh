@@ -26,6 +26,26 @@ struct TileInputs {
   PackedTile<T> q;
 };
 
+// The decays of a head whose channels all have the same.
+struct HeadDecays {
+  float rows[2][2];  // [tile][half]
+  float totals[2];
+
+  __device__ explicit HeadDecays(const float* by_token) {
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      for (int half = 0; half < 2; ++half)
+        rows[tile][half] = by_token[tile * kTile + tile_row(half)];
+      totals[tile] = by_token[tile * kTile + kTile - 1];
+    }
+  }
+};
+
+// Those of each channel stay in shared memory.
+struct ChannelDecays {
+  __device__ explicit ChannelDecays(const float* /*unused*/) {}
+};
+
 // A lane's addresses in one slice. Stepping them takes a few instructions, where the compiler,
 // short of registers, would spend forty on deriving them from the lane index again.
 template <typename Chunk>
@@ -61,24 +81,34 @@ class SliceCursor {
   }
 
   template <typename T, bool kWithQueries>
-  [[nodiscard]] __device__ TileInputs<T> load(int tile) const {
-    // Rows 8 apart have the same parity, so they lie a fixed distance apart.
-    const std::uint32_t first = decays_ ^ tile * kDecayRowBytes;
-    const Columns decays[2] = {Columns::load(first), Columns::load(first + 8 * 2 * kDecayRowBytes)};
-    return {.decay = Tile::from([&](int half, int slot) { return decays[half].x[slot]; }),
+  [[nodiscard]] __device__ TileInputs<T> load(int tile, const auto& decays) const {
+    return {.decay = decay(tile, decays),
             .k = load_tile<T>(keys(tile)),
             .q = kWithQueries ? load_tile<T>(queries(tile)) : PackedTile<T>{}};
   }
 
   // The decay at a tile's last token.
-  [[nodiscard]] __device__ Columns total(int tile) const {
+  [[nodiscard]] __device__ Columns total(int tile, ChannelDecays /*unused*/) const {
     return Columns::load(totals_ - tile * kDecayRowBytes);
+  }
+  [[nodiscard]] __device__ Columns total(int tile, const HeadDecays& decays) const {
+    return Columns{{1, 1, 1, 1}} * decays.totals[tile];
   }
 
  private:
   using KHat = Chunk::KHat;
   static constexpr int kRowBytes = 128;
   static constexpr int kDecayRowBytes = kTile * sizeof(float);
+
+  [[nodiscard]] __device__ Tile decay(int tile, ChannelDecays /*unused*/) const {
+    // Rows 8 apart have the same parity, so they lie a fixed distance apart.
+    const std::uint32_t first = decays_ ^ tile * kDecayRowBytes;
+    const Columns decays[2] = {Columns::load(first), Columns::load(first + 8 * 2 * kDecayRowBytes)};
+    return Tile::from([&](int half, int slot) { return decays[half].x[slot]; });
+  }
+  [[nodiscard]] __device__ Tile decay(int tile, const HeadDecays& decays) const {
+    return Tile::from([&](int half, int /*slot*/) { return decays.rows[tile][half]; });
+  }
 
   std::uint32_t rows_, decays_, totals_, k_hat_;
 };
@@ -117,15 +147,17 @@ __device__ inline Triangle scale_rows(const Triangle& matrix, float own_factor) 
 
 // By one warp: rewrites kCount slices as K+, Q+ and K^, and returns their share of the sums.
 // The compiler cannot move a load above a store here, so each tile is loaded a tile early.
-template <typename T, bool kWithQueries, unsigned kCount, typename Chunk>
+template <typename T, bool kWithQueries, unsigned kCount, Rule kRule = Rule::kda, typename Chunk>
 __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
   ChannelSums sums;
+  const std::conditional_t<kRule == Rule::kda, detail::ChannelDecays, detail::HeadDecays> decays(
+      chunk.head_decays());
   detail::SliceCursor next(chunk, first);
-  auto upper = next.template load<T, kWithQueries>(0);
+  auto upper = next.template load<T, kWithQueries>(0, decays);
 #pragma unroll 1
   for (unsigned slice = first; slice < first + kCount; ++slice) {
     const detail::SliceCursor at = next;
-    const auto lower = at.template load<T, kWithQueries>(1);
+    const auto lower = at.template load<T, kWithQueries>(1, decays);
     pin(upper.k);  // Or they are carried around the loop unpacked, in twice the registers.
     if constexpr (kWithQueries) pin(upper.q);
 
@@ -138,8 +170,8 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
       store_tile(left * kRemoveHeadroom, address);
     };
     add_upper(sums.a, unpack(upper.k), at.keys(0));
-    const Columns upper_total = at.total(0);
-    const Columns lower_total = at.total(1);
+    const Columns upper_total = at.total(0, decays);
+    const Columns lower_total = at.total(1, decays);
     if constexpr (kWithQueries) {
       detail::add_squares(sums.query_squares[0], unpack(upper.q));
       add_upper(sums.p, unpack(upper.q), at.queries(0));
@@ -155,7 +187,7 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
 
     // After the last slice this loads the same one again: a branch would cost registers.
     next = at.moved(slice, slice + 1 < first + kCount ? 1 : 0);
-    upper = next.template load<T, kWithQueries>(0);
+    upper = next.template load<T, kWithQueries>(0, decays);
 
     // The lower tile.
     const Tile lower_undone = unpack(lower.k) * detail::reciprocal(lower.decay);

@@ -48,7 +48,7 @@ struct Queue {
 };
 
 // The last two are the walks of the backward pass. They take the output pass's runs, uncut.
-enum class Pass : std::uint8_t { summary, output, checkpoint, reverse };
+enum class Pass : std::uint8_t { summary, output, replay, reverse };
 
 // What the planner writes at the start of the workspace.
 struct Plan {

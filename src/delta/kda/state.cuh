@@ -107,40 +107,34 @@ __device__ void load_state(Tile (&state)[kTiles], const KdaProblem& problem,
   __syncwarp();
 }
 
-// How many of its sequence's tokens lie behind the end of a run.
-__device__ inline int position_at_end(const KdaProblem& problem, const Item& item) {
-  return item.run.tokens.begin + item.run.tokens.length - problem.range(item.run.sequence).begin;
+template <int kTiles>
+__device__ void store_state(Tile (&state)[kTiles], const StateMatrix& matrix, int first_value) {
+  detail::visit_state(
+      state, matrix, first_value,
+      [](float* memory, float x, float y) { *reinterpret_cast<float2*>(memory) = {x, y}; },
+      [&](int value, int key, float x) { store_float(x, matrix.view, value, key); });
+  __syncwarp();
 }
 
-// A run stops at each checkpoint, and at its end. This is how many of its tokens are left at the
-// first stop after the point where `left` are.
-__device__ inline int left_at_next_stop(const KdaProblem& problem, const Item& item, Pass pass,
-                                        int left) {
-  if (pass != Pass::output || problem.checkpoints.count == 0) return 0;
-  const int interval = problem.checkpoints.interval;
-  return max(left - interval + (position_at_end(problem, item) - left) % interval, 0);
-}
-
-// Stores whatever is due at a stop.
+// At the end of a run.
 template <int kTiles>
 __device__ void store_state(Tile (&state)[kTiles], const KdaProblem& problem,
-                            const Schedule& schedule, const Item& item, Pass pass, int left,
-                            int first_value) {
-  const int sequence = item.run.sequence;
-  const bool checkpoints = pass == Pass::output && problem.checkpoints.count > 0;
-#pragma unroll 1
-  for (int is_end = checkpoints ? 0 : 1; is_end <= (left == 0 ? 1 : 0); ++is_end) {
-    const std::int64_t slot =
-        is_end != 0 ? problem.final_slot(sequence)
-                    : problem.checkpoint_slot(sequence, position_at_end(problem, item) - left);
-    const auto matrix = StateMatrix::at(is_end != 0 ? item.run.target : kCallersState,
-                                        problem.final_state, slot, problem, schedule, item);
-    detail::visit_state(
-        state, matrix, first_value,
-        [](float* memory, float x, float y) { *reinterpret_cast<float2*>(memory) = {x, y}; },
-        [&](int value, int key, float x) { store_float(x, matrix.view, value, key); });
-  }
-  __syncwarp();
+                            const Schedule& schedule, const Item& item, int first_value) {
+  store_state(state,
+              StateMatrix::at(item.run.target, problem.final_state,
+                              problem.final_slot(item.run.sequence), problem, schedule, item),
+              first_value);
+}
+
+// After the chunk at `rest`, if one is due.
+template <int kTiles>
+__device__ void store_checkpoint(Tile (&state)[kTiles], const KdaProblem& problem, const Item& item,
+                                 TokenRange rest, int first_value) {
+  if (rest.length < kChunk) return;
+  const std::int64_t slot =
+      problem.checkpoint_slot(item.run.sequence, rest.begin + kChunk - item.sequence_begin);
+  store_state(state, StateMatrix::at(kCallersState, problem.final_state, slot, problem, {}, item),
+              first_value);
 }
 
 template <int kTiles, typename Chunk>

@@ -12,14 +12,14 @@ namespace {
 
 using namespace hopper;
 
-template <typename T>
+template <typename T, Rule kRule>
 __global__ void __launch_bounds__(kThreads, 1)
     kda_hopper_walks_kernel(const __grid_constant__ Parameters forwards,
                             const __grid_constant__ Parameters backwards) {
   if (blockIdx.y == 0) {
-    run_roles<T, Pass::checkpoint>(forwards);
+    run_roles<T, kRule, Pass::replay>(forwards);
   } else {
-    run_roles<T, Pass::reverse>(backwards);
+    run_roles<T, kRule, Pass::reverse>(backwards);
   }
 }
 
@@ -31,8 +31,8 @@ void launch_walks(const BackwardWorkspace& workspace, const Context& context) {
   const std::int64_t blocks =
       std::min<std::int64_t>(std::int64_t{2} * problem.sequences * problem.heads,
                              device_info(context.device).multiprocessors / 2);
-  dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
-    launch(kda_hopper_walks_kernel<T>,
+  dispatch_kernel(problem, [&]<typename T, Rule kRule> {
+    launch(kda_hopper_walks_kernel<T, kRule>,
            {.blocks = dim3(blocks, 2), .threads = kThreads, .shared_bytes = sizeof(Shared)},
            context, parameters(workspace.forwards), parameters(workspace.backwards));
   });

@@ -175,16 +175,17 @@ __device__ void fill_ring(const Parameters& parameters, Shared& shared, int warp
   }
 }
 
-template <Pass kPass>
+template <Rule kRule, Pass kPass>
 __device__ void gate_role(const Parameters& parameters, Shared& shared, int warp) {
-  const KdaProblem& problem = parameters.problem;
-  if (problem.rule == Rule::gated_delta)
-    return fill_ring<HeadGates, kPass>(parameters, shared, warp);
-  dispatch_float(problem.g.dtype, [&]<typename G>(std::type_identity<G>) {
-    dispatch_gate(problem.gate, [&](auto gate) {
-      fill_ring<ChannelGates<G, gate()>, kPass>(parameters, shared, warp);
+  if constexpr (kRule == Rule::gated_delta) {
+    fill_ring<HeadGates, kPass>(parameters, shared, warp);
+  } else {
+    dispatch_float(parameters.problem.g.dtype, [&]<typename G>(std::type_identity<G>) {
+      dispatch_gate(parameters.problem.gate, [&](auto gate) {
+        fill_ring<ChannelGates<G, gate()>, kPass>(parameters, shared, warp);
+      });
     });
-  });
+  }
 }
 
 }  // namespace merganser::delta::hopper

@@ -8,7 +8,8 @@ namespace merganser::delta::hopper {
 
 // Rows past a run's end belong to another sequence, or hold anything.
 __device__ inline void clear_rows_from(StageChunk& chunk, int tokens) {
-  const int piece = lane_index();  // 16 bytes of a row of k or q
+  std::uint32_t piece = lane_index();  // 16 bytes of a row of k or q
+  pin(piece);                          // Or its addresses would be kept in registers all the while.
   auto& rows = chunk.keys_queries[piece / 8 % 2];
 #pragma unroll 1
   for (int token = tokens; token < kChunk; ++token) {
@@ -18,7 +19,7 @@ __device__ inline void clear_rows_from(StageChunk& chunk, int tokens) {
   __syncwarp();
 }
 
-template <typename T, Pass kPass>
+template <typename T, Rule kRule, Pass kPass>
 __device__ void prepare_role(const Parameters& parameters, Shared& shared, int warp) {
   constexpr bool kWithQueries = uses_queries(kPass);
   for (Cursor stage(shared.stages, warp);; stage.advance(kPrepareWarps)) {
@@ -32,7 +33,7 @@ __device__ void prepare_role(const Parameters& parameters, Shared& shared, int w
     if (rest.length < kChunk) clear_rows_from(chunk, rest.length);
 
     const std::uint32_t beta = load_beta(parameters.problem, rest, item.head);
-    const ChannelSums sums = prepare_slices<T, kWithQueries, StageChunk::kSlices>(chunk, 0);
+    const ChannelSums sums = prepare_slices<T, kWithQueries, StageChunk::kSlices, kRule>(chunk, 0);
 
     // The decays are spent, so V can land on them while the triangle is inverted.
     fence_async_proxy();

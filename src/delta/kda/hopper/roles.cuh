@@ -11,11 +11,14 @@ namespace merganser::delta::hopper {
 
 inline constexpr int kRegistersAtLaunch = 128;
 inline constexpr int kStateRegisters = 160;
-inline constexpr int kPrepareRegisters = 128;
-inline constexpr int kGateRegisters = 64;
+template <Rule kRule>
+inline constexpr int kGateRegisters = kRule == Rule::kda ? 56 : 40;
+template <Rule kRule>
+inline constexpr int kPrepareRegisters =
+    4 * kRegistersAtLaunch - 2 * kStateRegisters - kGateRegisters<kRule>;
 
 // The body of a kernel.
-template <typename T, Pass kPass>
+template <typename T, Rule kRule, Pass kPass, bool kCheckpoints = false>
 __device__ void run_roles(const Parameters& parameters) {
   auto& shared = shared_storage<Shared>();
   const ItemQueue queue(parameters.problem, parameters.schedule, kPass);
@@ -35,14 +38,23 @@ __device__ void run_roles(const Parameters& parameters) {
   const int warp = warp_index();
   if (warp < kStateWarps) {
     wgmma::set_register_limit<kStateRegisters, kRegistersAtLaunch>();
-    if (!paired || warp / 4 == blockIdx.x % 2) state_role<T, kPass>(parameters, shared, warp);
+    if (!paired || warp / 4 == blockIdx.x % 2)
+      state_role<T, kPass, kCheckpoints>(parameters, shared, warp);
   } else if (warp < kStateWarps + kPrepareWarps) {
-    wgmma::set_register_limit<kPrepareRegisters, kRegistersAtLaunch>();
-    prepare_role<T, kPass>(parameters, shared, warp - kStateWarps);
+    wgmma::set_register_limit<kPrepareRegisters<kRule>, kRegistersAtLaunch>();
+    prepare_role<T, kRule, kPass>(parameters, shared, warp - kStateWarps);
   } else {
-    wgmma::set_register_limit<kGateRegisters, kRegistersAtLaunch>();
-    gate_role<kPass>(parameters, shared, warp - kStateWarps - kPrepareWarps);
+    wgmma::set_register_limit<kGateRegisters<kRule>, kRegistersAtLaunch>();
+    gate_role<kRule, kPass>(parameters, shared, warp - kStateWarps - kPrepareWarps);
   }
+}
+
+// Calls visit.template operator()<T, kRule>().
+void dispatch_kernel(const KdaProblem& problem, auto&& visit) {
+  dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
+    if (problem.rule == Rule::kda) return visit.template operator()<T, Rule::kda>();
+    visit.template operator()<T, Rule::gated_delta>();
+  });
 }
 
 inline Parameters make_parameters(const KdaProblem& problem, const Schedule& schedule) {

@@ -56,7 +56,7 @@ __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int
   PackedTile<bf16> rounded[kSlices];
 #pragma unroll
   for (int i = 0; i < kSlices; ++i) rounded[i] = pack<bf16>(state[i]);
-  if constexpr (kPass == Pass::checkpoint) {
+  if constexpr (kPass == Pass::replay) {
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) record.store_state(i, rounded[i]);
   }
@@ -98,7 +98,7 @@ __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int
   wgmma::wait<0>(solved);
 
   PackedTile<bf16> u[2] = {pack<bf16>(solved[0]), pack<bf16>(solved[1])};
-  if constexpr (kPass == Pass::checkpoint) {
+  if constexpr (kPass == Pass::replay) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) record.store_solved(i, u[i]);
   }
@@ -133,7 +133,8 @@ __device__ void recur(Tile (&state)[StageChunk::kSlices], StageChunk& chunk, int
   wgmma::wait<0>(state);
 }
 
-template <typename T, Pass kPass>
+// Checkpoints cost the loop registers, so calls that have some get a kernel of their own.
+template <typename T, Pass kPass, bool kCheckpoints>
 __device__ void state_role(const Parameters& parameters, Shared& shared, int warp) {
   const KdaProblem& problem = parameters.problem;
   const int first_value = warp * kTile;
@@ -149,37 +150,29 @@ __device__ void state_role(const Parameters& parameters, Shared& shared, int war
     auto* out = reinterpret_cast<char*>(
         problem.out.at<T>(first.run.tokens.batch, first.run.tokens.begin + tile_column(0),
                           first.head, first_value + value_in_warp(0)));
-    const int head = first.head;
-    std::int64_t slot = chunk_slot(problem, first.run.sequence, stage->rest.begin);
-    // A reverse walk starts with the run's last chunk, which alone may be short.
-    int tokens = stage->rest.length;
-    for (int left = first.run.tokens.length;; stage.advance()) {
-      stage->loaded.wait(stage.lap());
-      const int stop = left_at_next_stop(problem, stage->item, kPass, left);
-      for (;; left -= kChunk) {
-        stage->prepared.wait(stage.lap());
-        const Record record(problem, parameters.schedule, slot, head, warp);
-        if constexpr (kPass == Pass::reverse) {
-          ValuePairs pairs(stage->chunk, warp);
-          pairs.clear_from(tokens);
-          reverse(state, stage->chunk, {pairs.tile<T>(0), pairs.tile<T>(1)}, record);
-          tokens = kChunk;
-        } else {
-          recur<T, kPass>(state, stage->chunk, warp, left, with_values ? left : 0, out,
-                          parameters.out_row_bytes, record);
-        }
-        slot += kPass == Pass::reverse ? -1 : 1;
-        out += std::uint64_t{kChunk} * parameters.out_row_bytes;
-        if (left - kChunk <= stop) break;
-        stage->consumed.signal();
-        stage.advance();
+    for (int remaining = first.run.tokens.length;; remaining -= kChunk) {
+      stage->prepared.wait(stage.lap());
+      const Record record(problem, parameters.schedule,
+                          chunk_slot(problem, stage->item.run.sequence, stage->rest.begin),
+                          stage->item.head, warp);
+      if constexpr (kPass == Pass::reverse) {
+        ValuePairs pairs(stage->chunk, warp);
+        pairs.clear_from(stage->rest.length);
+        reverse(state, stage->chunk, {pairs.tile<T>(0), pairs.tile<T>(1)}, record);
+      } else {
+        recur<T, kPass>(state, stage->chunk, warp, remaining, with_values ? remaining : 0, out,
+                        parameters.out_row_bytes, record);
       }
-      const Item last = stage->item;
+      if constexpr (kCheckpoints)
+        store_checkpoint(state, problem, stage->item, stage->rest, first_value);
+      if (remaining <= kChunk) break;
       stage->consumed.signal();
-      left = stop;
-      store_state(state, problem, parameters.schedule, last, kPass, left, first_value);
-      if (kPass != Pass::output || left == 0) break;
+      stage.advance();
+      out += std::uint64_t{kChunk} * parameters.out_row_bytes;
     }
+    const Item last = stage->item;
+    stage->consumed.signal();
+    store_state(state, problem, parameters.schedule, last, first_value);
   }
 }
 

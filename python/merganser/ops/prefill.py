@@ -1,0 +1,149 @@
+"""The delta rule over whole sequences, on a server's pool of states."""
+
+from typing import Any, Literal
+
+from merganser.ops.spec import Array, Frontend, Operator, Output, served
+
+
+def _define(name: str, rows: tuple[str, ...]) -> Operator:
+    return Operator(
+        name,
+        lambda arguments: {"out": Output.like(arguments["v"])},
+        dense_rows=rows,
+        merges_leading_axes=False,
+        autocast=("q", "k", "v"),
+    )
+
+
+KDA_PREFILL = _define("kda_prefill", ("q", "k", "v", "g"))
+GATED_DELTA_RULE_PREFILL = _define("gated_delta_rule_prefill", ("q", "k", "v"))
+
+
+def kda_prefill(
+    frontend: Frontend[Array],
+    /,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array,
+    *,
+    cu_seqlens: Array | None = None,
+    state_indices: Array | None = None,
+    write_indices: Array | None = None,
+    checkpoint_indices: Array | None = None,
+    checkpoint_interval: int | None = None,
+    null_slot: int | None = None,
+    scale: float | None = None,
+    gate: Literal["log", "softplus", "bounded"] = "log",
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float = -5.0,
+    l2norm: bool = False,
+    beta_sigmoid: bool = False,
+    state_layout: Literal["kv", "vk"] = "kv",
+    batch_invariant: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """`kda`, reading and writing slots of a pool of states directly. It has no gradient.
+
+    An index that is negative, past the pool or equal to `null_slot` names no slot: reading it gives
+    a zero state, and a write to it is skipped. A slot is written at most once in a call, and only
+    the sequence that writes it may read it.
+
+    Args:
+        state: the pool, [S, HV, K, V] or [S, HV, V, K] by `state_layout`, with any slot stride.
+        state_indices: [N], the slot that each sequence starts from; by default slot n.
+        write_indices: [N], the slot for its last state; by default `state_indices`.
+        checkpoint_indices: [N, C]. Entry [n, c] is the slot for the state after the sequence's
+            first (c + 1) * checkpoint_interval tokens, if it has as many.
+        checkpoint_interval: a multiple of 32.
+
+    The other arguments are those of `kda`, with one batch axis.
+
+    Returns:
+        The output. PyTorch updates `state` in place, and JAX returns (out, state).
+    """
+    results = frontend.call(
+        KDA_PREFILL,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        state=state,
+        cu_seqlens=cu_seqlens,
+        state_indices=state_indices,
+        write_indices=write_indices,
+        checkpoint_indices=checkpoint_indices,
+        checkpoint_interval=checkpoint_interval,
+        null_slot=null_slot,
+        scale=scale,
+        gate=gate,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        l2norm=l2norm,
+        beta_sigmoid=beta_sigmoid,
+        state_layout=state_layout,
+        batch_invariant=batch_invariant,
+        implementation=implementation,
+    )
+    return served(frontend, results)
+
+
+def gated_delta_rule_prefill(
+    frontend: Frontend[Array],
+    /,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array,
+    *,
+    cu_seqlens: Array | None = None,
+    state_indices: Array | None = None,
+    write_indices: Array | None = None,
+    checkpoint_indices: Array | None = None,
+    checkpoint_interval: int | None = None,
+    null_slot: int | None = None,
+    scale: float | None = None,
+    gate: Literal["log", "softplus", "bounded"] = "log",
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float = -5.0,
+    l2norm: bool = False,
+    beta_sigmoid: bool = False,
+    state_layout: Literal["kv", "vk"] = "kv",
+    batch_invariant: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """As `kda_prefill`, with one gate for each head: g is [B, T, HV], and dt_bias is [HV]."""
+    results = frontend.call(
+        GATED_DELTA_RULE_PREFILL,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        state=state,
+        cu_seqlens=cu_seqlens,
+        state_indices=state_indices,
+        write_indices=write_indices,
+        checkpoint_indices=checkpoint_indices,
+        checkpoint_interval=checkpoint_interval,
+        null_slot=null_slot,
+        scale=scale,
+        gate=gate,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        l2norm=l2norm,
+        beta_sigmoid=beta_sigmoid,
+        state_layout=state_layout,
+        batch_invariant=batch_invariant,
+        implementation=implementation,
+    )
+    return served(frontend, results)
