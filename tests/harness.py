@@ -1,6 +1,7 @@
 """Runs one variant directly on the library, with everything around its outputs poisoned."""
 
 import inspect
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -24,6 +25,17 @@ def variants(record):
 
 def device_of(variant):
     return "cpu" if variant == "cpu" else "cuda"
+
+
+@contextmanager
+def skipped_if_refused(device):
+    """The CPU tier takes everything, but a GPU may have no variant for a call."""
+    try:
+        yield
+    except NotImplementedError as refusal:
+        if device != "cuda" or "no variant can run this" not in str(refusal):
+            raise
+        pytest.skip(str(refusal))
 
 
 def with_defaults(record, arguments):

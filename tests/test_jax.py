@@ -25,6 +25,7 @@ from cases import (
     public_results,
 )
 from cases.record import assert_close
+from harness import skipped_if_refused
 from merganser import _native
 
 public = partial(public_function, mg)
@@ -49,11 +50,8 @@ def to_torch(outputs):
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)
 def test_matches_float64_under_jit(record, sample, device):
     arrays, options = split(sample.make(), device)
-    try:
+    with skipped_if_refused(device):
         outputs = jax.jit(partial(public(record), **options))(**arrays)
-    except NotImplementedError as refusal:
-        assert device == "cuda"
-        pytest.skip(str(refusal))
     assert_close(to_torch(outputs), public_results(record, sample), sample.tolerance)
 
 
@@ -99,7 +97,10 @@ def test_gradients_match_float64(record, sample, device):
     arguments = sample.make()
     arrays, options = split(arguments, device)
     leaves = {name: arrays[name] for name in differentiable(record, arguments)}
-    outputs, pull_back = jax.vjp(lambda given: public(record)(**arrays | given, **options), leaves)
+    with skipped_if_refused(device):
+        outputs, pull_back = jax.vjp(
+            lambda given: public(record)(**arrays | given, **options), leaves
+        )
     random = np.random.default_rng(0)
     upstream = tuple(np.asarray(random.normal(size=x.shape)).astype(x.dtype) for x in outputs)
     [gradients] = pull_back(upstream)

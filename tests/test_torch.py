@@ -18,7 +18,7 @@ from cases import (
     public_results,
 )
 from cases.record import assert_close, assert_same_bits, moved
-from harness import with_defaults
+from harness import skipped_if_refused, with_defaults
 from merganser import _native
 
 public = partial(public_function, mg)
@@ -27,11 +27,8 @@ each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
 
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)
 def test_matches_float64(record, sample, device):
-    try:
+    with skipped_if_refused(device):
         outputs = public(record)(**moved(sample.make(), device))
-    except NotImplementedError as refusal:
-        assert device == "cuda"
-        pytest.skip(str(refusal))
     assert all(output.device.type == device for output in outputs)
     assert_close(outputs, public_results(record, sample), sample.tolerance)
 
@@ -64,7 +61,8 @@ def test_passes_opcheck(record, sample, device):
 def test_gradients_match_float64(record, sample, device):
     arguments = moved(sample.make(), device)
     leaves = [arguments[name].requires_grad_() for name in differentiable(record, arguments)]
-    outputs = public(record)(**arguments)
+    with skipped_if_refused(device):
+        outputs = public(record)(**arguments)
     torch.manual_seed(0)
     upstream = [torch.randn_like(x) for x in outputs]
     gradients = torch.autograd.grad(outputs, leaves, upstream)

@@ -5,6 +5,7 @@
 //   attribute "operands"  the names of the arguments and then of the results, parted by commas
 //   other attributes      options; one left out has its default
 //   the last result       the workspace
+#include <cstring>
 #include <ranges>
 #include <sstream>
 #include <vector>
@@ -43,6 +44,17 @@ Value read_option(const Operator::FieldInfo& field, const ffi::Dictionary& attri
   return value_of(attributes.get<std::string_view>(field.name));
 }
 
+// An updated operand comes as an argument and again as a result, which should be the same memory.
+// But in a loop, XLA may put a slice of the stacked results in the place of the second.
+void take_over(const ffi::AnyBuffer& result, const Tensor& argument, const Context& context) {
+  if (result.untyped_data() == argument.data || result.size_bytes() == 0) return;
+  if (context.device.type == DeviceType::cpu) {
+    std::memcpy(result.untyped_data(), argument.data, result.size_bytes());
+  } else {
+    gpu::copy(result.untyped_data(), argument.data, result.size_bytes(), context);
+  }
+}
+
 void call(Context context, ffi::RemainingArgs arguments, ffi::RemainingRets results,
           const ffi::Dictionary& attributes) {
   const Operator& op = find_operator(value_of(attributes.get<std::string_view>("op")));
@@ -65,9 +77,10 @@ void call(Context context, ffi::RemainingArgs arguments, ffi::RemainingRets resu
     check.that(field != op.fields.end(), name, "this release has no such operand");
     const ffi::AnyBuffer buffer = buffer_at(position++);
     const auto shape = buffer.dimensions();
-    values[field - op.fields.begin()] =
-        Tensor(buffer.untyped_data(), to_dtype(check, name, buffer.element_type()), context.device,
-               std::span(shape.begin(), shape.size()));
+    Value& value = values[field - op.fields.begin()];
+    if (const auto* argument = std::get_if<Tensor>(&value)) take_over(buffer, *argument, context);
+    value = Tensor(buffer.untyped_data(), to_dtype(check, name, buffer.element_type()),
+                   context.device, std::span(shape.begin(), shape.size()));
   }
 
   const ffi::AnyBuffer workspace = buffer_at(position);

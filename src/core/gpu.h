@@ -41,6 +41,8 @@ class DeviceGuard {
 };
 
 bool is_capturing(const Context& context);
+// Within the context's GPU, on its stream.
+MERGANSER_API void copy(void* to, const void* from, std::size_t bytes, const Context& context);
 // Waits for the stream. Only MERGANSER_CHECK uses it.
 std::vector<std::byte> download(std::span<const std::byte> memory, const Context& context);
 

@@ -22,6 +22,10 @@ DeviceGuard::DeviceGuard(Device device) {
 DeviceGuard::~DeviceGuard() = default;
 
 bool is_capturing(const Context& /*context*/) { refuse(); }
+void copy(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/, const Context& /*context*/) {
+  refuse();
+}
+
 std::vector<std::byte> download(std::span<const std::byte> /*memory*/, const Context& /*context*/) {
   refuse();
 }

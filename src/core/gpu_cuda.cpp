@@ -77,13 +77,19 @@ bool is_capturing(const Context& context) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+void copy(void* to, const void* from, std::size_t bytes, const Context& context) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
+                        static_cast<cudaStream_t>(context.stream)),
+        "copying on the device");
+}
+
 std::vector<std::byte> download(std::span<const std::byte> memory, const Context& context) {
   auto* stream = static_cast<cudaStream_t>(context.stream);
-  std::vector<std::byte> copy(memory.size());
-  check(cudaMemcpyAsync(copy.data(), memory.data(), copy.size(), cudaMemcpyDeviceToHost, stream),
+  std::vector<std::byte> bytes(memory.size());
+  check(cudaMemcpyAsync(bytes.data(), memory.data(), bytes.size(), cudaMemcpyDeviceToHost, stream),
         "copying to the host");
   check(cudaStreamSynchronize(stream), "waiting for the stream");
-  return copy;
+  return bytes;
 }
 
 }  // namespace merganser::gpu

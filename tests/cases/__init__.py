@@ -41,7 +41,9 @@ def _parameters(select):
 SMALL_SAMPLES = _parameters(lambda record: [sample for sample in record.samples if sample.small])
 FIRST_SAMPLES = _parameters(lambda record: record.samples[:1])
 DIFFERENTIABLE_SAMPLES = _parameters(
-    lambda record: [s for s in record.samples if s.small and record.operator.gradient]
+    lambda record: [
+        s for s in record.samples if s.small and s.differentiable and record.operator.gradient
+    ]
 )
 MISTAKES = _parameters(lambda record: record.mistakes)
 

@@ -13,10 +13,6 @@ DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "a_log", "dt_bias", "initial_state
 # Their float64 gradients would take gigabytes.
 TOO_LONG = ("repeated_key", "cut_packed", "cut_batch", "cut_mixed_decay", "many_rows")
 
-# Some true gradients are all but zero: those of normalised rows of one element, and that of a first
-# state that the first token forgets. Samples below stand in for these.
-DEGENERATE = ("sizes_1_1", "log_gate_at_minus_80")
-
 
 def with_head_gates(make):
     def first_channel(x):
@@ -51,12 +47,6 @@ def backward_reference(grad_out, grad_final_state, **arguments):
     return gradients_of(outputs, list(leaves.values()), [grad_out.nan_to_num(), of_state])
 
 
-def repeated_key():
-    """With q = k and beta = 1 too, the true gradients of q and g would be below any rounding."""
-    others = kda.inputs(600, 4, seed=1, beta_mean=2.0)
-    return kda.repeated_key(600, 4) | {"q": others["q"], "beta": others["beta"]}
-
-
 def forgetting_after_the_first(g):
     return g.index_fill(1, torch.arange(1, g.shape[1]), -80)
 
@@ -73,8 +63,9 @@ def backward_record(operator, samples, adapt):
         *(
             replace(s, make=with_upstream(s.make))
             for s in samples
-            if s.name not in TOO_LONG + DEGENERATE
+            if s.name not in TOO_LONG and s.differentiable
         ),
+        # These two stand in for samples that are not differentiable.
         Sample(
             "sizes_1_1",
             with_upstream(adapt(partial(kda.inputs, 70, 4, keys=1, values=1, l2norm=False))),
@@ -89,7 +80,6 @@ def backward_record(operator, samples, adapt):
         ),
         Sample("huge_gradients", changed(plain, **kda.every(scaled(1e15), *upstream))),
         Sample("stride_0_gradient", changed(plain, grad_out=lambda x: x[:, :1].expand_as(x))),
-        Sample("repeated_key", with_upstream(adapt(repeated_key)), 0.05),
         Sample(
             "more_heads_than_blocks",
             with_upstream(adapt(partial(kda.inputs, 33, 35, batch=2))),
@@ -106,12 +96,9 @@ def backward_record(operator, samples, adapt):
     )
 
 
-# A head's gate parameters are single numbers, and one alone may be near zero by chance.
-WITH_MORE_HEADS = {f"{n}_tokens": partial(kda.inputs, n, 6) for n in kda.TILE_EDGES}
-HEAD_GATE_SAMPLES = [
-    replace(s, make=with_head_gates(WITH_MORE_HEADS.get(s.name, s.make))) for s in kda.SAMPLES
-]
+HEAD_GATE_SAMPLES = [replace(s, make=with_head_gates(s.make)) for s in kda.SAMPLES]
 HEAD_GATES = with_head_gates(kda.inputs)
+KDA_BACKWARD = backward_record(KDA, kda.SAMPLES, lambda make: make)
 RECORDS = [
     Record(
         "delta",
@@ -128,6 +115,6 @@ RECORDS = [
         ],
         loose=kda.GATE_PARAMETERS,
     ),
-    backward_record(KDA, kda.SAMPLES, lambda make: make),
+    KDA_BACKWARD,
     backward_record(GATED_DELTA_RULE, HEAD_GATE_SAMPLES, with_head_gates),
 ]

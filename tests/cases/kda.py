@@ -214,7 +214,6 @@ GATE_PARAMETERS = ("a_log", "dt_bias")
 GATES = ("log", "softplus", "bounded")
 TILE_EDGES = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193)
 HEAD_SIZES = (
-    (1, 1),
     (16, 8),
     (60, 60),
     (64, 64),
@@ -247,7 +246,9 @@ SAMPLES = [
     sample("vk_layout", state_layout="vk"),
     sample("vk_layout_unequal_sizes", state_layout="vk", keys=64, values=96),
     sample("bf16_state", state=BF16),
-    *(sample(f"{tokens}_tokens", tokens, 1) for tokens in TILE_EDGES),
+    # Several heads, for the gradient of one's a_log is a single number, and may be tiny by chance.
+    *(sample(f"{tokens}_tokens", tokens, 6) for tokens in TILE_EDGES),
+    Sample("sizes_1_1", partial(inputs, keys=1, values=1, gate_mean=-4.0), differentiable=False),
     *(sample(f"sizes_{k}_{v}", keys=k, values=v, gate_mean=-4.0) for k, v in HEAD_SIZES),
     # Empty work.
     sample("no_tokens", 0),
@@ -271,7 +272,7 @@ SAMPLES = [
     Sample("broadcast_tokens", changed(inputs, **every(lambda x: x[:, :1].expand_as(x), "q", "g"))),
     # Range.
     Sample("gate_at_bound", changed(inputs, g=filled(100))),
-    Sample("log_gate_at_minus_80", changed(LOG, g=filled(-80))),
+    Sample("log_gate_at_minus_80", changed(LOG, g=filled(-80)), differentiable=False),
     Sample("log_gate_0_or_minus_80", sudden_forgetting(-80)),
     Sample("log_gate_0_or_minus_infinity", sudden_forgetting(-torch.inf)),
     Sample(

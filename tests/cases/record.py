@@ -17,6 +17,8 @@ class Sample:
     """On the relative L2 error of each output."""
     small: bool = True
     """Whether it is quick enough for the front ends' suites and the sanitizers."""
+    differentiable: bool = True
+    """False if a true gradient is all but zero, so that its relative error says nothing."""
 
 
 @dataclass(frozen=True)
