@@ -84,6 +84,13 @@ def test_a_gradient_with_stride_0(function, device):
 
 
 @each_function
+def test_a_gradient_of_zeros_with_no_memory(function, device):
+    x = normal((4, 40), torch.float32, 0).to(device).requires_grad_()
+    function(x).sgn().sum().backward()
+    assert (x.grad == 0).all()
+
+
+@each_function
 def test_leading_axes_that_do_not_merge(function, device):
     x = normal((2, 3, 4, 5, 16), torch.bfloat16, 0).to(device).transpose(0, 1)
     assert_same_bits([function(x)], [function(x.contiguous())])

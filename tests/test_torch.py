@@ -141,6 +141,16 @@ def test_a_missing_backward_fails_only_when_it_runs(record, sample, compiled):
 
 
 @each_operator
+def test_an_updated_input_cannot_want_a_gradient(record, sample):
+    if not record.operator.updated:
+        pytest.skip("it updates none")
+    arguments, name = sample.make(), record.operator.updated[0]
+    arguments[name].requires_grad_()
+    with pytest.raises(NotImplementedError, match=f"{name}: it is updated in place"):
+        public(record)(**arguments)
+
+
+@each_operator
 def test_one_meta_tensor_is_named(record, sample):
     arguments = sample.make()
     *others, name = [name for name, x in arguments.items() if isinstance(x, torch.Tensor)]

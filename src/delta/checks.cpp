@@ -18,7 +18,7 @@ void check_shapes(const Check& check, const TokenArgs& args, Rule rule) {
   const auto value_size = args.v.shape[3];
   check.shape("k", args.k, {batches, tokens, key_heads, key_size}, "B, T, H, K");
   check.shape("v", args.v, {batches, tokens, heads, value_size}, "B, T, HV, V");
-  check.that(key_heads == 0 ? heads == 0 : heads % key_heads == 0, "v",
+  check.that(key_heads == 0 ? heads == 0 : heads > 0 && heads % key_heads == 0, "v",
              "expected a multiple of q's ", key_heads, " heads, got ", heads);
   if (rule == Rule::kda) {
     check.shape("g", args.g, {batches, tokens, heads, key_size}, "B, T, HV, K");

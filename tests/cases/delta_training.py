@@ -79,6 +79,14 @@ def backward_record(operator, samples, adapt):
             "tiny_gradients", changed(with_upstream(wide), **kda.every(scaled(1e-15), *upstream))
         ),
         Sample("huge_gradients", changed(plain, **kda.every(scaled(1e15), *upstream))),
+        Sample(
+            "masked_chunk",
+            changed(
+                with_upstream(adapt(partial(kda.long_memory, beta_sigmoid=False))),
+                beta=lambda beta: beta.index_fill(1, torch.arange(32, 64), 0),
+                **kda.every(scaled(1e15), *upstream),
+            ),
+        ),
         Sample("stride_0_gradient", changed(plain, grad_out=lambda x: x[:, :1].expand_as(x))),
         Sample(
             "more_heads_than_blocks",

@@ -334,6 +334,11 @@ MISTAKES = [
     Mistake(
         "v_heads", partial(inputs, 70, 3, key_heads=2), "v: expected a multiple of q's 2 heads"
     ),
+    Mistake(
+        "no_value_heads",
+        partial(inputs, 70, 0, key_heads=2),
+        "v: expected a multiple of q's 2 heads, got 0",
+    ),
     Mistake("g_shape", changed(inputs, g=lambda g: g[..., 0]), "g: expected shape"),
     Mistake(
         "beta_shape", changed(inputs, beta=lambda beta: beta[..., None]), "beta: expected shape"

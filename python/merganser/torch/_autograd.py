@@ -119,7 +119,9 @@ class MerganserFunction(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, first: torch.Tensor | None, *rest: torch.Tensor | None) -> Gradients:
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> Gradients:
+        # Some of PyTorch's derivatives give zeros that have no memory.
+        first, *rest = (None if x is None or x._is_zerotensor() else x for x in upstream)
         if first is None:
             shape, dtype, device = ctx.first
             first = torch.zeros(shape, dtype=dtype, device=device)

@@ -61,6 +61,11 @@ class TorchFrontend:
             torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         ):
             return run(arguments)
+        for name in () if operator.gradient else operator.updated:
+            if arguments[name].requires_grad:  # Autograd would take it to be unchanged.
+                raise NotImplementedError(
+                    f"[{operator.name}] {name}: it is updated in place, and so can have no gradient"
+                )
         if _is_transformed():
             return _autograd.run_refusing(operator, run, arguments)
         return _autograd.record(self._rules[operator.name], run, tuple(arguments.values()))

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "delta/kda/chunk.cuh"
+#include "device/global_memory.cuh"
 
 namespace merganser::delta {
 
@@ -30,8 +31,13 @@ class Record {
   [[nodiscard]] __device__ PackedTile<bf16> state(int key_tile) const {
     return solved(kTokenTiles + key_tile);
   }
-  // The solved tiles come first.
-  [[nodiscard]] __device__ const void* address(int tile) const { return lane_ + tile * kWarpSize; }
+
+  // Into L2, by the whole warp.
+  template <int kKeyTiles>
+  __device__ void prefetch() const {
+#pragma unroll
+    for (int i = 0; i < kTokenTiles + kKeyTiles; ++i) prefetch_to_l2(lane_ + i * kWarpSize);
+  }
 
  private:
   static_assert(kWarpSize * sizeof(uint4) == kTileBytes);

@@ -47,7 +47,9 @@ struct Shared {
   // No entry of dO U^T or Y U^T is more than V times this.
   [[nodiscard]] __device__ float size() const {
     const auto of = [&](int i) {
-      return __uint_as_float(__reduce_max_sync(kAllLanes, largest[i][lane_index() % kWarps]));
+      const std::uint32_t bits = __reduce_max_sync(kAllLanes, largest[i][lane_index() % kWarps]);
+      // Both products are then zero, but the terms from the states are divided by this too.
+      return bits == 0 ? 1.0F : __uint_as_float(bits);
     };
     return fmaxf(of(0) * of(1), 0x1p-100F);
   }
@@ -93,13 +95,9 @@ class ChunkBlock {
 
   // Later heads of a group add to the gradients of q and k.
   __device__ void run(bool first_of_group) {
+    prefetch();
     const TokenPairs<T> raw_q = keys_operand<T>(p_.q, key_head_).load();
     const TokenPairs<T> raw_k = keys_operand<T>(p_.k, key_head_).load();
-    prefetch_values();
-    for (int i = 0; i < value_tiles(p_); ++i) {
-      prefetch_to_l2(forwards(i).address(kTokenTiles + warp_));
-      prefetch_to_l2(backwards(i).address(kTokenTiles + warp_));
-    }
     const bool has_own = PerToken::token() < tokens_.length;
     const float raw_beta =
         has_own ? load_float(p_.beta, tokens_.batch, tokens_.begin + PerToken::token(), head_) : 0;
@@ -110,6 +108,9 @@ class ChunkBlock {
     shared_.post(kKeySquares,
                  PerToken::sum_rows([&](int h, int i) { return raw_k(h, i) * raw_k(h, i); }));
     share_values();
+    StatesAhead ahead{};
+#pragma unroll
+    for (int i = 0; i < StatesAhead::kCount; ++i) load_states(ahead, i, i);
     __syncthreads();
 
     const float size = shared_.size();
@@ -121,9 +122,7 @@ class ChunkBlock {
     const float grad_value_weight = shared_.total(kValueWeightGradient);
     store_value_gradient(weights.value());
     ChannelGradients channels;
-#pragma unroll 4
-    for (int i = 0; i < value_tiles(p_); ++i)
-      channels.add_states(forwards(i).state(warp_), backwards(i).state(warp_), shared_.values[i]);
+    add_states(channels, ahead);
     __syncthreads();
 
     const GateFunction function(p_, head_, channel());
@@ -191,17 +190,44 @@ class ChunkBlock {
     return p_.l2norm ? fast_rsqrt(shared_.total(squares) + kL2NormEpsilon) : 1.0F;
   }
 
-  // What share_values wants first.
-  __device__ void prefetch_values() const {
-    if (warp_ >= value_tiles(p_)) return;
-    for (const View<4>* view : {&p_.v, &p_.grad_out}) {
-      prefetch_to_l2(view->at<T>(tokens_.batch, tokens_.begin + lane_index(), head_, warp_ * kTile),
-                     lane_index() < tokens_.length);
+  // Everything but q and k, so that a block waits for memory only once.
+  __device__ void prefetch() const {
+    const auto tokens_of = [&](const View<4>& view, int size) {
+      const std::int64_t offset =
+          view.offset(tokens_.batch, tokens_.begin + lane_index(), head_, warp_ * kTile);
+      prefetch_to_l2(static_cast<const char*>(view.data) + offset * size_of(view.dtype),
+                     lane_index() < tokens_.length && warp_ * kTile < size);
+    };
+    tokens_of(p_.g, p_.key_size);
+    tokens_of(p_.v, p_.value_size);
+    tokens_of(p_.grad_out, p_.value_size);
+    for (int i = warp_; i < value_tiles(p_); i += kWarps) {
+      forwards(i).template prefetch<kWarps>();
+      backwards(i).template prefetch<kWarps>();
     }
+  }
+
+  // The records' states, a few tiles ahead of their use.
+  struct StatesAhead {
+    static constexpr int kCount = 4;
+    PackedTile<bf16> states[kCount], gradients[kCount];
+  };
+
+  __device__ void load_states(StatesAhead& ahead, int place, int value_tile) const {
+    if (value_tile >= value_tiles(p_)) return;
+    ahead.states[place] = forwards(value_tile).state(warp_);
+    ahead.gradients[place] = backwards(value_tile).state(warp_);
+  }
+
+  __device__ void add_states(ChannelGradients& channels, StatesAhead& ahead) const {
+#pragma unroll 1
+    for (int first = 0; first < value_tiles(p_); first += StatesAhead::kCount) {
 #pragma unroll
-    for (int i = 0; i < kTokenTiles; ++i) {
-      prefetch_to_l2(forwards(warp_).address(i));
-      prefetch_to_l2(backwards(warp_).address(i));
+      for (int i = 0; i < StatesAhead::kCount; ++i) {
+        if (first + i >= value_tiles(p_)) break;
+        channels.add_states(ahead.states[i], ahead.gradients[i], shared_.values[first + i]);
+        load_states(ahead, i, first + i + StatesAhead::kCount);
+      }
     }
   }
 
