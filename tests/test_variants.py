@@ -10,7 +10,7 @@ from cases.record import assert_close, assert_same_bits
 from harness import Call, variants
 
 
-def each(select, gpu_only=False, sanitize=False):
+def each(select, gpu_only=False):
     return pytest.mark.parametrize(
         ("record", "sample", "variant"),
         [
@@ -19,10 +19,7 @@ def each(select, gpu_only=False, sanitize=False):
                 sample,
                 *variant.values,
                 id=f"{record.name}-{sample.name}-{variant.values[0]}",
-                marks=[
-                    *variant.marks,
-                    *([pytest.mark.sanitize] if sanitize and sample.small else []),
-                ],
+                marks=variant.marks,
             )
             for record in RECORDS
             for sample in select(record.samples)
@@ -37,7 +34,16 @@ def first_and_big(samples):
     return [samples[0], *big[:: max(len(big) // 8, 1)]]
 
 
-@each(list, sanitize=True)
+@pytest.mark.sanitize
+@each(lambda samples: [sample for sample in samples if sample.small], gpu_only=True)
+def test_stays_within_its_memory(record, sample, variant):
+    """One launch and no reference, for the sanitizers are slow."""
+    call = Call(record, variant, sample.make())
+    call.launch()
+    assert all(buffer.intact() for buffer in call.buffers)
+
+
+@each(list)
 def test_matches_float64_and_repeats_its_bits(record, sample, variant):
     call = Call(record, variant, sample.make())
     inputs = [

@@ -126,7 +126,15 @@ class Runner:
     def check(self, step: str) -> bool:
         if step == "tests":
             workers = str(max((os.cpu_count() or 1) - len(SANITIZERS), 1))
-            return self.run(step, *self.pytest(step), "-n", workers, "--dist=worksteal")
+            return self.run(
+                step,
+                *self.pytest(step),
+                "-n",
+                workers,
+                "--dist=worksteal",
+                "-m",
+                "not sanitize or not gpu",
+            )
         # Only our kernels are checked. Without PyTorch's cache, each tensor is its own allocation.
         sanitizer = ["compute-sanitizer", f"--tool={step}", "--error-exitcode=1", "--print-limit=5"]
         if step != "initcheck":  # It must see every kernel that writes.
