@@ -12,7 +12,11 @@ import torch
 NO_GPU = not torch.cuda.is_available()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--family", help="leave out the tests of other operator families")
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         record = parameters.get("record") or getattr(item.module, "RECORD", None)
@@ -20,6 +24,8 @@ def pytest_collection_modifyitems(items):
         item.user_properties.append(("family", record.family if record else "general"))
         if NO_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    if family := config.getoption("family"):
+        items[:] = [x for x in items if dict(x.user_properties)["family"] in (family, "general")]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -51,3 +51,13 @@ def test_a_family_goes_stale_with_its_own_or_shared_sources(tmp_path, monkeypatc
     (tmp_path / "src" / "device" / "a.cu").write_text("new")
     assert statuses() == ["changed since it ran"] * 2
     assert families.status({"sources": "x", "steps": {"tests": False}}, "x") == "FAILED when it ran"
+
+
+def test_a_family_answers_for_its_own_tests_and_names_unfinished_steps():
+    def status(passed, failed, step="tests"):
+        counts = {step: {"passed": passed, "failed": failed, "skipped": 0}}
+        return families.status({"sources": "x", "steps": {step: False}, "tests": counts}, "x")
+
+    assert status(5, 0) == "current (tests)"
+    assert status(5, 1) == status(5, 0, "racecheck") == "FAILED when it ran"
+    assert "did not finish: racecheck" in status(0, 0, "racecheck")

@@ -121,6 +121,7 @@ class Runner:
     def pytest(self, step: str) -> list[str]:
         report = f"--junitxml={self.scratch / step}.xml"
         common = ["-q", "--tb=short", "-p", "no:cacheprovider", "-o", "junit_family=legacy", report]
+        common += [f"--family={self.options.family}"] if self.options.family else []
         return [sys.executable, "-m", "pytest", *common, "-k", self.options.keyword]
 
     def check(self, step: str) -> bool:
@@ -211,6 +212,8 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
     record = json.loads(earlier.read_text()) if earlier.exists() else {"format": 1, "families": {}}
     record |= host | {"date": datetime.date.today().isoformat()}
     for family, sources in json.loads((BUNDLE / "sources.json").read_text()).items():
+        if runner.options.family not in (None, family):
+            continue
         if record["families"].get(family, {}).get("sources") != sources:
             record["families"][family] = {
                 "sources": sources,
@@ -237,6 +240,7 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS[:-1])
+    parser.add_argument("--family", help="test and record only this folder of src")
     parser.add_argument("--keyword", default="", help="pytest's -k; a partial run writes no record")
     parser.add_argument("--cases", nargs="+", default=[], help="for bench and profile; likewise")
     parser.add_argument("--peers", action="store_true", help="time the installed peers too")

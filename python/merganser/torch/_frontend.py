@@ -61,7 +61,8 @@ class TorchFrontend:
             torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         ):
             return run(arguments)
-        for name in () if operator.gradient else operator.updated:
+        serves = not (operator.gradient or operator.name.endswith("_backward"))
+        for name in operator.updated if serves else ():
             if arguments[name].requires_grad:  # Autograd would take it to be unchanged.
                 raise NotImplementedError(
                     f"[{operator.name}] {name}: it is updated in place, and so can have no gradient"
