@@ -47,6 +47,11 @@ if(80 IN_LIST MERGANSER_GPUS)
   list(APPEND MERGANSER_PORTABLE_FLAGS -gencode=arch=compute_80,code=compute_80)
 endif()
 
+# The kernels for Blackwell GeForce cards use nothing that Hopper lacks, so an H100 can test them.
+set(MERGANSER_GEFORCE_FLAGS ${MERGANSER_GPUS})
+list(FILTER MERGANSER_GEFORCE_FLAGS INCLUDE REGEX "^(90|12[0-9])$")
+list(TRANSFORM MERGANSER_GEFORCE_FLAGS PREPEND "-gencode=arch=compute_90,code=sm_")
+
 # Compiles every src/**/*_<tier>.cu with the given flags, and appends the result to `objects`.
 function(merganser_add_kernels tier)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*_${tier}.cu)

@@ -5,5 +5,6 @@
 #include "merganser/decode.h"
 #include "merganser/delta.h"
 #include "merganser/error.h"
+#include "merganser/gemm.h"
 #include "merganser/rowwise.h"
 #include "merganser/tensor.h"

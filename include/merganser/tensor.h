@@ -9,9 +9,10 @@
 
 namespace merganser {
 
-enum class DType : std::uint8_t { float32, float16, bfloat16, int32, int64 };
+enum class DType : std::uint8_t { float32, float16, bfloat16, int32, int64, float8_e4m3fn };
 
 constexpr int size_of(DType dtype) {
+  if (dtype == DType::float8_e4m3fn) return 1;
   if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
   return dtype == DType::int64 ? 8 : 4;
 }

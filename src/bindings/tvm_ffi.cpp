@@ -74,6 +74,7 @@ class Call {
     if (is(kDLBfloat, 16)) return DType::bfloat16;
     if (is(kDLFloat, 16)) return DType::float16;
     if (is(kDLFloat, 32)) return DType::float32;
+    if (is(kDLFloat8_e4m3fn, 8)) return DType::float8_e4m3fn;
     if (is(kDLInt, 32)) return DType::int32;
     if (is(kDLInt, 64)) return DType::int64;
     check_.unknown_dtype(name, ffi::DLDataTypeToString(dtype).c_str());

@@ -30,6 +30,7 @@ DType to_dtype(const Check& check, std::string_view name, ffi::DataType dtype) {
     case ffi::BF16: return DType::bfloat16;
     case ffi::F16: return DType::float16;
     case ffi::F32: return DType::float32;
+    case ffi::F8E4M3FN: return DType::float8_e4m3fn;
     case ffi::S32: return DType::int32;
     case ffi::S64: return DType::int64;
     default: check.unknown_dtype(name, concat(dtype));

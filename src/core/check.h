@@ -53,7 +53,10 @@ class Check {
 
   // For the bindings, when a framework's dtype has no DType.
   [[noreturn]] void unknown_dtype(std::string_view argument, std::string_view dtype) const {
-    fail(argument, "expected a 16- or 32-bit float, or int32 or int64 for indices, got ", dtype);
+    fail(argument,
+         "expected a 16- or 32-bit float, int32 or int64 for indices, or float8_e4m3fn for scaled "
+         "products, got ",
+         dtype);
   }
 
   // Every operand is real memory on `device`, and what is written overlaps nothing.

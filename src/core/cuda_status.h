@@ -4,9 +4,11 @@
 
 #include <string_view>
 
+#include "merganser/export.h"
+
 namespace merganser::gpu {
 
 // Throws CudaError, naming `action`, unless `status` is success.
-void check(cudaError_t status, std::string_view action);
+MERGANSER_API void check(cudaError_t status, std::string_view action);
 
 }  // namespace merganser::gpu

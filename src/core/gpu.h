@@ -24,9 +24,10 @@ namespace gpu {
 MERGANSER_API int device_count();
 MERGANSER_API const DeviceInfo& device_info(int index);
 
-// Whether this build holds portable kernels that the card can load, and the Hopper ones.
+// Whether this build holds portable kernels that the card can load, and those of its own
+// generation.
 bool has_portable_code(int capability);
-bool has_hopper_code();
+bool has_own_code(int capability);
 
 // Makes a device current for a scope. Does nothing for the CPU.
 class DeviceGuard {

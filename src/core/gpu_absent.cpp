@@ -14,7 +14,7 @@ namespace {
 int device_count() { return 0; }
 const DeviceInfo& device_info(int /*index*/) { refuse(); }
 bool has_portable_code(int /*capability*/) { return false; }
-bool has_hopper_code() { return false; }
+bool has_own_code(int /*capability*/) { return false; }
 
 DeviceGuard::DeviceGuard(Device device) {
   if (device.type != DeviceType::cpu) refuse();

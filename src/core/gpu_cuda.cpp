@@ -55,7 +55,10 @@ bool has_portable_code(int capability) {
   });
 }
 
-bool has_hopper_code() { return std::ranges::count(kArchitectures, 90) > 0; }
+bool has_own_code(int capability) {
+  return std::ranges::any_of(kArchitectures,
+                             [&](int built) { return built / 10 == capability / 10; });
+}
 
 DeviceGuard::DeviceGuard(Device device) {
   if (device.type == DeviceType::cpu) return;

@@ -40,6 +40,7 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
     case DType::bfloat16: return stream << "bfloat16";
     case DType::int32: return stream << "int32";
     case DType::int64: return stream << "int64";
+    case DType::float8_e4m3fn: return stream << "float8_e4m3fn";
   }
   return stream << "an unknown dtype";
 }

@@ -9,12 +9,17 @@
 
 namespace merganser::gpu {
 
-// How a box lies in shared memory: densely, or as a SwizzledMatrix.
-enum class Swizzle : std::uint8_t { none, rows_of_128_bytes };
+// How a box lies in shared memory: densely, or with each row's 16-byte pieces permuted, as in a
+// SwizzledMatrix.
+enum class Swizzle : std::uint8_t { none, rows_of_64_bytes, rows_of_128_bytes };
+
+// How much of a row L2 fetches at once.
+enum class Fetch : std::uint8_t { bytes_128, bytes_256 };
 
 // Describes a tensor to the TMA unit, which then moves `box`-shaped tiles and reads zeros outside
 // `shape`. Axes are outermost first. `view` must pass tma_can_address.
-CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> shape,
-                            std::array<int, 4> box, Swizzle swizzle);
+MERGANSER_API CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> shape,
+                                          std::array<int, 4> box, Swizzle swizzle,
+                                          Fetch fetch = Fetch::bytes_128);
 
 }  // namespace merganser::gpu

@@ -20,10 +20,21 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+CUtensorMapDataType element_type(int bytes) {
+  if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  return bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+}
+
+CUtensorMapSwizzle swizzle_mode(Swizzle swizzle) {
+  if (swizzle == Swizzle::none) return CU_TENSOR_MAP_SWIZZLE_NONE;
+  return swizzle == Swizzle::rows_of_64_bytes ? CU_TENSOR_MAP_SWIZZLE_64B
+                                              : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
 }  // namespace
 
 CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> shape,
-                            std::array<int, 4> box, Swizzle swizzle) {
+                            std::array<int, 4> box, Swizzle swizzle, Fetch fetch) {
   static const auto encode = find_encoder();
   // A new thread has no context until it sets a device, and the driver needs one.
   int device = 0;
@@ -45,12 +56,11 @@ CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> sha
 
   CUtensorMap map;
   const CUresult status =
-      encode(&map, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-             kRank, view.data, sizes.data(), &strides[1], box_sizes.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzle == Swizzle::rows_of_128_bytes ? CU_TENSOR_MAP_SWIZZLE_128B
-                                                   : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, element_type(bytes), kRank, view.data, sizes.data(), &strides[1],
+             box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(swizzle),
+             fetch == Fetch::bytes_256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                       : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw CudaError(concat("cuTensorMapEncodeTiled failed with code ", status, " for shape [",
                            join(shape), "] and strides [", join(view.stride), "]"));

@@ -1,6 +1,23 @@
 #include "core/variant.h"
 
 namespace merganser {
+namespace {
+
+struct Requirement {
+  bool met;
+  std::string_view capabilities;
+};
+
+Requirement requirement(Tier tier, int capability) {
+  switch (tier) {
+    case Tier::sm90: return {capability == 90, "9.0"};
+    case Tier::sm100: return {capability / 10 == 10, "10.x"};
+    case Tier::sm120: return {capability == 90 || capability / 10 == 12, "9.0 or 12.x"};
+    default: return {capability >= 80, "8.0 or later"};
+  }
+}
+
+}  // namespace
 
 Refusal tier_refusal(Tier tier, const DeviceInfo& device) {
   const bool on_cpu = device.device.type == DeviceType::cpu;
@@ -10,13 +27,14 @@ Refusal tier_refusal(Tier tier, const DeviceInfo& device) {
   }
   if (on_cpu) return "needs tensors on a GPU, got cpu";
 
-  const bool hopper = tier == Tier::sm90;
-  if (hopper ? device.capability != 90 : device.capability < 80) {
-    return concat("needs compute capability ", hopper ? "9.0" : "8.0 or later", ", got ",
-                  device.capability / 10, ".", device.capability % 10, " (", device.name, ")");
+  const int capability = device.capability;
+  if (const auto [met, capabilities] = requirement(tier, capability); !met) {
+    return concat("needs compute capability ", capabilities, ", got ", capability / 10, ".",
+                  capability % 10, " (", device.name, ")");
   }
-  if (hopper ? gpu::has_hopper_code() : gpu::has_portable_code(device.capability)) return {};
-  return concat("is not in this build; add ", device.capability, " to MERGANSER_ARCHS");
+  if (tier == Tier::sm80 ? gpu::has_portable_code(capability) : gpu::has_own_code(capability))
+    return {};
+  return concat("is not in this build; add ", capability, " to MERGANSER_ARCHS");
 }
 
 }  // namespace merganser

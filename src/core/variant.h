@@ -16,8 +16,11 @@ namespace merganser {
 // Why a variant cannot run a call; nothing if it can.
 using Refusal = std::optional<std::string>;
 
-// The hardware that a variant is written for.
-enum class Tier : std::uint8_t { cpu, sm80, sm90 };
+// The hardware that a variant is written for. The sm120 tier is built for Hopper too, to be tested.
+enum class Tier : std::uint8_t { cpu, sm80, sm90, sm100, sm120 };
+
+// No card has run such a variant, so it is chosen only by name.
+constexpr bool is_opt_in(Tier tier) { return tier == Tier::sm100; }
 
 MERGANSER_API Refusal tier_refusal(Tier tier, const DeviceInfo& device);
 
@@ -39,7 +42,7 @@ const Variant<Problem>& select_variant(std::string_view op,
                                        const Problem& problem, const DeviceInfo& device) {
   std::vector<std::string> reasons;
   for (const auto& variant : variants) {
-    if (wanted && variant.name != *wanted) continue;
+    if (wanted ? variant.name != *wanted : is_opt_in(variant.tier)) continue;
     Refusal refusal = tier_refusal(variant.tier, device);
     if (!refusal) refusal = variant.refusal(problem);
     if (!refusal) return variant;
@@ -61,4 +64,14 @@ const Variant<Problem>& select_variant(std::string_view op,
 #define MERGANSER_IF_SM90(launcher) launcher
 #else
 #define MERGANSER_IF_SM90(launcher) nullptr
+#endif
+#ifdef MERGANSER_WITH_SM100
+#define MERGANSER_IF_SM100(launcher) launcher
+#else
+#define MERGANSER_IF_SM100(launcher) nullptr
+#endif
+#ifdef MERGANSER_WITH_SM120
+#define MERGANSER_IF_SM120(launcher) launcher
+#else
+#define MERGANSER_IF_SM120(launcher) nullptr
 #endif

@@ -15,6 +15,23 @@ __device__ inline void arrive() {
 }
 __device__ inline void wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+// In place of `arrive`: publishes what this thread has written to its shared memory.
+__device__ inline void arrive_publishing() {
+  asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+}
+
+// What lies at the shared address `local` in block `rank`.
+__device__ inline float4 read(std::uint32_t local, int rank) {
+  float4 value;
+  asm volatile(
+      "{ .reg .b32 there; mapa.shared::cluster.u32 there, %4, %5;"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there]; }"
+      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+      : "r"(local), "r"(rank)
+      : "memory");
+  return value;
+}
+
 // Writes `value` where `local` lies in block `rank`, and counts its bytes on that block's
 // `barrier`.
 __device__ inline void send(float value, const float* local, std::uint32_t barrier, int rank) {

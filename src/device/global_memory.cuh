@@ -31,4 +31,8 @@ __device__ inline void prefetch_to_l2(const void* address, bool condition = true
       "l"(__cvta_generic_to_global(address)));
 }
 
+__device__ inline void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 }  // namespace merganser::device

@@ -7,15 +7,24 @@
 // Warp-level tensor-core products, sm_80 and later. All compute sum += a b^T.
 namespace merganser::device {
 
-__device__ inline void mma(Tile& sum, const PackedTile<bf16>& a, const PackedTile<bf16>& b) {
+template <typename T>
+__device__ void mma(Tile& sum, const PackedTile<T>& a, const PackedTile<T>& b) {
+#define MERGANSER_MMA(type)                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
+      : "r"(a.x[0]), "r"(a.x[1]), "r"(a.x[2]), "r"(a.x[3]), "r"(b.x[n]), "r"(b.x[n + 2]))
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     float* d = &sum.x[4 * n];
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a.x[0]), "r"(a.x[1]), "r"(a.x[2]), "r"(a.x[3]), "r"(b.x[n]), "r"(b.x[n + 2]));
+    if constexpr (std::is_same_v<T, bf16>) {
+      MERGANSER_MMA("bf16");
+    } else {
+      MERGANSER_MMA("f16");
+    }
   }
+#undef MERGANSER_MMA
 }
 
 // mma_tf32 drops the low 13 bits of its operands. After this, that rounds them to nearest.

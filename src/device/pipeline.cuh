@@ -64,10 +64,37 @@ template <Reader kReader = Reader::threads>
 class Handover {
  public:
   // By one thread, before a __syncthreads.
-  __device__ void init(int warps) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps * kWarpSize)
+  __device__ void init(int warps) { init_for_threads(warps * kWarpSize); }
+
+  // For a hand-over that single threads `arrive` at.
+  __device__ void init_for_threads(int threads) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(threads)
                  : "memory");
     fence_async_proxy();
+  }
+
+  // Returns the barrier for copies of so many bytes to report to.
+  __device__ std::uint32_t arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+    return address();
+  }
+
+  // At this hand-over in block `rank` of the cluster.
+  __device__ void arrive_in_block_if(bool condition, int rank) {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 there; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 there, "
+        "%0, %1;"
+        "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
+        "r"(rank), "r"(int{condition})
+        : "memory");
+  }
+
+  // Once the thread's async_copy calls so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
 
   // By a whole warp: all that it reads and writes in the stage is done. Every lane arrives for

@@ -8,6 +8,9 @@
 #include "device/launch.cuh"
 
 // A thread's way along its run: which rows and channels it has, and the loads that go ahead of it.
+#include "device/async_copy.cuh"
+#include "device/warp.cuh"
+
 namespace merganser::delta::convolution {
 
 inline constexpr int kThreads = 128;
@@ -80,7 +83,7 @@ class RowQueue {
 
   __device__ Row pop() {
     request();  // into the slot that the last call read
-    asm volatile("cp.async.wait_group %0;" ::"n"(kDepth - 1) : "memory");
+    device::async_copy::wait<kDepth - 1>();
     Row row;
 #pragma unroll
     for (int i = 0; i < kTensors; ++i) {
@@ -99,10 +102,7 @@ class RowQueue {
 
   __device__ static void copy(Piece<T, kChannels>& slot, const T* address) {
     if constexpr (sizeof(slot) == kPieceBytes) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                       static_cast<unsigned>(__cvta_generic_to_shared(&slot))),
-                   "l"(__cvta_generic_to_global(address))
-                   : "memory");
+      device::async_copy::start<kPieceBytes>(device::shared_address(&slot), address);
     } else {
       slot = load_piece<kChannels>(address);
     }
@@ -119,7 +119,7 @@ class RowQueue {
       if (wanted) copy(storage_[slot_][i][threadIdx.x], source.address);
       source.address += ends_batch ? source.to_next_batch : source.to_next_token;
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    device::async_copy::commit();
     slot_ = (slot_ + 1) % kDepth;
   }
 
@@ -132,3 +132,6 @@ class RowQueue {
 };
 
 }  // namespace merganser::delta::convolution
+#include "device/warp.cuh"
+
+namespace merganser::delta::convolution

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "delta/decode/state_tile.cuh"
+#include "device/async_copy.cuh"
 #include "device/warp.cuh"
 
 namespace merganser::delta {
@@ -16,21 +17,12 @@ class Staging {
   __device__ void start(const Pool& pool, std::int64_t slot, int head) {
     Tile::for_each_run(pool, slot, head, 0, [&](int run, bool inside, std::uint64_t address) {
       const std::uint32_t to = device::shared_address(&runs_[run][threadIdx.x]);
-      const int bytes = inside ? sizeof(Run) : 0;  // the rest is filled with zeros
-      if constexpr (sizeof(Run) == 16) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(address),
-                     "r"(bytes)
-                     : "memory");
-      } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(address),
-                     "r"(bytes)
-                     : "memory");
-      }
+      device::async_copy::start<sizeof(Run)>(to, address, inside ? sizeof(Run) : 0);
     });
   }
 
   __device__ void finish(Tile& tile, const Pool& /*pool*/, std::int64_t /*slot*/, int /*head*/) {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    device::async_copy::wait_all();
 #pragma unroll
     for (int run = 0; run < Tile::kRuns; ++run) {
       const Run arrived = runs_[run][threadIdx.x];

@@ -1,0 +1,114 @@
+#pragma once
+
+#include "device/math.cuh"
+#include "merganser/gemm.h"
+
+// Each activation with its derivative. A gated one is gate(g) up(u). The compiler drops whichever
+// of the two results is not used.
+namespace merganser::matmul {
+
+struct Point {
+  float value;
+  float slope;
+};
+
+namespace activations {
+
+using namespace device;
+
+// x sigmoid(u), given u in base 2 and its derivative in base e.
+__device__ inline Point times_sigmoid(float x, float u, float u_slope) {
+  const float s = sigmoid_base2(u);
+  return {x * s, s + x * u_slope * sigmoid_slope_base2(u)};
+}
+
+__device__ inline Point gelu(float x) {
+  // A minimax fit of log2 of the normal distribution's tail, which puts that within 6e-7.
+  const float distance = fabsf(x);
+  float exponent = -1.3310871e-6F;
+  exponent = exponent * distance + 5.1461557e-5F;
+  exponent = exponent * distance - 8.5289933e-4F;
+  exponent = exponent * distance + 8.2260566e-3F;
+  exponent = exponent * distance - 5.3466551e-2F;
+  exponent = exponent * distance - 0.45884547F;
+  exponent = exponent * distance - 1.1511481F;
+  const float tail = fast_exp2(exponent * distance - 1);
+  const float below = x < 0 ? tail : 1 - tail;
+  constexpr float kPeakDensity = 0.39894228F;
+  return {x * below, below + x * kPeakDensity * fast_exp2(-0.5F * kLog2E * x * x)};
+}
+
+__device__ inline Point gelu_tanh(float x) {
+  // (1 + tanh(u)) / 2 is sigmoid(2 u).
+  constexpr float kLinear = 2 * 0.79788456F;
+  constexpr float kCubic = kLinear * 0.044715F;
+  const float square = x * x;
+  return times_sigmoid(x, x * (kLinear * kLog2E + kCubic * kLog2E * square),
+                       kLinear + 3 * kCubic * square);
+}
+
+// limit tanh(x / limit)
+__device__ inline Point capped(float x, float limit) {
+  const float ratio = x * (1 / limit);
+  return {limit * fast_tanh(ratio), 4 * sigmoid_slope_base2(2 * kLog2E * ratio)};
+}
+
+__device__ inline Point sigmoid(float x) {
+  return {sigmoid_base2(kLog2E * x), sigmoid_slope_base2(kLog2E * x)};
+}
+
+}  // namespace activations
+
+template <Activation kActivation>
+struct Function {
+  __device__ static Point gate(float x) {
+    using namespace activations;
+    const float positive = x < 0 ? 0 : x;  // a NaN stays one
+    switch (kActivation) {
+      case Activation::identity: return {x, 1};
+      case Activation::relu: return {positive, x > 0 ? 1.0F : 0.0F};
+      case Activation::relu_sq: return {positive * positive, 2 * positive};
+      case Activation::gelu: return gelu(x);
+      case Activation::gelu_tanh: return gelu_tanh(x);
+      case Activation::quick_gelu:
+      case Activation::swiglu_oai: return times_sigmoid(x, 1.702F * kLog2E * x, 1.702F);
+      case Activation::silu: return times_sigmoid(x, kLog2E * x, 1);
+      case Activation::sigmoid: return sigmoid(x);
+      case Activation::tanh: return capped(x, 1);
+      default: {
+        const Point first = capped(x, 4);
+        const Point second = sigmoid(x);
+        return {first.value * second.value,
+                first.slope * second.value + first.value * second.slope};
+      }
+    }
+  }
+
+  __device__ static Point up(float u) {
+    if constexpr (kActivation == Activation::situ) return activations::capped(u, 25);
+    return {kActivation == Activation::swiglu_oai ? u + 1 : u, 1};
+  }
+};
+
+// Calls visit(Function<activation>{}). Without kGated, the two that need a gate are left out.
+template <bool kGated, typename Visit>
+__device__ void with_function(Activation activation, Visit&& visit) {
+  using enum Activation;
+  if constexpr (kGated) {
+    if (activation == swiglu_oai) return visit(Function<swiglu_oai>{});
+    if (activation == situ) return visit(Function<situ>{});
+  }
+  switch (activation) {
+    case relu: return visit(Function<relu>{});
+    case relu_sq: return visit(Function<relu_sq>{});
+    case gelu: return visit(Function<gelu>{});
+    case gelu_tanh: return visit(Function<gelu_tanh>{});
+    case quick_gelu: return visit(Function<quick_gelu>{});
+    case silu: return visit(Function<silu>{});
+    case sigmoid: return visit(Function<sigmoid>{});
+    case tanh: return visit(Function<tanh>{});
+    default: return visit(Function<identity>{});
+  }
+}
+
+}  // namespace merganser::matmul

@@ -1,0 +1,75 @@
+#include "gemm/hopper/tilings.h"
+
+#include <algorithm>
+#include <regex>
+
+#include "gemm/refusals.h"
+
+namespace merganser::matmul {
+namespace hopper {
+namespace {
+
+// A half must fill whole boxes of 64 columns.
+bool suits(const Product& product, TileShape tile) {
+  return !product.pairs_halves || tile.columns % 128 == 0;
+}
+
+}  // namespace
+
+Tiling parse_tiling(const Check& check, std::string_view text) {
+  static const std::regex kForm(R"((\d{1,3})x(\d{1,3})(?::([12])x([12])x([1-8]))?)");
+  std::match_results<std::string_view::const_iterator> match;
+  check.that(text.size() < 16 && std::regex_match(text.begin(), text.end(), match, kForm), "tiling",
+             "expected a form such as 128x256 or 128x256:2x1x1, got '", text, "'");
+  const auto number = [&](int group) { return match[group].matched ? std::stoi(match[group]) : 1; };
+  const Tiling tiling{number(1), number(2), number(3), number(4), number(5)};
+  check.that(
+      tiling.rows > 0 && tiling.sharers() <= 2 && tiling.cluster_blocks() <= kMaxClusterBlocks,
+      "tiling",
+      "expected a tile, and a cluster of at most 8 blocks with at most 2 side by side, got '", text,
+      "'");
+  return tiling;
+}
+
+Refusal tiling_refusal(const Product& product, std::span<const TileShape> tiles) {
+  const Tiling& wanted = product.tiling;
+  if (wanted.rows == 0) return {};
+  std::vector<std::string> names;
+  for (const TileShape& tile : tiles) {
+    if (!suits(product, tile)) continue;
+    if (tile.rows == wanted.rows && tile.columns == wanted.columns) return {};
+    names.push_back(concat(tile.rows, "x", tile.columns));
+  }
+  return concat("has the tiles ", join(names), " for this call, got ", wanted.rows, "x",
+                wanted.columns);
+}
+
+Tiling choose_tiling(const Product& product, std::span<const TileShape> tiles,
+                     int multiprocessors) {
+  if (product.tiling.rows != 0) return product.tiling;
+  return {tiles[0].rows, tiles[0].columns};
+}
+
+bool is_plain(const Fusion& f) {
+  const Affine& affine = f.affine;
+  return affine.alpha == 1 && !affine.row_scale && !affine.column_scale && !affine.bias &&
+         !affine.c && f.activation == Activation::identity && !f.gating && !f.backward &&
+         !f.pre_activation && f.out.dtype != DType::float32;
+}
+
+std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusion) {
+  if (fusion.backward || product.a.dtype == DType::float8_e4m3fn) return kFewTiles;
+  return kAllTiles;
+}
+
+}  // namespace hopper
+
+template <>
+Refusal refusal<Tier::sm90>(const Product& product, const Fusion& fusion) {
+  if (Refusal refusal = tma_refusal(product)) return refusal;
+  Product paired = product;
+  paired.pairs_halves = fusion.pairs_halves();
+  return hopper::tiling_refusal(paired, hopper::tiles_for(product, fusion));
+}
+
+}  // namespace merganser::matmul

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <string_view>
+
+#include "gemm/product.h"
+
+// The tiles that the Hopper kernel is built for, and the choice among them.
+namespace merganser::matmul::hopper {
+
+struct TileShape {
+  int rows;
+  int columns;
+};
+
+inline constexpr auto kAllTiles = std::to_array<TileShape>({{128, 256},
+                                                            {128, 224},
+                                                            {128, 192},
+                                                            {128, 160},
+                                                            {128, 128},
+                                                            {128, 96},
+                                                            {128, 64},
+                                                            {64, 256},
+                                                            {64, 192},
+                                                            {64, 128},
+                                                            {64, 64},
+                                                            {64, 32}});
+// For float8, and for epilogues that are rare or long.
+inline constexpr auto kFewTiles = std::to_array<TileShape>({{128, 256}, {128, 128}, {64, 128}});
+
+inline constexpr int kMaxClusterBlocks = 8;
+
+// From "<rows>x<columns>", which ":<blocks along M>x<along N>x<along K>" may follow for a cluster.
+Tiling parse_tiling(const Check& check, std::string_view text);
+
+// Why a kernel that is built for `tiles` cannot follow product.tiling, if that is set.
+MERGANSER_API Refusal tiling_refusal(const Product& product, std::span<const TileShape> tiles);
+
+// product.tiling if that is set, and else the one that the cost model expects to be fastest.
+MERGANSER_API Tiling choose_tiling(const Product& product, std::span<const TileShape> tiles,
+                                   int multiprocessors);
+
+// Whether a plain Fusion: nothing but rounding the sums to 16 bits.
+bool is_plain(const Fusion& fusion);
+std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusion);
+
+}  // namespace merganser::matmul::hopper
