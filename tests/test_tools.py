@@ -5,7 +5,7 @@ import pytest
 check_kernels = pytest.importorskip("check_kernels", reason="the tools are not in a GPU bundle")
 families = pytest.importorskip("families")
 
-TUNED = check_kernels.Rule("fast", ("HGMMA", "UTMALDG"), hopper_only=True, tuned=True)
+TUNED = check_kernels.Rule("fast", ("HGMMA", "UTMALDG"), check_kernels.SM90, tuned=True)
 GOOD = "UTMALDG.4D [UR8];\nHGMMA R1, gdesc[UR4];\nHGMMA R1, gdesc[UR4], gsb0;\n"
 
 
@@ -21,13 +21,37 @@ GOOD = "UTMALDG.4D [UR8];\nHGMMA R1, gdesc[UR4];\nHGMMA R1, gdesc[UR4], gsb0;\n"
 )
 def test_machine_code_faults_are_found(code, fault, monkeypatch):
     monkeypatch.setattr(check_kernels, "RULES", (TUNED,))
-    listing = f"code for sm_80\ncode for sm_90a\nFunction : fast_kernel\n{code}"
+    listing = f"arch = sm_80\narch = sm_90a\nFunction : fast_kernel\n{code}"
     assert check_kernels.faults(listing, ["80", "90"]) == ([f"sm_90: {fault}"] if fault else [])
 
 
-def test_a_missing_kernel_is_found(monkeypatch):
-    monkeypatch.setattr(check_kernels, "RULES", (TUNED,))
-    assert check_kernels.faults("code for sm_80\n", ["80", "90"]) == ["sm_90: fast is missing"]
+def test_serialised_float8_products_are_found():
+    rule = check_kernels.Rule("fast", ("QGMMA",))
+    code = GOOD.replace("HGMMA", "QGMMA")
+    assert check_kernels.faults_in(code, rule) == []
+    serialised = code.replace("[UR4];", "[UR4], gsb0;")
+    assert check_kernels.faults_in(serialised, rule) == ["has serialised wgmma"]
+
+
+@pytest.mark.parametrize(
+    ("tier", "expected"),
+    [("SM80", "80 90 100 103 120"), ("SM90", "90"), ("SM100", "100 103"), ("SM120", "90 120")],
+)
+def test_a_kernel_is_missed_on_the_cards_of_its_tier(tier, expected, monkeypatch):
+    rule = check_kernels.Rule("fast", (), getattr(check_kernels, tier))
+    monkeypatch.setattr(check_kernels, "RULES", (rule,))
+    faults = check_kernels.faults("arch = sm_80\n", ["80", "90", "100", "103", "120"])
+    assert faults == [f"sm_{arch}: fast is missing" for arch in expected.split()]
+
+
+@pytest.mark.parametrize(
+    ("section", "faults"), [("100f", []), ("100", ["sm_103: fast is missing"])]
+)
+def test_only_code_for_a_family_serves_its_later_cards(section, faults, monkeypatch):
+    rule = check_kernels.Rule("fast", ("UTCHMMA",), check_kernels.SM100)
+    monkeypatch.setattr(check_kernels, "RULES", (rule,))
+    listing = f"arch = sm_{section}\ncode for sm_100\nFunction : fast_kernel\nUTCHMMA gdesc[UR4];"
+    assert check_kernels.faults(listing, ["100", "103"]) == faults
 
 
 def test_a_family_goes_stale_with_its_own_or_shared_sources(tmp_path, monkeypatch):

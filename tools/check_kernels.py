@@ -9,26 +9,27 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+# The cards that each tier is built for, by the major number of their compute capability.
+SM80 = frozenset(range(8, 20))
+SM90 = frozenset({9})
+SM100 = frozenset({10})
+SM120 = frozenset({9, 12})
+
 
 @dataclass(frozen=True)
 class Rule:
     kernel: str
     """Part of the mangled name."""
     instructions: tuple[str, ...]
-    hopper_only: bool = False
+    generations: frozenset[int] = SM80
     tuned: bool = False
     """Then it may not spill registers."""
 
 
 RULES = (
-    Rule(
-        "kda_hopper_kernel",
-        ("HGMMA", "UTMALDG", "USETMAXREG", "LDSM", "STSM"),
-        hopper_only=True,
-        tuned=True,
-    ),
-    Rule("kda_hopper_walks_kernel", ("HGMMA", "HMMA", "UTMALDG", "USETMAXREG"), hopper_only=True),
-    Rule("kda_hopper_checkpoints_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), hopper_only=True),
+    Rule("kda_hopper_kernel", ("HGMMA", "UTMALDG", "USETMAXREG", "LDSM", "STSM"), SM90, tuned=True),
+    Rule("kda_hopper_walks_kernel", ("HGMMA", "HMMA", "UTMALDG", "USETMAXREG"), SM90),
+    Rule("kda_hopper_checkpoints_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), SM90),
     Rule("kda_gradients_kernel", ("HMMA.16816.F32.BF16", "MOVM")),
     Rule("kda_finish_kernel", ()),
     Rule("kda_portable_kernel", ("HMMA.16816.F32.BF16", "LDSM")),
@@ -71,9 +72,9 @@ def disassemble(library: Path) -> str:
 
 
 def kernels(listing: str) -> dict[str, dict[str, str]]:
-    """For each architecture, each kernel's code."""
+    """For each architecture, each kernel's code. Code for a whole family keeps its "f"."""
     found: dict[str, dict[str, str]] = {}
-    sections = re.split(r"code for sm_(\d+)a?", listing)
+    sections = re.split(r"arch = sm_(\d+f?)", listing)
     for arch, section in zip(sections[1::2], sections[2::2], strict=True):
         parts = re.split(r"Function : (\S+)", section)
         found.setdefault(arch, {}).update(zip(parts[1::2], parts[2::2], strict=True))
@@ -86,7 +87,7 @@ def faults_in(code: str, rule: Rule) -> list[str]:
         faults.append("spills registers")
     # This is what ptxas reports, as mere information, under C7510 and its neighbours:
     # each product then ends a group of its own.
-    products = re.findall(r"HGMMA.*", code)
+    products = re.findall(r"[HQ]GMMA.*", code)
     if products and all("gsb0" in product for product in products):
         faults.append("has serialised wgmma")
     return faults
@@ -96,11 +97,10 @@ def faults(listing: str, archs: list[str]) -> list[str]:
     found = kernels(listing)
     result = []
     for arch in archs:
-        present = found.get(arch, {})
+        generation = int(arch) // 10
+        present = found.get(f"{generation}0f", {}) | found.get(arch, {})
         for rule in RULES:
-            if (arch == "90" or not rule.hopper_only) and not any(
-                rule.kernel in name for name in present
-            ):
+            if generation in rule.generations and not any(rule.kernel in name for name in present):
                 result.append(f"sm_{arch}: {rule.kernel} is missing")
         for name, code in present.items():
             matching = next((rule for rule in RULES if rule.kernel in name), None)
