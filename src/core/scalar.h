@@ -26,11 +26,21 @@ inline std::uint16_t to_bfloat16(float value) {
   return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
+// It has no infinity, and a NaN of either sign.
+inline float from_e4m3(std::uint8_t bits) {
+  const std::uint32_t rest = bits & 0x7f;
+  if (rest == 0x7f) return NAN;
+  const float magnitude = rest < 8 ? static_cast<float>(rest) * 0x1p-9F
+                                   : std::bit_cast<float>((rest << 20) + ((127 - 7) << 23));
+  return bits == rest ? magnitude : -magnitude;
+}
+
 template <int kRank, typename... Index>
 float load(const View<kRank>& view, Index... index) {
   switch (view.dtype) {
     case DType::bfloat16: return from_bfloat16(*view.template at<std::uint16_t>(index...));
     case DType::float16: return *view.template at<Half>(index...);
+    case DType::float8_e4m3fn: return from_e4m3(*view.template at<std::uint8_t>(index...));
     default: return *view.template at<float>(index...);
   }
 }
