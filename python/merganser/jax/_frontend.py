@@ -34,6 +34,8 @@ class JaxFrontend:
         return "FRONTEND"
 
     def call(self, operator: Operator, /, **arguments: Any) -> Sequence[jax.Array]:
+        if operator.selective and operator.gradient:
+            arguments["wanted"] = ""  # until it is differentiated
         checked = operator.checked(self, arguments)
         given = [field for field in operator.parameters if checked[field.name] is not None]
         names = tuple(field.name for field in given if field.type == "Tensor")
@@ -52,6 +54,11 @@ class JaxFrontend:
 
     def reshape(self, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return array.reshape(shape)
+
+    def sum_to(self, array: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        aligned = (1,) * (array.ndim - len(shape)) + shape
+        axes = tuple(axis for axis, size in enumerate(aligned) if size != array.shape[axis])
+        return array.sum(axes).reshape(shape).astype(dtype)
 
     def register(self, operator: Operator) -> None:
         primitive = Primitive(f"merganser_{operator.name}")
@@ -128,7 +135,9 @@ def _custom_call(platform: str, *arrays: jax.Array, call: Call) -> Sequence[jax.
     results = [
         jax.ShapeDtypeStruct(*output) for output in (*outputs.values(), ((workspace,), np.uint8))
     ]
-    attributes = {name: value for name, value in call.options if name not in operator.dtype_options}
+    attributes = {
+        name: value for name, value in call.options if name not in operator.python_options
+    }
     attributes |= {"op": operator.name, "operands": ",".join([*call.names, *outputs])}
     aliases = {call.names.index(name): list(outputs).index(name) for name in operator.updated}
     return jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)(*arrays, **attributes)[

@@ -1,7 +1,7 @@
 """Differentiation and batching, derived from an operator's spec."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import jax
@@ -27,6 +27,12 @@ class Call:
         absent = dict.fromkeys(self.operator.names)
         return absent | dict(self.options) | dict(zip(self.names, arrays, strict=True))
 
+    def wanting(self, names: Sequence[str]) -> "Call":
+        if not self.operator.selective:
+            return self
+        options = dict(self.options) | {"wanted": ",".join(names)}
+        return replace(self, options=tuple(options.items()))
+
     def outputs(self, arrays: Sequence[Any]) -> dict[str, Output]:
         results = self.operator.results(self.arguments(arrays))
         return {name: Output(tuple(x.shape), x.dtype) for name, x in results.items()}
@@ -47,15 +53,17 @@ Bind = Callable[..., Sequence[jax.Array]]
 def with_gradient(frontend: Frontend[jax.Array], bind: Bind) -> Bind:
     def forward(call: Call, *primals: Any) -> tuple[Sequence[jax.Array], Any]:
         assert call.operator.gradient
-        perturbed = (name for name, x in zip(call.names, primals, strict=True) if x.perturbed)
+        perturbed = [name for name, x in zip(call.names, primals, strict=True) if x.perturbed]
         call.operator.gradient.refuse_constants(call.operator.name, perturbed)
         arrays = [x.value for x in primals]
-        results = bind(call, *arrays)
-        outputs = dict(zip(call.outputs(arrays), results, strict=True))
-        saved = call.operator.gradient.save(frontend, call.arguments(arrays) | outputs)
+        training = call.wanting(perturbed)
+        outputs = dict(zip(training.outputs(arrays), bind(training, *arrays), strict=True))
+        saved = call.operator.gradient.save(frontend, training.arguments(arrays) | outputs)
         kept = {name: x for name, x in saved.items() if isinstance(x, frontend.array_types)}
         rest = tuple((name, x) for name, x in saved.items() if name not in kept)
-        return results, (kept, _Static(rest, tuple(outputs)))
+        # What only training needs goes no further than the residuals.
+        returned = tuple(call.outputs(arrays))
+        return [outputs[name] for name in returned], (kept, _Static(rest, returned))
 
     def backward(call: Call, residuals: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
         assert call.operator.gradient
@@ -91,16 +99,24 @@ def batch(
         jax.ShapeDtypeStruct(mapped[name].shape[1:], x.dtype) if name in mapped else x
         for name, x in given.items()
     ]
-    rowwise = call.operator.rowwise
+    rowwise, broadcast = call.operator.rowwise, call.operator.broadcast
+    outputs = call.outputs(one)
+    reaches_outputs = not broadcast or any(name in broadcast for name in mapped)
 
-    if all(name in rowwise for name in (*mapped, *call.outputs(one))):
+    if reaches_outputs and all(name in rowwise + broadcast for name in (*mapped, *outputs)):
         jax.eval_shape(lambda *each: bind(call, *each), *one)  # Folding must not hide a bad shape.
         spread = {
             name: jnp.broadcast_to(x, (size, *x.shape))
             for name, x in given.items()
             if name in rowwise and name not in mapped
         }
-        results = bind(call, *(given | spread | mapped).values())
+        rank = 1 + len(next(iter(outputs.values())).shape)
+        aligned = {
+            name: jnp.expand_dims(x, range(1, 1 + rank - x.ndim))
+            for name, x in mapped.items()
+            if name in broadcast
+        }
+        results = bind(call, *(given | spread | mapped | aligned).values())
     else:
         results = jax.lax.map(lambda each: bind(call, *(given | each).values()), mapped)
     return results, [0] * len(results)

@@ -66,6 +66,16 @@ class Operator:
     gradient: Gradient | None = None
     dtype_options: tuple[str, ...] = ()
     """Options that only choose an output's dtype, and so are no field of the C++ operator."""
+    selective: bool = False
+    """Whether it takes `wanted`, the inputs whose gradients are wanted. Read that with `wants`.
+
+    It is no field of the C++ operator, and steers only `outputs` and `Gradient.save`.
+
+    - With a `gradient`, the front end sets it, so the public function does not. Outputs that only
+      training needs must come last, and the public function must not return them. `save` gets the
+      exact list, and `backward` need give only those gradients.
+    - A backward operator is given it by its caller, usually as `save` got it.
+    """
     dense_rows: tuple[str, ...] = ()
     """Inputs that are copied if rows are not contiguous, or leading axes do not merge."""
     merges_leading_axes: bool = True
@@ -74,6 +84,8 @@ class Operator:
     """Small inputs that are copied unless they are contiguous."""
     rowwise: tuple[str, ...] = ()
     """Inputs and outputs that may all gain the same leading axis, which is how they are batched."""
+    broadcast: tuple[str, ...] = ()
+    """Inputs whose leading axes broadcast together to the outputs'. Batching spreads none."""
     autocast: tuple[str, ...] = ()
     """Inputs that take the 16-bit dtype under PyTorch's autocast."""
 
@@ -81,15 +93,19 @@ class Operator:
     parameters: tuple[_native.Field, ...] = field(init=False)
     names: tuple[str, ...] = field(init=False)
     """Of the parameters."""
+    python_options: tuple[str, ...] = field(init=False)
+    """Parameters that the library never sees."""
     updated: tuple[str, ...] = field(init=False)
     """Inputs that it also writes."""
 
     def __post_init__(self) -> None:
         fields = _native.FIELDS[self.name]
-        dtypes = (_native.Field(name, "option", "str", True) for name in self.dtype_options)
+        python_options = self.dtype_options + ("wanted",) * self.selective
+        further = (_native.Field(name, "option", "str", True) for name in python_options)
+        object.__setattr__(self, "python_options", python_options)
         object.__setattr__(self, "fields", fields)
         object.__setattr__(
-            self, "parameters", (*(f for f in fields if f.role != "output"), *dtypes)
+            self, "parameters", (*(f for f in fields if f.role != "output"), *further)
         )
         object.__setattr__(self, "names", tuple(p.name for p in self.parameters))
         object.__setattr__(self, "updated", tuple(f.name for f in fields if f.role == "updated"))
@@ -145,6 +161,9 @@ class Frontend(Protocol[Array]):
 
     def reshape(self, array: Array, shape: tuple[int, ...]) -> Array: ...
 
+    def sum_to(self, array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+        """The gradient of a broadcast from `shape`."""
+
     def register(self, operator: Operator) -> None: ...
 
 
@@ -160,6 +179,14 @@ def export(
     public = MethodType(function, frontend)
     setattr(frontend, function.__name__, public)  # where pickle looks for it
     return cast(Callable[_Parameters, _Result], public)
+
+
+def wants(arguments: Arguments, *names: str) -> bool:
+    """Whether a call of a selective operator wants the gradient of any of these inputs.
+
+    `wanted` holds names parted by commas. None, as in a direct call, stands for every input."""
+    wanted = arguments["wanted"]
+    return wanted is None or any(name in wanted.split(",") for name in names)
 
 
 def served(frontend: Frontend[Array], results: Sequence[Array]) -> Any:

@@ -1,11 +1,12 @@
 """Gives an operator the backward pass that its spec describes."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 
-from merganser.ops.spec import Frontend, Gradient, Operator, no_backward_pass
+from merganser.ops.spec import Frontend, Gradient, Operator, no_backward_pass, wants
 
 Gradients = tuple[torch.Tensor | None, ...]
 Run = Callable[[dict[str, Any]], list[torch.Tensor]]
@@ -74,6 +75,14 @@ class _Derivative:
     def save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         arguments = self.operator.by_name(inputs)
         ctx.result_names = list(self.operator.results(arguments))
+        ctx.unforeseen = []
+        if self.operator.selective:
+            needed = list(compress(self.operator.names, _needed(ctx, self.operator)))
+            # A recorded graph may be run on inputs that want more gradients than its examples did.
+            ctx.unforeseen = [name for name in needed if not wants(arguments, name)]
+            if ctx.unforeseen:
+                return
+            arguments["wanted"] = ",".join(needed)
         saved = self.gradient.save(
             self.frontend, arguments | dict(zip(ctx.result_names, output, strict=True))
         )
@@ -82,6 +91,11 @@ class _Derivative:
         ctx.options = saved
 
     def backward(self, ctx: Any, upstream: Sequence[Any]) -> Gradients:
+        if ctx.unforeseen:
+            raise NotImplementedError(
+                f"[{self.operator.name}] {ctx.unforeseen[0]}: it required no gradient when this "
+                "call was traced"
+            )
         saved = ctx.options | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
         gradients = self.gradient.backward(
             self.frontend, saved, dict(zip(ctx.result_names, upstream, strict=True))

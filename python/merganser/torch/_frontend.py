@@ -35,6 +35,8 @@ class TorchFrontend:
     def call(self, operator: Operator, /, **arguments: Any) -> Sequence[torch.Tensor]:
         if operator.autocast:
             arguments |= {name: _autocast(arguments[name]) for name in operator.autocast}
+        if operator.selective and operator.gradient:
+            arguments["wanted"] = _wanted(arguments)
         if (
             is_dynamo_compiling()
             or _len_torch_dispatch_stack()
@@ -88,10 +90,23 @@ class TorchFrontend:
     def reshape(self, array: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         return array.reshape(shape)
 
+    def sum_to(self, array: torch.Tensor, shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
+        return array.sum_to_size(shape).to(getattr(torch, self.dtype_name(dtype)))
+
     def register(self, operator: Operator) -> None:
         self._shortcuts[operator.name] = make_shortcut(operator)
         self._rules[operator.name] = _autograd.rule_for(self, operator)
         _library.define(operator, self._rules[operator.name])
+
+
+def _wanted(arguments: Arguments) -> str | None:
+    if not torch.is_grad_enabled():
+        return ""
+    if _are_functorch_transforms_active():
+        return None  # A wrapped tensor hides whether the one inside requires a gradient.
+    return ",".join(
+        [name for name, x in arguments.items() if isinstance(x, torch.Tensor) and x.requires_grad]
+    )
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
