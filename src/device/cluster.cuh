@@ -7,6 +7,11 @@
 // Blocks of a Hopper cluster, which can write to each other's shared memory.
 namespace merganser::device::cluster {
 
+// A launch with no clusters counts as one with clusters of one block.
+__device__ inline unsigned rank() { return __clusterRelativeBlockRank(); }
+__device__ inline unsigned index() { return __clusterIdx().x; }
+__device__ inline unsigned count() { return __clusterGridDimInClusters().x; }
+
 // The two halves of a barrier among all threads of the cluster. It publishes Handover::init, and
 // shows that the other blocks have started.
 __device__ inline void arrive() {

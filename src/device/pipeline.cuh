@@ -39,6 +39,7 @@ class RingCursor {
 
   __device__ Stage& operator*() const { return *stage_; }
   __device__ Stage* operator->() const { return stage_; }
+  [[nodiscard]] __device__ int index() const { return index_; }
   [[nodiscard]] __device__ Lap lap() const { return lap_; }
 
   // By at most kStages.

@@ -23,10 +23,13 @@ Refusal dtype_refusal(const Product& p) {
   return {};
 }
 
-Refusal tma_refusal(const Product& p) {
+Refusal tma_refusal(const Product& p, const Fusion& fusion) {
   if (Refusal refusal = dtype_refusal(p)) return refusal;
   if (p.empty() || p.k == 0) return {};
   if (Refusal refusal = operand_refusal("left", p.a, p.m, p.k)) return refusal;
+  if (fusion.pairs_halves() && major_of(p.b, p.n, p.k) == Major::rows && p.n % 16 != 0)
+    return concat("needs concatenated halves that are contiguous to be multiples of 8 wide, got ",
+                  p.n / 2);
   return operand_refusal("right", p.b, p.n, p.k);
 }
 
@@ -36,8 +39,8 @@ Refusal refusal<Tier::sm80>(const Product& product, const Fusion& /*fusion*/) {
 }
 
 template <>
-Refusal refusal<Tier::sm120>(const Product& product, const Fusion& /*fusion*/) {
-  return tma_refusal(product);
+Refusal refusal<Tier::sm120>(const Product& product, const Fusion& fusion) {
+  return tma_refusal(product, fusion);
 }
 
 }  // namespace merganser::matmul

@@ -14,6 +14,6 @@ inline Matrix as_stored(Matrix operand, Major major) {
 
 MERGANSER_API Refusal dtype_refusal(const Product& product);
 // It includes dtype_refusal.
-MERGANSER_API Refusal tma_refusal(const Product& product);
+MERGANSER_API Refusal tma_refusal(const Product& product, const Fusion& fusion = {});
 
 }  // namespace merganser::matmul

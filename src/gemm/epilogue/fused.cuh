@@ -6,6 +6,19 @@
 // The epilogues that carry out a Fusion.
 namespace merganser::matmul {
 
+// It only rounds, so it is short enough to repeat for each patch.
+struct PlainEpilogue {
+  static constexpr bool kUnrolled = true;
+  Destination out;
+
+  PlainEpilogue(const Product& p, const Fusion& f, Tier tier) : out(f.out, p, p.n, tier) {}
+
+  template <typename Io>
+  __device__ void operator()(Patch& patch, Io& io) const {
+    io.write(out, patch);
+  }
+};
+
 struct ForwardEpilogue {
   Destination out;
   Destination pre_activation;
@@ -27,13 +40,13 @@ struct ForwardEpilogue {
   template <typename Io>
   __device__ void operator()(Patch& patch, Io& io) const {
     apply(affine, patch, io);
-    if (pre_activation) write(pre_activation, patch, io);
+    if (pre_activation) io.write(pre_activation, patch);
     if (gated) {
       gate(patch);
     } else if (activation != Activation::identity) {
       activate(activation, patch);
     }
-    write(out, patch, io);
+    io.write(out, patch);
   }
 
  private:
@@ -76,11 +89,15 @@ struct BackwardEpilogue {
         interleaved(f.gating == GateLayout::interleaved),
         n(p.n) {}
 
-  __device__ void prefetch(const Place& at) const {
-    matmul::prefetch(affine, at);
-    if (!gated) return matmul::prefetch(pre_activation, at);
-    matmul::prefetch(pre_activation, gated_place(at, 0));
-    matmul::prefetch(pre_activation, gated_place(at, 1));
+  __device__ void prefetch(Place area) const {
+    matmul::prefetch(affine, area);
+    if (interleaved) {
+      area.column *= 2;
+      area.columns *= 2;
+    }
+    matmul::prefetch(pre_activation, area);
+    area.column += n;
+    if (gated && !interleaved) matmul::prefetch(pre_activation, area);
   }
 
   template <typename Io>
@@ -90,7 +107,6 @@ struct BackwardEpilogue {
 #pragma unroll 1
     for (int round = 0; round < (gated ? 2 : 1); ++round) {
       const Place at = patch.places[0];
-      const Strip next = patch.strips[1];
       const Place next_at = patch.places[1];
       Patch before{
           .places = {gated ? gated_place(at, 0) : at, gated ? gated_place(at, 1) : next_at}};
@@ -101,9 +117,9 @@ struct BackwardEpilogue {
       } else {
         differentiate(before, patch);
       }
-      write(out, before, io);
-      if (activated) write(activated, patch, io);
-      patch.strips[0] = next;
+      io.write(out, before);
+      if (activated) io.write(activated, patch);
+      patch.strips[0] = patch.strips[1];
       patch.places[0] = next_at;
     }
   }

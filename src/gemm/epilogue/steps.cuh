@@ -7,20 +7,31 @@
 // What epilogues are composed of.
 namespace merganser::matmul {
 
-// Brings a strip of a matrix into L2.
-__device__ inline void prefetch(const Matrix& matrix, const Place& at) {
+// The elements between prefetches: a line of float32.
+inline constexpr int kPrefetchStep = 32;
+
+// Brings an area of a matrix into L2.
+__device__ inline void prefetch(const Matrix& matrix, const Place& area) {
   const int lane = device::lane_index();
-  const int row = lane % Strip::kRows;
-  const int column = lane / Strip::kRows * kTile;
-  device::prefetch_to_l2(at.address_in(matrix, row, column), row < at.rows && column < at.columns);
+  const int row = min(lane / 2, area.rows - 1);
+#pragma unroll 1
+  for (int column = lane % 2 * kPrefetchStep; column < area.columns; column += 2 * kPrefetchStep)
+    device::prefetch_to_l2(area.address_in(matrix, row, column));
 }
 
-__device__ inline void prefetch(const Affine& affine, const Place& at) {
-  if (at.columns <= 0) return;
-  if (affine.bias) device::prefetch_to_l1(at.address_in(affine.bias, 0, 0));
-  if (affine.column_scale) device::prefetch_to_l1(at.address_in(affine.column_scale, 0, 0));
-  if (affine.row_scale) device::prefetch_to_l1(at.address_in(affine.row_scale, 0, 0));
-  if (affine.c) prefetch(affine.c, at);
+// Brings an area's entries of a vector, if there is one, into L1.
+__device__ inline void prefetch_vector(const Matrix& vector, const Place& area) {
+  const int lane = device::lane_index();
+  if (vector && area.columns > 0)
+    device::prefetch_to_l1(
+        area.address_in(vector, min(lane, area.rows - 1), min(lane * 8, area.columns - 1)));
+}
+
+__device__ inline void prefetch(const Affine& affine, const Place& area) {
+  prefetch_vector(affine.bias, area);
+  prefetch_vector(affine.column_scale, area);
+  prefetch_vector(affine.row_scale, area);
+  if (affine.c) prefetch(affine.c, area);
 }
 
 // Calls change(value, strip, index) for each of the lane's values.

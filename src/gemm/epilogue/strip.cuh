@@ -8,8 +8,10 @@
 //
 //   template <typename Io> __device__ void operator()(Patch& patch, Io& io) const;  // see
 //   strip_io.cuh
-//   __device__ void prefetch(const Place& place) const;  // optional: for each strip, before its
-//   sums start
+//
+// It may also ask for what it will read, while the sums are made. `area` is up to 256 columns wide:
+//
+//   __device__ void prefetch(const Place& area) const;
 namespace merganser::matmul {
 
 using device::kTile;

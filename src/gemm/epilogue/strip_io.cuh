@@ -42,7 +42,8 @@ struct Destination {
   __device__ explicit operator bool() const { return bool{matrix}; }
 };
 
-// A warp's ring of slots. All its lanes make each call.
+// A warp's ring of slots, which it uses two at a time: for a patch of 16-bit elements, or for each
+// strip of one in float32. All its lanes make each call.
 template <Tier kTier, int kSlots>
 class StripIo {
   static_assert(kSlots >= 2);
@@ -52,54 +53,31 @@ class StripIo {
   __device__ explicit StripIo(Slot (&slots)[kSlots]) : slots_(device::shared_address(slots)) {}
 
   // Only what lies inside is written.
-  __device__ void write(const Destination& to, const Strip& strip, const Place& at) {
-    if (at.columns <= 0) return;
+  __device__ void write(const Destination& to, const Patch& patch) {
     const DType dtype = to.matrix.dtype;
-    if (dtype != DType::float32) {
-      const std::uint32_t slot = acquire();
+#pragma unroll 1
+    for (int round = 0; round < rounds(dtype); ++round) {
+      const Pair pair = acquire(patch.places, dtype, round);
       if (dtype == DType::bfloat16) {
-        stage<device::bf16>(strip, slot);
+        stage<device::bf16>(patch.strips, pair);
+      } else if (dtype == DType::float16) {
+        stage<device::fp16>(patch.strips, pair);
       } else {
-        stage<device::fp16>(strip, slot);
+        round == 0 ? stage(patch.strips[0], pair) : stage(patch.strips[1], pair);
       }
-      return send<std::uint16_t>(to, slot, at);
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const std::uint32_t slot = acquire();
-      for_each_pair(slot, [&](float2& staged, int half, int first) {
-        staged = {strip.tiles[i](half, first), strip.tiles[i](half, first + 1)};
-      });
-      send<float>(to, slot, tile_of(at, i));
+      send(to, pair);
     }
   }
 
-  // Two strips at once, so that their latencies overlap.
-  __device__ void read(const Matrix& from, Strip (&strips)[2], const Place (&at)[2]) {
-    if (from.dtype != DType::float32) {
-      const std::uint32_t slots[] = {request<std::uint16_t>(from, at[0]),
-                                     request<std::uint16_t>(from, at[1])};
-      receive();
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        strips[i] = from.dtype == DType::bfloat16 ? unstage<device::bf16>(slots[i])
-                                                  : unstage<device::fp16>(slots[i]);
-      }
+  __device__ void read(const Matrix& from, Strip (&strips)[2], const Place (&places)[2]) {
+    if (from.dtype == DType::float32) {
+      unstage(strips[0], fetch(from, acquire(places, DType::float32, 0)));
+      unstage(strips[1], fetch(from, acquire(places, DType::float32, 1)));
       return;
     }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const std::uint32_t slots[] = {request<float>(from, tile_of(at[i], 0)),
-                                     request<float>(from, tile_of(at[i], 1))};
-      receive();
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        for_each_pair(slots[j], [&](const float2& staged, int half, int first) {
-          strips[i].tiles[j](half, first) = staged.x;
-          strips[i].tiles[j](half, first + 1) = staged.y;
-        });
-      }
-    }
+    const Pair pair = fetch(from, acquire(places, DType::bfloat16, 0));
+    from.dtype == DType::bfloat16 ? unstage<device::bf16>(strips, pair)
+                                  : unstage<device::fp16>(strips, pair);
   }
 
   // Before the warp exits, or its slots serve anything else.
@@ -108,37 +86,63 @@ class StripIo {
   }
 
  private:
-  __device__ static Place tile_of(const Place& at, int i) {
-    return at.at_column(at.column + i * kTile, at.column + min(at.columns, (i + 1) * kTile));
-  }
+  // Two slots, and where their contents lie in the matrix.
+  struct Pair {
+    std::uint32_t slots[2];
+    Place places[2];
+    int element_bytes;
+  };
+
+  __device__ static int rounds(DType dtype) { return dtype == DType::float32 ? 2 : 1; }
 
   // Each use of a slot closes one group of stores, so a count of groups tells that it is free.
-  __device__ std::uint32_t acquire() {
-    if constexpr (kHasTma) device::tma::wait_for_store_reads<kSlots - 1>();
+  __device__ Pair acquire(const Place (&places)[2], DType dtype, int round) {
+    if constexpr (kHasTma) device::tma::wait_for_store_reads<kSlots - 2>();
     __syncwarp();
+    Pair pair{{advance(), advance()}, {places[0], places[0]}, 2};
+    int column = places[1].column;
+    int columns = places[1].columns;
+    if (dtype == DType::float32) {
+      const int first = round == 0 ? places[0].column : column;
+      const int count = round == 0 ? places[0].columns : columns;
+      pair.places[0].column = first;
+      pair.places[0].columns = min(count, kTile);
+      column = first + kTile;
+      columns = count - kTile;
+      pair.element_bytes = 4;
+    }
+    pair.places[1].column = column;
+    pair.places[1].columns = columns;
+    return pair;
+  }
+
+  __device__ std::uint32_t advance() {
     next_ = next_ + 1 == kSlots ? 0 : next_ + 1;
     return slots_ + next_ * sizeof(Slot);
   }
+
   __device__ static void release() {
     if constexpr (kHasTma) device::tma::commit_stores();
   }
 
+  // Where this lane points for tile i of the strip in a slot.
   __device__ static std::uint32_t tile_address(std::uint32_t slot, int i) {
     const int lane = device::lane_index();
     return slot + Slot::offset(lane % 16, lane / 16 * 16 + i * 32);
   }
 
   template <typename T>
-  __device__ static void stage(const Strip& strip, std::uint32_t slot) {
+  __device__ static void stage(const Strip (&strips)[2], const Pair& pair) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto tile = device::pack<T>(strip.tiles[i]);
+    for (int i = 0; i < 4; ++i) {
+      const std::uint32_t slot = pair.slots[i / 2];
+      const auto tile = device::pack<T>(strips[i / 2].tiles[i % 2]);
       if constexpr (kHasTma) {
-        device::store_tile(tile, tile_address(slot, i));
+        device::store_tile(tile, tile_address(slot, i % 2));
       } else {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          const int byte = 2 * (i * kTile + device::tile_column(j / 2 * 2));
+          const int byte = 2 * (i % 2 * kTile + device::tile_column(j / 2 * 2));
           *device::shared_pointer<std::uint32_t>(
               slot + Slot::offset(device::tile_row(j % 2), byte)) = tile.x[j];
         }
@@ -147,103 +151,118 @@ class StripIo {
   }
 
   template <typename T>
-  __device__ static Strip unstage(std::uint32_t slot) {
-    return {{device::unpack(device::load_tile<T>(tile_address(slot, 0))),
-             device::unpack(device::load_tile<T>(tile_address(slot, 1)))}};
+  __device__ static void unstage(Strip (&strips)[2], const Pair& pair) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      strips[i / 2].tiles[i % 2] =
+          device::unpack(device::load_tile<T>(tile_address(pair.slots[i / 2], i % 2)));
   }
 
-  // Calls visit(staged, half, first slot) for the lane's pairs of a float32 tile.
-  template <typename Visit>
-  __device__ static void for_each_pair(std::uint32_t slot, Visit&& visit) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int offset = Slot::offset(device::tile_row(i % 2), 4 * device::tile_column(i / 2 * 2));
-      visit(*device::shared_pointer<float2>(slot + offset), i % 2, i / 2 * 2);
-    }
+  // Where a float32 element and the next are staged.
+  __device__ static float2& staged(const Pair& pair, Strip::Index i) {
+    const int offset = Slot::offset(i.row(), 4 * device::tile_column(i.slot % 4));
+    return *device::shared_pointer<float2>(pair.slots[i.slot / 4] + offset);
   }
 
-  // Calls whole(shared, global) for each 16 bytes if the rows allow that, and else one(shared,
-  // global) for each element.
-  template <typename Bits, typename Whole, typename One>
-  __device__ static void traverse(const Matrix& matrix, std::uint32_t slot, const Place& at,
-                                  Whole&& whole, One&& one) {
-    constexpr int kPerPiece = 16 / sizeof(Bits);
-    constexpr int kPerRow = Slot::kRowBytes / sizeof(Bits);
-    const int lane = device::lane_index();
-    Bits* const corner = static_cast<Bits*>(matrix.data) + at.offset_in(matrix, 0, 0);
-    const std::int64_t row_stride = matrix.stride[kRowAxis];
-    const std::int64_t column_stride = matrix.stride[kColumnAxis];
-    if (column_stride == 1 &&
-        (reinterpret_cast<std::uintptr_t>(corner) / sizeof(Bits) | row_stride | at.columns) %
-                kPerPiece ==
-            0) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = device::tile_row(half);
-        const int column = lane % 4 * kPerPiece;
-        if (row < at.rows && column < at.columns)
-          whole(slot + Slot::offset(row, lane % 4 * 16), corner + row * row_stride + column);
-      }
-      return;
-    }
-    const int column = lane % kPerRow;
+  __device__ static void stage(const Strip& strip, const Pair& pair) {
+    Strip::for_each([&](Strip::Index i) {
+      if (i.slot % 2 == 0) staged(pair, i) = {strip[i], strip[{i.half, i.slot + 1}]};
+    });
+  }
+
+  __device__ static void unstage(Strip& strip, const Pair& pair) {
+    strip = Strip::from([&](Strip::Index i) {
+      const float2 both = staged(pair, {i.half, i.slot / 2 * 2});
+      return i.slot % 2 == 0 ? both.x : both.y;
+    });
+  }
+
+  // Calls sixteen(shared, global) for each 16 bytes of a slot whose rows allow that, and else
+  // two(shared, global) for each 2.
+  template <typename Sixteen, typename Two>
+  __device__ static void traverse(const Matrix& matrix, const Pair& pair, Sixteen&& sixteen,
+                                  Two&& two) {
+    const int size = pair.element_bytes;
+    const std::int64_t row_step = matrix.stride[kRowAxis] * size;
+    std::uint32_t lane = device::lane_index();
+    device::pin(
+        lane);  // What follows from it would be kept in registers through the whole epilogue.
+    std::uint32_t slot = pair.slots[0];
+    Place at = pair.places[0];
 #pragma unroll 1
-    for (int row = lane / kPerRow; row < at.rows && column < at.columns;
-         row += kWarpSize / kPerRow) {
-      one(*device::shared_pointer<Bits>(slot + Slot::offset(row, column * sizeof(Bits))),
-          corner[row * row_stride + column * column_stride]);
+    for (int i = 0; i < 2; ++i, slot = pair.slots[1], at = pair.places[1]) {
+      char* const corner = static_cast<char*>(matrix.data) + at.offset_in(matrix, 0, 0) * size;
+      const int row_bytes = at.columns * size;
+      if (matrix.stride[kColumnAxis] == 1 &&
+          (reinterpret_cast<std::uintptr_t>(corner) | row_step | row_bytes) % 16 == 0) {
+        const int byte = static_cast<int>(lane % 4 * 16);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int row = static_cast<int>(lane / 4) + 8 * half;
+          if (row < at.rows && byte < row_bytes)
+            sixteen(slot + Slot::offset(row, byte), corner + row * row_step + byte);
+        }
+      } else if (const int byte = static_cast<int>(2 * lane); byte < row_bytes) {
+        char* address = corner + (byte & -size) * matrix.stride[kColumnAxis] + (byte & (size - 1));
+#pragma unroll 1
+        for (int row = 0; row < at.rows; ++row, address += row_step) {
+          two(*device::shared_pointer<std::uint16_t>(slot + Slot::offset(row, byte)),
+              *reinterpret_cast<std::uint16_t*>(address));
+        }
+      }
     }
   }
 
-  template <typename Bits>
-  __device__ void send(const Destination& to, std::uint32_t slot, const Place& at) {
+  __device__ static void send(const Destination& to, const Pair& pair) {
     if constexpr (kHasTma) {
       // TMA knows the matrix's edges, but not those of a half or of a group of rows.
-      const bool whole = at.rows == Strip::kRows && at.columns * sizeof(Bits) == Slot::kRowBytes;
-      if (to.has_map && whole && at.column * sizeof(Bits) % 16 == 0) {
+      const auto fills_box = [&](const Place& at) {
+        return at.columns * pair.element_bytes == Slot::kRowBytes &&
+               at.column * pair.element_bytes % 16 == 0;
+      };
+      const auto& [first, second] = pair.places;
+      if (to.has_map && first.rows == Strip::kRows && fills_box(first) &&
+          (second.columns <= 0 || fills_box(second))) [[likely]] {
         device::fence_async_proxy();
         __syncwarp();
-        if (device::elect_one())
-          device::tma::store(to.map, {{at.batch[0], at.batch[1], at.row, at.column}}, slot);
-        return release();
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const Place& at = pair.places[i];
+          if ((i == 0 || at.columns > 0) && device::elect_one())
+            device::tma::store(to.map, {{at.batch[0], at.batch[1], at.row, at.column}},
+                               pair.slots[i]);
+          release();
+        }
+        return;
       }
     }
     __syncwarp();
-    traverse<Bits>(
-        to.matrix, slot, at,
-        [](std::uint32_t shared, Bits* global) {
+    traverse(
+        to.matrix, pair,
+        [](std::uint32_t shared, char* global) {
           *reinterpret_cast<uint4*>(global) = *device::shared_pointer<uint4>(shared);
         },
-        [](const Bits& shared, Bits& global) { global = shared; });
+        [](std::uint16_t shared, std::uint16_t& global) { global = shared; });
+    release();
     release();
   }
 
-  template <typename Bits>
-  __device__ std::uint32_t request(const Matrix& from, const Place& at) {
-    const std::uint32_t slot = acquire();
-    traverse<Bits>(
-        from, slot, at,
-        [](std::uint32_t shared, const Bits* global) {
+  __device__ static Pair fetch(const Matrix& from, const Pair& pair) {
+    traverse(
+        from, pair,
+        [](std::uint32_t shared, const char* global) {
           device::async_copy::start<16>(shared, global);
         },
-        [](Bits& shared, const Bits& global) { shared = global; });
+        [](std::uint16_t& shared, std::uint16_t global) { shared = global; });
     release();
-    return slot;
-  }
-
-  __device__ static void receive() {
+    release();
     device::async_copy::wait_all();
     __syncwarp();
+    return pair;
   }
 
   std::uint32_t slots_;
   int next_ = 0;
 };
-
-template <typename Io>
-__device__ void write(const Destination& to, const Patch& patch, Io& io) {
-  io.write(to, patch.strips[0], patch.places[0]);
-  io.write(to, patch.strips[1], patch.places[1]);
-}
 
 }  // namespace merganser::matmul

@@ -66,7 +66,7 @@ std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusio
 
 template <>
 Refusal refusal<Tier::sm90>(const Product& product, const Fusion& fusion) {
-  if (Refusal refusal = tma_refusal(product)) return refusal;
+  if (Refusal refusal = tma_refusal(product, fusion)) return refusal;
   Product paired = product;
   paired.pairs_halves = fusion.pairs_halves();
   return hopper::tiling_refusal(paired, hopper::tiles_for(product, fusion));

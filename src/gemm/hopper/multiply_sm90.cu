@@ -1,0 +1,24 @@
+#include "gemm/epilogue/fused.cuh"
+#include "gemm/hopper/launch.cuh"
+
+namespace merganser::matmul {
+
+// The tiles of each case are those that tiles_for names.
+template <>
+void multiply<Tier::sm90>(const Product& product, const Fusion& fusion, const Context& context) {
+  using namespace hopper;
+  if (product.empty()) return;
+  Product p = product;
+  p.pairs_halves = fusion.pairs_halves();
+  if (p.a.dtype == DType::float8_e4m3fn) {
+    launch<kFewTiles, LoopFloat8>(p, ForwardEpilogue(p, fusion, Tier::sm90), context);
+  } else if (fusion.backward) {
+    launch<kFewTiles>(p, BackwardEpilogue(p, fusion, Tier::sm90), context);
+  } else if (is_plain(fusion)) {
+    launch<kAllTiles>(p, PlainEpilogue(p, fusion, Tier::sm90), context);
+  } else {
+    launch<kAllTiles>(p, ForwardEpilogue(p, fusion, Tier::sm90), context);
+  }
+}
+
+}  // namespace merganser::matmul

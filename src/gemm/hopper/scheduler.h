@@ -1,0 +1,92 @@
+#pragma once
+
+#include <algorithm>
+
+#include "core/divisor.h"
+#include "gemm/product.h"
+
+// Which tiles a block takes, and in what order. The main loop and the epilogue know only a Work.
+namespace merganser::matmul::hopper {
+
+// A tile of sums over a range of steps along K.
+struct Work {
+  int batch[2];
+  int row;
+  int column;   // with Product::pairs_halves, in the first half
+  int row_end;  // rows from here on are not written
+  int first_step;
+  int steps;
+};
+
+// A block's place in its cluster. Those that share an operand have neighbouring ranks.
+struct Seat {
+  int sharer;
+  int split;
+
+  MERGANSER_HOST_DEVICE Seat(const Tiling& tiling, unsigned rank)
+      : sharer(static_cast<int>(rank & (tiling.sharers() - 1))),
+        split(static_cast<int>(rank >> (tiling.sharers() - 1))) {}
+};
+
+// Clusters take turns at the tiles, which are numbered down the columns of a band of rows. Those
+// that run at once so cover a patch that is about square, and find most of their operands in L2.
+class BandScheduler {
+ public:
+  BandScheduler(const Product& p, const Tiling& tiling, int steps, int band_rows)
+      : tiling_(tiling),
+        m_(p.m),
+        steps_(steps),
+        tile_columns_(p.pairs_halves ? tiling.columns / 2 : tiling.columns) {
+    const int down = ceil_div(p.m, tiling.rows * tiling.cluster_rows);
+    across_ = ceil_div(p.pairs_halves ? p.n / 2 : p.n, tile_columns_ * tiling.cluster_columns);
+    const int most = std::max(band_rows / (tiling.rows * tiling.cluster_rows), 1);
+    height_ = ceil_div(down, ceil_div(down, most));
+    last_band_ = (down - 1) / height_;
+    per_batch_ = Divisor(down * across_);
+    per_band_ = Divisor(height_ * across_);
+    per_column_ = Divisor(height_);
+    per_last_column_ = Divisor(down - last_band_ * height_);
+    inner_batches_ = Divisor(p.batches[1]);
+    splits_ = Divisor(tiling.splits);
+    turns_ = static_cast<unsigned>(p.batches[0] * p.batches[1]) * down * across_;
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE unsigned turns() const { return turns_; }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE Work work(unsigned turn, Seat seat) const {
+    const unsigned batch = per_batch_.quotient(turn);
+    const unsigned in_batch = per_batch_.remainder(turn);
+    const unsigned band = per_band_.quotient(in_batch);
+    const unsigned in_band = per_band_.remainder(in_batch);
+    const Divisor per_column = band == last_band_ ? per_last_column_ : per_column_;
+    const int down = static_cast<int>(band * height_ + per_column.remainder(in_band));
+    int across = static_cast<int>(per_column.quotient(in_band));
+    // Every other band goes backwards, to start on the columns that are still in L2.
+    if (band % 2 != 0) across = across_ - 1 - across;
+
+    const bool stacked = tiling_.cluster_rows > 1;
+    const int first_step = static_cast<int>(splits_.quotient(steps_ * seat.split));
+    return {
+        .batch = {static_cast<int>(inner_batches_.quotient(batch)),
+                  static_cast<int>(inner_batches_.remainder(batch))},
+        .row = (down * tiling_.cluster_rows + (stacked ? seat.sharer : 0)) * tiling_.rows,
+        .column = (across * tiling_.cluster_columns + (stacked ? 0 : seat.sharer)) * tile_columns_,
+        .row_end = m_,
+        .first_step = first_step,
+        .steps = static_cast<int>(splits_.quotient(steps_ * (seat.split + 1))) - first_step,
+    };
+  }
+
+ private:
+  Tiling tiling_;
+  int m_;
+  int steps_;
+  int tile_columns_;
+  int across_;
+  int height_;
+  unsigned last_band_;
+  unsigned turns_;
+  Divisor per_batch_, per_band_, per_column_, per_last_column_, inner_batches_, splits_;
+};
+
+}  // namespace merganser::matmul::hopper
