@@ -22,4 +22,12 @@ MERGANSER_API CUtensorMap make_tensor_map(const View<4>& view, std::array<std::i
                                           std::array<int, 4> box, Swizzle swizzle,
                                           Fetch fetch = Fetch::bytes_128);
 
+// cuTensorMapEncodeTiled, from any thread and with a workaround for Blackwell. A failure throws.
+MERGANSER_API CUresult encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type,
+                                         cuuint32_t rank, void* data, const cuuint64_t* sizes,
+                                         const cuuint64_t* strides, const cuuint32_t* box,
+                                         const cuuint32_t* steps, CUtensorMapInterleave interleave,
+                                         CUtensorMapSwizzle swizzle, CUtensorMapL2promotion fetch,
+                                         CUtensorMapFloatOOBfill fill);
+
 }  // namespace merganser::gpu

@@ -1,8 +1,10 @@
 #include <cudaTypedefs.h>
 
 #include <algorithm>
+#include <span>
 
 #include "core/cuda_status.h"
+#include "core/gpu.h"
 #include "core/tensor_map.h"
 #include "core/text.h"
 #include "merganser/error.h"
@@ -31,15 +33,44 @@ CUtensorMapSwizzle swizzle_mode(Swizzle swizzle) {
                                               : CU_TENSOR_MAP_SWIZZLE_128B;
 }
 
+// On Blackwell, a driver may set bit 85 of the map of a tensor under 128 KB, which then faults at
+// random. The known issues of driver 595.71.05 prescribe clearing it.
+void mend_for_blackwell(CUtensorMap& map, std::span<const cuuint64_t> sizes,
+                        const cuuint64_t* strides) {
+  cuuint64_t least_bytes = sizes[0];
+  for (std::size_t axis = 1; axis < sizes.size(); ++axis)
+    least_bytes += (sizes[axis] - 1) * strides[axis - 1];
+  if (least_bytes < 128 << 10) map.opaque[1] &= ~(cuuint64_t{1} << 21);
+}
+
 }  // namespace
 
-CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> shape,
-                            std::array<int, 4> box, Swizzle swizzle, Fetch fetch) {
+CUresult encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* data,
+                           const cuuint64_t* sizes, const cuuint64_t* strides,
+                           const cuuint32_t* box, const cuuint32_t* steps,
+                           CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                           CUtensorMapL2promotion fetch, CUtensorMapFloatOOBfill fill) {
   static const auto encode = find_encoder();
   // A new thread has no context until it sets a device, and the driver needs one.
   int device = 0;
   check(cudaGetDevice(&device), "reading the current device");
   check(cudaSetDevice(device), "selecting the device");
+
+  const CUresult status =
+      encode(map, type, rank, data, sizes, strides, box, steps, interleave, swizzle, fetch, fill);
+  if (status != CUDA_SUCCESS) {
+    throw CudaError(concat("cuTensorMapEncodeTiled failed with code ", status, " for sizes [",
+                           join(std::span(sizes, rank)), "] and byte strides [",
+                           join(std::span(strides, rank - 1)), "], innermost first"));
+  }
+  if (const int generation = device_info(device).capability / 10;
+      generation >= 10 && generation <= 12)
+    mend_for_blackwell(*map, {sizes, rank}, strides);
+  return status;
+}
+
+CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> shape,
+                            std::array<int, 4> box, Swizzle swizzle, Fetch fetch) {
   constexpr int kRank = 4;
   const int bytes = size_of(view.dtype);
 
@@ -55,16 +86,12 @@ CUtensorMap make_tensor_map(const View<4>& view, std::array<std::int64_t, 4> sha
   }
 
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, element_type(bytes), kRank, view.data, sizes.data(), &strides[1],
-             box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(swizzle),
-             fetch == Fetch::bytes_256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                       : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw CudaError(concat("cuTensorMapEncodeTiled failed with code ", status, " for shape [",
-                           join(shape), "] and strides [", join(view.stride), "]"));
-  }
+  encode_tensor_map(&map, element_type(bytes), kRank, view.data, sizes.data(), &strides[1],
+                    box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    swizzle_mode(swizzle),
+                    fetch == Fetch::bytes_256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                              : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 
