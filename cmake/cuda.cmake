@@ -52,6 +52,11 @@ set(MERGANSER_GEFORCE_FLAGS ${MERGANSER_GPUS})
 list(FILTER MERGANSER_GEFORCE_FLAGS INCLUDE REGEX "^(90|12[0-9])$")
 list(TRANSFORM MERGANSER_GEFORCE_FLAGS PREPEND "-gencode=arch=compute_90,code=sm_")
 
+# One build of the tcgen05 kernel serves every 10.x card.
+if(MERGANSER_GPUS MATCHES "(^|;)10[0-9]")
+  include(cmake/cutlass.cmake)
+endif()
+
 # Compiles every src/**/*_<tier>.cu with the given flags, and appends the result to `objects`.
 function(merganser_add_kernels tier)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*_${tier}.cu)

@@ -3,6 +3,7 @@
 import pytest
 
 check_kernels = pytest.importorskip("check_kernels", reason="the tools are not in a GPU bundle")
+build_backend = pytest.importorskip("build_backend")
 families = pytest.importorskip("families")
 
 TUNED = check_kernels.Rule("fast", ("HGMMA", "UTMALDG"), check_kernels.SM90, tuned=True)
@@ -85,3 +86,20 @@ def test_a_family_answers_for_its_own_tests_and_names_unfinished_steps():
     assert status(5, 0) == "current (tests)"
     assert status(5, 1) == status(5, 0, "racecheck") == "FAILED when it ran"
     assert "did not finish: racecheck" in status(0, 0, "racecheck")
+
+
+@pytest.mark.parametrize(
+    ("archs", "folder", "needed"),
+    [
+        ("all", "", True),
+        ("90,100", "", True),
+        ("103", "", True),
+        ("80;90;110;120", "", False),
+        ("none", "", False),
+        ("all", "a/checkout", False),
+    ],
+)
+def test_cutlass_is_fetched_only_for_its_cards(archs, folder, needed, monkeypatch):
+    monkeypatch.setenv("MERGANSER_ARCHS", archs)
+    monkeypatch.setenv("MERGANSER_CUTLASS_DIR", folder)
+    assert (build_backend.CUTLASS_WHEEL in build_backend.cuda_requirements()) == needed

@@ -1,10 +1,12 @@
-"""scikit-build-core, plus nvcc from PyPI on a machine that needs it and has none.
+"""scikit-build-core, plus nvcc and CUTLASS from PyPI for a build that needs them and has none.
 
 Run as a script, it prints everything that a build needs.
 """
 
 import os
+import re
 import shutil
+import subprocess
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,24 @@ CUDA_WHEELS = [
     "nvidia-cuda-runtime==13.0.96",
     "nvidia-cuda-cccl==13.0.85",
 ]
+CUTLASS_WHEEL = "nvidia-cutlass==4.2.0.0"
+
+
+def builds_sm100(archs: str) -> bool:
+    if archs == "native":
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        archs = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    return archs == "all" or re.search(r"\b10\.?\d\b", archs) is not None
 
 
 def cuda_requirements() -> list[str]:
     archs = os.environ.get("MERGANSER_ARCHS", "all")
-    cpu_only = archs == "none" or (archs == "native" and not shutil.which("nvidia-smi"))
-    return [] if cpu_only or shutil.which("nvcc") or "CUDACXX" in os.environ else CUDA_WHEELS
+    if archs == "none" or (archs == "native" and not shutil.which("nvidia-smi")):
+        return []
+    wheels = [] if shutil.which("nvcc") or "CUDACXX" in os.environ else [*CUDA_WHEELS]
+    if builds_sm100(archs) and not os.environ.get("MERGANSER_CUTLASS_DIR"):
+        wheels.append(CUTLASS_WHEEL)
+    return wheels
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:

@@ -30,6 +30,14 @@ RULES = (
     Rule("kda_hopper_kernel", ("HGMMA", "UTMALDG", "USETMAXREG", "LDSM", "STSM"), SM90, tuned=True),
     Rule("kda_hopper_walks_kernel", ("HGMMA", "HMMA", "UTMALDG", "USETMAXREG"), SM90),
     Rule("kda_hopper_checkpoints_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), SM90),
+    # CUTLASS compiles to a trap whatever it takes the architecture to lack, so each stage is here:
+    # scheduling, tensor memory, loads, the product, reading the sums and storing them.
+    Rule(
+        "Tcgen05Kernel",
+        ("UGETNEXTWORKID", "UTCATOMSWS", "UTMALDG", "UTCHMMA.2CTA", "LDTM", "UTMASTG"),
+        SM100,
+        tuned=True,
+    ),
     Rule("kda_gradients_kernel", ("HMMA.16816.F32.BF16", "MOVM")),
     Rule("kda_finish_kernel", ()),
     Rule("kda_portable_kernel", ("HMMA.16816.F32.BF16", "LDSM")),

@@ -40,6 +40,8 @@ def main() -> int:
         for folder in ("src", "tests", "examples")
         for path in (ROOT / folder).rglob("*")
         if path.suffix in (".cpp", ".cu")
+        # Only a build that holds the sm100 tier has CUTLASS.
+        and (path in built or not path.name.endswith("_sm100.cu"))
     ]
 
     def tidy(source: Path) -> bool:

@@ -62,6 +62,14 @@ VARIANTS: dict[str, dict[str, str]] = {
 }
 """For each operator, its variants' names and summaries, fastest first."""
 
+OPT_IN = {
+    f"{name}.{variant['name']}"
+    for name, record in _operators.items()
+    for variant in record["variants"]
+    if variant["opt_in"]
+}
+"""Each "operator.variant" that runs only when a call names it."""
+
 WITH_WORKSPACE = {name for name, record in _operators.items() if record["uses_workspace"]}
 
 

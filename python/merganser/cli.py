@@ -43,9 +43,11 @@ def _info(options: argparse.Namespace) -> int:
     table = Table("Operator", "Variant", "Runs on", "What it is")
     for operator, variants in _native.VARIANTS.items():
         for name, summary in variants.items():
-            usable = [d.device for d in devices if f"{operator}.{name}" not in d.refusals]
-            why_not = devices[-1].refusals.get(f"{operator}.{name}")
-            table.add_row(operator, name, ", ".join(usable) or f"nothing here: {why_not}", summary)
+            key = f"{operator}.{name}"
+            usable = ", ".join(d.device for d in devices if key not in d.refusals)
+            why_not = devices[-1].refusals.get(key)
+            label = f"{name} (opt-in)" if key in _native.OPT_IN else name
+            table.add_row(operator, label, usable or f"nothing here: {why_not}", summary)
     console.print(table)
     return 0
 

@@ -146,7 +146,9 @@ Record describe_operator(const Operator& op) {
   }
   ffi::Array<Record> variants;
   for (const auto& variant : op.variants) {
-    variants.push_back({{"name", text(variant.name)}, {"summary", text(variant.summary)}});
+    variants.push_back({{"name", text(variant.name)},
+                        {"summary", text(variant.summary)},
+                        {"opt_in", is_opt_in(variant.tier)}});
   }
   return {{"fields", fields}, {"variants", variants}, {"uses_workspace", op.uses_workspace}};
 }

@@ -32,9 +32,12 @@ Refusal tier_refusal(Tier tier, const DeviceInfo& device) {
     return concat("needs compute capability ", capabilities, ", got ", capability / 10, ".",
                   capability % 10, " (", device.name, ")");
   }
-  if (tier == Tier::sm80 ? gpu::has_portable_code(capability) : gpu::has_own_code(capability))
-    return {};
-  return concat("is not in this build; add ", capability, " to MERGANSER_ARCHS");
+  if (!(tier == Tier::sm80 ? gpu::has_portable_code(capability) : gpu::has_own_code(capability)))
+    return concat("is not in this build; add ", capability, " to MERGANSER_ARCHS");
+#ifndef MERGANSER_WITH_SM100
+  if (tier == Tier::sm100) return "is not in this build; set MERGANSER_CUTLASS_DIR";
+#endif
+  return {};
 }
 
 }  // namespace merganser

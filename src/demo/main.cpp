@@ -127,6 +127,7 @@ struct Choice {
 // Variants are listed fastest first, and the CPU's is last.
 Choice best_choice() {
   for (const auto& variant : find_operator("kda").variants) {
+    if (is_opt_in(variant.tier)) continue;
     for (int index = -1; index < gpu::device_count(); ++index) {
       const DeviceInfo& info = device_info(index < 0 ? Device::cpu() : Device::cuda(index));
       if (!tier_refusal(variant.tier, info)) return {.device = &info, .variant = variant.name};

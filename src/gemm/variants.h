@@ -26,6 +26,8 @@ constexpr auto product_variants() {
   return std::to_array<Variant<Problem>>({
       {"sm90", sm90, "persistent TMA and wgmma, with clusters", refusal_of<sm90, Problem>,
        MERGANSER_IF_SM90((run<sm90, Problem>))},
+      {"sm100", sm100, "tcgen05; compiled, never run", refusal_of<sm100, Problem>,
+       MERGANSER_IF_SM100((run<sm100, Problem>))},
       {"sm120", sm120, "TMA and mma.sync within 99 KB", refusal_of<sm120, Problem>,
        MERGANSER_IF_SM120((run<sm120, Problem>))},
       {"sm80", sm80, "mma.sync, for any strides", refusal_of<sm80, Problem>,
