@@ -1,0 +1,48 @@
+#pragma once
+
+#include "gemm/portable/schedule.h"
+
+// What the host decides before it launches a kernel of the sm80 or the sm120 tier.
+namespace merganser::matmul::portable {
+
+// A block's tile, as warps that each hold a column of Patches.
+template <int kWarpsDown_, int kWarpsAcross_, int kPatches_, int kDepthBytes_>
+struct BlockShape {
+  static constexpr int kWarpsAcross = kWarpsAcross_;
+  static constexpr int kWarps = kWarpsDown_ * kWarpsAcross;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kPatches = kPatches_;
+  static constexpr int kRows = kWarpsDown_ * kPatches * 16;
+  static constexpr int kColumns = kWarpsAcross * 64;
+  static constexpr int kDepthBytes = kDepthBytes_;  // of a row, in one stage
+};
+
+// Only for the sm80 tier, and for aligned 16-bit operands. Its stages are shallow so that four fit.
+using Large = BlockShape<2, 4, 4, 64>;    // 128 x 256
+using Medium = BlockShape<4, 2, 2, 128>;  // 128 x 128
+using Small = BlockShape<4, 1, 1, 128>;   // 64 x 64
+
+enum class TileSize : std::uint8_t { large, medium, small };
+
+// The most that a block can have on every card.
+inline constexpr int kMaxSharedBytes = 99 << 10;
+
+// How an operand gets to shared memory.
+struct Access {
+  Major major;   // how it lies there: never `neither`
+  bool aligned;  // whether it can move 16 bytes at a time
+};
+
+struct Plan {
+  Product product;
+  Access a;
+  Access b;
+  TileSize size;
+  TileOrder order;
+};
+
+// For a product that is not empty. It follows product.tiling if that names a tile which can take
+// the product, and throws Unsupported for what the tier refuses.
+MERGANSER_API Plan make_plan(const Product& product, Tier tier, int multiprocessors);
+
+}  // namespace merganser::matmul::portable
