@@ -53,10 +53,11 @@ def test_matches_float64_and_repeats_its_bits(record, sample, variant):
     ]
     before = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
     outputs = call.run()
+    names = record.operator.results(call.arguments)
     assert_close(
-        outputs,
+        record.comparable(dict(zip(names, outputs, strict=True))),
         expected(record, sample),
-        record.tolerances(sample.tolerance, record.operator.results(call.arguments)),
+        record.tolerances(sample.tolerance, names),
     )
     assert_same_bits(call.run(), outputs)
     assert_same_bits([x.clone(memory_format=torch.contiguous_format) for x in inputs], before)

@@ -66,6 +66,10 @@ RULES = (
     Rule("conv_decode_kernel", ("STG.E",), tuned=True),
     Rule("conv_filter_sum_kernel", ()),
     Rule("norm_weight_sum_kernel", ()),
+    Rule("linear_loss_rows_kernel", ("MUFU.EX2",), tuned=True),
+    Rule("linear_loss_rewrite_kernel", ("LDG.E", "STG.E.128"), tuned=True),
+    Rule("linear_loss_scale_kernel", ("LDG.E", "STG.E.128"), tuned=True),
+    *(Rule(f"linear_loss_{name}_kernel", ()) for name in ("totals", "reduce", "factors")),
     Rule("loss_sum_kernel", ()),
     Rule("loss_total_kernel", ()),
 )

@@ -6,5 +6,6 @@
 #include "merganser/delta.h"
 #include "merganser/error.h"
 #include "merganser/gemm.h"
+#include "merganser/linear_cross_entropy.h"
 #include "merganser/rowwise.h"
 #include "merganser/tensor.h"

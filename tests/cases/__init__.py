@@ -11,6 +11,7 @@ from cases import (
     decode_step,
     delta_training,
     kda,
+    linear_cross_entropy,
     prefill,
     rowwise,
 )
@@ -25,6 +26,7 @@ RECORDS = [
     *convolution.RECORDS,
     *rowwise.RECORDS,
     *cross_entropy.RECORDS,
+    *linear_cross_entropy.RECORDS,
 ]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]

@@ -48,6 +48,8 @@ class Record:
     """PyTorch's own, in the inputs' dtype, where a gradient loses more than a rounding or two."""
     loose: tuple[str, ...] = ()
     """Outputs, or inputs' gradients, that may be off by 5% where 2% is allowed for the rest."""
+    comparable: Callable = lambda outputs: list(outputs.values())
+    """From a variant's outputs by name to what `reference` gives, where variants may differ."""
 
     def tolerances(self, tolerance, names):
         return [

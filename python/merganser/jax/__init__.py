@@ -5,6 +5,7 @@ from merganser.ops import convolution as _convolution
 from merganser.ops import cross_entropy as _loss
 from merganser.ops import decode as _decode
 from merganser.ops import kda as _kda
+from merganser.ops import linear_cross_entropy as _linear_loss
 from merganser.ops import norm as _norm
 from merganser.ops import prefill as _prefill
 from merganser.ops import softmax as _softmax
@@ -23,6 +24,7 @@ __all__ = [
     "kda_decode_step",
     "kda_prefill",
     "layer_norm",
+    "linear_cross_entropy",
     "rms_norm",
     "softmax",
 ]
@@ -49,5 +51,8 @@ kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
 kda_decode_step = export(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
 kda_prefill = export(_FRONTEND, _prefill.kda_prefill, _prefill.KDA_PREFILL)
 layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
+linear_cross_entropy = export(
+    _FRONTEND, _linear_loss.linear_cross_entropy, _linear_loss.LINEAR_CROSS_ENTROPY
+)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)

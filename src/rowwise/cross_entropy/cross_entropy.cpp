@@ -1,46 +1,29 @@
-#include <cmath>
-
+#include "core/loss_options.h"
 #include "core/operator.h"
 #include "rowwise/cross_entropy/problem.h"
 #include "rowwise/variants.h"
 
 namespace merganser {
-
-template <>
-inline constexpr auto kEnumNames<Reduction> =
-    std::to_array<std::string_view>({"none", "sum", "mean"});
-
 namespace rowwise {
 namespace {
 
 using Common = CrossEntropyCommon;
 
 constexpr auto common_fields(bool in_place, Role statistics) {
-  return std::tuple{
+  const std::tuple operands{
       field(in_place ? Role::updated : Role::input, "logits", &Common::logits),
       field(Role::input, "target", &Common::target),
       field(Role::input, "weight", &Common::weight),
       field(statistics, "log_sum_exp", &Common::log_sum_exp),
       field(statistics, "row_weight", &Common::row_weight),
       field(statistics, "divisors", &Common::divisors),
-      field(Role::option, "ignore_index", &Common::ignore_index),
-      field(Role::option, "reduction", &Common::reduction),
-      field(Role::option, "label_smoothing", &Common::label_smoothing),
-      field(Role::option, "softcap", &Common::softcap),
-      field(Role::option, "z_loss", &Common::z_loss),
-      field(Role::option, "implementation", &Common::implementation),
   };
+  return std::tuple_cat(operands, loss_option_fields<Common>());
 }
 
 LossInputs check_common(const Check& check, const RowChecker& checker, const Common& args) {
   check.that(checker.shape().columns > 0, "logits", "expected at least one class, got 0");
-  check.that(args.label_smoothing >= 0 && args.label_smoothing <= 1, "label_smoothing",
-             "expected a number from 0 to 1, got ", args.label_smoothing);
-  const auto softcap = static_cast<float>(args.softcap.value_or(0));
-  check.that(!args.softcap || (softcap > 0 && std::isfinite(softcap)), "softcap",
-             "expected a finite number above 0, got ", softcap);
-  check.that(args.z_loss >= 0 && std::isfinite(args.z_loss), "z_loss",
-             "expected a finite number of at least 0, got ", args.z_loss);
+  check_loss_options(check, args);
   if (args.weight) check.rank("weight", *args.weight, 1, "N");
   check.shape("divisors", args.divisors, {2}, "2");
   check.dtype("divisors", args.divisors, DType::float32);
@@ -55,7 +38,7 @@ LossInputs check_common(const Check& check, const RowChecker& checker, const Com
           .ignore_index = args.ignore_index,
           .reduction = args.reduction,
           .smoothing = static_cast<float>(args.label_smoothing),
-          .softcap = softcap,
+          .softcap = static_cast<float>(args.softcap.value_or(0)),
           .z_loss = static_cast<float>(args.z_loss)};
 }
 

@@ -2,15 +2,14 @@
 
 #include <cmath>
 
+#include "device/softcap.cuh"
 #include "rowwise/cross_entropy/problem.h"
 #include "rowwise/exponentials.cuh"
 
 // The maths of one row's loss and gradient, which all the kernels share. See problem.h.
 namespace merganser::rowwise {
 
-__device__ inline float softcapped(float logit, float softcap) {
-  return softcap * fast_tanh(logit * fast_reciprocal(softcap));
-}
+using device::softcapped;
 
 // Elements that the thread does not have stay at -inf.
 template <typename L>

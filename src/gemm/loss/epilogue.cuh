@@ -1,0 +1,181 @@
+#pragma once
+
+#include "gemm/epilogue/steps.cuh"
+#include "gemm/epilogue/strip_io.cuh"
+#include "gemm/loss/patches.cuh"
+
+namespace merganser::matmul::loss {
+
+// Turns logits into sums of exponentials, and into the patches of G if a gradient is wanted.
+class ScoreEpilogue {
+  static_assert(kPatchColumns == 2 * Strip::kColumns);
+
+ public:
+  ScoreEpilogue(const Product& logits, const Chunk& chunk, Tier tier)
+      : gradient_(chunk.gradient, logits, chunk.patches() * kPatchColumns, tier),
+        chunk_(chunk),
+        target_stride_(chunk.labels.target.stride[0] * size_of(chunk.labels.target.dtype) / 4) {}
+
+  __device__ void prefetch(const Place& area) const {
+    device::prefetch_to_l1(target_of_lane(area));
+    if (chunk_.labels.smoothing != 0) prefetch_vector(chunk_.labels.class_weight, area);
+  }
+
+  // The patch must start at a multiple of its width.
+  template <typename Io>
+  __device__ void operator()(Patch& patch, Io& io) const {
+    const Labels& labels = chunk_.labels;
+    const Place at = patch.places[0];
+    const unsigned target = *target_of_lane(at) - at.column;
+    const bool writes_logits = gradient_ && stores_logits(labels);
+
+    if (writes_logits) write_whole(patch, io);
+    if (labels.softcap != 0) {
+      for_each(patch,
+               [&](float& z, int, Strip::Index) { z = device::softcapped(z, labels.softcap); });
+    }
+    if (labels.smoothing != 0) report_weighted_sums(patch);
+    if (columns_from(at) < kPatchColumns) fill_outside(patch, -INFINITY);
+    if (__any_sync(device::kAllLanes, target < kPatchColumns)) take_out_targets(patch, target);
+
+    for_each(patch, [](float& z, int, Strip::Index) { z *= device::kLog2E; });
+    Powers powers(patch, Rows{});
+    const bool safe = __all_sync(device::kAllLanes, powers.is_safe(at, 0) && powers.is_safe(at, 1));
+    if (!safe) powers = Powers(patch, largest_of(patch));
+    report(powers.log_sums, chunk_.log_sums, at);
+    if (!gradient_ || writes_logits) return;
+
+    if (!safe || gradient_.matrix.dtype != DType::bfloat16)
+      powers.move_to_offsets(gradient_.matrix.dtype);
+    if (labels.softcap != 0) {
+      const float inverse = device::fast_reciprocal(labels.softcap * device::kLog2E);
+      for_each(powers.patch, [&](float& power, int strip, Strip::Index i) {
+        power *= fmaxf(softcap_slope(patch.strips[strip][i], inverse), 0);  // 0 for z = -inf
+      });
+    }
+    write_whole(powers.patch, io);
+  }
+
+ private:
+  // A value for each of the lane's two rows.
+  struct Rows {
+    float of[2]{};
+
+    // Over the lanes that share each row.
+    [[nodiscard]] __device__ Rows summed() const {
+      return {{device::quad_sum(of[0]), device::quad_sum(of[1])}};
+    }
+  };
+
+  // 2^(exponent - shift) for each element.
+  struct Powers {
+    Patch patch;
+    Rows shifts;
+    Rows log_sums;  // of 2^exponent
+
+    __device__ Powers(const Patch& exponents, Rows shifts) : patch(exponents), shifts(shifts) {
+      Rows sums;
+      for_each(patch, [&](float& value, int, Strip::Index i) {
+        value = device::fast_exp2(value - shifts.of[i.half]);
+        sums.of[i.half] += value;
+      });
+      sums = sums.summed();
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        log_sums.of[half] = shifts.of[half] + __log2f(sums.of[half]);
+    }
+
+    [[nodiscard]] __device__ bool is_safe(const Place& at, int half) const {
+      return fabsf(log_sums.of[half]) <= kSafeLogSum || device::tile_row(half) >= at.rows;
+    }
+
+    __device__ void move_to_offsets(DType dtype) {
+      const auto ratio = [&](int half) {
+        return device::fast_exp2(shifts.of[half] - patch_offset(log_sums.of[half], dtype));
+      };
+      const Rows ratios{{ratio(0), ratio(1)}};
+      for_each(patch, [&](float& value, int, Strip::Index i) { value *= ratios.of[i.half]; });
+    }
+  };
+
+  __device__ static int column_of(int strip, Strip::Index i) {
+    return strip * Strip::kColumns + i.column();
+  }
+  [[nodiscard]] __device__ int columns_from(const Place& at) const {
+    return chunk_.labels.classes - at.column;
+  }
+
+  // Lane i takes row i. The low 32 bits will do: they mislead only if the target is out of range,
+  // and then the row's sums go unused.
+  [[nodiscard]] __device__ const unsigned* target_of_lane(const Place& at) const {
+    const unsigned row = at.row + min(device::lane_index(), at.rows - 1);
+    return static_cast<const unsigned*>(chunk_.labels.target.data) + row * target_stride_;
+  }
+
+  __device__ void fill_outside(Patch& patch, float filler) const {
+    const int columns = columns_from(patch.places[0]);
+    for_each(patch, [&](float& z, int strip, Strip::Index i) {
+      if (column_of(strip, i) >= columns) z = filler;
+    });
+  }
+
+  // `of_lane` counts from the patch's first column.
+  __device__ void take_out_targets(Patch& patch, unsigned of_lane) const {
+    const Place& at = patch.places[0];
+    const unsigned targets[] = {__shfl_sync(device::kAllLanes, of_lane, device::tile_row(0)),
+                                __shfl_sync(device::kAllLanes, of_lane, device::tile_row(1))};
+    Rows found;
+    for_each(patch, [&](float& z, int strip, Strip::Index i) {
+      if (column_of(strip, i) != static_cast<int>(targets[i.half])) return;
+      found.of[i.half] = z;
+      z = -INFINITY;
+    });
+    found = found.summed();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = device::tile_row(half);
+      if (targets[half] < kPatchColumns && row < at.rows && device::lane_index() % 4 == 0)
+        chunk_.target_logits[at.row + row] = found.of[half];
+    }
+  }
+
+  __device__ void report_weighted_sums(Patch patch) const {
+    if (chunk_.labels.class_weight)
+      with_columns(patch, chunk_.labels.class_weight, [](float& z, float weight) { z *= weight; });
+    if (columns_from(patch.places[0]) < kPatchColumns) fill_outside(patch, 0);
+    Rows sums;
+    for_each(patch, [&](float& z, int, Strip::Index i) { sums.of[i.half] += z; });
+    report(sums.summed(), chunk_.weighted_sums, patch.places[0]);
+  }
+
+  __device__ static Rows largest_of(Patch& patch) {
+    Rows largest{{-FLT_MAX, -FLT_MAX}};
+    for_each(patch, [&](float& z, int, Strip::Index i) {
+      largest.of[i.half] = fmaxf(largest.of[i.half], z);
+    });
+    return {{device::quad_max(largest.of[0]), device::quad_max(largest.of[1])}};
+  }
+
+  // Two of the four lanes that share the rows write one each.
+  __device__ void report(const Rows& values, float* table, const Place& at) const {
+    const int half = device::lane_index() % 4;
+    const int row = device::tile_row(half);  // past the strip for the other two
+    device::store_if(row < at.rows,
+                     table + chunk_.patch_start(at.column / kPatchColumns) + at.row + row,
+                     __float_as_uint(half == 0 ? values.of[0] : values.of[1]));
+  }
+
+  // G has room for its last patch, and so takes no narrow stores.
+  template <typename Io>
+  __device__ void write_whole(Patch patch, Io& io) const {
+    for (Place& place : patch.places) place.columns = Strip::kColumns;
+    __builtin_assume(gradient_.matrix.dtype != DType::float32);
+    io.write(gradient_, patch);
+  }
+
+  Destination gradient_;
+  Chunk chunk_;
+  std::int64_t target_stride_;  // in 32 bits
+};
+
+}  // namespace merganser::matmul::loss

@@ -1,0 +1,13 @@
+#include "gemm/loss/epilogue.cuh"
+#include "gemm/portable/ampere.cuh"
+
+namespace merganser::matmul::loss {
+
+template <>
+void score<Tier::sm80>(const Product& logits, const Chunk& chunk, const Context& context) {
+  if (logits.empty()) return;
+  portable::ampere::launch(logits, ScoreEpilogue(logits, chunk, Tier::sm80), context);
+  finish_rows(chunk, context);
+}
+
+}  // namespace merganser::matmul::loss
