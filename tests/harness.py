@@ -40,9 +40,8 @@ def skipped_if_refused(device):
 
 def with_defaults(record, arguments):
     """A backward operator has the defaults of its forward one."""
-    signature = inspect.signature(
-        getattr(mg, record.name.removesuffix("_backward").removesuffix("_in_place"))
-    )
+    public = record.name.removesuffix("_backward").removesuffix("_in_place").removesuffix("_into")
+    signature = inspect.signature(getattr(mg, public))
     defaults = {
         name: p.default for name, p in signature.parameters.items() if p.default is not p.empty
     }

@@ -61,6 +61,7 @@ RULES = (
     ),
     Rule("gemm_ampere_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
     Rule("gemm_geforce_kernel", ("HMMA.16816.F32.BF16", "LDSM", "UTMALDG"), SM120),
+    Rule("gemm_gradient_pass_kernel", ("LDG.E", "STG.E"), tuned=True),
     Rule("conv_forward_kernel", ("STG.E",), tuned=True),
     Rule("conv_backward_kernel", ("STG.E",), tuned=True),
     Rule("conv_decode_kernel", ("STG.E",), tuned=True),

@@ -25,6 +25,7 @@
 //     static Problem check(const Args&);         // shapes, dtypes and options; reads no data
 //     static void check_contents(const Args&, const Context&);  // if it has index tensors
 //     static std::size_t workspace_size(const Problem&);         // if it needs one
+//     static const Tensor* input_in_place(const Args&);          // if one may be an output itself
 //   };
 namespace merganser {
 
@@ -103,10 +104,13 @@ class Contract {
     const Problem problem = check(args);
     std::array<Operand, std::tuple_size_v<decltype(Definition::kFields)>> operands;
     std::size_t count = 0;
+    const Tensor* in_place = nullptr;
+    if constexpr (requires { Definition::input_in_place; })
+      in_place = Definition::input_in_place(args);
     for_each_field([&](const auto& field) {
-      if (const Tensor* tensor = detail::tensor_in(args.*field.member)) {
+      const Tensor* tensor = detail::tensor_in(args.*field.member);
+      if (tensor != nullptr && tensor != in_place)
         operands[count++] = {field.name, tensor, field.role != Role::input};
-      }
     });
     kCheck.memory(std::span(operands).first(count), context.device);
     const auto& variant = select(args, problem, device_info(context.device));

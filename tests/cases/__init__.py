@@ -10,6 +10,7 @@ from cases import (
     decode,
     decode_step,
     delta_training,
+    gemm,
     kda,
     linear_cross_entropy,
     prefill,
@@ -27,6 +28,7 @@ RECORDS = [
     *rowwise.RECORDS,
     *cross_entropy.RECORDS,
     *linear_cross_entropy.RECORDS,
+    *gemm.RECORDS,
 ]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]

@@ -61,16 +61,16 @@ class JaxFrontend:
         return array.sum(axes).reshape(shape).astype(dtype)
 
     def register(self, operator: Operator) -> None:
+        if operator in self._jitted:
+            return
         primitive = Primitive(f"merganser_{operator.name}")
         primitive.multiple_results = True
 
         def bind(call: Call, *arrays: jax.Array) -> Any:
             return primitive.bind(*arrays, call=call)
 
-        differentiable = _rules.with_gradient(self, bind) if operator.gradient else bind
-
         def apply(call: Call, *arrays: jax.Array) -> Any:
-            return differentiable(call, *_varying_alike(arrays))
+            return bind(call, *_varying_alike(arrays))
 
         def run_eagerly(*arrays: jax.Array, call: Call) -> Any:
             with jax.disable_jit(False):
@@ -80,7 +80,9 @@ class JaxFrontend:
         self._jitted[operator] = jax.jit(apply, static_argnums=0)
         primitive.def_impl(run_eagerly)
         primitive.def_abstract_eval(_abstract_outputs)
-        ad.primitive_jvps[primitive] = _rules.refuse_derivative
+        ad.primitive_jvps[primitive] = partial(
+            _rules.differentiate, _rules.with_gradient(self, bind)
+        )
         batching.primitive_batchers[primitive] = partial(_rules.batch, bind)
         for platform in ("cpu", "cuda"):
             rule = mlir.lower_fun(partial(_custom_call, platform), multiple_results=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ class Call:
     operator: Operator
     names: tuple[str, ...]
     options: tuple[tuple[str, Any], ...]
+    differentiated: bool = False
+    """Whether it is the forward pass of a derivative."""
 
     def __repr__(self) -> str:
         return ", ".join([*self.names, *(f"{name}={value!r}" for name, value in self.options)])
@@ -28,10 +30,10 @@ class Call:
         return absent | dict(self.options) | dict(zip(self.names, arrays, strict=True))
 
     def wanting(self, names: Sequence[str]) -> "Call":
-        if not self.operator.selective:
-            return self
-        options = dict(self.options) | {"wanted": ",".join(names)}
-        return replace(self, options=tuple(options.items()))
+        options = dict(self.options)
+        if self.operator.selective:
+            options["wanted"] = ",".join(names)
+        return replace(self, options=tuple(options.items()), differentiated=True)
 
     def outputs(self, arrays: Sequence[Any]) -> dict[str, Output]:
         results = self.operator.results(self.arguments(arrays))
@@ -80,8 +82,18 @@ def with_gradient(frontend: Frontend[jax.Array], bind: Bind) -> Bind:
     return function
 
 
-def refuse_derivative(primals: Any, tangents: Any, *, call: Call) -> NoReturn:
-    raise no_backward_pass(call.operator.name, twice=call.operator.gradient is not None)
+def differentiate(function: Bind, primals: Any, tangents: Any, *, call: Call) -> Any:
+    """Brings in the custom VJP only now. Were it around the primitive, `grad` of `vmap` would map
+    the backward pass too, and make a weight's gradient for each example before summing them."""
+    if call.differentiated or not call.operator.gradient:
+        raise no_backward_pass(call.operator.name, twice=call.differentiated)
+    given = dict(enumerate(primals))
+    moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+    return jax.jvp(
+        lambda moved: list(function(call, *(given | moved).values())),
+        ({i: given[i] for i in moving},),
+        (moving,),
+    )
 
 
 def batch(

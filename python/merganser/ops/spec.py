@@ -66,6 +66,8 @@ class Operator:
     gradient: Gradient | None = None
     dtype_options: tuple[str, ...] = ()
     """Options that only choose an output's dtype, and so are no field of the C++ operator."""
+    switches: tuple[str, ...] = ()
+    """Booleans that only choose which outputs there are, and likewise are no field."""
     selective: bool = False
     """Whether it takes `wanted`, the inputs whose gradients are wanted. Read that with `wants`.
 
@@ -100,9 +102,12 @@ class Operator:
 
     def __post_init__(self) -> None:
         fields = _native.FIELDS[self.name]
-        python_options = self.dtype_options + ("wanted",) * self.selective
-        further = (_native.Field(name, "option", "str", True) for name in python_options)
-        object.__setattr__(self, "python_options", python_options)
+        texts = self.dtype_options + ("wanted",) * self.selective
+        further = (
+            *(_native.Field(name, "option", "bool", False) for name in self.switches),
+            *(_native.Field(name, "option", "str", True) for name in texts),
+        )
+        object.__setattr__(self, "python_options", self.switches + texts)
         object.__setattr__(self, "fields", fields)
         object.__setattr__(
             self, "parameters", (*(f for f in fields if f.role != "output"), *further)
@@ -164,7 +169,8 @@ class Frontend(Protocol[Array]):
     def sum_to(self, array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
         """The gradient of a broadcast from `shape`."""
 
-    def register(self, operator: Operator) -> None: ...
+    def register(self, operator: Operator) -> None:
+        """Operators may share a backward one, so it may come again."""
 
 
 def export(

@@ -3,7 +3,9 @@
 from merganser.ops import convolution as _convolution
 from merganser.ops import cross_entropy as _loss
 from merganser.ops import decode as _decode
+from merganser.ops import gemm as _gemm
 from merganser.ops import kda as _kda
+from merganser.ops import linear as _linear
 from merganser.ops import linear_cross_entropy as _linear_loss
 from merganser.ops import norm as _norm
 from merganser.ops import prefill as _prefill
@@ -19,12 +21,17 @@ __all__ = [
     "gated_delta_rule_decode",
     "gated_delta_rule_decode_step",
     "gated_delta_rule_prefill",
+    "gated_linear",
+    "gemm",
+    "gemm_activation_gradient",
     "kda",
     "kda_decode",
     "kda_decode_step",
     "kda_prefill",
     "layer_norm",
+    "linear",
     "linear_cross_entropy",
+    "mlp",
     "rms_norm",
     "softmax",
 ]
@@ -46,13 +53,20 @@ gated_delta_rule_decode_step = export(
 gated_delta_rule_prefill = export(
     _FRONTEND, _prefill.gated_delta_rule_prefill, _prefill.GATED_DELTA_RULE_PREFILL
 )
+gated_linear = export(_FRONTEND, _linear.gated_linear, _linear.GATED_LINEAR)
+gemm = export(_FRONTEND, _gemm.gemm, _gemm.GEMM, _gemm.GEMM_INTO)
+gemm_activation_gradient = export(
+    _FRONTEND, _gemm.gemm_activation_gradient, _gemm.GEMM_ACTIVATION_GRADIENT
+)
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)
 kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
 kda_decode_step = export(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
 kda_prefill = export(_FRONTEND, _prefill.kda_prefill, _prefill.KDA_PREFILL)
 layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
+linear = export(_FRONTEND, _linear.linear, _linear.LINEAR)
 linear_cross_entropy = export(
     _FRONTEND, _linear_loss.linear_cross_entropy, _linear_loss.LINEAR_CROSS_ENTROPY
 )
+mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)

@@ -64,6 +64,13 @@ class TorchFrontend:
         ):
             return run(arguments)
         serves = not (operator.gradient or operator.name.endswith("_backward"))
+        if serves and not any(field.role == "output" for field in operator.fields):
+            # No result could refuse a gradient later, so it is refused now.
+            name = next(name for name, x in arguments.items() if getattr(x, "requires_grad", False))
+            raise NotImplementedError(
+                f"[{operator.name}] {name}: it requires a gradient, which a call that writes into "
+                f"`{operator.updated[0]}` does not give"
+            )
         for name in operator.updated if serves else ():
             if arguments[name].requires_grad:  # Autograd would take it to be unchanged.
                 raise NotImplementedError(
@@ -94,6 +101,8 @@ class TorchFrontend:
         return array.sum_to_size(shape).to(getattr(torch, self.dtype_name(dtype)))
 
     def register(self, operator: Operator) -> None:
+        if operator.name in self._rules:
+            return
         self._shortcuts[operator.name] = make_shortcut(operator)
         self._rules[operator.name] = _autograd.rule_for(self, operator)
         _library.define(operator, self._rules[operator.name])

@@ -1,0 +1,323 @@
+"""The general matrix product, and the backward pass that the linear layers share with it."""
+
+from math import prod
+from typing import Any, Literal
+
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, wants
+
+PlainActivation = Literal[
+    "identity", "relu", "relu_sq", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid", "tanh"
+]
+Activation = PlainActivation | Literal["swiglu_oai", "situ"]
+GateLayout = Literal["concat", "interleaved"]
+
+_DIFFERENTIABLE = ("a", "b", "c", "bias")
+_LIKE_ROWS = ("grad_out", "grad_pre_activation", "pre_activation")
+
+
+def _matrix_sizes(array: Any, transposed: bool) -> tuple[int, int]:
+    rows, columns = (1, 1, *array.shape)[-2:]
+    return (columns, rows) if transposed else (rows, columns)
+
+
+def _sums_shape(arguments: Arguments) -> tuple[int, ...]:
+    """[..., M, N]. Of two leading sizes that clash it takes either, and the library objects."""
+    a, b, c = arguments["a"], arguments["b"], arguments.get("c")
+    batch: list[int] = []
+    for x in (a, b) if c is None else (a, b, c):
+        leading = x.shape[:-2]
+        batch[:0] = [1] * (len(leading) - len(batch))
+        for axis in range(-len(leading), 0):
+            if batch[axis] == 1:
+                batch[axis] = leading[axis]
+    rows, _ = _matrix_sizes(a, arguments["transpose_a"])
+    _, columns = _matrix_sizes(b, arguments["transpose_b"])
+    return (*batch, rows, columns)
+
+
+def is_activated(activation: str | None, gate_layout: str | None) -> bool:
+    """Whether the backward pass needs the pre-activation."""
+    return activation not in (None, "identity") or gate_layout is not None
+
+
+def as_matrix(frontend: Frontend[Array], array: Any) -> Any:
+    """With its leading axes as rows."""
+    if array is None or array.ndim == 2:
+        return array
+    return frontend.reshape(array, (prod(array.shape[:-1]), array.shape[-1]))
+
+
+def wanted_inputs(
+    frontend: Frontend[Any], call: Arguments, names: tuple[str, ...]
+) -> tuple[tuple[str, Output], ...]:
+    """What a backward pass must know of the inputs whose gradients it makes."""
+    return tuple(
+        (name, Output(tuple(call[name].shape), frontend.dtype_name(call[name].dtype)))
+        for name in names
+        if call[name] is not None and wants(call, name)
+    )
+
+
+def _outputs(arguments: Arguments) -> dict[str, Output]:
+    sums = _sums_shape(arguments)
+    dtype = arguments["out_dtype"] or arguments["a"].dtype
+    layout = arguments["gate_layout"]
+    outputs = {"out": Output(sums if layout is None else (*sums[:-1], sums[-1] // 2), dtype)}
+    if arguments["return_pre_activation"] or (
+        is_activated(arguments["activation"], layout) and wants(arguments, *_DIFFERENTIABLE)
+    ):
+        outputs["pre_activation"] = Output(sums, arguments["pre_activation_dtype"] or dtype)
+    return outputs
+
+
+def _gradients(arguments: Arguments) -> dict[str, Output]:
+    """One for each input whose dtype is given."""
+    *batch, m, n = (1,) * (2 - arguments["grad_out"].ndim) + tuple(arguments["grad_out"].shape)
+    n *= 1 if arguments["gate_layout"] is None else 2
+    a, b, k = arguments["a"], arguments["b"], 0
+    if a is not None:
+        _, k = _matrix_sizes(a, arguments["transpose_a"])
+    elif b is not None:
+        k, _ = _matrix_sizes(b, arguments["transpose_b"])
+    shapes = {
+        "a": (*batch, k, m) if arguments["transpose_a"] else (*batch, m, k),
+        "b": (*batch, n, k) if arguments["transpose_b"] else (*batch, k, n),
+        "c": (*batch, m, n),
+        "bias": (n,),
+    }
+    return {
+        f"grad_{name}": Output(shape, arguments[f"{name}_dtype"])
+        for name, shape in shapes.items()
+        if arguments[f"{name}_dtype"] is not None
+    }
+
+
+GEMM_BACKWARD = Operator(
+    "gemm_backward",
+    _gradients,
+    dtype_options=tuple(f"{name}_dtype" for name in _DIFFERENTIABLE),
+    dense_rows=_LIKE_ROWS,
+    dense=("row_scale",),
+    rowwise=(*_LIKE_ROWS, "row_scale", "grad_a", "grad_b", "grad_c"),
+    broadcast=("a", "b"),
+)
+
+
+def save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    """Each operand is kept only for the other's gradient."""
+    options = ("alpha", "beta", "activation", "gate_layout", "transpose_a", "transpose_b")
+    activated = is_activated(call["activation"], call["gate_layout"])
+    return {
+        "a": call["a"] if wants(call, "b") else None,
+        "b": call["b"] if wants(call, "a") else None,
+        "pre_activation": call["pre_activation"] if activated else None,
+        **{name: call[name] for name in ("row_scale", "column_scale", *options, "implementation")},
+        "inputs": wanted_inputs(frontend, call, _DIFFERENTIABLE),
+        "returned_pre_activation": call["return_pre_activation"],
+        # Then batches are just further rows, and one product sums the gradient of b over them.
+        "batches_are_rows": call["b"].ndim == 2
+        and (call["out"].ndim < 3 or not call["transpose_a"])
+        and call["a"].shape[:-2] == call["out"].shape[:-2],
+    }
+
+
+def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
+    arguments = dict(saved)
+    inputs = dict(arguments.pop("inputs"))
+    grad_out = upstream["out"]
+    further = upstream["pre_activation"] if arguments.pop("returned_pre_activation") else None
+    arguments |= {"grad_out": grad_out, "grad_pre_activation": further}
+    batch = tuple(grad_out.shape[:-2])
+    # Each gradient's shape before any broadcast is undone.
+    unsummed = {name: (*batch, *inputs[name].shape[-2:]) for name in ("a", "b") if name in inputs}
+    if "c" in inputs:
+        unsummed["c"] = tuple((saved["pre_activation"] if saved["gate_layout"] else grad_out).shape)
+
+    if arguments.pop("batches_are_rows"):
+        unsummed.pop("b", None)
+        arguments |= {name: as_matrix(frontend, arguments[name]) for name in ("a", *_LIKE_ROWS)}
+        if saved["row_scale"] is not None:
+            arguments["row_scale"] = frontend.reshape(saved["row_scale"], (-1,))
+
+    gradients = {}
+    passes_through = further is None and saved["pre_activation"] is None and saved["beta"] == 1
+    if passes_through and "c" in inputs:
+        gradients["c"] = frontend.sum_to(grad_out, *inputs.pop("c"))
+    summed = [
+        name for name in inputs if unsummed.get(name, inputs[name].shape) != inputs[name].shape
+    ]
+    dtypes = dict.fromkeys(GEMM_BACKWARD.dtype_options) | {
+        f"{name}_dtype": "float32" if name in summed else x.dtype for name, x in inputs.items()
+    }
+    results = frontend.call(GEMM_BACKWARD, **arguments, **dtypes) if inputs else ()
+    for (name, x), result in zip(inputs.items(), results, strict=True):
+        whole = frontend.reshape(result, unsummed.get(name, x.shape))
+        gradients[name] = frontend.sum_to(whole, *x) if name in summed else whole
+    return gradients
+
+
+GEMM = Operator(
+    "gemm",
+    _outputs,
+    gradient=Gradient((GEMM_BACKWARD,), save, backward, constants=("row_scale", "column_scale")),
+    dtype_options=("out_dtype", "pre_activation_dtype"),
+    switches=("return_pre_activation",),
+    selective=True,
+    rowwise=("row_scale", "out", "pre_activation"),
+    broadcast=("a", "b", "c"),
+    autocast=("a", "b"),
+)
+
+GEMM_INTO = Operator(
+    "gemm_into",
+    lambda _: {},
+    rowwise=("row_scale", "out"),
+    broadcast=("a", "b", "c"),
+    autocast=("a", "b"),
+)
+
+
+def _carried_gradient(arguments: Arguments) -> dict[str, Output]:
+    z = arguments["pre_activation"]
+    return {
+        "grad_pre_activation": Output(tuple(z.shape), arguments["out_dtype"] or z.dtype),
+        "activated": Output(_sums_shape(arguments), arguments["activated_dtype"] or z.dtype),
+    }
+
+
+GEMM_ACTIVATION_GRADIENT = Operator(
+    "gemm_activation_gradient",
+    _carried_gradient,
+    dtype_options=("out_dtype", "activated_dtype"),
+    rowwise=("pre_activation", "grad_pre_activation", "activated"),
+    broadcast=("a", "b"),
+    autocast=("a", "b"),
+)
+
+
+def gemm(
+    frontend: Frontend[Array],
+    /,
+    a: Array,
+    b: Array,
+    *,
+    c: Array | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    bias: Array | None = None,
+    activation: Activation | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    row_scale: Array | None = None,
+    column_scale: Array | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    gate_layout: GateLayout | None = None,
+    return_pre_activation: bool = False,
+    pre_activation_dtype: Any = None,
+    tiling: str | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """A matrix product and its epilogue, in one kernel and in float32:
+
+        z = alpha * row_scale * column_scale * (a @ b) + beta * c + bias,  out = activation(z)
+
+    Args:
+        a, b: [..., M, K] and [..., K, N] with any strides, both bfloat16 or both float16 (on the
+            CPU, or float32). Every other tensor may have any of those dtypes.
+        c: broadcasts to [..., M, N], and is not read if beta is 0. The leading axes of a, b and c
+            broadcast together.
+        bias, column_scale: [N].
+        row_scale: [..., M]. The scales are constants, and have no gradient.
+        out_dtype: that of a by default.
+        out: where to write, with any strides. It may be c, and overlaps nothing else. Such a call
+            has no gradient.
+        transpose_a, transpose_b: a is [..., K, M], or b is [..., N, K]. It costs nothing.
+        gate_layout: z holds gates and then ups ("concat"), or each in turn ("interleaved"), and
+            out = activation(gate) * up has N / 2 columns.
+        pre_activation_dtype: of z, where it is returned or kept for the backward pass; that of out
+            by default.
+        tiling: for the sm90 variant, a tile such as "128x256", which a cluster's blocks along M, N
+            and K may follow, as in "128x256:2x1x1". By default a cost model chooses.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        out, or (out, z) with `return_pre_activation`.
+    """
+    arguments: dict[str, Any] = {
+        "a": a,
+        "b": b,
+        "c": c,
+        "bias": bias,
+        "row_scale": row_scale,
+        "column_scale": column_scale,
+        "alpha": alpha,
+        "beta": beta,
+        "activation": activation,
+        "gate_layout": gate_layout,
+        "transpose_a": transpose_a,
+        "transpose_b": transpose_b,
+        "tiling": tiling,
+        "implementation": implementation,
+    }
+    if out is None:
+        results = frontend.call(
+            GEMM,
+            **arguments,
+            out_dtype=out_dtype,
+            pre_activation_dtype=pre_activation_dtype,
+            return_pre_activation=return_pre_activation,
+        )
+        return (results[0], results[1]) if return_pre_activation else results[0]
+
+    if return_pre_activation:
+        raise NotImplementedError("[gemm] return_pre_activation: not supported with `out`")
+    if out_dtype is not None and hasattr(out, "dtype"):
+        expected, got = frontend.dtype_name(out.dtype), frontend.dtype_name(out_dtype)
+        if got != expected:
+            raise ValueError(f"[gemm] out_dtype: expected {expected}, as out has, got {got}")
+    written = frontend.call(GEMM_INTO, **arguments, out=out)[0]
+    return written if frontend.returns_updated else out
+
+
+def gemm_activation_gradient(
+    frontend: Frontend[Array],
+    /,
+    a: Array,
+    b: Array,
+    pre_activation: Array,
+    *,
+    activation: Activation | None = None,
+    gate_layout: GateLayout | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    out_dtype: Any = None,
+    activated_dtype: Any = None,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """Takes a @ b as the gradient of activation(pre_activation), and carries it through the
+    activation in the product's epilogue. It is a piece of a backward pass, and has none itself.
+
+    Args:
+        a, b, activation, gate_layout, transpose_a, transpose_b: as in `gemm`.
+        pre_activation: [..., M, N], or with a gate_layout [..., M, 2N].
+        out_dtype, activated_dtype: of the two results; that of pre_activation by default.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        The gradient of pre_activation, and activation(pre_activation).
+    """
+    gradient, activated = frontend.call(
+        GEMM_ACTIVATION_GRADIENT,
+        a=a,
+        b=b,
+        pre_activation=pre_activation,
+        activation=activation,
+        gate_layout=gate_layout,
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        out_dtype=out_dtype,
+        activated_dtype=activated_dtype,
+        implementation=implementation,
+    )
+    return gradient, activated

@@ -1,0 +1,209 @@
+"""Layers whose weights are [N, K]: linear, gated linear, and two of them as an MLP."""
+
+from typing import Any
+
+from merganser.ops import gemm
+from merganser.ops.gemm import Activation, GateLayout, PlainActivation
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, wants
+
+_AS_GEMM = {"x": "a", "weight": "b", "bias": "bias"}
+_MLP_INPUTS = ("x", "up", "down", "up_bias", "down_bias")
+_ROWS = ("x", "out", "pre_activation")
+
+
+def _projected(x: Any, weight: Any, gated: bool = False) -> Output:
+    rows = weight.shape[0] if weight.ndim else 0
+    return Output((*x.shape[:-1], rows // 2 if gated else rows), x.dtype)
+
+
+def _outputs(arguments: Arguments) -> dict[str, Output]:
+    x, weight, layout = arguments["x"], arguments["weight"], arguments.get("layout")
+    outputs = {"out": _projected(x, weight, layout is not None)}
+    if gemm.is_activated(arguments["activation"], layout) and wants(arguments, *_AS_GEMM):
+        outputs["pre_activation"] = _projected(x, weight)
+    return outputs
+
+
+def _save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    as_gemm = {theirs: call[ours] for ours, theirs in _AS_GEMM.items()} | {
+        "wanted": ",".join(theirs for ours, theirs in _AS_GEMM.items() if wants(call, ours)),
+        "gate_layout": call.get("layout"),
+        "transpose_a": False,
+        "transpose_b": True,
+        "alpha": 1.0,
+        "beta": 1.0,
+        "return_pre_activation": False,
+        **dict.fromkeys(("c", "row_scale", "column_scale")),
+    }
+    return gemm.save(frontend, {**call, **as_gemm})
+
+
+def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
+    gradients = gemm.backward(frontend, saved, upstream)
+    return {ours: gradients.get(theirs) for ours, theirs in _AS_GEMM.items()}
+
+
+LINEAR, GATED_LINEAR = (
+    Operator(
+        name,
+        _outputs,
+        gradient=Gradient((gemm.GEMM_BACKWARD,), _save, _backward),
+        selective=True,
+        rowwise=_ROWS,
+        autocast=("x", "weight"),
+    )
+    for name in ("linear", "gated_linear")
+)
+
+
+def _needs_pre_activation(call: Arguments) -> bool:
+    return wants(call, "x", "up", "down", "up_bias")
+
+
+def _mlp_outputs(arguments: Arguments) -> dict[str, Output]:
+    outputs = {"out": _projected(arguments["x"], arguments["down"])}
+    if _needs_pre_activation(arguments):
+        outputs["pre_activation"] = _projected(arguments["x"], arguments["up"])
+    return outputs
+
+
+def _mlp_gradients(arguments: Arguments) -> dict[str, Output]:
+    """One for each input whose dtype is given."""
+    up, down = tuple(arguments["up"].shape), tuple(arguments["down"].shape)
+    x = (*arguments["grad_out"].shape[:-1], *up[-1:])
+    return {
+        f"grad_{name}": Output(shape, arguments[f"{name}_dtype"])
+        for name, shape in zip(_MLP_INPUTS, (x, up, down, up[:1], down[:1]), strict=True)
+        if arguments[f"{name}_dtype"] is not None
+    }
+
+
+_MLP_BACKWARD = Operator(
+    "mlp_backward",
+    _mlp_gradients,
+    dtype_options=tuple(f"{name}_dtype" for name in _MLP_INPUTS),
+    dense_rows=("grad_out",),
+)
+
+
+def _mlp_save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    return {
+        "x": call["x"] if wants(call, "up") else None,
+        "pre_activation": call["pre_activation"] if _needs_pre_activation(call) else None,
+        **{name: call[name] for name in ("up", "down", "activation", "layout", "implementation")},
+        "inputs": gemm.wanted_inputs(frontend, call, _MLP_INPUTS),
+    }
+
+
+def _mlp_backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
+    arguments = {**saved, "grad_out": upstream["out"]}
+    inputs = dict(arguments.pop("inputs"))
+    for name in ("x", "pre_activation", "grad_out"):
+        arguments[name] = gemm.as_matrix(frontend, arguments[name])
+    dtypes = dict.fromkeys(_MLP_BACKWARD.dtype_options)
+    dtypes |= {f"{name}_dtype": x.dtype for name, x in inputs.items()}
+    results = frontend.call(_MLP_BACKWARD, **arguments, **dtypes)
+    return {
+        name: frontend.reshape(result, x.shape)
+        for (name, x), result in zip(inputs.items(), results, strict=True)
+    }
+
+
+MLP = Operator(
+    "mlp",
+    _mlp_outputs,
+    gradient=Gradient((_MLP_BACKWARD,), _mlp_save, _mlp_backward),
+    selective=True,
+    rowwise=_ROWS,
+    autocast=("x", "up", "down"),
+)
+
+
+def linear(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    activation: PlainActivation | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """activation(x @ weight.T + bias), in one kernel.
+
+    Args:
+        x, weight: [..., K] and [N, K], both bfloat16 or both float16 (on the CPU, or float32).
+        bias: [N], in any of those dtypes.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    return frontend.call(
+        LINEAR, x=x, weight=weight, bias=bias, activation=activation, implementation=implementation
+    )[0]
+
+
+def gated_linear(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    activation: Activation | None = "silu",
+    layout: GateLayout = "concat",
+    implementation: str | None = None,
+) -> Array:
+    """activation(gate) * up, where x @ weight.T + bias holds the gates and the ups, in one kernel.
+
+    Args:
+        x, weight, bias: as in `linear`, with a weight of [2N, K] and a bias of [2N].
+        activation: None is the identity.
+        layout: the weight has N gate rows and then N up rows ("concat"), or each in turn
+            ("interleaved").
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    return frontend.call(
+        GATED_LINEAR,
+        x=x,
+        weight=weight,
+        bias=bias,
+        activation="identity" if activation is None else activation,
+        layout=layout,
+        implementation=implementation,
+    )[0]
+
+
+def mlp(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    up: Array,
+    down: Array,
+    *,
+    up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    activation: Activation | None = "silu",
+    layout: GateLayout | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """`linear` with `up`, or given a layout `gated_linear`, and then `linear` with `down`.
+
+    In training it keeps x and the pre-activation, and not the hidden layer. The activation's
+    derivative is part of a product, so the backward pass has no element-wise kernel.
+
+    Args:
+        x: [..., K].
+        up: [H, K], or with a layout [2H, K].
+        down: [N, H].
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    return frontend.call(
+        MLP,
+        x=x,
+        up=up,
+        down=down,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        activation="identity" if activation is None else activation,
+        layout=layout,
+        implementation=implementation,
+    )[0]

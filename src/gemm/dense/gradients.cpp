@@ -1,0 +1,93 @@
+#include "gemm/dense/gradients.h"
+
+namespace merganser::matmul {
+namespace {
+
+GradientPass::Rows as_rows(const Check& check, std::string_view name,
+                           const std::optional<Tensor>& tensor) {
+  GradientPass::Rows rows;
+  if (!tensor) return rows;
+  rows.data = tensor->data;
+  rows.dtype = tensor->dtype;
+  rows.stride[1] = stride_along(*tensor, kLastButOne);
+  rows.stride[2] = stride_along(*tensor, kLast);
+  std::int64_t batches = 1;
+  for (int axis = kLastButOne + 1; axis <= tensor->rank && tensor->numel() > 0; ++axis) {
+    if (size_along(*tensor, axis) == 1) continue;
+    if (batches == 1) rows.stride[0] = stride_along(*tensor, axis);
+    if (stride_along(*tensor, axis) != rows.stride[0] * batches) {
+      check.fail(name, "expected the axes before M to merge into one, got strides [",
+                 join(std::span(tensor->strides).first(tensor->rank)), "]");
+    }
+    batches *= size_along(*tensor, axis);
+  }
+  return rows;
+}
+
+// out = alpha left right^T, or the transpose of that where it lets whole rows be stored.
+void add_product(Plan& plan, const Tensor& left, const Tensor& right, const Tensor& out,
+                 double alpha) {
+  const bool flipped = stride_along(out, kLastButOne) == 1 && stride_along(out, kLast) > 1;
+  plan.add(Multiplication({.a = flipped ? right : left,
+                           .b = flipped ? left : right,
+                           .out = transposed(out, flipped),
+                           .alpha = alpha}));
+}
+
+}  // namespace
+
+Tensor add_gradient_pass(Plan& plan, const Check& check, const ProductChecker& product,
+                         const GemmBackwardArgs& args, bool multiplied) {
+  const Activation activation = args.activation.value_or(Activation::identity);
+  const bool activated = activation != Activation::identity || args.gate_layout;
+  check.that(!activated || args.pre_activation, "pre_activation",
+             "expected it with an activation or a gate, got none");
+  const DType dtype = product.a().dtype;
+  const bool changed = activated || args.grad_pre_activation || args.row_scale ||
+                       args.column_scale || args.grad_out.dtype != dtype;
+  // A copy with aligned rows costs less than two products without TMA.
+  const bool staged = multiplied && (changed || product.n() % kVectorWidth != 0);
+  if (!staged && !args.grad_c && !args.grad_bias) return args.grad_out;
+
+  const std::int64_t columns = columns_of(args.grad_out);
+  const std::int64_t rows = columns == 0 ? 0 : args.grad_out.numel() / columns;
+  check.that(rows <= Product::kMaxExtent, "grad_out", "expected at most ", Product::kMaxExtent,
+             " rows in all, got ", rows);
+  std::optional<Tensor> grad_sums;
+  if (staged) grad_sums = plan.scratch(product.shape(product.n()), dtype);
+  GradientPass pass{
+      .rows = static_cast<int>(rows),
+      .by_batch_rows = Divisor(product.m()),
+      .columns = static_cast<int>(columns),
+      .activation = activation,
+      .gated = args.gate_layout.has_value(),
+      .layout = args.gate_layout.value_or(GateLayout::concat),
+      .beta = static_cast<float>(args.beta),
+      .grad_out = as_rows(check, "grad_out", args.grad_out),
+      .pre_activation =
+          as_rows(check, "pre_activation", activated ? args.pre_activation : std::nullopt),
+      .grad_pre_activation = as_rows(check, "grad_pre_activation", args.grad_pre_activation),
+      .row_scale = as_rows(check, "row_scale", as_column(args.row_scale)),
+      .column_scale = as_rows(check, "column_scale", args.column_scale),
+      .grad_sums = as_rows(check, "workspace", grad_sums),
+      .grad_c = as_rows(check, "grad_c", args.grad_c),
+      .grad_bias = as_rows(check, "grad_bias", args.grad_bias)};
+  if (args.grad_bias && pass.groups() > 1) {
+    const Shape shape{.rank = 2, .sizes = {pass.groups(), product.n()}};
+    pass.group_sums = as_rows(check, "workspace", plan.scratch(shape, DType::float32));
+  }
+  plan.add(pass);
+  return grad_sums.value_or(args.grad_out);
+}
+
+void add_gradient_of_a(Plan& plan, const Tensor& grad_sums, const Tensor& b,
+                       const std::optional<Tensor>& grad_a, double alpha) {
+  if (grad_a) add_product(plan, grad_sums, transposed(b), *grad_a, alpha);
+}
+
+void add_gradient_of_b(Plan& plan, const Tensor& grad_sums, const Tensor& a,
+                       const std::optional<Tensor>& grad_b, double alpha) {
+  if (grad_b) add_product(plan, transposed(grad_sums), transposed(a), *grad_b, alpha);
+}
+
+}  // namespace merganser::matmul

@@ -1,0 +1,208 @@
+// The operators whose weights are [N, K]: linear, gated_linear and mlp.
+#include "gemm/dense/gradients.h"
+#include "gemm/options.h"
+
+namespace merganser {
+namespace matmul {
+namespace {
+
+template <typename Args>
+void lower_layer(const Check& check, const Args& args, Activation activation,
+                 std::optional<GateLayout> gating, Plan& plan) {
+  const auto layer = ProductChecker::of_layer(check, "x", args.x, "weight", args.weight);
+  const std::int64_t columns =
+      layer.activated_columns(activation, gating.has_value(), "gated_linear");
+  layer.per_column("bias", args.bias);
+  layer.output("out", args.out, layer.shape(columns));
+  layer.output("pre_activation", args.pre_activation, layer.shape(layer.n()));
+  plan.add(Multiplication({.a = args.x,
+                           .b = args.weight,
+                           .bias = args.bias,
+                           .pre_activation = args.pre_activation,
+                           .out = args.out,
+                           .activation = activation,
+                           .gating = gating}));
+}
+
+struct Linear : DenseDefinition<Linear, LinearArgs> {
+  static constexpr std::string_view kName = "linear";
+  static constexpr std::tuple kFields{
+      field(Role::input, "x", &Args::x),
+      field(Role::input, "weight", &Args::weight),
+      field(Role::input, "bias", &Args::bias),
+      field(Role::option, "activation", &Args::activation),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "out", &Args::out),
+      field(Role::output, "pre_activation", &Args::pre_activation),
+  };
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    lower_layer(check, args, args.activation.value_or(Activation::identity), std::nullopt, plan);
+  }
+};
+
+struct GatedLinear : DenseDefinition<GatedLinear, GatedLinearArgs> {
+  static constexpr std::string_view kName = "gated_linear";
+  static constexpr std::tuple kFields{
+      field(Role::input, "x", &Args::x),
+      field(Role::input, "weight", &Args::weight),
+      field(Role::input, "bias", &Args::bias),
+      field(Role::option, "activation", &Args::activation),
+      field(Role::option, "layout", &Args::layout),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "out", &Args::out),
+      field(Role::output, "pre_activation", &Args::pre_activation),
+  };
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    lower_layer(check, args, args.activation, args.layout, plan);
+  }
+};
+
+struct MlpLayers {
+  ProductChecker up;
+  ProductChecker down;
+};
+
+template <typename Args>
+MlpLayers check_layers(const Check& check, const Tensor& x, const Args& args) {
+  const auto up = ProductChecker::of_layer(check, "x", x, "up", args.up);
+  const Shape hidden =
+      up.shape(up.activated_columns(args.activation, args.layout.has_value(), "a layout"));
+  const Tensor like_hidden(nullptr, x.dtype, {}, hidden.span());
+  return {up, ProductChecker::of_layer(check, "the hidden layer", like_hidden, "down", args.down)};
+}
+
+struct Mlp : DenseDefinition<Mlp, MlpArgs> {
+  static constexpr std::string_view kName = "mlp";
+  static constexpr std::tuple kFields{
+      field(Role::input, "x", &Args::x),
+      field(Role::input, "up", &Args::up),
+      field(Role::input, "down", &Args::down),
+      field(Role::input, "up_bias", &Args::up_bias),
+      field(Role::input, "down_bias", &Args::down_bias),
+      field(Role::option, "activation", &Args::activation),
+      field(Role::option, "layout", &Args::layout),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "out", &Args::out),
+      field(Role::output, "pre_activation", &Args::pre_activation),
+  };
+
+  static std::size_t workspace_size(const Problem& problem) { return problem.workspace_size(); }
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    const auto [up, down] = check_layers(check, args.x, args);
+    up.per_column("up_bias", args.up_bias);
+    down.per_column("down_bias", args.down_bias);
+    down.output("out", args.out, down.shape(down.n()));
+    up.output("pre_activation", args.pre_activation, up.shape(up.n()));
+
+    const Tensor hidden = plan.scratch(down.shape(down.k()), args.x.dtype);
+    plan.add(Multiplication({.a = args.x,
+                             .b = args.up,
+                             .bias = args.up_bias,
+                             .pre_activation = args.pre_activation,
+                             .out = hidden,
+                             .activation = args.activation,
+                             .gating = args.layout}));
+    plan.add(
+        Multiplication({.a = hidden, .b = args.down, .bias = args.down_bias, .out = args.out}));
+  }
+};
+
+// The product that carries the gradient through `down` also carries it through the activation, and
+// gives the hidden layer again, which the forward pass therefore does not keep.
+struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
+  static constexpr std::string_view kName = "mlp_backward";
+  static constexpr std::tuple kFields{
+      field(Role::input, "grad_out", &Args::grad_out),
+      field(Role::input, "x", &Args::x),
+      field(Role::input, "up", &Args::up),
+      field(Role::input, "down", &Args::down),
+      field(Role::input, "pre_activation", &Args::pre_activation),
+      field(Role::option, "activation", &Args::activation),
+      field(Role::option, "layout", &Args::layout),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "grad_x", &Args::grad_x),
+      field(Role::output, "grad_up", &Args::grad_up),
+      field(Role::output, "grad_down", &Args::grad_down),
+      field(Role::output, "grad_up_bias", &Args::grad_up_bias),
+      field(Role::output, "grad_down_bias", &Args::grad_down_bias),
+  };
+
+  static std::size_t workspace_size(const Problem& problem) { return problem.workspace_size(); }
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    check.that(args.x || !args.grad_up, "x", "expected it with grad_up, got none");
+    // If it is absent it is not read, so its sizes stand in for it.
+    const Tensor x = args.x.value_or(
+        Tensor(nullptr, args.up.dtype, {}, {rows_of(args.grad_out), columns_of(args.up)}));
+    check.rank("x", x, 2, "M, K");
+    const auto [up, down] = check_layers(check, x, args);
+    up.matrices("pre_activation", args.pre_activation, up.shape(up.n()));
+    down.matrices("grad_out", args.grad_out, down.shape(down.n()));
+    up.output("grad_x", args.grad_x, up.shape(up.k()));
+    up.output("grad_up", args.grad_up, up.shape(up.n(), up.k()));
+    down.output("grad_down", args.grad_down, down.shape(down.n(), down.k()));
+    up.per_column("grad_up_bias", args.grad_up_bias);
+    down.per_column("grad_down_bias", args.grad_down_bias);
+    const bool reaches_up = args.grad_x || args.grad_up || args.grad_up_bias;
+    const bool multiplied = reaches_up || args.grad_down;
+    check.that(!multiplied || args.pre_activation, "pre_activation", "expected a tensor, got none");
+
+    const Tensor grad_out = add_gradient_pass(
+        plan, check, down, {.grad_out = args.grad_out, .grad_bias = args.grad_down_bias},
+        multiplied);
+    if (!multiplied) return;
+
+    const Tensor grad_z = plan.scratch(up.shape(up.n()), x.dtype);
+    Operands through{.a = grad_out,
+                     .b = transposed(args.down),
+                     .pre_activation = args.pre_activation,
+                     .out = grad_z,
+                     .activation = args.activation,
+                     .gating = args.layout,
+                     .backward = true};
+    // If only the hidden layer is wanted, a depth of 0 leaves just the epilogue.
+    if (!reaches_up) through.a.shape[1] = through.b.shape[1] = 0;
+    if (args.grad_down) through.activated = plan.scratch(down.shape(down.k()), x.dtype);
+    plan.add(Multiplication(through));
+    if (through.activated) add_gradient_of_b(plan, grad_out, *through.activated, args.grad_down);
+
+    add_gradient_pass(plan, check, up, {.grad_out = grad_z, .grad_bias = args.grad_up_bias}, false);
+    add_gradient_of_a(plan, grad_z, args.up, args.grad_x);
+    add_gradient_of_b(plan, grad_z, x, args.grad_up);
+  }
+};
+
+const Registration kLinear(Contract<Linear>::describe);
+const Registration kGatedLinear(Contract<GatedLinear>::describe);
+const Registration kMlp(Contract<Mlp>::describe);
+const Registration kMlpBackward(Contract<MlpBackward>::describe);
+
+}  // namespace
+}  // namespace matmul
+
+void linear(const LinearArgs& args, const Context& context) {
+  Contract<matmul::Linear>::run(args, context);
+}
+
+void gated_linear(const GatedLinearArgs& args, const Context& context) {
+  Contract<matmul::GatedLinear>::run(args, context);
+}
+
+std::size_t mlp_workspace_size(const MlpArgs& args) {
+  return Contract<matmul::Mlp>::workspace_size(args);
+}
+
+void mlp(const MlpArgs& args, const Context& context) { Contract<matmul::Mlp>::run(args, context); }
+
+std::size_t mlp_backward_workspace_size(const MlpBackwardArgs& args) {
+  return Contract<matmul::MlpBackward>::workspace_size(args);
+}
+
+void mlp_backward(const MlpBackwardArgs& args, const Context& context) {
+  Contract<matmul::MlpBackward>::run(args, context);
+}
+
+}  // namespace merganser

@@ -1,0 +1,421 @@
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
+from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
+from merganser.ops import gemm, linear
+
+ACTIVATIONS = {
+    "identity": lambda x: x,
+    "relu": F.relu,
+    "relu_sq": lambda x: F.relu(x).square(),
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+GATED_ONLY = {
+    "swiglu_oai": lambda g, u: g * torch.sigmoid(1.702 * g) * (u + 1),
+    "situ": lambda g, u: 4 * torch.tanh(g / 4) * torch.sigmoid(g) * 25 * torch.tanh(u / 25),
+}
+
+
+def activate(z, activation, layout):
+    if layout is None:
+        return ACTIVATIONS[activation or "identity"](z)
+    half = z.shape[-1] // 2
+    gate, up = (z[..., :half], z[..., half:]) if layout == "concat" else (z[..., ::2], z[..., 1::2])
+    if activation in GATED_ONLY:
+        return GATED_ONLY[activation](gate, up)
+    return activate(gate, activation, None) * up
+
+
+def sums(a, b, transpose_a=False, transpose_b=False, alpha=1, row_scale=None, column_scale=None):
+    z = alpha * (a.mT if transpose_a else a).double() @ (b.mT if transpose_b else b).double()
+    z = z if row_scale is None else z * row_scale.double()[..., None]
+    return z if column_scale is None else z * column_scale.double()
+
+
+def reference(c=None, beta=1, bias=None, activation=None, gate_layout=None, out_dtype=None, **rest):
+    """The result, and then what the forward pass saves."""
+    z = sums(**rest)
+    if c is not None:
+        z = z + (beta * c.double() if beta else torch.zeros_like(c))
+    z = z if bias is None else z + bias.double()
+    out = activate(z, activation, gate_layout)
+    return (out,) if out is z else (out, z)
+
+
+def padded(x):
+    """With NaN after each row, up to a multiple of 16 bytes."""
+    whole = torch.full((*x.shape[:-1], x.shape[-1] // 8 * 8 + 16), torch.nan, dtype=x.dtype)
+    return whole[..., : x.shape[-1]].copy_(x)
+
+
+def inputs(m=24, n=40, k=64, dtype=BF16, *, batches=((), ()), extras=(), **options):
+    """`extras` names the optional tensors that it has."""
+    a = normal((*batches[0], *((k, m) if options.get("transpose_a") else (m, k))), dtype, 0)
+    b = normal((*batches[1], *((n, k) if options.get("transpose_b") else (k, n))), FP32, 1)
+    rows = (*torch.broadcast_shapes(*batches), m)
+    optional = {
+        "c": normal((*rows, n), dtype, 2),
+        "bias": normal((n,), dtype, 3),
+        "row_scale": normal(rows, FP32, 4),
+        "column_scale": normal((n,), dtype, 5),
+    }
+    operands = {"a": a, "b": (b / max(k, 1) ** 0.5).to(dtype)}
+    return operands | {name: optional[name] for name in extras} | options
+
+
+def sample(make, name, *sizes, small=True, changes=None, roundings=1, **options):
+    dtype = options.get("dtype", BF16)
+    arguments = changed(partial(make, *sizes, **options), **changes or {})
+    return Sample(name, arguments, roundings * TOLERANCES[dtype], small)
+
+
+EVERYTHING = {"extras": ("c", "bias", "row_scale", "column_scale"), "alpha": 0.7, "beta": -1.5}
+BOTH_TRANSPOSED = {"transpose_a": True, "transpose_b": True}
+
+
+def product_samples(make):
+    """What the forward and the backward pass must both handle."""
+    each = partial(sample, make)
+    return [
+        each("fused", extras=("c", "bias"), activation="silu"),
+        each("plain", 136, 72, 200, dtype=FP16),
+        each("everything", 136, 264, 72, **EVERYTHING, **BOTH_TRANSPOSED, activation="gelu"),
+        each("concat", 70, 144, 40, **EVERYTHING, activation="situ", gate_layout="concat"),
+        each("interleaved", 70, 144, 40, extras=("bias",), dtype=FP16, gate_layout="interleaved"),
+        each("odd", 37, 46, 29, **EVERYTHING, activation="tanh", gate_layout="interleaved"),
+        each("odd_columns", 133, 67, 72, extras=("bias",), transpose_b=True),
+        each("one_row", 1, 136, 520, extras=("bias",), transpose_b=True),
+        each("no_depth", 9, 24, 0, extras=("c", "bias"), activation="sigmoid"),
+        each("no_rows", 0, 24, 16, extras=("bias",), activation="relu"),
+        each("no_columns", 9, 0, 16, extras=("bias",)),
+        each("batches", 24, 16, 40, batches=((2, 1), (3,)), **EVERYTHING, activation="relu_sq"),
+        each("padded", 67, 45, 77, activation="relu", changes={"a": padded, "b": padded}),
+        each("tall", 4100, 264, 24, extras=("bias",), activation="silu", small=False),
+    ]
+
+
+def forward_samples():
+    each = partial(sample, inputs)
+    gaps = lambda x: torch.stack([x, x * torch.nan], -1)[..., 0]  # noqa: E731
+    return [
+        *product_samples(inputs),
+        each("float32", 200, 270, 130, dtype=FP32, **EVERYTHING),
+        each(
+            "float32_out",
+            extras=("c", "bias"),
+            out_dtype="float32",
+            changes={"c": torch.Tensor.float},
+        ),
+        each("by_strides", 72, changes={"a": transposed(0, 1), "b": transposed(0, 1)}),
+        each("no_contiguous_axis", extras=("c",), changes={"a": gaps, "b": misaligned, "c": gaps}),
+        each("broadcast_c", extras=("c",), beta=0.5, changes={"c": lambda c: c[:, :1]}),
+        each("batched_c", extras=("c",), changes={"c": lambda c: torch.stack([c, -c])[:, :1]}),
+        each("shared_b", 5, batches=((2, 3), ()), extras=("row_scale", "c")),
+        each("shared_b_one_row", 1, batches=((6,), ()), extras=("bias",)),
+        each("shared_b_transposed_a", batches=((3,), ()), transpose_a=True),
+        each("three_batch_axes", 8, 16, 8, batches=((2, 1, 4), (3, 1))),
+        each("no_batches", batches=((0,), ())),
+    ]
+
+
+def into_inputs(*sizes, **options):
+    arguments = inputs(*sizes, **options)
+    return arguments | {"out": torch.full_like(reference(**arguments)[0], torch.nan, dtype=BF16)}
+
+
+def backward_inputs(*sizes, wanted=("a", "b"), **options):
+    """Those of c and the bias are wanted too, if the forward pass has them."""
+    forward = inputs(*sizes, **options)
+    out, *saved = reference(**forward)
+    dtype = forward["a"].dtype
+    wanted = (*wanted, *(name for name in ("c", "bias") if forward.pop(name, None) is not None))
+    return {
+        "grad_out": normal(out.shape, dtype, 6),
+        "pre_activation": saved[0].to(dtype) if saved else None,
+        **forward,
+        **{f"{name}_dtype": str(dtype).removeprefix("torch.") for name in wanted},
+    }
+
+
+def through_activation(z, gradient, activation=None, gate_layout=None):
+    """The gradient of z, and its activation."""
+    z = z.double().requires_grad_()
+    out = activate(z, activation, gate_layout)
+    return torch.autograd.grad(out, z, gradient.double())[0], out.detach()
+
+
+def backward_reference(
+    grad_out, pre_activation, a, b, beta=1, activation=None, gate_layout=None, **rest
+):
+    wanted = [name for name in ("a", "b", "c", "bias") if rest.pop(f"{name}_dtype", None)]
+    grad_z = grad_out.double()
+    if pre_activation is not None:
+        grad_z, _ = through_activation(pre_activation, grad_out, activation, gate_layout)
+    a, b = (x.double().expand(*grad_out.shape[:-2], -1, -1).requires_grad_() for x in (a, b))
+    grad_a, grad_b = torch.autograd.grad(sums(a, b, **rest), (a, b), grad_z)
+    gradients = {"a": grad_a, "b": grad_b, "c": beta * grad_z, "bias": grad_z.flatten(0, -2).sum(0)}
+    return [gradients[name] for name in wanted]
+
+
+def carried_inputs(*sizes, **options):
+    arguments = inputs(*sizes, **options)
+    *rows, columns = reference(**arguments | {"gate_layout": None, "activation": None})[0].shape
+    shape = (*rows, 2 * columns if "gate_layout" in options else columns)
+    return arguments | {"pre_activation": normal(shape, arguments["a"].dtype, 7)}
+
+
+def carried_reference(pre_activation, activation=None, gate_layout=None, **operands):
+    return through_activation(pre_activation, sums(**operands), activation, gate_layout)
+
+
+def layer_inputs(rows=(3, 8), n=48, k=64, dtype=BF16, *, bias=FP32, **options):
+    weight = (normal((n, k), FP32, 1) / max(k, 1) ** 0.5).to(dtype)
+    biases = {"bias": normal((n,), bias, 3)} if bias else {}
+    return {"x": normal((*rows, k), dtype, 0), "weight": weight, **biases, **options}
+
+
+def layer_reference(x, weight, bias=None, activation=None, layout=None):
+    return reference(
+        a=x, b=weight, transpose_b=True, bias=bias, activation=activation, gate_layout=layout
+    )
+
+
+def layer_samples(**options):
+    each = partial(sample, layer_inputs, **options)
+    return [
+        each("batch", activation="gelu_tanh"),
+        each("vector", (), bias=None, dtype=FP16),
+        each("odd_columns", (130,), 134, 72, bias=BF16),
+        each("unmerged_rows", (4, 3, 5), changes={"x": transposed(0, 2)}),
+        each("no_rows", (0, 3)),
+        each("no_depth", (5,), 16, 0),
+    ]
+
+
+def mlp_inputs(rows=(3, 8), hidden=32, n=40, k=64, dtype=BF16, *, biases=True, **options):
+    first = layer_inputs(rows, 2 * hidden if "layout" in options else hidden, k, dtype)
+    second = layer_inputs((), n, hidden, dtype, bias=dtype)
+    weights = {"x": first["x"], "up": first["weight"], "down": second["weight"]}
+    return (
+        weights
+        | ({"up_bias": first["bias"], "down_bias": second["bias"]} if biases else {})
+        | options
+    )
+
+
+def mlp_reference(x, up, down, up_bias=None, down_bias=None, activation="silu", layout=None):
+    [z] = layer_reference(x, up, up_bias)
+    return *layer_reference(activate(z, activation, layout), down, down_bias), z
+
+
+MLP_INPUTS = ("x", "up", "down", "up_bias", "down_bias")
+
+
+def mlp_backward_inputs(rows=(24,), *sizes, wanted=MLP_INPUTS, **options):
+    forward = mlp_inputs(rows, *sizes, **options)
+    out, z = mlp_reference(**forward)
+    dtype = forward["x"].dtype
+    return {
+        "grad_out": normal(out.shape, dtype, 6),
+        "pre_activation": z.to(dtype),
+        **{name: x for name, x in forward.items() if not name.endswith("bias")},
+        **{f"{name}_dtype": str(dtype).removeprefix("torch.") for name in wanted},
+    }
+
+
+def mlp_backward_reference(
+    grad_out, pre_activation, x, up, down, activation="silu", layout=None, **dtypes
+):
+    grad_out = grad_out.double()
+    grad_z, hidden = through_activation(pre_activation, sums(grad_out, down), activation, layout)
+    gradients = (
+        sums(grad_z, up),
+        sums(grad_z.T, x),
+        grad_out.T @ hidden,
+        grad_z.sum(0),
+        grad_out.sum(0),
+    )
+    return [x for name, x in zip(MLP_INPUTS, gradients, strict=True) if f"{name}_dtype" in dtypes]
+
+
+def mlp_samples(make):
+    # The hidden layer is rounded too.
+    each = partial(sample, make, roundings=2**0.5)
+    return [
+        each("gated", layout="concat"),
+        each("plain", (140,), 136, 72, 40, dtype=FP16, activation="gelu", biases=False),
+        each("odd_widths", (133,), 40, 67, 24, layout="interleaved", activation="swiglu_oai"),
+        each("odd_everything", (9,), 21, 13, 19),
+        each("no_rows", (0,)),
+    ]
+
+
+MISTAKES = [
+    Mistake(
+        "vector", changed(inputs, a=lambda a: a[0]), r"a: expected shape \[..., M, K\], got \[64\]"
+    ),
+    Mistake("depth", changed(inputs, b=lambda b: b[1:]), r"b: expected shape \[K, N\] with K = 64"),
+    Mistake(
+        "two_dtypes", changed(inputs, b=torch.Tensor.half), "b: expected dtype bfloat16, as a has"
+    ),
+    Mistake("integers", changed(inputs, a=torch.Tensor.int), "a: expected dtype bfloat16 or"),
+    Mistake(
+        "batches",
+        changed(partial(inputs, batches=((2,), ())), b=lambda b: b.expand(3, -1, -1)),
+        r"b: expected leading axes that broadcast with \[2\]",
+    ),
+    Mistake("c_shape", changed(inputs, c=torch.ones(24, 2)), "c: expected a shape that broadcasts"),
+    Mistake(
+        "bias_size", changed(inputs, bias=torch.ones(9)), r"bias: expected shape \[N\] = \[40\]"
+    ),
+    Mistake(
+        "row_scale_size", changed(inputs, row_scale=torch.ones(40)), "row_scale: expected shape"
+    ),
+    Mistake(
+        "activation", changed(inputs, activation="mish"), "activation: expected one of identity"
+    ),
+    Mistake("no_gate", changed(inputs, activation="situ"), "activation: .* needs a gate_layout"),
+    Mistake(
+        "odd_gates",
+        partial(inputs, 8, 9, gate_layout="concat"),
+        "b: expected as many gates as ups, got 9",
+    ),
+    Mistake("tiling", changed(inputs, tiling="big"), "tiling: expected a form such as"),
+]
+LAYER_MISTAKES = [
+    Mistake(
+        "scalar", changed(layer_inputs, x=lambda x: x[0, 0, 0]), r"x: expected shape \[..., K\]"
+    ),
+    Mistake(
+        "weight_rank",
+        changed(layer_inputs, weight=lambda w: w[None]),
+        r"weight: expected shape \[N, K\]",
+    ),
+    Mistake(
+        "transposed",
+        changed(layer_inputs, weight=torch.t),
+        r"weight: expected shape \[N, K\] with K = 64",
+    ),
+    Mistake(
+        "two_dtypes", changed(layer_inputs, x=torch.Tensor.float), "weight: expected dtype float32"
+    ),
+]
+
+GEMM = Record(
+    "gemm",
+    gemm.GEMM,
+    reference,
+    forward_samples(),
+    MISTAKES,
+    results=1,
+    constants=("row_scale", "column_scale"),
+)
+RECORDS = [
+    GEMM,
+    Record(
+        "gemm",
+        gemm.GEMM_INTO,
+        lambda out, **arguments: reference(**arguments)[:1],
+        [
+            sample(into_inputs, "dense", extras=("c",)),
+            sample(into_inputs, "by_columns", 70, changes={"out": transposed(0, 1)}),
+        ],
+        [],
+    ),
+    Record(
+        "gemm",
+        gemm.GEMM_BACKWARD,
+        backward_reference,
+        [
+            *(replace(s, tolerance=2**0.5 * s.tolerance) for s in product_samples(backward_inputs)),
+            sample(backward_inputs, "bias_alone", 700, wanted=(), extras=("bias",)),
+            sample(
+                backward_inputs,
+                "broadcast_gradient",
+                changes={"grad_out": lambda x: x[:1].expand_as(x)},
+            ),
+        ],
+        [],
+    ),
+    Record(
+        "gemm",
+        gemm.GEMM_ACTIVATION_GRADIENT,
+        carried_reference,
+        [
+            sample(carried_inputs, "plain", activation="gelu"),
+            sample(carried_inputs, "concat", 136, 200, 72, activation="silu", gate_layout="concat"),
+            sample(carried_inputs, "odd", 37, 67, 24, gate_layout="interleaved", transpose_b=True),
+            sample(carried_inputs, "batches", batches=((2,), (2,)), dtype=FP16, activation="relu"),
+        ],
+        [
+            Mistake(
+                "no_ups",
+                changed(carried_inputs, gate_layout="concat"),
+                r"pre_activation: expected shape .* \[24, 80\]",
+            )
+        ],
+    ),
+    Record(
+        "gemm",
+        linear.LINEAR,
+        layer_reference,
+        layer_samples(),
+        [
+            *LAYER_MISTAKES,
+            Mistake(
+                "no_gate",
+                changed(layer_inputs, activation="swiglu_oai"),
+                "activation: .* needs gated_linear",
+            ),
+        ],
+        results=1,
+    ),
+    Record(
+        "gemm",
+        linear.GATED_LINEAR,
+        partial(layer_reference, activation="silu", layout="concat"),
+        [*layer_samples(), sample(layer_inputs, "interleaved", layout="interleaved")],
+        [
+            Mistake(
+                "odd_gates", partial(layer_inputs, n=9), "weight: expected as many gates as ups"
+            ),
+            Mistake(
+                "layout", partial(layer_inputs, layout="stacked"), "layout: expected one of concat"
+            ),
+        ],
+        results=1,
+    ),
+    Record(
+        "gemm",
+        linear.MLP,
+        mlp_reference,
+        mlp_samples(mlp_inputs),
+        [
+            Mistake(
+                "down_size",
+                changed(mlp_inputs, down=torch.t),
+                r"down: expected shape \[N, K\] with K = 32",
+            )
+        ],
+        results=1,
+    ),
+    Record(
+        "gemm",
+        linear.MLP.gradient.operators[0],
+        mlp_backward_reference,
+        [
+            *mlp_samples(mlp_backward_inputs),
+            sample(mlp_backward_inputs, "down_alone", wanted=("down",), roundings=2**0.5),
+        ],
+        [],
+    ),
+]
