@@ -36,7 +36,9 @@ def split(arguments, device):
     """The arrays, placed on `device`, and the options."""
 
     def convert(x):
-        array = x.float().numpy().astype(jnp.bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
+        beyond_numpy = {torch.bfloat16: jnp.bfloat16, torch.float8_e4m3fn: jnp.float8_e4m3fn}
+        dtype = beyond_numpy.get(x.dtype)
+        array = x.float().numpy().astype(dtype) if dtype else x.numpy()
         return jax.device_put(array, jax.devices(device)[0])
 
     arrays = {name: convert(x) for name, x in arguments.items() if isinstance(x, torch.Tensor)}

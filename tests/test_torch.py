@@ -53,7 +53,11 @@ def test_passes_opcheck(record, sample, device):
     for name in differentiable(record, arguments) if record.operator.gradient else ():
         arguments[name].requires_grad_()
     values = tuple(arguments.values())
-    results = torch.library.opcheck(getattr(torch.ops.merganser, record.name).default, values)
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if values[0].dtype != torch.float8_e4m3fn:  # PyTorch cannot compare those before and after.
+        checks.append("test_schema")
+    operator = getattr(torch.ops.merganser, record.name).default
+    results = torch.library.opcheck(operator, values, test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -115,6 +119,8 @@ def test_modes_and_subclasses_see_the_operator(record, sample):
 def test_a_lazily_negated_view_reads_as_its_values(record, sample):
     function, arguments = public(record), sample.make()
     name, first = next(iter(arguments.items()))
+    if first.dtype == torch.float8_e4m3fn:
+        pytest.skip("PyTorch cannot negate float8")
     assert_same_bits(function(**arguments | {name: torch._neg_view(-first)}), function(**arguments))
 
 
@@ -137,7 +143,7 @@ def test_a_missing_backward_fails_only_when_it_runs(record, sample, compiled):
     outputs = function(**arguments)
     assert_close(outputs, public_results(record, sample), sample.tolerance)
     with pytest.raises(NotImplementedError, match="has no backward pass"):
-        outputs[0].sum().backward()
+        outputs[0].float().sum().backward()
 
 
 @each_operator

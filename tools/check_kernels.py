@@ -59,6 +59,7 @@ RULES = (
             "scale_gradient",
         )
     ),
+    *(Rule(f"fp8_{name}_kernel", ("LDG.E.128",)) for name in ("largest", "sets", "rows")),
     Rule("gemm_ampere_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
     Rule("gemm_geforce_kernel", ("HMMA.16816.F32.BF16", "LDSM", "UTMALDG"), SM120),
     Rule("gemm_gradient_pass_kernel", ("LDG.E", "STG.E"), tuned=True),

@@ -53,8 +53,8 @@ struct GemmArgs {
   std::optional<GateLayout> gate_layout{};
   bool transpose_a = false;  ///< a is [..., K, M]
   bool transpose_b = false;  ///< b is [..., N, K]
-  /// For the sm90 variant, in place of its own choice: a tile such as "128x256", which the blocks
-  /// of a cluster along M, N and K may follow, as in "128x256:2x1x1".
+  /// In place of a GPU kernel's own choice: a tile such as "128x256". For the sm90 variant, the
+  /// blocks of a cluster along M, N and K may follow, as in "128x256:2x1x1".
   std::optional<std::string_view> tiling{};
   std::optional<std::string_view> implementation{};
 };

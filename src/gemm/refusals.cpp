@@ -33,14 +33,4 @@ Refusal tma_refusal(const Product& p, const Fusion& fusion) {
   return operand_refusal("right", p.b, p.n, p.k);
 }
 
-template <>
-Refusal refusal<Tier::sm80>(const Product& product, const Fusion& /*fusion*/) {
-  return dtype_refusal(product);
-}
-
-template <>
-Refusal refusal<Tier::sm120>(const Product& product, const Fusion& fusion) {
-  return tma_refusal(product, fusion);
-}
-
 }  // namespace merganser::matmul

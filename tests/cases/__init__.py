@@ -10,6 +10,7 @@ from cases import (
     decode,
     decode_step,
     delta_training,
+    fp8,
     gemm,
     kda,
     linear_cross_entropy,
@@ -29,6 +30,7 @@ RECORDS = [
     *cross_entropy.RECORDS,
     *linear_cross_entropy.RECORDS,
     *gemm.RECORDS,
+    *fp8.RECORDS,
 ]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]

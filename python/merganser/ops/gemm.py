@@ -237,7 +237,7 @@ def gemm(
             out = activation(gate) * up has N / 2 columns.
         pre_activation_dtype: of z, where it is returned or kept for the backward pass; that of out
             by default.
-        tiling: for the sm90 variant, a tile such as "128x256", which a cluster's blocks along M, N
+        tiling: a GPU kernel's tile, such as "128x256", which on sm90 a cluster's blocks along M, N
             and K may follow, as in "128x256:2x1x1". By default a cost model chooses.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
 

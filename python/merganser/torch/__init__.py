@@ -3,6 +3,7 @@
 from merganser.ops import convolution as _convolution
 from merganser.ops import cross_entropy as _loss
 from merganser.ops import decode as _decode
+from merganser.ops import fp8 as _fp8
 from merganser.ops import gemm as _gemm
 from merganser.ops import kda as _kda
 from merganser.ops import linear as _linear
@@ -32,7 +33,9 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "mlp",
+    "quantize_fp8",
     "rms_norm",
+    "scaled_gemm",
     "softmax",
 ]
 
@@ -68,5 +71,7 @@ linear_cross_entropy = export(
     _FRONTEND, _linear_loss.linear_cross_entropy, _linear_loss.LINEAR_CROSS_ENTROPY
 )
 mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
+quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
+scaled_gemm = export(_FRONTEND, _fp8.scaled_gemm, _fp8.SCALED_GEMM)
 softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)

@@ -24,13 +24,34 @@ bool has_distinct_elements(const Tensor& tensor) {
 
 }  // namespace
 
-ProductChecker::ProductChecker(Check check, const Operand& a, const Operand& b)
+View<3> as_rows(const Check& check, std::string_view name, const std::optional<Tensor>& tensor) {
+  View<3> rows;
+  if (!tensor) return rows;
+  rows.data = tensor->data;
+  rows.dtype = tensor->dtype;
+  rows.stride[1] = stride_along(*tensor, kLastButOne);
+  rows.stride[2] = stride_along(*tensor, kLast);
+  std::int64_t batches = 1;
+  for (int axis = kLastButOne + 1; axis <= tensor->rank && tensor->numel() > 0; ++axis) {
+    if (size_along(*tensor, axis) == 1) continue;
+    if (batches == 1) rows.stride[0] = stride_along(*tensor, axis);
+    if (stride_along(*tensor, axis) != rows.stride[0] * batches) {
+      check.fail(name, "expected the axes before M to merge into one, got strides [",
+                 join(std::span(tensor->strides).first(tensor->rank)), "]");
+    }
+    batches *= size_along(*tensor, axis);
+  }
+  return rows;
+}
+
+ProductChecker::ProductChecker(Check check, const Operand& a, const Operand& b,
+                               std::span<const DType> dtypes)
     : check_(check),
       a_(transposed(a.tensor, a.transposed)),
       b_(transposed(b.tensor, !b.transposed)),
       b_name_(b.name),
       rank_(a_.rank) {
-  check.dtype(a.name, a_, kFloatTypes);
+  check.dtype(a.name, a_, dtypes);
   check.that(b_.dtype == a_.dtype, b.name, "expected dtype ", a_.dtype, ", as ", a.name,
              " has, got ", b_.dtype);
   if (columns_of(b_) != k()) {

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "core/check.h"
+#include "core/view.h"
 #include "gemm/dense/axes.h"
 #include "merganser/gemm.h"
 
@@ -17,6 +18,9 @@ struct Shape {
   [[nodiscard]] std::span<const std::int64_t> span() const { return std::span(sizes).first(rank); }
 };
 
+// A tensor as [batch, row, column].
+View<3> as_rows(const Check& check, std::string_view name, const std::optional<Tensor>& tensor);
+
 // Checks the two operands of a product, and then every other tensor against them.
 class ProductChecker {
  public:
@@ -27,7 +31,8 @@ class ProductChecker {
   };
 
   // a is [..., M, K] or [K], and b is [..., K, N], unless they are transposed.
-  ProductChecker(Check check, const Operand& a, const Operand& b);
+  ProductChecker(Check check, const Operand& a, const Operand& b,
+                 std::span<const DType> dtypes = kFloatTypes);
   // A layer: x is [..., K], and the weight [N, K].
   static ProductChecker of_layer(Check check, std::string_view x_name, const Tensor& x,
                                  std::string_view weight_name, const Tensor& weight);

@@ -3,27 +3,6 @@
 namespace merganser::matmul {
 namespace {
 
-GradientPass::Rows as_rows(const Check& check, std::string_view name,
-                           const std::optional<Tensor>& tensor) {
-  GradientPass::Rows rows;
-  if (!tensor) return rows;
-  rows.data = tensor->data;
-  rows.dtype = tensor->dtype;
-  rows.stride[1] = stride_along(*tensor, kLastButOne);
-  rows.stride[2] = stride_along(*tensor, kLast);
-  std::int64_t batches = 1;
-  for (int axis = kLastButOne + 1; axis <= tensor->rank && tensor->numel() > 0; ++axis) {
-    if (size_along(*tensor, axis) == 1) continue;
-    if (batches == 1) rows.stride[0] = stride_along(*tensor, axis);
-    if (stride_along(*tensor, axis) != rows.stride[0] * batches) {
-      check.fail(name, "expected the axes before M to merge into one, got strides [",
-                 join(std::span(tensor->strides).first(tensor->rank)), "]");
-    }
-    batches *= size_along(*tensor, axis);
-  }
-  return rows;
-}
-
 // out = alpha left right^T, or the transpose of that where it lets whole rows be stored.
 void add_product(Plan& plan, const Tensor& left, const Tensor& right, const Tensor& out,
                  double alpha) {

@@ -12,13 +12,17 @@ using Axis = Multiplication::Axis;
 constexpr int kMatrices = Multiplication::kMatrices;
 using Tensors = std::array<const Tensor*, kMatrices>;
 
-constexpr int kB = 1;  // its place among the matrices
+// Their places among the matrices.
+constexpr int kB = 1;
+constexpr int kBScale = 3;
 
 // In the order of Launch::matrices.
 Tensors tensors_of(const Operands& o) {
   const auto given = [](const std::optional<Tensor>& x) { return x ? &*x : nullptr; };
   return {&o.a,
           &o.b,
+          given(o.a_block_scale),
+          given(o.b_block_scale),
           o.beta == 0 ? nullptr : given(o.c),
           given(o.bias),
           given(o.row_scale),
@@ -56,6 +60,8 @@ std::array<Matrix*, kMatrices> Multiplication::Launch::matrices() {
   Affine& affine = fusion.affine;
   return {&product.a,
           &product.b,
+          &product.a_block_scale,
+          &product.b_block_scale,
           &affine.c,
           &affine.bias,
           &affine.row_scale,
@@ -77,6 +83,7 @@ Multiplication::Multiplication(const Operands& o)
   const Tensors tensors = tensors_of(o);
   Axis rows = axis_of(tensors, o.out, kLastButOne);
   const std::int64_t rows_of_b = std::exchange(rows.strides[kB], 0);  // which lie along N, not M
+  const std::int64_t rows_of_b_scale = std::exchange(rows.strides[kBScale], 0);
   const bool empty = o.out.numel() == 0;
   for (int from_end = kLastButOne + 1; from_end <= o.out.rank && !empty; ++from_end) {
     const Axis axis = axis_of(tensors, o.out, from_end);
@@ -85,6 +92,7 @@ Multiplication::Multiplication(const Operands& o)
   }
   if (loops_.size() > 2) std::ranges::stable_sort(loops_, std::greater(), &Axis::size);
   rows.strides[kB] = rows_of_b;
+  rows.strides[kBScale] = rows_of_b_scale;
   first_.product.m = empty ? 0 : static_cast<int>(rows.size);
 
   const auto matrices = first_.matrices();
@@ -93,6 +101,10 @@ Multiplication::Multiplication(const Operands& o)
   };
   set_strides(kColumnAxis, axis_of(tensors, o.out, kLast));
   set_strides(kRowAxis, rows);
+  if (o.a.dtype == DType::float8_e4m3fn && first_.product.k == 1) {
+    // Or a single column would pass for contiguous along its rows, which float8 may not be.
+    first_.product.a.stride[kColumnAxis] = first_.product.b.stride[kColumnAxis] = 1;
+  }
   for (int batch = 1; batch >= 0 && !loops_.empty(); --batch) {
     set_strides(batch, loops_.front());
     first_.product.batches[batch] = static_cast<int>(loops_.front().size);

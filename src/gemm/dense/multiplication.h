@@ -13,6 +13,8 @@ namespace merganser::matmul {
 struct Operands {
   Tensor a;  // [..., M, K]
   Tensor b;  // [..., N, K]
+  std::optional<Tensor> a_block_scale{};
+  std::optional<Tensor> b_block_scale{};
   std::optional<Tensor> c{};
   std::optional<Tensor> bias{};
   std::optional<Tensor> row_scale{};
@@ -37,7 +39,8 @@ class Multiplication {
 
   template <Tier kTier>
   [[nodiscard]] Refusal refusal() const {
-    if (kTier != Tier::sm90 && first_.product.tiling.rows != 0) return "takes no tiling";
+    if ((kTier == Tier::cpu || kTier == Tier::sm100) && first_.product.tiling.rows != 0)
+      return "takes no tiling";
     for (std::int64_t i = 0; i < launches(); ++i) {
       const Launch each = launch(i);
       if (Refusal refusal = matmul::refusal<kTier>(each.product, each.fusion)) return refusal;
@@ -53,7 +56,7 @@ class Multiplication {
     }
   }
 
-  static constexpr int kMatrices = 9;
+  static constexpr int kMatrices = 11;
 
   struct Launch {
     Product product;

@@ -4,14 +4,13 @@
 namespace merganser::matmul {
 
 template <>
-void multiply<Tier::sm120>(const Product& product, const Fusion& fusion, const Context& context) {
-  if (product.empty()) return;
-  Product paired = product;
-  paired.pairs_halves = fusion.pairs_halves();
+void multiply<Tier::sm120>(const Product& given, const Fusion& fusion, const Context& context) {
+  if (given.empty()) return;
+  const Product product = portable::paired(given, fusion);
   if (fusion.backward) {
-    portable::geforce::launch(paired, BackwardEpilogue(paired, fusion, Tier::sm120), context);
+    portable::geforce::launch(product, BackwardEpilogue(product, fusion, Tier::sm120), context);
   } else {
-    portable::geforce::launch(paired, ForwardEpilogue(paired, fusion, Tier::sm120), context);
+    portable::geforce::launch(product, ForwardEpilogue(product, fusion, Tier::sm120), context);
   }
 }
 

@@ -1,12 +1,14 @@
 #include "gemm/portable/plan.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 
 #include "gemm/refusals.h"
 
-namespace merganser::matmul::portable {
+namespace merganser::matmul {
+namespace portable {
 namespace {
 
 struct Candidate {
@@ -30,58 +32,89 @@ Access access_to(const Matrix& operand, int rows, int depth) {
   return {rows_are_closer ? Major::rows : Major::depth, false};
 }
 
-Refusal plan_refusal(const Product& product, Tier tier, Access b) {
-  if (product.pairs_halves && product.b_block_scale && product.n % 64 != 0) {
-    return concat("with block scales needs halves that are multiples of 32 wide, got ",
-                  product.n / 2);
+Access access_to_a(const Product& product) { return access_to(product.a, product.m, product.k); }
+
+Access access_to_b(const Product& product) {
+  Access b = access_to(product.b, product.n, product.k);
+  // The second half may start in the middle of 16 bytes.
+  if (product.pairs_halves && b.major == Major::rows && product.n % 16 != 0) b.aligned = false;
+  return b;
+}
+
+bool can_take(const Candidate& tile, const Product& product, Tier tier) {
+  const Access b = access_to_b(product);
+  if (tile.size == TileSize::large) {
+    return tier == Tier::sm80 && access_to_a(product).aligned && b.aligned &&
+           size_of(product.a.dtype) == 2;
   }
-  if (tier == Tier::sm80) return dtype_refusal(product);
-  if (Refusal refusal = tma_refusal(product)) return refusal;
-  if (product.k > 0 && !b.aligned)
-    return "needs both halves of b to start at multiples of 16 bytes";
-  return {};
+  // Half of the small tile is less than the panel of 64 rows that TMA would then move at once.
+  return tile.size == TileSize::medium || tier == Tier::sm80 || !product.pairs_halves ||
+         b.major == Major::depth;
+}
+
+bool follows(const Candidate& tile, const Tiling& wanted) {
+  return wanted.rows == 0 || (tile.rows == wanted.rows && tile.columns == wanted.columns &&
+                              wanted.cluster_blocks() == 1);
+}
+
+Refusal tiling_refusal(const Product& product, Tier tier) {
+  std::vector<std::string> names;
+  for (const Candidate& tile : kCandidates) {
+    if (!can_take(tile, product, tier)) continue;
+    if (follows(tile, product.tiling)) return {};
+    names.push_back(concat(tile.rows, "x", tile.columns));
+  }
+  return concat("has no clusters, and only the tiles ", join(names), " for this call");
 }
 
 }  // namespace
 
-Plan make_plan(const Product& product, Tier tier, int multiprocessors) {
-  const Access a = access_to(product.a, product.m, product.k);
-  Access b = access_to(product.b, product.n, product.k);
-  // The second half may start in the middle of 16 bytes.
-  const bool halves_share_lines = product.pairs_halves && b.major == Major::rows;
-  if (halves_share_lines && product.n % 16 != 0) b.aligned = false;
-  if (Refusal refusal = plan_refusal(product, tier, b)) {
-    throw Unsupported(concat("a matrix product ", *refusal));
+Refusal plan_refusal(const Product& product, Tier tier) {
+  Fusion halves;
+  if (product.pairs_halves) halves.gating = GateLayout::concat;
+  if (Refusal refusal = tier == Tier::sm80 ? dtype_refusal(product) : tma_refusal(product, halves))
+    return refusal;
+  // A strip has one scale.
+  if (product.pairs_halves && product.b_block_scale && product.n % 64 != 0) {
+    return concat("needs halves with block scales to be multiples of 32 wide, got ", product.n / 2);
   }
+  return product.tiling.rows == 0 ? Refusal() : tiling_refusal(product, tier);
+}
 
-  const auto can_take = [&](TileSize size) {
-    if (size == TileSize::large) {
-      return tier == Tier::sm80 && a.aligned && b.aligned && size_of(product.a.dtype) == 2;
-    }
-    // Half of the small tile is less than the 64 rows that TMA then moves at once.
-    return size == TileSize::medium || tier == Tier::sm80 || !halves_share_lines;
-  };
+Plan make_plan(const Product& product, Tier tier, int multiprocessors) {
+  if (Refusal refusal = plan_refusal(product, tier))
+    throw Unsupported(concat("a matrix product's kernel ", *refusal));
 
-  Candidate best = kCandidates[1];
-  double least = std::numeric_limits<double>::infinity();
-  for (const Candidate& tile : kCandidates) {
-    if (!can_take(tile.size)) continue;
-    const bool wanted = tile.rows == product.tiling.rows && tile.columns == product.tiling.columns;
+  const auto cost = [&](const Candidate& tile) {
+    if (!can_take(tile, product, tier) || !follows(tile, product.tiling))
+      return std::numeric_limits<double>::infinity();
     const double waves =
         std::ceil(TileOrder(product, tile.rows, tile.columns).count() / multiprocessors);
-    const double cost = wanted ? 0 : waves * tile.rows * tile.columns / tile.speed;
-    if (cost < least) {
-      least = cost;
-      best = tile;
-    }
-  }
-
+    return waves * tile.rows * tile.columns / tile.speed;
+  };
+  const Candidate best = std::ranges::min(kCandidates, {}, cost);
   const TileOrder order(product, best.rows, best.columns);
   if (order.count() > Product::kMaxExtent) {
     throw Unsupported(concat("a matrix product may have at most ", Product::kMaxExtent,
                              " tiles, got ", order.count()));
   }
-  return {.product = product, .a = a, .b = b, .size = best.size, .order = order};
+  return {.product = product,
+          .a = access_to_a(product),
+          .b = access_to_b(product),
+          .size = best.size,
+          .order = order};
 }
 
-}  // namespace merganser::matmul::portable
+}  // namespace portable
+
+template <>
+Refusal refusal<Tier::sm80>(const Product& product, const Fusion& fusion) {
+  return portable::plan_refusal(portable::paired(product, fusion), Tier::sm80);
+}
+
+template <>
+Refusal refusal<Tier::sm120>(const Product& product, const Fusion& fusion) {
+  return portable::plan_refusal(portable::paired(product, fusion), Tier::sm120);
+}
+
+}  // namespace merganser::matmul

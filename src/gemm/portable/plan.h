@@ -41,8 +41,15 @@ struct Plan {
   TileOrder order;
 };
 
-// For a product that is not empty. It follows product.tiling if that names a tile which can take
-// the product, and throws Unsupported for what the tier refuses.
+inline Product paired(Product product, const Fusion& fusion) {
+  product.pairs_halves = fusion.pairs_halves();
+  return product;
+}
+
+// Why a tier cannot run a product whose pairs_halves is set, or cannot follow its tiling.
+MERGANSER_API Refusal plan_refusal(const Product& product, Tier tier);
+
+// For a product that is not empty. It throws Unsupported for one that the tier refuses.
 MERGANSER_API Plan make_plan(const Product& product, Tier tier, int multiprocessors);
 
 }  // namespace merganser::matmul::portable

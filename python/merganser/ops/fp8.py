@@ -1,0 +1,117 @@
+"""Products of float8 matrices with scales, and the quantiser that makes both."""
+
+from typing import Any, Literal
+
+from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, shape_of
+
+_BLOCK = 128
+
+
+def _product(arguments: Arguments) -> dict[str, Output]:
+    a, b = tuple(arguments["a"].shape), tuple(arguments["b"].shape)
+    columns = b[:1] if arguments["transpose_b"] else b[-1:]
+    return {"out": Output(a[:-1] + columns, arguments["out_dtype"] or "bfloat16")}
+
+
+SCALED_GEMM = Operator(
+    "scaled_gemm",
+    _product,
+    dtype_options=("out_dtype",),
+    dense_rows=("a", "b"),
+    merges_leading_axes=False,
+)
+
+
+def scaled_gemm(
+    frontend: Frontend[Array],
+    /,
+    a: Array,
+    b: Array,
+    a_scale: Array,
+    b_scale: Array,
+    *,
+    out_dtype: Any = None,
+    bias: Array | None = None,
+    activation: str | None = None,
+    transpose_b: bool = False,
+    tiling: str | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """activation((a_scale * a) @ (b_scale * b) + bias), summed in float32. It has no gradient.
+
+    Scales are float32, and their shapes tell what they cover. K' is ceil(K / 128), and N' likewise.
+    Any two kinds go together, except [..., M, K'] with a scale for each column.
+
+    Args:
+        a: [..., M, K] in float8_e4m3fn.
+        b: [K, N] in float8_e4m3fn. An operand that is not contiguous along K is copied first.
+        a_scale: one element, [..., M] or [..., M, 1] for rows, or [..., M, K'].
+        b_scale: one element, [N] or [1, N] for columns, or [K', N'].
+        out_dtype: bfloat16 (the default), float16 or float32.
+        bias: [N] in any of those.
+        activation: one that `linear` takes.
+        transpose_b: b is [N, K], and its scales [N, 1] or [N', K'], as `quantize_fp8` gives them
+            for a weight. In JAX, this is what spares the copy.
+        tiling: a tile in place of the kernel's own choice, as in `gemm`.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    # As [N, K], an operand that the kernels take has contiguous rows, which is the only layout in
+    # JAX. A wrong shape stays as it came, for the error to quote.
+    turn = not transpose_b and len(shape_of(b)) == 2 and shape_of(b)[:1] == shape_of(a)[-1:]
+    given: Any = b
+    return frontend.call(
+        SCALED_GEMM,
+        a=a,
+        b=given.T if turn else b,
+        a_scale=a_scale,
+        b_scale=b_scale,
+        bias=bias,
+        activation=activation,
+        transpose_b=True if turn else transpose_b,
+        transpose_b_scale=transpose_b,
+        tiling=tiling,
+        implementation=implementation,
+        out_dtype=out_dtype,
+    )[0]
+
+
+def _quantized(arguments: Arguments) -> dict[str, Output]:
+    shape, granularity = tuple(arguments["x"].shape), arguments["granularity"]
+    if granularity == "tensor":
+        scales: tuple[int, ...] = ()
+    elif granularity == "row":
+        scales = (*shape[:-1], 1)
+    else:
+        axes = 2 if granularity == "block" else 1
+        scales = (*shape[:-axes], *((size + _BLOCK - 1) // _BLOCK for size in shape[-axes:]))
+    return {"values": Output(shape, "float8_e4m3fn"), "scales": Output(scales, "float32")}
+
+
+QUANTIZE_FP8 = Operator("quantize_fp8", _quantized, dense_rows=("x",))
+
+
+def quantize_fp8(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    *,
+    granularity: Literal["tensor", "row", "group", "block"] = "row",
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """(values, scales) in float8_e4m3fn and float32, whose product is close to x. No gradient.
+
+    A scale is the largest magnitude that it covers over 448, and at least 2^-126. A value is
+    x / scale, rounded to nearest even. A NaN or an infinity makes its scale NaN, and every value
+    that shares it.
+
+    Args:
+        x: [..., M, K] in bfloat16, float16 or float32. Only "block" needs the axis M.
+        granularity: what shares a scale: the "tensor" (scales have no axes), a "row" ([..., M, 1]),
+            a "group" of 128 in a row ([..., M, ceil(K / 128)]), or a "block" of 128 x 128
+            ([..., ceil(M / 128), ceil(K / 128)]).
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    values, scales = frontend.call(
+        QUANTIZE_FP8, x=x, granularity=granularity, implementation=implementation
+    )
+    return values, scales
