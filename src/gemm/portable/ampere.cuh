@@ -10,9 +10,12 @@ namespace merganser::matmul::portable::ampere {
 inline constexpr int kSlots = 4;
 
 template <typename Shape>
-union Storage {
-  Stage<Shape> stages[std::is_same_v<Shape, Medium> ? 3 : 4];
-  Slot slots[Shape::kWarps][kSlots];
+struct Storage {
+  union {
+    Stage<Shape> stages[std::is_same_v<Shape, Medium> ? 3 : 4];
+    Slot slots[Shape::kWarps][kSlots];
+  };
+  Work work;  // here it takes no registers from the main loop
 };
 
 // By the whole block, once.
@@ -20,8 +23,10 @@ template <typename Shape, typename Epilogue>
 __device__ __forceinline__ void run_tile(const Plan& plan, const Work& work,
                                          const Epilogue& epilogue) {
   auto& storage = device::shared_storage<Storage<Shape>>();
+  if (threadIdx.x == 0) storage.work = work;
+  __syncthreads();
   const int warp = device::warp_index();
-  WarpTile<Shape> tile(work, plan.product.pairs_halves, warp);
+  WarpTile<Shape> tile(storage.work, plan.product.pairs_halves, warp);
   tile.prefetch(epilogue);
   if constexpr (std::is_same_v<Shape, Large>) {
     aligned_loop(plan, storage.stages, tile);

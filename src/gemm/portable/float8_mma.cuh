@@ -6,7 +6,7 @@
 // for them.
 namespace merganser::matmul::portable {
 
-struct e4m3 {};
+struct Float8 {};
 
 #if __CUDA_ARCH__ >= 890
 
@@ -14,9 +14,9 @@ struct Float8Tile {
   // What a sum of products must be multiplied by.
   static constexpr float kSumFactor = 1;
 
-  device::PackedTile<e4m3> bytes;
+  device::PackedTile<Float8> bytes;
 
-  __device__ static Float8Tile from(const device::PackedTile<e4m3>& bytes) { return {bytes}; }
+  __device__ static Float8Tile from(const device::PackedTile<Float8>& bytes) { return {bytes}; }
 };
 
 __device__ inline void mma(device::Tile& sum, const Float8Tile& a, const Float8Tile& b) {
@@ -40,7 +40,7 @@ struct Float8Tile {
   device::PackedTile<device::fp16> even;
   device::PackedTile<device::fp16> odd;
 
-  __device__ static Float8Tile from(const device::PackedTile<e4m3>& bytes) {
+  __device__ static Float8Tile from(const device::PackedTile<Float8>& bytes) {
     Float8Tile tile;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

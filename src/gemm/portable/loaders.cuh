@@ -12,7 +12,7 @@ struct Window {
   const Matrix& matrix;
   Access access;
   const int (&batch)[2];
-  Rows rows;
+  const Rows& rows;
   int depth;
 
   [[nodiscard]] __device__ int element_bytes() const {

@@ -35,7 +35,7 @@ __device__ __forceinline__ void with_16_bit_format(const Plan& plan, Visit&& vis
 template <typename Visit>
 __device__ __forceinline__ void with_format(const Plan& plan, Visit&& visit) {
   if (plan.product.a.dtype != DType::float8_e4m3fn) return with_16_bit_format(plan, visit);
-  visit(Format<e4m3, Major::depth, Major::depth>{});
+  visit(Format<Float8, Major::depth, Major::depth>{});
 }
 
 template <typename Shape>
@@ -64,7 +64,7 @@ class WarpProduct {
   // Adds the stage that holds the tile's step of this number.
   template <typename F>
   __device__ void add(F format, const Stage<Shape>& stage, int step) {
-    if constexpr (std::is_same_v<typename F::Element, e4m3>) {
+    if constexpr (std::is_same_v<typename F::Element, Float8>) {
       add_float8(format, stage, step);
     } else {
       auto slice = load(format, stage, 0);

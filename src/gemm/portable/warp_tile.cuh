@@ -8,16 +8,16 @@ namespace merganser::matmul::portable {
 // A warp's sums: where they lie, and their way to the epilogue.
 template <typename Shape>
 struct WarpTile {
-  Work work;
+  const Work& work;
   int row;        // in the block's tile
   int column[2];  // likewise, for each strip of a Patch
-  int first_strip_end;
+  bool pairs_halves;
   Strip sums[2][Shape::kPatches]{};
 
   __device__ WarpTile(const Work& work, bool pairs_halves, int warp)
       : work(work),
         row(warp / Shape::kWarpsAcross * Shape::kPatches * Strip::kRows),
-        first_strip_end(pairs_halves ? work.b.end / 2 : work.b.end) {
+        pairs_halves(pairs_halves) {
     column[0] = warp % Shape::kWarpsAcross * Strip::kColumns * (pairs_halves ? 1 : 2);
     column[1] = column[0] + (pairs_halves ? Shape::kColumns / 2 : Strip::kColumns);
   }
@@ -27,7 +27,7 @@ struct WarpTile {
     const Place rows{
         {work.batch[0], work.batch[1]}, top, 0, min(work.a.end - top, Strip::kRows), 0};
     return rows.at_column(work.b.template at<Shape::kColumns>(column[strip]),
-                          strip == 0 ? first_strip_end : work.b.end);
+                          strip == 0 && pairs_halves ? work.b.end / 2 : work.b.end);
   }
 
   // How many of its patches reach into the matrix.
