@@ -53,7 +53,7 @@ def reference(c=None, beta=1, bias=None, activation=None, gate_layout=None, out_
 
 def padded(x):
     """With NaN after each row, up to a multiple of 16 bytes."""
-    whole = torch.full((*x.shape[:-1], x.shape[-1] // 8 * 8 + 16), torch.nan, dtype=x.dtype)
+    whole = x.new_full((*x.shape[:-1], x.shape[-1] // 8 * 8 + 16), torch.nan)
     return whole[..., : x.shape[-1]].copy_(x)
 
 

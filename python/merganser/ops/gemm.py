@@ -25,6 +25,8 @@ def _sums_shape(arguments: Arguments) -> tuple[int, ...]:
     a, b, c = arguments["a"], arguments["b"], arguments.get("c")
     batch: list[int] = []
     for x in (a, b) if c is None else (a, b, c):
+        if x.ndim <= 2:
+            continue
         leading = x.shape[:-2]
         batch[:0] = [1] * (len(leading) - len(batch))
         for axis in range(-len(leading), 0):

@@ -6,7 +6,7 @@ as many. So, as `dataclasses` does, this writes each operator's function out. Fo
     def shortcut(arguments):
         x = arguments["x"]
         implementation = arguments["implementation"]
-        if not (type(x) in PLAIN and x.is_contiguous() and ...): return None
+        if not (type(x) in PLAIN and ... and x.is_contiguous() and ...): return None
         outputs = outputs_of(arguments)
         out = outputs.get("out")
         if out is not None: outputs["out"] = out = empty_like(out) if ... else empty(out, x)
@@ -20,22 +20,27 @@ from typing import Any
 import torch
 
 from merganser import _native
-from merganser.ops.spec import Arguments, Operator, Output
+from merganser.ops.spec import FLOAT_DTYPES, Arguments, Operator, Output
 from merganser.torch._launch import PLAIN_TENSORS, empty, workspace_for
 
 Shortcut = Callable[[Arguments], list[torch.Tensor] | None]
 """Returns an operator's results, or None if the call must go the general way."""
 
 _PLAIN_TENSOR = (
-    "type({0}) in PLAIN and {0}.is_contiguous() and not "
+    "type({0}) in PLAIN and not "
     "({0}.is_meta or {0}.is_neg() or {0}.requires_grad and is_grad_enabled())"
 )
 
 
 def _condition(operator: Operator, field: _native.Field) -> str:
     if field.name in operator.dtype_options:
-        return f"{field.name} is None"
-    test = _PLAIN_TENSOR if field.type == "Tensor" else f"type({{0}}) is {field.type}"
+        test = f"type({{0}}) is str and {{0}} in {FLOAT_DTYPES}"
+    elif field.type != "Tensor":
+        test = f"type({{0}}) is {field.type}"
+    elif field.name in operator.broadcast:  # Kernels that broadcast it take any strides.
+        test = _PLAIN_TENSOR
+    else:
+        test = _PLAIN_TENSOR + " and {0}.is_contiguous()"
     return ("{0} is None or " * field.optional + test).format(field.name)
 
 

@@ -90,7 +90,7 @@ Multiplication::Multiplication(const Operands& o)
     if (axis.size != 1 && !absorb(loops_.empty() ? rows : loops_.back(), axis))
       loops_.push_back(axis);
   }
-  if (loops_.size() > 2) std::ranges::stable_sort(loops_, std::greater(), &Axis::size);
+  if (loops_.size() > 2) std::ranges::sort(loops_, std::greater(), &Axis::size);
   rows.strides[kB] = rows_of_b;
   rows.strides[kBScale] = rows_of_b_scale;
   first_.product.m = empty ? 0 : static_cast<int>(rows.size);

@@ -83,6 +83,10 @@ struct DenseDefinition {
     return Problem(
         [&args](Plan& plan) { Definition::lower(Check(Definition::kName), args, plan); });
   }
+
+ private:
+  friend Definition;
+  DenseDefinition() = default;
 };
 
 }  // namespace merganser::matmul

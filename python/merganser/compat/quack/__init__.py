@@ -1,4 +1,4 @@
-"""The row operators of the `quack-kernels` package, on any device that Merganser runs on."""
+"""Operators of the `quack-kernels` package, on any device that Merganser runs on."""
 
 import sys
 from importlib import import_module

@@ -1,0 +1,292 @@
+"""The interface of `quack.gemm_interface`. Autograd does not see these functions.
+
+The options that only steer QuACK's scheduling are accepted and not read: `batch_idx_permute`,
+`dynamic_scheduler`, `tuned`, `config`, `split_k` and `split_k_mode`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import merganser.torch as mg
+from merganser.ops.gemm import Activation, GateLayout
+
+__all__ = [
+    "gemm",
+    "gemm_act",
+    "gemm_add",
+    "gemm_add_inplace",
+    "gemm_dact",
+    "gemm_dgated",
+    "gemm_gated",
+]
+
+# A name that ends in "-tanh" is the same function, found another way.
+_PLAIN: dict[str | None, Activation] = {
+    None: "identity",
+    "silu": "silu",
+    "silu-tanh": "silu",
+    "relu": "relu",
+    "relu_sq": "relu_sq",
+    "gelu_tanh_approx": "gelu_tanh",
+    "tanh": "tanh",
+}
+_GATED: dict[str | None, Activation] = {
+    "swiglu": "silu",
+    "swiglu-tanh": "silu",
+    "swiglu_oai": "swiglu_oai",
+    "swiglu_oai-tanh": "swiglu_oai",
+    "reglu": "relu",
+    "geglu": "gelu_tanh",
+    "glu": "sigmoid",
+}
+
+
+def gemm(
+    A: Tensor,
+    B: Tensor,
+    out: Tensor | None = None,
+    bias: Tensor | None = None,
+    alpha: float | Tensor = 1.0,
+    out_dtype: torch.dtype | None = None,
+    out_quant_dim: int = -1,
+    out_transposed: bool = False,
+    out_per_tensor_scale: float | Tensor | None = None,
+    cu_seqlens_m: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    A_idx: Tensor | None = None,
+    batch_idx_permute: Tensor | None = None,
+    dynamic_scheduler: bool = False,
+    tuned: bool = True,
+    rounding_mode: int = 0,
+    sr_seed: int | Tensor = 0,
+    concat_layout: tuple[str, ...] | None = None,
+    split_k: int | None = 1,
+    split_k_mode: int = 0,
+) -> Tensor:
+    """alpha * A @ B + bias"""
+    _refuse(
+        out_quant_dim=None if out_quant_dim == -1 else out_quant_dim,
+        out_transposed=out_transposed or None,
+        out_per_tensor_scale=out_per_tensor_scale,
+        cu_seqlens_m=cu_seqlens_m,
+        cu_seqlens_k=cu_seqlens_k,
+        A_idx=A_idx,
+        rounding_mode=rounding_mode or None,
+        concat_layout=concat_layout or None,
+    )
+    result: Tensor = _multiply(A, B, None, bias, alpha, out, out_dtype)
+    return result
+
+
+def gemm_add(
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    out: Tensor | None = None,
+    bias: Tensor | None = None,
+    alpha: float | Tensor = 1.0,
+    beta: float | Tensor = 1.0,
+    out_dtype: torch.dtype | None = None,
+    cu_seqlens_m: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    A_idx: Tensor | None = None,
+    batch_idx_permute: Tensor | None = None,
+    dynamic_scheduler: bool = False,
+    tuned: bool = True,
+    concat_layout: tuple[str, ...] | None = None,
+    split_k: int | None = 1,
+    split_k_mode: int = 0,
+) -> Tensor:
+    """alpha * A @ B + beta * C + bias"""
+    _refuse(
+        cu_seqlens_m=cu_seqlens_m,
+        cu_seqlens_k=cu_seqlens_k,
+        A_idx=A_idx,
+        concat_layout=concat_layout or None,
+    )
+    if isinstance(beta, Tensor):
+        raise NotImplementedError("beta: only a number is supported, got a tensor")
+    result: Tensor = _multiply(A, B, C, bias, alpha, out, out_dtype, beta=beta)
+    return result
+
+
+def gemm_add_inplace(
+    A: Tensor,
+    B: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    alpha: float | Tensor = 1.0,
+    beta: float | Tensor = 1.0,
+    cu_seqlens_m: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    A_idx: Tensor | None = None,
+    batch_idx_permute: Tensor | None = None,
+    dynamic_scheduler: bool = False,
+    tuned: bool = True,
+    concat_layout: tuple[str, ...] | None = None,
+    split_k: int | None = 1,
+    split_k_mode: int = 0,
+) -> None:
+    """out = alpha * A @ B + beta * out + bias"""
+    gemm_add(
+        A,
+        B,
+        out,
+        out,
+        bias,
+        alpha,
+        beta,
+        cu_seqlens_m=cu_seqlens_m,
+        cu_seqlens_k=cu_seqlens_k,
+        A_idx=A_idx,
+        concat_layout=concat_layout,
+    )
+
+
+def gemm_act(
+    A: Tensor,
+    B: Tensor,
+    C: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    alpha: float | Tensor = 1.0,
+    preact_out: Tensor | None = None,
+    postact_out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    postact_dtype: torch.dtype | None = None,
+    cu_seqlens_m: Tensor | None = None,
+    A_idx: Tensor | None = None,
+    store_preact: bool = True,
+    dynamic_scheduler: bool = False,
+    tuned: bool = True,
+    config: Any = None,
+    concat_layout: tuple[str, ...] | None = None,
+    split_k: int | None = 1,
+    split_k_mode: int = 0,
+) -> tuple[Tensor | None, Tensor]:
+    """alpha * A @ B + C + bias, if it is stored, and its activation."""
+    _refuse(cu_seqlens_m=cu_seqlens_m, A_idx=A_idx)
+    function, layout = _activation(activation)
+    stores = store_preact or preact_out is not None
+    if concat_layout:
+        # QuACK's pre-activation, and its C, stay interleaved whatever the layout of B.
+        whole = {*concat_layout} | ({"bias"} if bias is None else set()) == {"B", "bias"}
+        if not (whole and layout and B.stride(-1) != 1 and C is None and not stores):
+            raise NotImplementedError(
+                "concat_layout: supported only for B and any bias together, with a gated "
+                "activation, a B that is contiguous along K, no C and store_preact=False"
+            )
+        layout = "concat"
+    options: dict[str, Any] = {"activation": function, "gate_layout": layout}
+    if not stores:
+        return None, _multiply(A, B, C, bias, alpha, postact_out, postact_dtype, **options)
+    postact, preact = _multiply(
+        A,
+        B,
+        C,
+        bias,
+        alpha,
+        None,
+        _dtype(postact_out, postact_dtype),
+        **options,
+        return_pre_activation=True,
+        pre_activation_dtype=_dtype(preact_out, out_dtype or A.dtype),
+    )
+    return _fill("preact_out", preact_out, preact), _fill("postact_out", postact_out, postact)
+
+
+def gemm_dact(
+    A: Tensor,
+    B: Tensor,
+    PreAct: Tensor,
+    activation: str | None = None,
+    dx_out: Tensor | None = None,
+    postact_out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    postact_dtype: torch.dtype | None = None,
+    colvec_scale: Tensor | None = None,
+    colvec_reduce: bool = False,
+    cu_seqlens_m: Tensor | None = None,
+    A_idx: Tensor | None = None,
+    dynamic_scheduler: bool = True,
+    tuned: bool = True,
+    config: Any = None,
+    split_k: int | None = 1,
+    split_k_mode: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """The gradient of PreAct, given that of its activation as A @ B, and that activation."""
+    _refuse(
+        colvec_scale=colvec_scale,
+        colvec_reduce=colvec_reduce or None,
+        cu_seqlens_m=cu_seqlens_m,
+        A_idx=A_idx,
+    )
+    function, layout = _activation(activation)
+    with torch.no_grad():
+        dx, postact = mg.gemm_activation_gradient(
+            A,
+            B,
+            PreAct,
+            activation=function,
+            gate_layout=layout,
+            out_dtype=_dtype(dx_out, out_dtype or A.dtype),
+            activated_dtype=_dtype(postact_out, postact_dtype),
+        )
+    return _fill("dx_out", dx_out, dx), _fill("postact_out", postact_out, postact)
+
+
+gemm_gated = gemm_act
+gemm_dgated = gemm_dact
+
+
+def _refuse(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise NotImplementedError(f"{name}: not supported")
+
+
+def _activation(name: str | None) -> tuple[Activation, GateLayout | None]:
+    if name in _GATED:
+        return _GATED[name], "interleaved"
+    if name not in _PLAIN:
+        known = ", ".join(map(str, _PLAIN | _GATED))
+        raise ValueError(f"activation: expected one of {known}, got {name!r}")
+    return _PLAIN[name], None
+
+
+def _multiply(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float | Tensor,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    **options: Any,
+) -> Any:
+    if bias is not None and bias.ndim == 2:
+        if c is not None:
+            raise NotImplementedError("bias: one for each batch is not supported together with C")
+        c, bias = bias[:, None], None
+    if isinstance(alpha, Tensor):  # The kernel reads it, so nothing waits for the device.
+        rows = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2])
+        options["row_scale"] = alpha.reshape(()).expand(rows)
+    else:
+        options["alpha"] = alpha
+    with torch.no_grad():
+        return mg.gemm(a, b, c=c, bias=bias, out=out, out_dtype=_dtype(out, out_dtype), **options)
+
+
+def _dtype(out: Tensor | None, dtype: torch.dtype | None) -> torch.dtype | None:
+    return dtype if out is None else out.dtype
+
+
+def _fill(name: str, out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    if out.shape != result.shape:
+        raise ValueError(f"{name}: expected shape {list(result.shape)}, got {list(out.shape)}")
+    with torch.no_grad():
+        return out.copy_(result)

@@ -1,0 +1,6 @@
+"""Operators of the `tokamax` package for JAX, on any device that Merganser runs on."""
+
+from merganser.compat.tokamax._gated_linear_unit import gated_linear_unit
+from merganser.compat.tokamax._layer_norm import layer_norm
+
+__all__ = ["gated_linear_unit", "layer_norm"]
