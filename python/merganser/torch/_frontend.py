@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -33,7 +34,7 @@ class TorchFrontend:
         return "FRONTEND"
 
     def call(self, operator: Operator, /, **arguments: Any) -> Sequence[torch.Tensor]:
-        if operator.autocast:
+        if operator.autocast and _is_any_autocast_enabled():
             arguments |= {name: _autocast(arguments[name]) for name in operator.autocast}
         if operator.selective and operator.gradient:
             arguments["wanted"] = _wanted(arguments)
