@@ -18,7 +18,7 @@ from cases.linear_cross_entropy import (
     loss_and_logits,
     poisoned,
 )
-from cases.record import assert_close, assert_same_bits, moved
+from cases.record import assert_close, assert_same_bits, changed, misaligned, moved, transposed
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES
 from harness import Call, device_of, variants, with_defaults
 from merganser import _native
@@ -139,6 +139,24 @@ def test_a_target_out_of_range_gives_nan_or_an_error(variant, bad, monkeypatch):
     monkeypatch.setenv("MERGANSER_CHECK", "1")
     with pytest.raises(ValueError, match=rf"target: expected entry 20 in \[0, 100\) .* got {bad}"):
         train(arguments, variant)
+
+
+@pytest.mark.parametrize(
+    ("sample", "changes", "message"),
+    [
+        ("usual", {"x": transposed(0, 1)}, "x: expected its leading axes to merge"),
+        ("usual", {"row_scale": None}, "row_scale: expected it and logit_gradient together"),
+        ("usual", {"logit_gradient": lambda g: g[:, :100]}, "logit_gradient: expected shape"),
+        ("usual", {"logit_gradient": misaligned}, "logit_gradient: expected contiguous"),
+        ("usual", {"early_grad_x": torch.ones(3, 7, 32)}, "early_grad_x: expected either it or"),
+        ("early_dv", {"early_grad_x": None}, "early_grad_x: expected it for grad_x"),
+        ("again_dv", {"early_grad_x": torch.ones(21, 32)}, "early_grad_x: expected a sum or"),
+    ],
+)
+def test_names_mistakes_that_only_cpp_can_make(sample, changes, message):
+    [make] = (each.make for each in BACKWARD.samples if each.name == sample)
+    with pytest.raises(ValueError, match=message):
+        Call(BACKWARD, "cpu", changed(make, **changes)())
 
 
 def test_autocast_rounds_the_operands(device):
