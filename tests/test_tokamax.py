@@ -103,3 +103,29 @@ def test_layer_norm_has_no_scale_to_offset():
     [x] = normal("cpu", jnp.float32, (3, 16))
     out = tokamax.layer_norm(lambda: x, None, None, scale_offset=1)
     np.testing.assert_allclose(out, jax.nn.standardize(x, epsilon=1e-6), atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "mean"}, {"reduction": "none"}])
+def test_linear_softmax_cross_entropy_loss(options, device):
+    labels = np.arange(21, dtype="int32") * 3
+
+    def plain(x, weights):
+        log_probabilities = jax.nn.log_softmax(jnp.dot(x, weights, precision="highest"))
+        reduce = {"sum": jnp.sum, "mean": jnp.mean, "none": jnp.asarray}
+        return reduce[options.get("reduction", "sum")](-log_probabilities[np.arange(21), labels])
+
+    def ours(x, weights):
+        loss = tokamax.linear_softmax_cross_entropy_loss(
+            x, labels, weights, implementation="chunked_xla", **options
+        )
+        assert loss.dtype == jnp.float32
+        return loss.astype(x.dtype)
+
+    assert_same_function(ours, plain, normal(device, jnp.float16, (21, 8), (8, 72)), 2**-10)
+
+
+def test_the_loss_ignores_no_label():
+    x, weights = normal("cpu", jnp.float32, (2, 8), (8, 72))
+    labels = np.array([3, -100], "int32")
+    losses = tokamax.linear_softmax_cross_entropy_loss(x, labels, weights, reduction="none")
+    assert jnp.isnan(losses).tolist() == [False, True]

@@ -2,5 +2,6 @@
 
 from merganser.compat.tokamax._gated_linear_unit import gated_linear_unit
 from merganser.compat.tokamax._layer_norm import layer_norm
+from merganser.compat.tokamax._loss import linear_softmax_cross_entropy_loss
 
-__all__ = ["gated_linear_unit", "layer_norm"]
+__all__ = ["gated_linear_unit", "layer_norm", "linear_softmax_cross_entropy_loss"]
