@@ -7,11 +7,6 @@
 // Blocks of a Hopper cluster, which can write to each other's shared memory.
 namespace merganser::device::cluster {
 
-// A launch with no clusters counts as one with clusters of one block.
-__device__ inline unsigned rank() { return __clusterRelativeBlockRank(); }
-__device__ inline unsigned index() { return __clusterIdx().x; }
-__device__ inline unsigned count() { return __clusterGridDimInClusters().x; }
-
 // The two halves of a barrier among all threads of the cluster. It publishes Handover::init, and
 // shows that the other blocks have started.
 __device__ inline void arrive() {
@@ -22,7 +17,10 @@ __device__ inline void wait() { asm volatile("barrier.cluster.wait.aligned;" :::
 
 // In place of `arrive`: publishes what this thread has written to its shared memory.
 __device__ inline void arrive_publishing() {
-  asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+  // A plain release would also wait for global memory, for about a microsecond.
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
+          : "memory");
 }
 
 // What lies at the shared address `local` in block `rank`.

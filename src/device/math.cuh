@@ -30,6 +30,19 @@ __device__ inline float min_keeping_nan(float a, float b) {
   return y;
 }
 
+__device__ inline float max_keeping_nan(float a, float b) {
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+// The exception here: PTX promises only 2^-11 relative.
+__device__ inline float coarse_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // sigmoid(x ln 2). Not by tanh.approx, whose absolute error would swamp the far negative tail.
 __device__ inline float sigmoid_base2(float x) { return fast_reciprocal(1.0F + fast_exp2(-x)); }
 

@@ -26,7 +26,7 @@ __device__ inline std::uint64_t describe(const void* start, int depth_step, int 
   return std::uint64_t{high} << 32 | low;
 }
 
-__device__ inline std::uint64_t advance(std::uint64_t descriptor, int bytes) {
+__device__ inline std::uint64_t advance(std::uint64_t descriptor, unsigned bytes) {
   return (descriptor & 0xffffffff00000000) | (static_cast<std::uint32_t>(descriptor) + bytes / 16);
 }
 

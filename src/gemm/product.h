@@ -49,6 +49,8 @@ struct Product {
 
   // Whether the epilogue needs column j together with column n / 2 + j. `multiply` sets it.
   bool pairs_halves = false;
+  // Whether it needs tiles that are multiples of 64 wide. Likewise.
+  bool whole_patches = false;
   Tiling tiling{};
 
   [[nodiscard]] bool empty() const {
@@ -65,6 +67,10 @@ struct Affine {
   Matrix column_scale{};  // a row stride of 0
   Matrix bias{};          // likewise
   Matrix c{};             // it may be `out` itself
+
+  [[nodiscard]] bool is_identity() const {
+    return alpha == 1 && !row_scale && !column_scale && !bias && !c;
+  }
 };
 
 // The built-in epilogues. Outputs are of any floating dtype.

@@ -16,43 +16,41 @@ namespace activations {
 
 using namespace device;
 
-// x sigmoid(u), given u in base 2 and its derivative in base e.
+// x sigmoid(2 u), given u and its derivative.
 __device__ inline Point times_sigmoid(float x, float u, float u_slope) {
-  const float s = sigmoid_base2(u);
-  return {x * s, s + x * u_slope * sigmoid_slope_base2(u)};
+  const float half = 0.5F * x;
+  const float t = coarse_tanh(u);
+  return {half * t + half, half * u_slope * (1 - t * t) + (0.5F * t + 0.5F)};
 }
 
 __device__ inline Point gelu(float x) {
-  // A minimax fit of log2 of the normal distribution's tail, which puts that within 6e-7.
+  // A minimax fit of log2 of the normal distribution's tail, which puts that within 1.2e-5.
   const float distance = fabsf(x);
-  float exponent = -1.3310871e-6F;
-  exponent = exponent * distance + 5.1461557e-5F;
-  exponent = exponent * distance - 8.5289933e-4F;
-  exponent = exponent * distance + 8.2260566e-3F;
-  exponent = exponent * distance - 5.3466551e-2F;
-  exponent = exponent * distance - 0.45884547F;
-  exponent = exponent * distance - 1.1511481F;
+  float exponent = -3.2080317e-4F;
+  exponent = exponent * distance + 5.9809177e-3F;
+  exponent = exponent * distance - 4.9364161e-2F;
+  exponent = exponent * distance - 0.46179643F;
+  exponent = exponent * distance - 1.1505339F;
   const float tail = fast_exp2(exponent * distance - 1);
-  const float below = x < 0 ? tail : 1 - tail;
   constexpr float kPeakDensity = 0.39894228F;
-  return {x * below, below + x * kPeakDensity * fast_exp2(-0.5F * kLog2E * x * x)};
+  return {fmaxf(x, 0) - distance * tail,
+          (x < 0 ? tail : 1 - tail) + x * kPeakDensity * fast_exp2(-0.5F * kLog2E * x * x)};
 }
 
 __device__ inline Point gelu_tanh(float x) {
-  // (1 + tanh(u)) / 2 is sigmoid(2 u).
-  constexpr float kLinear = 2 * 0.79788456F;
+  constexpr float kLinear = 0.79788456F;
   constexpr float kCubic = kLinear * 0.044715F;
   const float square = x * x;
-  return times_sigmoid(x, x * (kLinear * kLog2E + kCubic * kLog2E * square),
-                       kLinear + 3 * kCubic * square);
+  return times_sigmoid(x, x * (kLinear + kCubic * square), kLinear + 3 * kCubic * square);
 }
 
 // limit tanh(x / limit)
 __device__ inline Point capped(float x, float limit) {
-  const float ratio = x * (1 / limit);
-  return {limit * fast_tanh(ratio), 4 * sigmoid_slope_base2(2 * kLog2E * ratio)};
+  const float t = coarse_tanh(x * (1 / limit));
+  return {limit * t, 1 - t * t};
 }
 
+// Its tail may feed a logarithm, so this one keeps its digits there.
 __device__ inline Point sigmoid(float x) {
   return {sigmoid_base2(kLog2E * x), sigmoid_slope_base2(kLog2E * x)};
 }
@@ -63,7 +61,7 @@ template <Activation kActivation>
 struct Function {
   __device__ static Point gate(float x) {
     using namespace activations;
-    const float positive = x < 0 ? 0 : x;  // a NaN stays one
+    const float positive = max_keeping_nan(x, 0);
     switch (kActivation) {
       case Activation::identity: return {x, 1};
       case Activation::relu: return {positive, x > 0 ? 1.0F : 0.0F};
@@ -71,8 +69,8 @@ struct Function {
       case Activation::gelu: return gelu(x);
       case Activation::gelu_tanh: return gelu_tanh(x);
       case Activation::quick_gelu:
-      case Activation::swiglu_oai: return times_sigmoid(x, 1.702F * kLog2E * x, 1.702F);
-      case Activation::silu: return times_sigmoid(x, kLog2E * x, 1);
+      case Activation::swiglu_oai: return times_sigmoid(x, 1.702F / 2 * x, 1.702F / 2);
+      case Activation::silu: return times_sigmoid(x, 0.5F * x, 0.5F);
       case Activation::sigmoid: return sigmoid(x);
       case Activation::tanh: return capped(x, 1);
       default: {
@@ -92,7 +90,7 @@ struct Function {
 
 // Calls visit(Function<activation>{}). Without kGated, the two that need a gate are left out.
 template <bool kGated, typename Visit>
-__device__ void with_function(Activation activation, Visit&& visit) {
+__device__ __forceinline__ void with_function(Activation activation, Visit&& visit) {
   using enum Activation;
   if constexpr (kGated) {
     if (activation == swiglu_oai) return visit(Function<swiglu_oai>{});

@@ -6,66 +6,61 @@
 // The epilogues that carry out a Fusion.
 namespace merganser::matmul {
 
-// It only rounds, so it is short enough to repeat for each patch.
-struct PlainEpilogue {
-  static constexpr bool kUnrolled = true;
-  Destination out;
-
-  PlainEpilogue(const Product& p, const Fusion& f, Tier tier) : out(f.out, p, p.n, tier) {}
-
-  template <typename Io>
-  __device__ void operator()(Patch& patch, Io& io) const {
-    io.write(out, patch);
-  }
-};
-
 struct ForwardEpilogue {
   Destination out;
   Destination pre_activation;
   Affine affine;
   Activation activation;
-  bool gated;
-  bool interleaved;
+  GateLayout layout;
+  bool has_affine;
+  bool is_gated;
+  bool only_rounds;
 
   ForwardEpilogue(const Product& p, const Fusion& f, Tier tier)
       : out(f.out, p, f.gating ? p.n / 2 : p.n, tier),
         pre_activation(f.pre_activation, p, p.n, tier),
         affine(f.affine),
         activation(f.activation),
-        gated(f.gating.has_value()),
-        interleaved(f.gating == GateLayout::interleaved) {}
+        layout(f.gating.value_or(GateLayout::concat)),
+        has_affine(!affine.is_identity()),
+        is_gated(f.gating.has_value()),
+        only_rounds(!has_affine && !f.pre_activation && !is_gated &&
+                    activation == Activation::identity) {}
 
-  __device__ void prefetch(const Place& at) const { matmul::prefetch(affine, at); }
-
-  template <typename Io>
-  __device__ void operator()(Patch& patch, Io& io) const {
-    apply(affine, patch, io);
-    if (pre_activation) io.write(pre_activation, patch);
-    if (gated) {
-      gate(patch);
-    } else if (activation != Activation::identity) {
-      activate(activation, patch);
-    }
-    io.write(out, patch);
+  __device__ void prefetch_maps() const {
+    out.prefetch_map();
+    pre_activation.prefetch_map();
   }
 
- private:
-  // Leaves the result in the first strip, and the second empty.
-  __device__ void gate(Patch& patch) const {
-    auto& [strips, places] = patch;
-    if (interleaved) pairs::split(strips);
-    with_function<true>(activation, [&](auto function) {
-      Strip::for_each([&](Strip::Index i) {
-        patch.strips[0][i] =
-            function.gate(patch.strips[0][i]).value * function.up(patch.strips[1][i]).value;
-      });
-    });
-    if (interleaved) {
-      strips[0] = pairs::to_usual_order(strips[0]);
-      places[0].column /= 2;
-      places[0].columns = (places[0].columns + max(places[1].columns, 0)) / 2;
+  [[nodiscard]] __device__ bool prefetches() const { return bool{affine.c}; }
+  __device__ void prefetch(const Place& area) const {
+    if (affine.c) matmul::prefetch(affine.c, area);
+  }
+
+  template <int kStrips>
+  __device__ AffineEntries<kStrips> load_ahead(const Sheet<kStrips>& sheet) const {
+    AffineEntries<kStrips> entries{};
+    if (has_affine) entries.load(affine, sheet);
+    return entries;
+  }
+
+  template <typename Io>
+  __device__ __forceinline__ void operator()(Patch& patch, Io& io) const {
+    (*this)(patch, io, load_ahead(patch));
+  }
+
+  template <int kStrips, typename Io>
+  __device__ __forceinline__ void operator()(Sheet<kStrips>& sheet, Io& io,
+                                             const AffineEntries<kStrips>& entries) const {
+    // Its own copy keeps the commonest call's code together: each jump costs a cold kernel a miss.
+    if (only_rounds && io.write_if_usual(out, sheet)) return;
+    if (has_affine) apply(affine, entries, sheet, io);
+    if (pre_activation) io.write(pre_activation, sheet);
+    if constexpr (kStrips % 2 == 0) {
+      if (is_gated) return io.write(out, gated(activation, layout, sheet));
     }
-    places[1].columns = 0;
+    activate(activation, sheet);
+    io.write(out, sheet);
   }
 };
 
@@ -77,6 +72,7 @@ struct BackwardEpilogue {
   Activation activation;
   bool gated;
   bool interleaved;
+  bool has_affine;
   int n;
 
   BackwardEpilogue(const Product& p, const Fusion& f, Tier tier)
@@ -87,10 +83,11 @@ struct BackwardEpilogue {
         activation(f.activation),
         gated(f.gating.has_value()),
         interleaved(f.gating == GateLayout::interleaved),
+        has_affine(!affine.is_identity()),
         n(p.n) {}
 
   __device__ void prefetch(Place area) const {
-    matmul::prefetch(affine, area);
+    if (affine.c) matmul::prefetch(affine.c, area);
     if (interleaved) {
       area.column *= 2;
       area.columns *= 2;
@@ -101,16 +98,19 @@ struct BackwardEpilogue {
   }
 
   template <typename Io>
-  __device__ void operator()(Patch& patch, Io& io) const {
-    apply(affine, patch, io);
+  __device__ __forceinline__ void operator()(Patch& patch, Io& io) const {
+    if (has_affine) apply(affine, patch, io);
     // With gating, each strip of sums has two of pre-activations, and so takes a round of its own.
 #pragma unroll 1
     for (int round = 0; round < (gated ? 2 : 1); ++round) {
+      pin(patch.strips);  // Or both rounds' work is hoisted out of the loop, and spills.
       const Place at = patch.places[0];
       const Place next_at = patch.places[1];
       Patch before{
+          .strips = {},
           .places = {gated ? gated_place(at, 0) : at, gated ? gated_place(at, 1) : next_at}};
-      io.read(pre_activation, before.strips, before.places);
+      io.read(pre_activation, before,
+              [&](int strip, const Strip& values) { before.strips[strip] = values; });
       if (gated) {
         differentiate_gated(before.strips, patch.strips[0]);
         patch.places[1].columns = 0;
@@ -133,7 +133,7 @@ struct BackwardEpilogue {
   }
 
   // `before` becomes its gradient, and `after` goes from the activation's gradient to its value.
-  __device__ void differentiate(Patch& before, Patch& after) const {
+  __device__ __forceinline__ void differentiate(Patch& before, Patch& after) const {
     with_function<false>(activation, [&](auto function) {
       for_each(before, [&](float& value, int strip, Strip::Index i) {
         const Point point = function.gate(value);
@@ -143,7 +143,7 @@ struct BackwardEpilogue {
     });
   }
 
-  __device__ void differentiate_gated(Strip (&before)[2], Strip& after) const {
+  __device__ __forceinline__ void differentiate_gated(Strip (&before)[2], Strip& after) const {
     if (interleaved) {
       pairs::split(before);
       after = pairs::to_pair_order(after);

@@ -27,68 +27,90 @@ __device__ inline void prefetch_vector(const Matrix& vector, const Place& area) 
         area.address_in(vector, min(lane, area.rows - 1), min(lane * 8, area.columns - 1)));
 }
 
-__device__ inline void prefetch(const Affine& affine, const Place& area) {
-  prefetch_vector(affine.bias, area);
-  prefetch_vector(affine.column_scale, area);
-  prefetch_vector(affine.row_scale, area);
-  if (affine.c) prefetch(affine.c, area);
-}
-
 // Calls change(value, strip, index) for each of the lane's values.
-template <typename Change>
-__device__ void for_each(Patch& patch, Change&& change) {
+template <int kStrips, typename Change>
+__device__ __forceinline__ void for_each(Sheet<kStrips>& sheet, Change&& change) {
 #pragma unroll
-  for (int strip = 0; strip < 2; ++strip)
-    Strip::for_each([&](Strip::Index i) { change(patch.strips[strip][i], strip, i); });
+  for (int strip = 0; strip < kStrips; ++strip)
+    Strip::for_each([&](Strip::Index i) { change(sheet.strips[strip][i], strip, i); });
 }
 
 // Calls change(value, entry) with the vector's entry for each value's column.
 template <typename Change>
-__device__ void with_columns(Patch& patch, const Matrix& vector, Change&& change) {
+__device__ __forceinline__ void with_columns(Patch& patch, const Matrix& vector, Change&& change) {
   const ColumnValues loaded[] = {{vector, patch.places[0]}, {vector, patch.places[1]}};
   const Strip entries[] = {loaded[0].spread(), loaded[1].spread()};
   for_each(patch,
            [&](float& value, int strip, Strip::Index i) { change(value, entries[strip][i]); });
 }
 
-template <typename Io>
-__device__ void apply(const Affine& affine, Patch& patch, Io& io) {
-  if (affine.alpha != 1)
-    for_each(patch, [&](float& value, int, Strip::Index) { value *= affine.alpha; });
-  if (affine.row_scale) {
-    const RowValues scale(affine.row_scale, patch.places[0]);
-    for_each(patch, [&](float& value, int, Strip::Index i) { value *= scale[i]; });
+// What an Affine reads from its vectors for a sheet.
+template <int kStrips>
+struct AffineEntries {
+  RowEntries row_scale;
+  ColumnEntries<kStrips> column_scale;
+  ColumnEntries<kStrips> bias;
+
+  __device__ void load(const Affine& affine, const Sheet<kStrips>& under) {
+    if (affine.row_scale) row_scale.load(affine.row_scale, under.places[0]);
+    if (affine.column_scale) column_scale.load(affine.column_scale, under);
+    if (affine.bias) bias.load(affine.bias, under);
+  }
+};
+
+template <int kStrips, typename Io>
+__device__ __forceinline__ void apply(const Affine& affine, const AffineEntries<kStrips>& entries,
+                                      Sheet<kStrips>& sheet, Io& io) {
+  if (affine.row_scale || affine.alpha != 1) {
+    float factors[] = {affine.alpha, affine.alpha};
+    if (affine.row_scale) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        factors[half] *=
+            device::bits_to_float(entries.row_scale.bits[half], affine.row_scale.dtype);
+    }
+    for_each(sheet, [&](float& value, int, Strip::Index i) { value *= factors[i.half]; });
   }
   if (affine.column_scale)
-    with_columns(patch, affine.column_scale, [](float& value, float scale) { value *= scale; });
-  if (affine.c) {
-    Strip c[2];
-    io.read(affine.c, c, patch.places);
-    for_each(patch,
-             [&](float& value, int strip, Strip::Index i) { value += affine.beta * c[strip][i]; });
-  }
+    io.with_columns(sheet, entries.column_scale, affine.column_scale.dtype,
+                    [](float& value, float scale) { value *= scale; });
   if (affine.bias)
-    with_columns(patch, affine.bias, [](float& value, float bias) { value += bias; });
+    io.with_columns(sheet, entries.bias, affine.bias.dtype,
+                    [](float& value, float bias) { value += bias; });
+  if (affine.c) {
+    io.read(affine.c, sheet, [&](int strip, const Strip& c) {
+      Strip::for_each([&](Strip::Index i) { sheet.strips[strip][i] += affine.beta * c[i]; });
+    });
+  }
 }
 
-__device__ inline void activate(Activation activation, Patch& patch) {
+template <int kStrips, typename Io>
+__device__ __forceinline__ void apply(const Affine& affine, Sheet<kStrips>& sheet, Io& io) {
+  AffineEntries<kStrips> entries{};
+  entries.load(affine, sheet);
+  apply(affine, entries, sheet, io);
+}
+
+template <int kStrips>
+__device__ __forceinline__ void activate(Activation activation, Sheet<kStrips>& sheet) {
   with_function<false>(activation, [&](auto function) {
-    for_each(patch, [&](float& value, int, Strip::Index) { value = function.gate(value).value; });
+    for_each(sheet, [&](float& value, int, Strip::Index) { value = function.gate(value).value; });
   });
 }
 
 // Columns that are interleaved put a gate and its up side by side in one lane. Taken apart, they
-// make two strips in "pair order", where slot s of lane q holds column 4 s + q. These go between
-// the three forms.
+// make strips in "pair order", where slot s of lane q holds column 4 s + q.
 namespace pairs {
 
+// The gate (0) or the up (1) behind an element of a strip of outputs.
+template <int kStrips>
+__device__ float member(const Strip (&strips)[kStrips], int output, Strip::Index i, int which) {
+  return strips[2 * output + i.slot / 4][{i.half, i.slot % 4 * 2 + which}];
+}
+
 __device__ inline void split(Strip (&strips)[2]) {
-  const auto member = [&](int which) {
-    return Strip::from(
-        [&](Strip::Index i) { return strips[i.slot / 4][{i.half, i.slot % 4 * 2 + which}]; });
-  };
-  const Strip gates = member(0);
-  strips[1] = member(1);
+  const Strip gates = Strip::from([&](Strip::Index i) { return member(strips, 0, i, 0); });
+  strips[1] = Strip::from([&](Strip::Index i) { return member(strips, 0, i, 1); });
   strips[0] = gates;
 }
 
@@ -131,5 +153,37 @@ __device__ inline Strip to_pair_order(const Strip& strip) {
 }
 
 }  // namespace pairs
+
+// The outputs of a sheet of gates and ups.
+template <int kStrips>
+__device__ __forceinline__ Sheet<kStrips / 2> gated(Activation activation, GateLayout layout,
+                                                    const Sheet<kStrips>& sheet) {
+  constexpr int kHalf = kStrips / 2;
+  Sheet<kHalf> result;
+  // Each layout has its own code: rearranging the sums first would take twice their registers.
+  const auto compute = [&](auto member) {
+    with_function<true>(activation, [&](auto function) {
+      for_each(result, [&](float& value, int strip, Strip::Index i) {
+        value = function.gate(member(strip, i, 0)).value * function.up(member(strip, i, 1)).value;
+      });
+    });
+  };
+  Place area = sheet.places[0];
+  if (layout == GateLayout::concat) {
+    compute([&](int strip, Strip::Index i, int which) {
+      return sheet.strips[which * kHalf + strip][i];
+    });
+  } else {
+    compute([&](int strip, Strip::Index i, int which) {
+      return pairs::member(sheet.strips, strip, i, which);
+    });
+#pragma unroll
+    for (Strip& strip : result.strips) strip = pairs::to_usual_order(strip);
+    area.column /= 2;
+    area.columns = (area.columns + max(sheet.places[1].columns, 0)) / 2;
+  }
+  result.cover(area);
+  return result;
+}
 
 }  // namespace merganser::matmul

@@ -9,9 +9,17 @@
 //   template <typename Io> __device__ void operator()(Patch& patch, Io& io) const;  // see
 //   strip_io.cuh
 //
-// It may also ask for what it will read, while the sums are made. `area` is up to 256 columns wide:
+// It may ask for what it will read, while the sums are made. `area` is up to 256 columns wide:
 //
 //   __device__ void prefetch(const Place& area) const;
+//   __device__ bool prefetches() const;  // optional: false spares the kernel finding the area
+//
+// For the last few percent on Hopper, it takes all of a warp's sums at once, which saves branches,
+// and loads into registers while the last products run:
+//
+//   template <int kStrips> __device__ Loaded load_ahead(const Sheet<kStrips>& empty) const;
+//   template <int kStrips, typename Io> __device__ void operator()(Sheet<kStrips>&, Io&, const
+//   Loaded&) const;
 namespace merganser::matmul {
 
 using device::kTile;
@@ -54,6 +62,25 @@ struct Strip {
   }
 };
 
+template <int kStrips>
+__device__ void pin(Strip (&strips)[kStrips]) {
+#pragma unroll
+  for (Strip& strip : strips) {
+    device::pin(strip.tiles[0]);
+    device::pin(strip.tiles[1]);
+  }
+}
+
+// The compiler would clear them ahead of the branch that this is in.
+template <int kStrips>
+__device__ void clear(Strip (&strips)[kStrips]) {
+#pragma unroll
+  for (Strip& strip : strips)
+    Strip::for_each([&](Strip::Index i) {
+      asm volatile("mov.f32 %0, 0f00000000;" : "=f"(strip[i]));
+    });
+}
+
 // Where a strip lies in a matrix. Outside the matrix, its values may be anything, NaN included.
 struct Place {
   int batch[2];
@@ -81,25 +108,77 @@ struct Place {
   }
 };
 
-// Two strips of the same rows, the first of which is not empty. They are neighbours, starting at a
-// multiple of 32 columns, or with Product::pairs_halves they lie n / 2 columns apart.
-struct Patch {
-  Strip strips[2];
-  Place places[2];
+// Strips of the same 16 rows. The first half of them lie side by side from places[0], which is not
+// empty, and the rest from places[1]. The second half follows the first, or with
+// Product::pairs_halves lies n / 2 columns after it.
+template <int kCount>
+struct Sheet {
+  static constexpr int kStrips = kCount;
+  static constexpr int kFirstHalf = (kStrips + 1) / 2;
+
+  Strip strips[kStrips];
+  Place places[2];  // each as wide as its half
+
+  // Where a strip lies. Past the last one, it is empty.
+  [[nodiscard]] __device__ Place place(int strip) const {
+    const bool first = strip < kFirstHalf;
+    const int skipped = (first ? strip : strip - kFirstHalf) * Strip::kColumns;
+    Place at = places[0];
+    at.column = (first ? places[0].column : places[1].column) + skipped;
+    at.columns = min((first ? places[0].columns : places[1].columns) - skipped, Strip::kColumns);
+    return at;
+  }
+
+  // Puts the sheet over an area, with its second half `gap` columns after the first if that is not
+  // 0.
+  __device__ void cover(const Place& area, int gap = 0) {
+    constexpr int kHalfColumns = kFirstHalf * Strip::kColumns;
+    places[0] = places[1] = area;
+    places[0].columns = min(area.columns, kHalfColumns);
+    places[1].column += gap != 0 ? gap : kHalfColumns;
+    places[1].columns -= gap != 0 ? 0 : kHalfColumns;
+  }
+};
+
+// What every main loop can hand over. It starts at a multiple of 64 columns if its halves are not
+// paired and the tile is a multiple of 64 wide.
+using Patch = Sheet<2>;
+
+template <typename Epilogue>
+concept TakesSheets =
+    requires(const Epilogue& epilogue, const Patch& patch) { epilogue.load_ahead(patch); };
+
+// A lane's share of a vector's entries under a sheet: its own column of each strip. They stay bits,
+// since converting them would wait for the loads.
+template <int kStrips>
+struct ColumnEntries {
+  std::uint32_t bits[kStrips];
+
+  __device__ void load(const Matrix& vector, const Sheet<kStrips>& under) {
+    const int lane = device::lane_index();
+    const auto load_as = [&]<typename Bits>(const Bits* row) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        const Place at = under.place(strip);
+        bits[strip] = row[(lane < at.columns ? at.column + lane : 0) * vector.stride[kColumnAxis]];
+      }
+    };
+    const auto& [outer, inner] = under.places[0].batch;
+    vector.dtype == DType::float32 ? load_as(vector.at<std::uint32_t>(outer, inner))
+                                   : load_as(vector.at<std::uint16_t>(outer, inner));
+  }
 };
 
 // A lane's two entries of a vector with one for each row.
-struct RowValues {
-  float values[2];
+struct RowEntries {
+  std::uint32_t bits[2];
 
-  __device__ RowValues(const Matrix& vector, const Place& at) {
+  __device__ void load(const Matrix& vector, const Place& at) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = at.row + min(device::tile_row(half), at.rows - 1);
-      values[half] = device::load_float(vector, at.batch[0], at.batch[1], row);
-    }
+    for (int half = 0; half < 2; ++half)
+      bits[half] = device::load_bits(vector, at.batch[0], at.batch[1],
+                                     at.row + min(device::tile_row(half), at.rows - 1));
   }
-  __device__ float operator[](Strip::Index i) const { return values[i.half]; }
 };
 
 // A strip's entries of a vector with one for each column. Each lane loads one.
@@ -125,6 +204,12 @@ struct ColumnValues {
     return strip;
   }
 };
+
+template <typename Epilogue>
+__device__ bool prefetches(const Epilogue& epilogue) {
+  if constexpr (requires { epilogue.prefetches(); }) return epilogue.prefetches();
+  return requires(Place area) { epilogue.prefetch(area); };
+}
 
 template <typename Epilogue>
 __device__ void prefetch_for(const Epilogue& epilogue, const Place& place) {

@@ -5,79 +5,146 @@
 #include "core/tensor_map.h"
 #include "device/async_copy.cuh"
 #include "device/pipeline.cuh"
-#include "device/shared_tile.cuh"
 #include "device/tma.cuh"
-#include "gemm/epilogue/strip.cuh"
+#include "gemm/epilogue/slot.cuh"
 
 // Moves strips between registers and matrices of any floating dtype and strides. They pass through
 // shared memory, so that global memory sees whole sectors.
 namespace merganser::matmul {
 
-// 16 rows of 64 bytes in TMA's 64-byte swizzle: a strip of 16-bit elements, or half of one in
-// float32.
-struct alignas(512) Slot {
-  static constexpr int kRowBytes = 64;
-  char bytes[Strip::kRows * kRowBytes];
-
-  __device__ static int offset(int row, int byte) {
-    return row * kRowBytes + (byte ^ (row / 2 % 4 * 16));
-  }
-};
-
 // A matrix that an epilogue writes, with one batch for each of the product's.
 struct Destination {
-  CUtensorMap map;
+  CUtensorMap maps[2];  // for one strip, and for two
   Matrix matrix;
-  bool has_map = false;
+  int rows;
+  bool has_map;
 
   Destination(const Matrix& matrix, const Product& product, int columns, Tier tier)
-      : map{}, matrix(matrix) {
-    has_map = tier != Tier::sm80 && matrix && tma_can_address(matrix);
-    if (!has_map) return;
-    map = gpu::make_tensor_map(matrix, {product.batches[0], product.batches[1], product.m, columns},
-                               {1, 1, Strip::kRows, Slot::kRowBytes / size_of(matrix.dtype)},
-                               gpu::Swizzle::rows_of_64_bytes);
+      : maps{},
+        matrix(matrix),
+        rows(product.m),
+        has_map(tier != Tier::sm80 && matrix && matrix.dtype != DType::float32 &&
+                tma_can_address(matrix)) {
+    for (int strips = 1; has_map && strips <= 2; ++strips) {
+      maps[strips - 1] = gpu::make_tensor_map(
+          matrix, {product.batches[0], product.batches[1], rows, columns},
+          {1, 1, Strip::kRows, strips * Strip::kColumns},
+          strips == 1 ? gpu::Swizzle::rows_of_64_bytes : gpu::Swizzle::rows_of_128_bytes);
+    }
   }
 
   __device__ explicit operator bool() const { return bool{matrix}; }
+
+  __device__ void prefetch_map() const {
+    if (!has_map) return;
+    for (const CUtensorMap& map : maps) device::tma::prefetch_map(map);
+  }
 };
 
-// A warp's ring of slots, which it uses two at a time: for a patch of 16-bit elements, or for each
-// strip of one in float32. All its lanes make each call.
+// A warp's ring of slots. All its lanes make each call. Two warps to a scheduler cannot hide the
+// cost of a branch, so each call tests once for the usual case and then runs straight code.
 template <Tier kTier, int kSlots>
 class StripIo {
-  static_assert(kSlots >= 2);
+  static_assert(kSlots % 2 == 0);
   static constexpr bool kHasTma = kTier != Tier::sm80;
 
  public:
   __device__ explicit StripIo(Slot (&slots)[kSlots]) : slots_(device::shared_address(slots)) {}
 
   // Only what lies inside is written.
-  __device__ void write(const Destination& to, const Patch& patch) {
-    const DType dtype = to.matrix.dtype;
-#pragma unroll 1
-    for (int round = 0; round < rounds(dtype); ++round) {
-      const Pair pair = acquire(patch.places, dtype, round);
-      if (dtype == DType::bfloat16) {
-        stage<device::bf16>(patch.strips, pair);
-      } else if (dtype == DType::float16) {
-        stage<device::fp16>(patch.strips, pair);
-      } else {
-        round == 0 ? stage(patch.strips[0], pair) : stage(patch.strips[1], pair);
-      }
-      send(to, pair);
+  template <int kStrips>
+  __device__ __forceinline__ void write(const Destination& to, const Sheet<kStrips>& sheet) {
+    const bool boxes = takes_boxes(to, sheet);
+    if (boxes) [[likely]] {
+      write_boxes(to, sheet);
+      if (has_whole_strips(sheet)) [[likely]]
+        return;
+    }
+    // Boxes leave at most the last strip of each half.
+    constexpr int kFirstHalf = Sheet<kStrips>::kFirstHalf;
+#pragma unroll(kStrips <= 2 && !kHasTma ? kStrips : 1)
+    for (int i = 0; i < (boxes ? 2 : kStrips); ++i) {
+      const int columns = i == 0 ? sheet.places[0].columns : sheet.places[1].columns;
+      if (boxes && (columns <= 0 || columns % Strip::kColumns == 0)) continue;
+      const int strip = boxes ? i * kFirstHalf + columns / Strip::kColumns : i;
+      if (const Place at = sheet.place(strip); at.columns > 0)
+        write_by_lanes(to.matrix, pick(sheet.strips, strip), at);
     }
   }
 
-  __device__ void read(const Matrix& from, Strip (&strips)[2], const Place (&places)[2]) {
+  // `write` without its rarer cases. Returns whether it wrote.
+  template <int kStrips>
+  __device__ __forceinline__ bool write_if_usual(const Destination& to,
+                                                 const Sheet<kStrips>& sheet) {
+    if (!takes_boxes(to, sheet) || !has_whole_strips(sheet)) return false;
+    write_boxes(to, sheet);
+    return true;
+  }
+
+  // Calls use(index, strip) with the matrix's values under each of the sheet's strips.
+  template <int kStrips, typename Use>
+  __device__ __forceinline__ void read(const Matrix& from, const Sheet<kStrips>& under, Use&& use) {
+    constexpr int kAtOnce = kStrips > 2 && kSlots > 2 ? 4 : 2;
     if (from.dtype == DType::float32) {
-      unstage(strips[0], fetch(from, acquire(places, DType::float32, 0)));
-      unstage(strips[1], fetch(from, acquire(places, DType::float32, 1)));
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        const Run run = acquire<2>();
+        request(from, run, 2, [&](int tile) { return tile_of(under.place(strip), tile); });
+        receive<2>();
+        use(strip, slot::unstage_floats(run[0], run[1]));
+      }
       return;
     }
-    const Pair pair = fetch(from, acquire(places, DType::bfloat16, 0));
-    from.dtype == DType::bfloat16 ? unstage<device::bf16>(strips, pair)
-                                  : unstage<device::fp16>(strips, pair);
+    const auto& [left, right] = under.places;
+    const bool aligned = (left.column | left.columns | right.column | right.columns) % 8 == 0 &&
+                         from.rows_aligned(16);
+#pragma unroll
+    for (int first = 0; first < kStrips; first += kAtOnce) {
+      const int count = min(kAtOnce, kStrips - first);
+      const Run run = acquire<kAtOnce>();
+      if (aligned) [[likely]] {
+        const char* const row = under.places[0].at_column(0, 0).address_in(from, 0, 0);
+#pragma unroll
+        for (int i = 0; i < count; ++i) {
+          const Place at = under.place(first + i);
+          slot::for_each_piece(run[i], row + 2 * std::int64_t{at.column}, 2 * from.stride[kRowAxis],
+                               at.rows, 2 * at.columns, Request{});
+        }
+      } else {
+        request(from, run, count, [&](int i) { return under.place(first + i); });
+      }
+      receive<kAtOnce>();
+      with_16_bit(from.dtype, [&]<typename T>(T) {
+#pragma unroll
+        for (int i = 0; i < count; ++i) use(first + i, slot::unstage<T>(run[i]));
+      });
+    }
+  }
+
+  // Calls change(value, entry) for each of the lane's values, with its column's entry of a vector.
+  template <int kStrips, typename Change>
+  __device__ __forceinline__ void with_columns(Sheet<kStrips>& sheet,
+                                               const ColumnEntries<kStrips>& entries, DType dtype,
+                                               Change&& change) {
+    static_assert(kStrips * Strip::kColumns * sizeof(float) <= sizeof(Slot));
+    auto* const staged = device::shared_pointer<float>(acquire<2>()[0]);
+    release<2>();
+    float* const mine = staged + device::slot_order(device::lane_index());
+    device::dispatch_float(dtype, [&]<typename T>(std::type_identity<T>) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        const std::uint32_t bits = entries.bits[strip];
+        mine[strip * Strip::kColumns] = static_cast<float>(reinterpret_cast<const T&>(bits));
+      }
+    });
+    __syncwarp();
+#pragma unroll
+    for (int tile = 0; tile < 2 * kStrips; ++tile) {
+      const auto columns = device::Columns::load(staged + tile * kTile);
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        change(sheet.strips[tile / 2].tiles[tile % 2](i / 4, i % 4), columns.x[i % 4]);
+    }
   }
 
   // Before the warp exits, or its slots serve anything else.
@@ -86,179 +153,140 @@ class StripIo {
   }
 
  private:
-  // Two slots, and where their contents lie in the matrix.
-  struct Pair {
-    std::uint32_t slots[2];
-    Place places[2];
-    int element_bytes;
+  // Slots that follow each other in the ring.
+  struct Run {
+    std::uint32_t ring;
+    int first;
+
+    __device__ std::uint32_t operator[](int i) const {
+      return ring + wrapped(first + i) * sizeof(Slot);
+    }
   };
 
-  __device__ static int rounds(DType dtype) { return dtype == DType::float32 ? 2 : 1; }
+  __device__ static int wrapped(int index) { return index < kSlots ? index : index - kSlots; }
 
-  // Each use of a slot closes one group of stores, so a count of groups tells that it is free.
-  __device__ Pair acquire(const Place (&places)[2], DType dtype, int round) {
-    if constexpr (kHasTma) device::tma::wait_for_store_reads<kSlots - 2>();
+  // Each pair of slots that is acquired closes one group of stores, so a count of groups tells that
+  // it is free.
+  template <int kCount>
+  __device__ Run acquire() {
+    if constexpr (kHasTma) device::tma::wait_for_store_reads<(kSlots - kCount) / 2>();
     __syncwarp();
-    Pair pair{{advance(), advance()}, {places[0], places[0]}, 2};
-    int column = places[1].column;
-    int columns = places[1].columns;
-    if (dtype == DType::float32) {
-      const int first = round == 0 ? places[0].column : column;
-      const int count = round == 0 ? places[0].columns : columns;
-      pair.places[0].column = first;
-      pair.places[0].columns = min(count, kTile);
-      column = first + kTile;
-      columns = count - kTile;
-      pair.element_bytes = 4;
-    }
-    pair.places[1].column = column;
-    pair.places[1].columns = columns;
-    return pair;
+    const Run run{slots_, next_};
+    next_ = wrapped(next_ + kCount);
+    return run;
   }
 
-  __device__ std::uint32_t advance() {
-    next_ = next_ + 1 == kSlots ? 0 : next_ + 1;
-    return slots_ + next_ * sizeof(Slot);
-  }
-
+  template <int kCount>
   __device__ static void release() {
-    if constexpr (kHasTma) device::tma::commit_stores();
-  }
-
-  // Where this lane points for tile i of the strip in a slot.
-  __device__ static std::uint32_t tile_address(std::uint32_t slot, int i) {
-    const int lane = device::lane_index();
-    return slot + Slot::offset(lane % 16, lane / 16 * 16 + i * 32);
-  }
-
-  template <typename T>
-  __device__ static void stage(const Strip (&strips)[2], const Pair& pair) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const std::uint32_t slot = pair.slots[i / 2];
-      const auto tile = device::pack<T>(strips[i / 2].tiles[i % 2]);
-      if constexpr (kHasTma) {
-        device::store_tile(tile, tile_address(slot, i % 2));
-      } else {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const int byte = 2 * (i % 2 * kTile + device::tile_column(j / 2 * 2));
-          *device::shared_pointer<std::uint32_t>(
-              slot + Slot::offset(device::tile_row(j % 2), byte)) = tile.x[j];
-        }
-      }
-    }
-  }
-
-  template <typename T>
-  __device__ static void unstage(Strip (&strips)[2], const Pair& pair) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      strips[i / 2].tiles[i % 2] =
-          device::unpack(device::load_tile<T>(tile_address(pair.slots[i / 2], i % 2)));
-  }
-
-  // Where a float32 element and the next are staged.
-  __device__ static float2& staged(const Pair& pair, Strip::Index i) {
-    const int offset = Slot::offset(i.row(), 4 * device::tile_column(i.slot % 4));
-    return *device::shared_pointer<float2>(pair.slots[i.slot / 4] + offset);
-  }
-
-  __device__ static void stage(const Strip& strip, const Pair& pair) {
-    Strip::for_each([&](Strip::Index i) {
-      if (i.slot % 2 == 0) staged(pair, i) = {strip[i], strip[{i.half, i.slot + 1}]};
-    });
-  }
-
-  __device__ static void unstage(Strip& strip, const Pair& pair) {
-    strip = Strip::from([&](Strip::Index i) {
-      const float2 both = staged(pair, {i.half, i.slot / 2 * 2});
-      return i.slot % 2 == 0 ? both.x : both.y;
-    });
-  }
-
-  // Calls sixteen(shared, global) for each 16 bytes of a slot whose rows allow that, and else
-  // two(shared, global) for each 2.
-  template <typename Sixteen, typename Two>
-  __device__ static void traverse(const Matrix& matrix, const Pair& pair, Sixteen&& sixteen,
-                                  Two&& two) {
-    const int size = pair.element_bytes;
-    const std::int64_t row_step = matrix.stride[kRowAxis] * size;
-    std::uint32_t lane = device::lane_index();
-    device::pin(
-        lane);  // What follows from it would be kept in registers through the whole epilogue.
-    std::uint32_t slot = pair.slots[0];
-    Place at = pair.places[0];
-#pragma unroll 1
-    for (int i = 0; i < 2; ++i, slot = pair.slots[1], at = pair.places[1]) {
-      char* const corner = static_cast<char*>(matrix.data) + at.offset_in(matrix, 0, 0) * size;
-      const int row_bytes = at.columns * size;
-      if (matrix.stride[kColumnAxis] == 1 &&
-          (reinterpret_cast<std::uintptr_t>(corner) | row_step | row_bytes) % 16 == 0) {
-        const int byte = static_cast<int>(lane % 4 * 16);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int row = static_cast<int>(lane / 4) + 8 * half;
-          if (row < at.rows && byte < row_bytes)
-            sixteen(slot + Slot::offset(row, byte), corner + row * row_step + byte);
-        }
-      } else if (const int byte = static_cast<int>(2 * lane); byte < row_bytes) {
-        char* address = corner + (byte & -size) * matrix.stride[kColumnAxis] + (byte & (size - 1));
-#pragma unroll 1
-        for (int row = 0; row < at.rows; ++row, address += row_step) {
-          two(*device::shared_pointer<std::uint16_t>(slot + Slot::offset(row, byte)),
-              *reinterpret_cast<std::uint16_t*>(address));
-        }
-      }
-    }
-  }
-
-  __device__ static void send(const Destination& to, const Pair& pair) {
     if constexpr (kHasTma) {
-      // TMA knows the matrix's edges, but not those of a half or of a group of rows.
-      const auto fills_box = [&](const Place& at) {
-        return at.columns * pair.element_bytes == Slot::kRowBytes &&
-               at.column * pair.element_bytes % 16 == 0;
-      };
-      const auto& [first, second] = pair.places;
-      if (to.has_map && first.rows == Strip::kRows && fills_box(first) &&
-          (second.columns <= 0 || fills_box(second))) [[likely]] {
-        device::fence_async_proxy();
-        __syncwarp();
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const Place& at = pair.places[i];
-          if ((i == 0 || at.columns > 0) && device::elect_one())
-            device::tma::store(to.map, {{at.batch[0], at.batch[1], at.row, at.column}},
-                               pair.slots[i]);
-          release();
-        }
-        return;
-      }
+      for (int i = 0; i < kCount / 2; ++i) device::tma::commit_stores();
+    }
+  }
+
+  template <typename Visit>
+  __device__ static void with_16_bit(DType dtype, Visit&& visit) {
+    dtype == DType::bfloat16 ? visit(device::bf16{}) : visit(device::fp16{});
+  }
+
+  // Whether each strip is full or empty.
+  template <int kStrips>
+  __device__ static bool has_whole_strips(const Sheet<kStrips>& sheet) {
+    const auto& [first, second] = sheet.places;
+    return (first.columns | max(second.columns, 0)) % Strip::kColumns == 0;
+  }
+
+  __device__ static Place tile_of(const Place& strip, int tile) {
+    return strip.at_column(strip.column + tile * kTile,
+                           strip.column + min(strip.columns, (tile + 1) * kTile));
+  }
+
+  // TMA knows where the matrix ends, but not where a half, a tile or a group of rows does.
+  template <int kStrips>
+  __device__ static bool takes_boxes(const Destination& to, const Sheet<kStrips>& sheet) {
+    const auto& [first, second] = sheet.places;
+    return kHasTma && to.has_map && (first.column | second.column) % 8 == 0 &&
+           (first.rows == Strip::kRows || first.row + first.rows == to.rows);
+  }
+
+  // The strips that are full.
+  template <int kStrips>
+  __device__ __forceinline__ void write_boxes(const Destination& to, const Sheet<kStrips>& sheet) {
+    if constexpr (kHasTma) {
+      with_16_bit(to.matrix.dtype, [&]<typename T>(T) {
+#pragma unroll
+        for (int first = 0; first < kStrips; first += 2) write_pair<T>(to, sheet, first);
+      });
+    }
+  }
+
+  // A warp waits while TMA's short queue is full, so two strips side by side go as one box.
+  template <typename T, int kStrips>
+  __device__ __forceinline__ void write_pair(const Destination& to, const Sheet<kStrips>& sheet,
+                                             int first) {
+    const Place at[] = {sheet.place(first), sheet.place(first + 1)};
+    const bool full[] = {at[0].columns == Strip::kColumns,
+                         first + 1 < kStrips && at[1].columns == Strip::kColumns};
+    if (!full[0] && !full[1]) return;
+    const bool joined = full[0] && full[1] && at[1].column == at[0].column + Strip::kColumns;
+    const std::uint32_t pair = acquire<2>()[0];
+#pragma unroll
+    for (int i = 0; i < min(2, kStrips - first); ++i)
+      slot::stage_in_pair<T>(sheet.strips[first + i], pair, i, joined);
+    device::fence_async_proxy();
+    __syncwarp();
+    const auto store = [&](const CUtensorMap& map, int i) {
+      device::tma::store(map, {{at[i].batch[0], at[i].batch[1], at[i].row, at[i].column}},
+                         pair + i * sizeof(Slot));
+    };
+    if (device::elect_one()) {
+      if (full[0]) store(to.maps[joined], 0);
+      if (full[1] && !joined) store(to.maps[0], 1);
+    }
+    release<2>();
+  }
+
+  __device__ __forceinline__ void write_by_lanes(const Matrix& to, const Strip& strip,
+                                                 const Place& at) {
+    const Run run = acquire<2>();
+    release<2>();
+    const bool wide = to.dtype == DType::float32;
+    if (wide) {
+      slot::stage_floats(strip, run[0], run[1]);
+    } else {
+      with_16_bit(to.dtype, [&]<typename T>(T) { slot::stage<T, kHasTma>(strip, run[0]); });
     }
     __syncwarp();
-    traverse(
-        to.matrix, pair,
-        [](std::uint32_t shared, char* global) {
-          *reinterpret_cast<uint4*>(global) = *device::shared_pointer<uint4>(shared);
-        },
-        [](std::uint16_t shared, std::uint16_t& global) { global = shared; });
-    release();
-    release();
+#pragma unroll 1
+    for (int i = 0; i < (wide ? 2 : 1); ++i) {
+      slot::traverse(
+          run[i], to, wide ? tile_of(at, i) : at,
+          [](std::uint32_t shared, char* global) {
+            *reinterpret_cast<uint4*>(global) = *device::shared_pointer<uint4>(shared);
+          },
+          [](std::uint16_t shared, std::uint16_t& global) { global = shared; });
+    }
   }
 
-  __device__ static Pair fetch(const Matrix& from, const Pair& pair) {
-    traverse(
-        from, pair,
-        [](std::uint32_t shared, const char* global) {
-          device::async_copy::start<16>(shared, global);
-        },
-        [](std::uint16_t& shared, std::uint16_t global) { shared = global; });
-    release();
-    release();
+  struct Request {
+    __device__ void operator()(std::uint32_t shared, const char* global) const {
+      device::async_copy::start<16>(shared, global);
+    }
+  };
+
+  template <typename PlaceOf>
+  __device__ static void request(const Matrix& from, Run run, int count, PlaceOf&& place_of) {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i)
+      slot::traverse(run[i], from, place_of(i), Request{},
+                     [](std::uint16_t& shared, std::uint16_t global) { shared = global; });
+  }
+
+  template <int kCount>
+  __device__ static void receive() {
+    release<kCount>();
     device::async_copy::wait_all();
     __syncwarp();
-    return pair;
   }
 
   std::uint32_t slots_;

@@ -7,176 +7,224 @@
 // The persistent kernel, made of a scheduler, a main loop and an epilogue. See docs/gemm-kernel.md.
 namespace merganser::matmul::hopper {
 
+namespace cluster = device::cluster;
+
 template <typename Scheduler, typename Loop, typename Epilogue>
 struct Parameters {
-  OperandLoader a;
-  OperandLoader b;
-  Epilogue epilogue;
-  Scheduler scheduler;
-  Loop loop;
   Tiling tiling;
+  Divisor cluster_blocks;
+  unsigned clusters;
   int columns;  // of the product, or of each half
   bool pairs_halves;
+  Scheduler scheduler;
+  OperandLoader operands[2];  // a and b
+  Loop loop;
+  Epilogue epilogue;
 };
-
-template <typename Epilogue>
-concept Unrolled = Epilogue::kUnrolled;
 
 template <typename B, typename Scheduler, typename Loop, typename Epilogue>
 class Roles {
  public:
-  using Shared = B::template Shared<typename Loop::Extra>;
+  static constexpr int kOperandWarps = 2;
 
   __device__ explicit Roles(const Parameters<Scheduler, Loop, Epilogue>& parameters)
       : p_(parameters),
-        shared_(device::shared_storage<Shared>()),
-        seat_(p_.tiling, device::cluster::rank()) {}
+        shared_(device::shared_storage<typename B::Shared>()),
+        first_turn_(p_.cluster_blocks.quotient(blockIdx.x)),
+        seat_(p_.tiling, p_.cluster_blocks.remainder(blockIdx.x)) {}
 
-  // By the whole block.
+  // By one warp.
   __device__ void set_up() const {
-    if (threadIdx.x < B::kStages) {
-      auto& [filled, emptied] = shared_.signals[threadIdx.x];
-      filled.init_for_threads(p_.loop.has_extras() ? 1 + kWarpSize : 1);
-      emptied.init_for_threads(B::kConsumerWarps * p_.tiling.sharers());
-    } else if (threadIdx.x == kWarpSize) {
-      p_.a.prefetch_map();
-      p_.b.prefetch_map();
+    const int stage = device::lane_index();
+    if (stage >= B::kStages) return;
+    auto& [filled, emptied] = shared_.signals[stage];
+    filled.init_for_threads(kOperandWarps + (p_.loop.has_extras() ? kWarpSize : 0));
+    emptied.init_for_threads(B::kConsumerWarps * p_.tiling.sharers());
+    if constexpr (kKeepsExtras) {
+      if (!p_.loop.has_extras()) Loop::set_up(shared_.extras[stage]);
     }
-    __syncthreads();
-    if (p_.tiling.sharers() == 1) return;
-    device::cluster::arrive();
-    device::cluster::wait();
   }
 
-  // By one thread.
-  __device__ void load_operands() const {
-    const int bytes = p_.a.stage_bytes() + p_.b.stage_bytes();
-    for_each_free_stage([&](const Work& work, int step, int stage) {
-      const std::uint32_t barrier = shared_.signals[stage].filled.arrive_expecting(bytes);
-      p_.b.load(shared_.stages[stage].b, work.batch, work.column, step, seat_, barrier);
-      p_.a.load(shared_.stages[stage].a, work.batch, work.row, step, seat_, barrier);
-    });
+  // By every warp, from within its role: a kernel's code starts out in no cache, and the roles then
+  // wait for theirs side by side.
+  __device__ void wait_for_set_up() const {
+    device::sync_roles();
+    if (p_.tiling.sharers() == 1) return;
+    cluster::arrive();
+    cluster::wait();
+  }
+
+  // By one thread for each operand.
+  __device__ __forceinline__ void load_operand(int which) const {
+    const OperandLoader& loader = p_.operands[which];
+    for_each_free_stage(
+        [&](const Work& work) {
+          return loader.start(work, which == 0 ? work.row : work.column, seat_);
+        },
+        [&](OperandLoader::Cursor& source, int stage, bool loads) {
+          auto& [a, b] = shared_.stages[stage];
+          const std::uint32_t barrier =
+              shared_.signals[stage].filled.arrive_expecting(loads ? source.stage_bytes() : 0);
+          if (loads) source.load_next(which == 0 ? &a[0] : &b[0], barrier);
+        });
   }
 
   // By one warp.
-  __device__ void load_extras() const {
-    if constexpr (!std::is_empty_v<typename Loop::Extra>) {
-      for_each_free_stage([&](const Work& work, int step, int stage) {
-        p_.loop.template load_extra<B>(shared_.extras[stage], work, step);
-        shared_.signals[stage].filled.arrive_after_copies();
-      });
+  __device__ __forceinline__ void load_extras() const {
+    if constexpr (kKeepsExtras) {
+      for_each_free_stage([&](const Work& work) { return p_.loop.template start_extras<B>(work); },
+                          [&](auto& source, int stage, bool loads) {
+                            if (loads) source.load_next(shared_.extras[stage]);
+                            shared_.signals[stage].filled.arrive_after_copies();
+                          });
       device::async_copy::wait_all();
     }
   }
 
-  __device__ void consume(int warp) const {
+  __device__ __forceinline__ void consume(int warp) const {
     Consumer<B> ring(shared_.signals, p_.tiling, seat_);
     typename B::Io io(shared_.slots[warp]);
-    for_each_work([&](const Work& work) {
-      const int row = work.row + warp * Strip::kRows;
-      const Place area{
-          .batch = {work.batch[0], work.batch[1]},
-          .row = row,
-          .column = work.column,
-          .rows = min(work.row_end - row, Strip::kRows),
-          .columns = min(p_.columns - work.column, halves() ? B::kColumns / 2 : B::kColumns)};
-      if (area.rows > 0) prefetch(area);
-      Strip sums[B::kStrips];
-      p_.loop.multiply(sums, shared_, ring, warp / kGroupWarps, work.steps);
-      finish(sums, area, warp, io);
-    });
+    if constexpr (requires { p_.epilogue.prefetch_maps(); }) {
+      if (warp == 0 && device::elect_one()) p_.epilogue.prefetch_maps();
+    }
+    const SplitSums<B> split(shared_.stages, warp, p_.tiling, seat_);
+    const bool is_split = p_.tiling.splits > 1;
+#pragma unroll 1
+    for (unsigned turn = first_turn_; turn < p_.scheduler.turns(); turn += p_.clusters) {
+      if (prefetches(p_.epilogue)) [[unlikely]]
+        prefetch(area_of(turn, warp, split));
+      const int steps = p_.scheduler.steps(turn, seat_);
+      Sums sheet;
+      p_.loop.start(sheet.strips, shared_, ring, warp / kGroupWarps, steps);
+
+      // The last products are still running, so this costs nothing here.
+      device::pin(turn);
+      const Place area = area_of(turn, warp, split);
+      const bool writes = area.rows > 0 && area.columns > 0;
+      sheet.cover(area, gap());
+      const auto loaded = load_ahead(sheet, writes);
+
+      p_.loop.finish(sheet.strips, ring);
+      if (is_split || steps == 0) [[unlikely]] {
+        if (steps == 0) clear(sheet.strips);
+        if (is_split) split.total(sheet.strips, area, halves());
+      }
+      if (!writes) continue;
+      if constexpr (TakesSheets<Epilogue>) {
+        p_.epilogue(sheet, io, loaded);
+      } else {
+        finish_by_patches(sheet, area, io);
+      }
+    }
     // No block may leave while another can still reach into it.
     if (p_.tiling.cluster_blocks() > 1) {
-      device::cluster::arrive();
-      device::cluster::wait();
+      if (!is_split) cluster::arrive();
+      cluster::wait();
     }
     io.finish();
   }
 
  private:
+  static constexpr bool kKeepsExtras = !std::is_empty_v<typename Loop::Extra>;
+  using Sums = Sheet<B::kStrips>;
+
   [[nodiscard]] __device__ bool halves() const {
-    return !Unrolled<Epilogue> && B::kStrips % 4 == 0 && p_.pairs_halves;
+    return B::kColumns % (2 * Strip::kColumns) == 0 && p_.pairs_halves;
   }
+  [[nodiscard]] __device__ int gap() const { return halves() ? p_.columns : 0; }
 
-  template <typename Visit>
-  __device__ void for_each_work(Visit&& visit) const {
-#pragma unroll 1
-    for (unsigned turn = device::cluster::index(); turn < p_.scheduler.turns();
-         turn += device::cluster::count())
-      visit(p_.scheduler.work(turn, seat_));
-  }
-
-  template <typename Fill>
-  __device__ void for_each_free_stage(Fill&& fill) const {
+  // Calls fill(source, stage, loads) for each step, with the source that start(work) gave. A tile
+  // of no depth takes one stage with nothing in it, which spares the main loops a case.
+  template <typename Start, typename Fill>
+  __device__ __forceinline__ void for_each_free_stage(Start&& start, Fill&& fill) const {
     typename B::Cursor cursor(shared_.signals);
-    for_each_work([&](const Work& work) {
 #pragma unroll 1
-      for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
+    for (unsigned turn = first_turn_; turn < p_.scheduler.turns(); turn += p_.clusters) {
+      const Work work = p_.scheduler.work(turn, seat_);
+      auto source = start(work);
+      int steps = work.steps;
+#pragma unroll 1
+      do {
         cursor->emptied.wait(cursor.lap().previous());
-        fill(work, step, cursor.index());
+        fill(source, cursor.index(), steps > 0);
         cursor.advance();
-      }
-    });
+      } while (--steps > 0);
+    }
+  }
+
+  // What a consumer warp finishes of a tile; with halves, in the first.
+  [[nodiscard]] __device__ Place area_of(unsigned turn, int warp, const SplitSums<B>& split) const {
+    const Work work = p_.scheduler.work(turn, seat_);
+    const int row = work.row + warp * Strip::kRows;
+    Place area{.batch = {work.batch[0], work.batch[1]},
+               .row = row,
+               .column = work.column,
+               .rows = min(work.row_end - row, Strip::kRows),
+               .columns = min(p_.columns - work.column, halves() ? B::kColumns / 2 : B::kColumns)};
+    if (p_.tiling.splits > 1) split.narrow(area, halves());
+    return area;
   }
 
   __device__ void prefetch(Place area) const {
+    if (area.rows <= 0 || area.columns <= 0) return;
 #pragma unroll 1
     for (int half = 0; half < (halves() ? 2 : 1); ++half, area.column += p_.columns)
       prefetch_for(p_.epilogue, area);
   }
 
-  // Hands the warp's sums to the epilogue, a patch at a time.
-  __device__ void finish(const Strip (&sums)[B::kStrips], const Place& area, int warp,
-                         B::Io& io) const {
-    const SplitSums<B> split(shared_.stages, warp, p_.tiling, seat_);
-    const bool is_split = p_.tiling.splits > 1;
-    if (is_split) split.publish(sums, area.rows > 0);
-    if (area.rows <= 0) return;
+  __device__ auto load_ahead(const Sums& sheet, bool wanted) const {
+    if constexpr (TakesSheets<Epilogue>) {
+      return wanted ? p_.epilogue.load_ahead(sheet) : decltype(p_.epilogue.load_ahead(sheet)){};
+    } else {
+      return nullptr;
+    }
+  }
 
-    constexpr int kPatches = ceil_div(B::kStrips, 2);
-    const int end = area.column + area.columns;
-#pragma unroll(Unrolled<Epilogue> ? kPatches : 1)
-    for (int i = 0; i < kPatches; ++i) {
-      const int first = halves() ? i : 2 * i;
-      const int second = halves() ? i + kPatches : min(first + 1, B::kStrips - 1);
-      const int column = area.column + first * Strip::kColumns;
-      if (column >= end) break;
-      Patch patch;
-      patch.places[0] = area.at_column(column, end);
-      patch.places[1] = halves() ? area.at_column(column + p_.columns, end + p_.columns)
-                                 : area.at_column(column + Strip::kColumns, end);
-      if (is_split) {
-        if (!split.owns(i)) continue;
-        split.total(patch.strips, {first, second});
-      } else {
-        patch.strips[0] = pick(sums, first);
-        patch.strips[1] = pick(sums, second);
-      }
+  __device__ __forceinline__ void finish_by_patches(const Sums& sheet, const Place& area,
+                                                    B::Io& io) const {
+    const int step = halves() ? 1 : 2;
+#pragma unroll 1
+    for (int first = 0; first * Strip::kColumns < area.columns; first += step) {
+      Place rest = area;
+      rest.column += first * Strip::kColumns;
+      rest.columns = min(area.columns - first * Strip::kColumns, step * Strip::kColumns);
+      Patch patch{.strips = {pick(sheet.strips, first),
+                             pick(sheet.strips, first + (halves() ? B::kStrips / 2 : 1))}};
+      patch.cover(rest, gap());
       p_.epilogue(patch, io);
     }
   }
 
   const Parameters<Scheduler, Loop, Epilogue>& p_;
-  Shared& shared_;
+  B::Shared& shared_;
+  unsigned first_turn_;
   Seat seat_;
 };
 
 template <typename B, typename Scheduler, typename Loop, typename Epilogue>
 __global__ void __launch_bounds__(B::kThreads, 1)
     gemm_hopper_kernel(const __grid_constant__ Parameters<Scheduler, Loop, Epilogue> parameters) {
-  // Three warpgroups start with 168 registers each, and the loaders give theirs to the others.
-  constexpr bool kTrades = B::kConsumerWarps > kGroupWarps;
-  constexpr int kAtLaunch = 168;
+  // The loaders give most of their registers to the others, unless all have the most already.
+  constexpr bool kTrades = B::kGroups > 1;
+  constexpr int kAtLaunch = (64 << 10) / B::kThreads / 8 * 8;
+  constexpr int kLoader = B::kGroups == 2 ? 40 : 32;
+  constexpr int kConsumer = kAtLaunch + (kAtLaunch - kLoader) / B::kGroups;
   const Roles<B, Scheduler, Loop, Epilogue> roles(parameters);
-  roles.set_up();
   const int warp = device::warp_index();
-  if (warp < kGroupWarps) {
-    if constexpr (kTrades) wgmma::set_register_limit<40, kAtLaunch>();
-    if (warp == 0 && device::elect_one()) roles.load_operands();
-    if (warp == 1 && parameters.loop.has_extras()) roles.load_extras();
-  } else {
-    if constexpr (kTrades) wgmma::set_register_limit<232, kAtLaunch>();
+  // In this order ptxas puts the loaders' code first, which starts the first loads a microsecond
+  // sooner.
+  if (warp >= kGroupWarps) {
+    roles.wait_for_set_up();
+    if constexpr (kTrades) wgmma::set_register_limit<kConsumer, kAtLaunch>();
     roles.consume(warp - kGroupWarps);
+  } else {
+    if constexpr (kTrades) wgmma::set_register_limit<kLoader, kAtLaunch>();
+    const bool loads_operand = warp < roles.kOperandWarps;
+    if (loads_operand && device::elect_one()) parameters.operands[warp].prefetch_map();
+    if (warp == roles.kOperandWarps) roles.set_up();
+    roles.wait_for_set_up();
+    if (warp == roles.kOperandWarps && parameters.loop.has_extras()) roles.load_extras();
+    if (loads_operand && device::elect_one()) roles.load_operand(warp);
   }
 }
 

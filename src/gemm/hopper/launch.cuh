@@ -11,35 +11,36 @@ namespace merganser::matmul::hopper {
 template <typename B, typename Loop, typename Epilogue>
 void launch_tiled(const Product& p, const Tiling& tiling, const Epilogue& epilogue,
                   const Context& context) {
-  const BandScheduler scheduler(p, tiling, ceil_div(p.k, kStepBytes / size_of(p.a.dtype)),
-                                DEV_BAND);
-  const Parameters<BandScheduler, Loop, Epilogue> parameters{
-      .a = {p,
-            p.a,
-            {.rows = p.m,
-             .tile_rows = B::kRows,
-             .shared = tiling.cluster_columns > 1,
-             .halves = false}},
-      .b = {p,
-            p.b,
-            {.rows = p.n,
-             .tile_rows = B::kColumns,
-             .shared = tiling.cluster_rows > 1,
-             .halves = p.pairs_halves}},
-      .epilogue = epilogue,
-      .scheduler = scheduler,
-      .loop = Loop(p),
-      .tiling = tiling,
-      .columns = p.pairs_halves ? p.n / 2 : p.n,
-      .pairs_halves = p.pairs_halves,
-  };
+  const BandScheduler scheduler(p, tiling, ceil_div(p.k, kStepBytes / size_of(p.a.dtype)));
   const unsigned resident = device_info(context.device).multiprocessors / tiling.cluster_blocks();
   const unsigned clusters =
       tiling.splits > 1 ? scheduler.turns() : std::min(scheduler.turns(), resident);
+  const Parameters<BandScheduler, Loop, Epilogue> parameters{
+      .tiling = tiling,
+      .cluster_blocks = Divisor(tiling.cluster_blocks()),
+      .clusters = clusters,
+      .columns = p.pairs_halves ? p.n / 2 : p.n,
+      .pairs_halves = p.pairs_halves,
+      .scheduler = scheduler,
+      .operands = {{p,
+                    p.a,
+                    {.rows = p.m,
+                     .tile_rows = B::kRows,
+                     .shared = tiling.cluster_columns > 1,
+                     .halves = false}},
+                   {p,
+                    p.b,
+                    {.rows = p.n,
+                     .tile_rows = B::kColumns,
+                     .shared = tiling.cluster_rows > 1,
+                     .halves = p.pairs_halves}}},
+      .loop = Loop(p),
+      .epilogue = epilogue,
+  };
   device::launch(gemm_hopper_kernel<B, BandScheduler, Loop, Epilogue>,
                  {.blocks = clusters * tiling.cluster_blocks(),
                   .threads = B::kThreads,
-                  .shared_bytes = sizeof(typename Roles<B, BandScheduler, Loop, Epilogue>::Shared),
+                  .shared_bytes = sizeof(typename B::Shared),
                   .cluster_blocks = tiling.cluster_blocks()},
                  context, parameters);
 }
@@ -55,7 +56,9 @@ void launch(const Product& product, const Epilogue& epilogue, const Context& con
       launch_tiled<B, Loop>(product, tiling, epilogue, context);
   };
   [&]<std::size_t... kIndices>(std::index_sequence<kIndices...>) {
-    (launch_if_chosen(Block<kTiles[kIndices].rows, kTiles[kIndices].columns>{}), ...);
+    (launch_if_chosen(
+         Block<kTiles[kIndices].rows, kTiles[kIndices].columns, typename Loop::Extra>{}),
+     ...);
   }(std::make_index_sequence<kTiles.size()>{});
 }
 

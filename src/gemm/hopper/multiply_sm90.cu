@@ -10,12 +10,11 @@ void multiply<Tier::sm90>(const Product& product, const Fusion& fusion, const Co
   if (product.empty()) return;
   Product p = product;
   p.pairs_halves = fusion.pairs_halves();
+  p.whole_patches = fusion.gating.has_value();
   if (p.a.dtype == DType::float8_e4m3fn) {
     launch<kFewTiles, LoopFloat8>(p, ForwardEpilogue(p, fusion, Tier::sm90), context);
   } else if (fusion.backward) {
-    launch<kFewTiles>(p, BackwardEpilogue(p, fusion, Tier::sm90), context);
-  } else if (is_plain(fusion)) {
-    launch<kAllTiles>(p, PlainEpilogue(p, fusion, Tier::sm90), context);
+    launch<kBackwardTiles>(p, BackwardEpilogue(p, fusion, Tier::sm90), context);
   } else {
     launch<kAllTiles>(p, ForwardEpilogue(p, fusion, Tier::sm90), context);
   }

@@ -7,9 +7,8 @@
 #include "gemm/hopper/scheduler.h"
 
 // A block's shared memory: a ring of operand stages, which TMA fills and wgmma reads.
-#ifndef DEV_BAND
-#define DEV_BAND 2048
-#define DEV_FETCH gpu::Fetch::bytes_256
+#ifndef DEV_TURNS
+#define DEV_TURNS 4
 #endif
 namespace merganser::matmul::hopper {
 
@@ -17,12 +16,14 @@ inline constexpr int kStepBytes = 128;  // of each row of an operand, in a stage
 inline constexpr int kGroupRows = 64;   // of a warpgroup's sums, and of a transposed operand's box
 inline constexpr int kGroupWarps = 4;
 
-// One warpgroup loads, and one multiplies for each 64 rows.
-template <int kTileRows, int kTileColumns>
+// One warpgroup loads, and one multiplies for each 64 rows. `Extra` is what else the main loop
+// keeps for each stage.
+template <int kTileRows, int kTileColumns, typename Extra>
 struct Block {
   static constexpr int kRows = kTileRows;
   static constexpr int kColumns = kTileColumns;
-  static constexpr int kStrips = kColumns / Strip::kColumns;
+  static constexpr int kStrips = ceil_div(kColumns, Strip::kColumns);
+  static constexpr int kGroups = kRows / kGroupRows;
   static constexpr int kConsumerWarps = kRows / Strip::kRows;
   static constexpr int kThreads = (kGroupWarps + kConsumerWarps) * kWarpSize;
 
@@ -35,20 +36,15 @@ struct Block {
     device::Handover<> emptied;
   };
 
-  // The rest of the 227 KB is for signals and block scales.
-  static constexpr int kBytes = 224 << 10;
-  static constexpr int kSlotBytes = kConsumerWarps * sizeof(Slot);
-#ifndef DEV_SLOTS
-#define DEV_SLOTS 3
-#endif
-  static constexpr int kStages = (kBytes - DEV_SLOTS * kSlotBytes) / sizeof(Stage);
-  static constexpr int kSlots = (kBytes - kStages * sizeof(Stage)) / kSlotBytes;
+  static constexpr int kBytes = 227 << 10;
+  static constexpr int kStageBytes = sizeof(Stage) + sizeof(Signals) + sizeof(Extra);
+  static constexpr int kSlotBytes = kConsumerWarps * 2 * sizeof(Slot);  // they come in pairs
+  static constexpr int kStages = (kBytes - kSlotBytes) / kStageBytes;
+  static constexpr int kSlots = (kBytes - kStages * kStageBytes) / kSlotBytes * 2;
 
   using Cursor = device::RingCursor<Signals, kStages>;
   using Io = StripIo<Tier::sm90, kSlots>;
 
-  // `Extra` is what else a main loop keeps for each stage.
-  template <typename Extra>
   struct Shared {
     Stage stages[kStages];
     Slot slots[kConsumerWarps][kSlots];
@@ -64,6 +60,7 @@ class Consumer {
  public:
   __device__ Consumer(B::Signals (&signals)[B::kStages], const Tiling& tiling, Seat seat)
       : cursor_(signals),
+        held_(signals),
         tells_(device::lane_index() < tiling.sharers()),
         told_(seat.split * tiling.sharers() + (tells_ ? device::lane_index() : 0)) {}
 
@@ -75,12 +72,15 @@ class Consumer {
     return index;
   }
 
-  __device__ void release(B::Signals& signals) const {
-    signals.emptied.arrive_in_block_if(tells_, told_);
+  // Lets go of the oldest stage that it holds.
+  __device__ void release() {
+    held_->emptied.arrive_in_block_if(tells_, told_);
+    held_.advance();
   }
 
  private:
   B::Cursor cursor_;
+  B::Cursor held_;
   bool tells_;
   int told_;
 };

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-
 #include "core/divisor.h"
 #include "gemm/product.h"
 
@@ -32,14 +30,14 @@ struct Seat {
 // that run at once so cover a patch that is about square, and find most of their operands in L2.
 class BandScheduler {
  public:
-  BandScheduler(const Product& p, const Tiling& tiling, int steps, int band_rows)
+  BandScheduler(const Product& p, const Tiling& tiling, int steps)
       : tiling_(tiling),
         m_(p.m),
         steps_(steps),
         tile_columns_(p.pairs_halves ? tiling.columns / 2 : tiling.columns) {
     const int down = ceil_div(p.m, tiling.rows * tiling.cluster_rows);
     across_ = ceil_div(p.pairs_halves ? p.n / 2 : p.n, tile_columns_ * tiling.cluster_columns);
-    const int most = std::max(band_rows / (tiling.rows * tiling.cluster_rows), 1);
+    const int most = kBandRows / (tiling.rows * tiling.cluster_rows);
     height_ = ceil_div(down, ceil_div(down, most));
     last_band_ = (down - 1) / height_;
     per_batch_ = Divisor(down * across_);
@@ -53,6 +51,11 @@ class BandScheduler {
 
   [[nodiscard]] MERGANSER_HOST_DEVICE unsigned turns() const { return turns_; }
 
+  // All that it takes to start on the sums.
+  [[nodiscard]] MERGANSER_HOST_DEVICE int steps(unsigned /*turn*/, Seat seat) const {
+    return step_at(seat.split + 1) - step_at(seat.split);
+  }
+
   [[nodiscard]] MERGANSER_HOST_DEVICE Work work(unsigned turn, Seat seat) const {
     const unsigned batch = per_batch_.quotient(turn);
     const unsigned in_batch = per_batch_.remainder(turn);
@@ -65,19 +68,24 @@ class BandScheduler {
     if (band % 2 != 0) across = across_ - 1 - across;
 
     const bool stacked = tiling_.cluster_rows > 1;
-    const int first_step = static_cast<int>(splits_.quotient(steps_ * seat.split));
     return {
         .batch = {static_cast<int>(inner_batches_.quotient(batch)),
                   static_cast<int>(inner_batches_.remainder(batch))},
         .row = (down * tiling_.cluster_rows + (stacked ? seat.sharer : 0)) * tiling_.rows,
         .column = (across * tiling_.cluster_columns + (stacked ? 0 : seat.sharer)) * tile_columns_,
         .row_end = m_,
-        .first_step = first_step,
-        .steps = static_cast<int>(splits_.quotient(steps_ * (seat.split + 1))) - first_step,
+        .first_step = step_at(seat.split),
+        .steps = steps(turn, seat),
     };
   }
 
  private:
+  static constexpr int kBandRows = 2048;
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE int step_at(int split) const {
+    return static_cast<int>(splits_.quotient(steps_ * split));
+  }
+
   Tiling tiling_;
   int m_;
   int steps_;

@@ -9,9 +9,10 @@ namespace merganser::matmul {
 namespace hopper {
 namespace {
 
-// A half must fill whole boxes of 64 columns.
-bool suits(const Product& product, TileShape tile) {
-  return !product.pairs_halves || tile.columns % 128 == 0;
+// Gates and ups come in pairs of strips, and a transposed half must fill whole boxes.
+bool suits(const Product& p, TileShape tile) {
+  if (p.pairs_halves && major_of(p.b, p.n, p.k) == Major::rows) return tile.columns % 128 == 0;
+  return !(p.pairs_halves || p.whole_patches) || tile.columns % 64 == 0;
 }
 
 }  // namespace
@@ -45,20 +46,14 @@ Refusal tiling_refusal(const Product& product, std::span<const TileShape> tiles)
 }
 
 Tiling choose_tiling(const Product& product, std::span<const TileShape> tiles,
-                     int multiprocessors) {
+                     int /*multiprocessors*/) {
   if (product.tiling.rows != 0) return product.tiling;
   return {tiles[0].rows, tiles[0].columns};
 }
 
-bool is_plain(const Fusion& f) {
-  const Affine& affine = f.affine;
-  return affine.alpha == 1 && !affine.row_scale && !affine.column_scale && !affine.bias &&
-         !affine.c && f.activation == Activation::identity && !f.gating && !f.backward &&
-         !f.pre_activation && f.out.dtype != DType::float32;
-}
-
 std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusion) {
-  if (fusion.backward || product.a.dtype == DType::float8_e4m3fn) return kFewTiles;
+  if (fusion.backward) return kBackwardTiles;
+  if (product.a.dtype == DType::float8_e4m3fn) return kFewTiles;
   return kAllTiles;
 }
 
@@ -69,6 +64,7 @@ Refusal refusal<Tier::sm90>(const Product& product, const Fusion& fusion) {
   if (Refusal refusal = tma_refusal(product, fusion)) return refusal;
   Product paired = product;
   paired.pairs_halves = fusion.pairs_halves();
+  paired.whole_patches = fusion.gating.has_value();
   return hopper::tiling_refusal(paired, hopper::tiles_for(product, fusion));
 }
 

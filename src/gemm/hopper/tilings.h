@@ -15,11 +15,16 @@ struct TileShape {
 };
 
 inline constexpr auto kAllTiles = std::to_array<TileShape>({{128, 256},
+                                                            {192, 192},
                                                             {128, 224},
                                                             {128, 192},
+                                                            {128, 176},
                                                             {128, 160},
+                                                            {128, 144},
                                                             {128, 128},
+                                                            {128, 112},
                                                             {128, 96},
+                                                            {128, 80},
                                                             {128, 64},
                                                             {64, 256},
                                                             {64, 192},
@@ -28,6 +33,10 @@ inline constexpr auto kAllTiles = std::to_array<TileShape>({{128, 256},
                                                             {64, 32}});
 // For float8, and for epilogues that are rare or long.
 inline constexpr auto kFewTiles = std::to_array<TileShape>({{128, 256}, {128, 128}, {64, 128}});
+
+// A Fusion::backward holds twice the values, and has no registers for the widest tile.
+inline constexpr auto kBackwardTiles =
+    std::to_array<TileShape>({{128, 192}, {128, 128}, {64, 128}});
 
 inline constexpr int kMaxClusterBlocks = 8;
 
@@ -41,8 +50,7 @@ MERGANSER_API Refusal tiling_refusal(const Product& product, std::span<const Til
 MERGANSER_API Tiling choose_tiling(const Product& product, std::span<const TileShape> tiles,
                                    int multiprocessors);
 
-// Whether a plain Fusion: nothing but rounding the sums to 16 bits.
-bool is_plain(const Fusion& fusion);
+// Those that the built-in kernel for this call has.
 std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusion);
 
 }  // namespace merganser::matmul::hopper
