@@ -5,12 +5,11 @@
 
 #include "delta/convolution/piece.cuh"
 #include "delta/convolution/problem.h"
-#include "device/launch.cuh"
-
-// A thread's way along its run: which rows and channels it has, and the loads that go ahead of it.
 #include "device/async_copy.cuh"
+#include "device/launch.cuh"
 #include "device/warp.cuh"
 
+// A thread's way along its run: which rows and channels it has, and the loads that go ahead of it.
 namespace merganser::delta::convolution {
 
 inline constexpr int kThreads = 128;
@@ -132,6 +131,3 @@ class RowQueue {
 };
 
 }  // namespace merganser::delta::convolution
-#include "device/warp.cuh"
-
-namespace merganser::delta::convolution
