@@ -79,7 +79,18 @@ install(TARGETS merganser-demo DESTINATION bin)
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(merganser-config-version.cmake COMPATIBILITY AnyNewerVersion)
-install(TARGETS merganser EXPORT merganser DESTINATION lib)
+# For those who compile epilogues of their own, with nvcc.
+add_library(epilogues INTERFACE)
+add_library(merganser::epilogues ALIAS epilogues)
+target_link_libraries(epilogues INTERFACE merganser)
+target_compile_features(epilogues INTERFACE cuda_std_20)
+target_compile_options(epilogues INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+target_include_directories(epilogues INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src> $<INSTALL_INTERFACE:include/merganser/internal>)
+install(DIRECTORY src/core src/device src/gemm DESTINATION include/merganser/internal
+        FILES_MATCHING PATTERN *.h PATTERN *.cuh REGEX "/(blackwell|cpu|dense|fp8|loss)$" EXCLUDE)
+
+install(TARGETS merganser epilogues EXPORT merganser DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)
 install(FILES LICENSE NOTICE DESTINATION share/doc/merganser)
 install(EXPORT merganser NAMESPACE merganser:: FILE merganser-config.cmake DESTINATION lib/cmake/merganser)

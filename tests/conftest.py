@@ -13,7 +13,7 @@ NO_GPU = not torch.cuda.is_available()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--family", help="leave out the tests of other operator families")
+    parser.addoption("--family", action="append", help="leave out the tests of other operator families")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -24,8 +24,8 @@ def pytest_collection_modifyitems(config, items):
         item.user_properties.append(("family", record.family if record else "general"))
         if NO_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-    if family := config.getoption("family"):
-        items[:] = [x for x in items if dict(x.user_properties)["family"] in (family, "general")]
+    if families := config.getoption("family"):
+        items[:] = [x for x in items if dict(x.user_properties)["family"] in (*families, "general")]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -38,7 +38,8 @@ VARIANTS = [variant for variant in variants(RECORD) if variant.values != ("sm100
 GPU_VARIANTS = [variant for variant in VARIANTS if variant.marks]
 TRANSPOSITIONS = list(product([False, True], repeat=2))
 HOPPER_TILES = [
-    *(f"128x{columns}" for columns in (256, 224, 192, 160, 128, 96, 64)),
+    *("128x256", "192x192"),
+    *(f"128x{columns}" for columns in (224, 192, 176, 160, 144, 128, 112, 96, 80, 64)),
     *(f"64x{columns}" for columns in (256, 192, 128, 64, 32)),
 ]
 HOPPER_CLUSTERS = ["", ":2x1x1", ":1x2x1", ":1x1x3", ":2x1x2", ":1x1x8"]

@@ -1,6 +1,7 @@
 """The installed wheel and its command, used from outside the checkout."""
 
 import json
+import shutil
 import subprocess
 import sys
 from importlib.metadata import distribution
@@ -12,6 +13,8 @@ import torch
 import merganser
 from merganser import cli
 from merganser.bench import kda as kda_bench
+
+pytestmark = pytest.mark.installed
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -76,6 +79,18 @@ def test_cpp_example_builds_against_the_wheel(run):
     assert "recalled 1.00 2.00 3.00 4.00" in run("./recall", variant)
 
 
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_an_epilogue_builds_against_the_wheel(run, tmp_path):
+    prefix = run(sys.executable, "-m", "merganser", "info", "--prefix").strip()
+    cards = ["-DCMAKE_CUDA_ARCHITECTURES=90a-real"] if HOPPER else []
+    run("cmake", "-S", EXAMPLES / "epilogue", "-B", ".", f"-DCMAKE_PREFIX_PATH={prefix}", *cards)
+    run("cmake", "--build", ".")
+    if torch.cuda.is_available():
+        assert "rotated queries are off by" in run("./rotary")
+    else:
+        assert (tmp_path / "rotary").exists()
+
+
 def test_bench_writes_a_table_and_json(device, tmp_path, capsys):
     report = tmp_path / "report.json"
     cases = ["kda_fwd/T100_H2", "kda_fwd/2x40_H1_log_fp32"]
@@ -87,6 +102,8 @@ def test_bench_writes_a_table_and_json(device, tmp_path, capsys):
         for way in ("fwd", "bwd")
     ]
     cases += [f"conv_{way}/2x9x24" for way in ("fwd", "bwd", "decode")] + ["conv_bwd/varlen_8"]
+    cases += [f"gemm{kind}/40x136x264" for kind in ("", "_dx", "_dw", "_gelu", "_swiglu", "_fp8")]
+    cases += ["linear_cross_entropy/9x16x70"]
     options = ["--device", device, "--no-peers", "--rounds", "2", "--json", str(report)]
     assert cli.main(["bench", *cases, *options]) == 0
     assert cases[0] in capsys.readouterr().out

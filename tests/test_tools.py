@@ -60,6 +60,8 @@ def test_a_family_goes_stale_with_its_own_or_shared_sources(tmp_path, monkeypatc
     for folder in ("one", "two", "device"):
         (tmp_path / "src" / folder).mkdir(parents=True)
         (tmp_path / "src" / folder / "a.cu").write_text("old")
+    (tmp_path / "src" / "one" / "b.cu").write_text('#include "device/b.cuh"')
+    (tmp_path / "src" / "device" / "b.cuh").write_text('#include "device/a.cu"')
     ran = {
         name: {"sources": digest, "steps": {"tests": True}}
         for name, digest in families.source_hashes().items()
@@ -71,6 +73,7 @@ def test_a_family_goes_stale_with_its_own_or_shared_sources(tmp_path, monkeypatc
         ]
 
     assert statuses() == ["current (tests)"] * 2
+    (tmp_path / "src" / "device" / "unused.cuh").write_text("new")
     (tmp_path / "src" / "two" / "a.cu").write_text("new")
     assert statuses() == ["current (tests)", "changed since it ran"]
     (tmp_path / "src" / "device" / "a.cu").write_text("new")

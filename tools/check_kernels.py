@@ -60,6 +60,10 @@ RULES = (
         )
     ),
     *(Rule(f"fp8_{name}_kernel", ("LDG.E.128",)) for name in ("largest", "sets", "rows")),
+    # The first rule that matches counts. The widest tile is the one that large products take.
+    Rule("LoopFloat8", ("QGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
+    Rule("BlockILi128ELi256E", ("HGMMA.64x256x16", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
+    Rule("gemm_hopper_kernel", ("HGMMA", "UTMALDG", "UTMASTG", "STSM"), SM90),
     Rule("gemm_ampere_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
     Rule("gemm_geforce_kernel", ("HMMA.16816.F32.BF16", "LDSM", "UTMALDG"), SM120),
     Rule("gemm_gradient_pass_kernel", ("LDG.E", "STG.E"), tuned=True),

@@ -2,23 +2,39 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-# Every other folder of src is a family, and depends on these.
-SHARED = ("include", "src/core", "src/device", "src/bindings")
+# Every other folder of src is a family.
+NOT_FAMILIES = ("core", "device", "bindings", "demo")
+_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+
+
+def _with_includes(paths: Iterable[Path]) -> set[Path]:
+    found: set[Path] = set()
+    pending = list(paths)
+    while pending:
+        path = pending.pop()
+        if path.is_file() and path not in found:
+            found.add(path)
+            names = _INCLUDE.findall(path.read_text())
+            pending += [ROOT / folder / name for name in names for folder in ("src", "include")]
+    return found
 
 
 def source_hashes() -> dict[str, str]:
+    """Of each family's files, the code that every call runs through, and what those include."""
+    shared = [*ROOT.glob("src/core/*.cpp"), *ROOT.glob("src/bindings/*")]
     hashes = {}
     for family in sorted((ROOT / "src").iterdir()):
-        if f"src/{family.name}" in (*SHARED, "src/demo"):
+        if family.name in NOT_FAMILIES:
             continue
         digest = hashlib.sha256()
-        for folder in (family, *(ROOT / name for name in SHARED)):
-            for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-                digest.update(f"{path.relative_to(ROOT)}\0{path.read_text()}\0".encode())
+        for path in sorted(_with_includes([*family.rglob("*"), *shared])):
+            digest.update(f"{path.relative_to(ROOT)}\0{path.read_text()}\0".encode())
         hashes[family.name] = digest.hexdigest()
     return hashes
 

@@ -27,17 +27,49 @@ BENCH_FAMILIES = {
     "layer": "rowwise",
     "softmax": "rowwise",
     "cross": "rowwise",
+    "gemm": "gemm",
+    "linear": "gemm",
 }
-# What the bench step runs, by its name in the record.
-BENCH_RUNS = {
-    "default": [],
-    "sm80": ["kda_fwd/T8192_H96", "kda_fwd/T8192_H12", "--implementation=sm80"],
-    "few_rows": [
-        f"{name}_fwd/{shape}"
-        for name in ("rms_norm", "softmax", "cross_entropy")
-        for shape in ("1x131072", "16x131072", "64x131072")
-    ],
+# The weights of real layers, as outputs x inputs.
+LAYERS = {
+    "Llama 3 8B": ("6144x4096", "4096x4096", "28672x4096", "4096x14336"),
+    "Llama 3 70B": ("10240x8192", "8192x28672"),
+    "Qwen2.5 7B": ("4608x3584", "37888x3584", "3584x18944"),
+    "Qwen3 32B": ("5120x8192", "5120x25600"),
+    "DeepSeek-V3": ("1536x7168", "24576x1536", "7168x16384", "4096x7168", "7168x2048"),
 }
+TOKENS = (1, 4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
+# Each layer takes every third count of tokens forward, and one of the larger counts backward.
+LAYER_CASES = [
+    f"{product}/{tokens}x{weight}"
+    for i, weight in enumerate(weight for weights in LAYERS.values() for weight in weights)
+    for product, counts in (
+        ("gemm", TOKENS[i % 3 :: 3]),
+        ("gemm_dx", (TOKENS[5 + i % 7],)),
+        ("gemm_dw", (TOKENS[5 + (i + 3) % 7],)),
+    )
+    for tokens in counts
+]
+# What the bench step runs besides each family's standard cases, by its name in the record.
+MORE_BENCH_RUNS = {
+    "delta": {"sm80": ["kda_fwd/T8192_H96", "kda_fwd/T8192_H12", "--implementation=sm80"]},
+    "rowwise": {
+        "few_rows": [
+            f"{name}_fwd/{shape}"
+            for name in ("rms_norm", "softmax", "cross_entropy")
+            for shape in ("1x131072", "16x131072", "64x131072")
+        ]
+    },
+    "gemm": {
+        "layers": [*LAYER_CASES, "--rounds=15"],
+        **{
+            variant: ["gemm/4096x4096x4096", "gemm/16x7168x7168", f"--implementation={variant}"]
+            for variant in ("sm80", "sm120")
+        },
+    },
+}
+# The peers of the others take minutes to tune, or are far behind.
+ALWAYS_WITH_PEERS = ("gemm", "routing")
 # Powers of two, the lengths just past them, where teams grow, and those halfway.
 SWEEP_LENGTHS = [
     *(
@@ -88,11 +120,18 @@ print(json.dumps(host))
 """
 
 
+def bench_runs(family: str) -> dict[str, list[str]]:
+    standard = [word for word, owner in BENCH_FAMILIES.items() if owner == family]
+    return {"default": standard, **MORE_BENCH_RUNS.get(family, {})}
+
+
 class Runner:
     def __init__(self, options: argparse.Namespace, site: Path) -> None:
         self.options = options
         self.scratch = site
         self.environment = os.environ | {"PYTHONPATH": str(site), "PYTHONUNBUFFERED": "1"}
+        self.sources: dict[str, str] = json.loads((BUNDLE / "sources.json").read_text())
+        self.families = options.families or list(self.sources)
         self.logs: dict[str, str] = {}
 
     def run(self, step: str, *command: str | Path, **variables: str) -> bool:
@@ -110,7 +149,7 @@ class Runner:
         with (self.options.out / "log.txt").open("a") as log:
             log.write(f"==== {step}\n{result.stdout}\n")
         tail = "\n".join(
-            result.stdout.splitlines()[-(45 if result.returncode or step == "default" else 2) :]
+            result.stdout.splitlines()[-(45 if result.returncode or step.endswith("default") else 2) :]
         )
         print(
             f"{step}: exit {result.returncode} after {time.monotonic() - start:.0f} s\n{tail}",
@@ -121,12 +160,13 @@ class Runner:
     def pytest(self, step: str) -> list[str]:
         report = f"--junitxml={self.scratch / step}.xml"
         common = ["-q", "--tb=short", "-p", "no:cacheprovider", "-o", "junit_family=legacy", report]
-        common += [f"--family={self.options.family}"] if self.options.family else []
+        common += [f"--family={family}" for family in self.families]
         return [sys.executable, "-m", "pytest", *common, "-k", self.options.keyword]
 
     def check(self, step: str) -> bool:
         if step == "tests":
-            workers = str(max((os.cpu_count() or 1) - len(SANITIZERS), 1))
+            sanitizers = sum(name in SANITIZERS for name in self.options.steps)
+            workers = str(max((os.cpu_count() or 1) - sanitizers, 1))
             return self.run(
                 step,
                 *self.pytest(step),
@@ -134,7 +174,7 @@ class Runner:
                 workers,
                 "--dist=worksteal",
                 "-m",
-                "not sanitize or not gpu",
+                "gpu and not sanitize or installed",
             )
         # Only our kernels are checked. Without PyTorch's cache, each tensor is its own allocation.
         sanitizer = ["compute-sanitizer", f"--tool={step}", "--error-exitcode=1", "--print-limit=5"]
@@ -145,8 +185,9 @@ class Runner:
             step, *sanitizer, *self.pytest(step), *tests, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
         )
 
-    def bench(self, name: str, *options: str) -> bool:
-        peers = [] if self.options.peers else ["--no-peers"]
+    def bench(self, family: str, run: str, *options: str) -> bool:
+        name = f"{family}-{run}"
+        peers = [] if self.options.peers or family in ALWAYS_WITH_PEERS else ["--no-peers"]
         report = ["--json", str(self.scratch / f"{name}.json")]
         return self.run(
             name,
@@ -165,7 +206,7 @@ class Runner:
             "ncu",
             "--clock-control=none",
             "--set=full",
-            "--kernel-name=regex:^(kda|delta|norm|softmax|cross)_",
+            "--kernel-name=regex:^(kda|delta|norm|softmax|cross|gemm)_",
             "-c",
             "4",
             "-f",
@@ -194,14 +235,9 @@ class Runner:
             figures |= {name: json.loads(value) for name, value in properties.items()}
         return dict(counts), dict(sorted(figures.items()))
 
-    def timings(self, name: str, family: str) -> dict[str, Any]:
-        report = self.scratch / f"{name}.json"
-        cases = json.loads(report.read_text())["cases"] if report.exists() else {}
-        return {
-            case: result
-            for case, result in cases.items()
-            if BENCH_FAMILIES[case.split("_")[0]] == family
-        }
+    def timings(self, family: str, run: str) -> dict[str, Any]:
+        report = self.scratch / f"{family}-{run}.json"
+        return dict(json.loads(report.read_text())["cases"]) if report.exists() else {}
 
 
 def update_record(runner: Runner, passed: dict[str, bool]) -> None:
@@ -211,9 +247,8 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
     earlier = BUNDLE / "validation" / name
     record = json.loads(earlier.read_text()) if earlier.exists() else {"format": 1, "families": {}}
     record |= host | {"date": datetime.date.today().isoformat()}
-    for family, sources in json.loads((BUNDLE / "sources.json").read_text()).items():
-        if runner.options.family not in (None, family):
-            continue
+    for family in runner.families:
+        sources = runner.sources[family]
         if record["families"].get(family, {}).get("sources") != sources:
             record["families"][family] = {
                 "sources": sources,
@@ -223,13 +258,13 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
                 "timings": {},
             }
         entry = record["families"][family]
-        entry["steps"] |= passed
+        entry["steps"] |= {step: ok for step, ok in passed.items() if step != "sweep" or family == "rowwise"}
         for step in passed.keys() - {"bench", "sweep"}:
             entry["tests"][step], figures = runner.results(step, family)
             entry["figures"] |= figures
         if "bench" in passed:
-            entry["timings"] = {name: runner.timings(name, family) for name in BENCH_RUNS}
-        for case, result in runner.timings("sweep", family).items():
+            entry["timings"] = {run: runner.timings(family, run) for run in bench_runs(family)}
+        for case, result in runner.timings(family, "sweep").items():
             share = result["floor_microseconds"] / result["contenders"]["merganser"]["microseconds"]
             lengths = entry.setdefault("sweep", {}).setdefault(case.partition("/")[0], {})
             lengths[case.rpartition("x")[2]] = round(share, 3)
@@ -240,7 +275,7 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS[:-1])
-    parser.add_argument("--family", help="test and record only this folder of src")
+    parser.add_argument("--families", nargs="+", help="test and record only these folders of src")
     parser.add_argument("--keyword", default="", help="pytest's -k; a partial run writes no record")
     parser.add_argument("--cases", nargs="+", default=[], help="for bench and profile; likewise")
     parser.add_argument("--peers", action="store_true", help="time the installed peers too")
@@ -272,10 +307,11 @@ def main() -> int:
         with ThreadPoolExecutor(len(STEPS)) as pool:
             passed = dict(zip(checks, pool.map(runner.check, checks), strict=True))
         if "bench" in options.steps:
-            runs = {"default": options.cases} if options.cases else BENCH_RUNS
-            passed["bench"] = all(runner.bench(name, *cases) for name, cases in runs.items())
-        if "sweep" in options.steps:
-            passed["sweep"] = runner.bench("sweep", *SWEEP_CASES, "--rounds=7", "--no-peers")
+            runs = [(family, run, *cases) for family in runner.families for run, cases in bench_runs(family).items()]
+            runs = [("chosen", "default", *options.cases)] if options.cases else runs
+            passed["bench"] = all([runner.bench(*run) for run in runs])  # noqa: C419 (all must run)
+        if "sweep" in options.steps and "rowwise" in runner.families:
+            passed["sweep"] = runner.bench("rowwise", "sweep", *SWEEP_CASES, "--rounds=7")
         profiled = "profile" not in options.steps or runner.profile()
         whole = passed and not options.keyword and not options.cases
         if whole and runner.run("host", sys.executable, "-c", DESCRIBE_HOST):

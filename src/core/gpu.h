@@ -30,7 +30,7 @@ bool has_portable_code(int capability);
 bool has_own_code(int capability);
 
 // Makes a device current for a scope. Does nothing for the CPU.
-class DeviceGuard {
+class MERGANSER_API DeviceGuard {
  public:
   explicit DeviceGuard(Device device);
   ~DeviceGuard();  // NOLINT(performance-trivially-destructible): it is so only without CUDA

@@ -21,6 +21,8 @@ class Workload:
     """The largest relative L2 error of any output that counts as right."""
     least_bytes: int
     """Each input read once, and each output written once."""
+    flops: int = 0
+    """Those of its matrix products, counted at the rate for 16-bit operands."""
     restore: Callable[[], object] = lambda: None
     """Puts back the inputs that a contender overwrites. It is not timed."""
 

@@ -14,12 +14,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from merganser import __version__
-from merganser.bench import convolution, decode, kda, rowwise, timing
+from merganser.bench import convolution, decode, gemm, kda, rowwise, timing
 from merganser.bench.case import Outputs, Workload
 
 _FAMILIES = {
     family.name: family
-    for family in (*kda.FAMILIES, *decode.FAMILIES, *convolution.FAMILIES, *rowwise.FAMILIES)
+    for family in (*kda.FAMILIES, *decode.FAMILIES, *convolution.FAMILIES, *rowwise.FAMILIES, *gemm.FAMILIES)
 }
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]
 _OURS = "merganser"
@@ -88,6 +88,9 @@ def _error(outputs: Outputs, expected: Outputs) -> float | None:
 def _measure(
     workload: Workload, device: torch.device, bandwidth: float, options: argparse.Namespace
 ) -> Result:
+    floor = workload.least_bytes / bandwidth
+    if workload.flops:
+        floor = max(floor, workload.flops / timing.product_rate(device))
     timers = {_OURS: timing.make_timer(workload.ours, device)}
     failed_peers = {}
     for name, make in ({} if options.no_peers else workload.peers).items():
@@ -108,7 +111,7 @@ def _measure(
             worst is not None and worst <= workload.tolerance,
             timers[name].peak_bytes,
         )
-    return Result(workload.least_bytes / bandwidth * 1e6, contenders, failed_peers)
+    return Result(floor * 1e6, contenders, failed_peers)
 
 
 def _table(title: str, results: dict[str, Result]) -> Table:

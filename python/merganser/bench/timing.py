@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import torch
 
@@ -88,3 +89,12 @@ def read_bandwidth(device: torch.device) -> float:
     data = torch.ones((2 << 30 if device.type == "cuda" else _FLUSH_BYTES) // 4, device=device)
     timer = make_timer(lambda: (data.sum(),), device)
     return data.nbytes / median_seconds({"read": timer}, _LEAST_ROUNDS)["read"]
+
+
+@cache
+def product_rate(device: torch.device) -> float:
+    """FLOP/s of PyTorch's own product, at a size that is over before the card must slow down."""
+    size, dtype = (4096, torch.bfloat16) if device.type == "cuda" else (512, torch.float32)
+    a = torch.randn(size, size, device=device, dtype=dtype)
+    timer = make_timer(lambda: (a @ a.T,), device)
+    return 2 * size**3 / median_seconds({"product": timer}, _LEAST_ROUNDS)["product"]

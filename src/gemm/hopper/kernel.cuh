@@ -204,6 +204,9 @@ class Roles {
 template <typename B, typename Scheduler, typename Loop, typename Epilogue>
 __global__ void __launch_bounds__(B::kThreads, 1)
     gemm_hopper_kernel(const __grid_constant__ Parameters<Scheduler, Loop, Epilogue> parameters) {
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  __trap();  // A user's file may be compiled for other cards too.
+#else
   // The loaders give most of their registers to the others, unless all have the most already.
   constexpr bool kTrades = B::kGroups > 1;
   constexpr int kAtLaunch = (64 << 10) / B::kThreads / 8 * 8;
@@ -226,6 +229,7 @@ __global__ void __launch_bounds__(B::kThreads, 1)
     if (warp == roles.kOperandWarps && parameters.loop.has_extras()) roles.load_extras();
     if (loads_operand && device::elect_one()) roles.load_operand(warp);
   }
+#endif
 }
 
 }  // namespace merganser::matmul::hopper
