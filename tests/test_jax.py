@@ -14,6 +14,7 @@ import merganser.jax as mg
 import merganser.torch
 from cases import (
     DIFFERENTIABLE_SAMPLES,
+    FIRST_FLOATING_SAMPLES,
     FIRST_SAMPLES,
     MISTAKES,
     SMALL_SAMPLES,
@@ -30,6 +31,7 @@ from merganser import _native
 
 public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
+each_floating_operator = pytest.mark.parametrize(("record", "sample"), FIRST_FLOATING_SAMPLES)
 
 
 def split(arguments, device):
@@ -110,7 +112,7 @@ def test_gradients_match_float64(record, sample, device):
     assert_right_gradients(record, sample, to_torch(upstream), in_order)
 
 
-@each_operator
+@each_floating_operator
 def test_a_missing_derivative_is_named(record, sample):
     arrays, options = split(sample.make(), "cpu")
     name, first = next(iter(arrays.items()))
@@ -122,7 +124,7 @@ def test_a_missing_derivative_is_named(record, sample):
         (jax.grad(lambda x: derivative(x).sum()) if twice else derivative)(first)
 
 
-@each_operator
+@each_floating_operator
 @pytest.mark.parametrize("which", ["first", "all"])
 def test_vmap_equals_a_loop(record, sample, device, which):
     arrays, options = split(sample.make(), device)

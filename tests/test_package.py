@@ -104,6 +104,7 @@ def test_bench_writes_a_table_and_json(device, tmp_path, capsys):
     cases += [f"conv_{way}/2x9x24" for way in ("fwd", "bwd", "decode")] + ["conv_bwd/varlen_8"]
     cases += [f"gemm{kind}/40x136x264" for kind in ("", "_dx", "_dw", "_gelu", "_swiglu", "_fp8")]
     cases += ["linear_cross_entropy/9x16x70"]
+    cases += [f"moe_{op}/9x2x24" for op in ("sort", "gather", "scatter", "combine", "combine_bwd")]
     options = ["--device", device, "--no-peers", "--rounds", "2", "--json", str(report)]
     assert cli.main(["bench", *cases, *options]) == 0
     assert cases[0] in capsys.readouterr().out

@@ -129,3 +129,29 @@ def test_the_loss_ignores_no_label():
     labels = np.array([3, -100], "int32")
     losses = tokamax.linear_softmax_cross_entropy_loss(x, labels, weights, reduction="none")
     assert jnp.isnan(losses).tolist() == [False, True]
+
+
+def test_ragged_gather(device):
+    indices = np.arange(20, dtype="int32") * 5 % 7
+    start, end = np.array([3], "int32"), np.array([17], "int32")
+    assert_same_function(
+        lambda x: tokamax.ragged_gather(x, indices, start, end, implementation="mosaic"),
+        lambda x: jnp.pad(x[indices[3:17]], ((3, 3), (0, 0))),
+        normal(device, jnp.float32, (7, 16)),
+        1e-6,
+    )
+    with pytest.raises(ValueError, match=r"start: expected shape \(1,\)"):
+        tokamax.ragged_gather(np.ones((7, 16), "float32"), indices, indices, end)
+
+
+def test_ragged_gather_reduce(device):
+    indices, valid = np.arange(20, dtype="int32") * 5 % 7, np.arange(20) % 3 > 0
+    arrays = normal(device, jnp.float32, (7, 16), (20,))
+    assert_same_function(
+        lambda x, weights: tokamax.ragged_gather_reduce(x, indices, weights, valid, 4),
+        lambda x, weights: (x[indices] * (weights * valid)[:, None]).reshape(5, 4, 16).sum(1),
+        arrays,
+        1e-6,
+    )
+    with pytest.raises(ValueError, match="reduce_group_size: expected a positive divisor"):
+        tokamax.ragged_gather_reduce(arrays[0], indices, arrays[1], valid, 3)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import merganser.torch as mg
 from cases import (
     DIFFERENTIABLE_SAMPLES,
+    FIRST_FLOATING_SAMPLES,
     FIRST_SAMPLES,
     MISTAKES,
     SMALL_SAMPLES,
@@ -23,6 +24,7 @@ from merganser import _native
 
 public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
+each_floating_operator = pytest.mark.parametrize(("record", "sample"), FIRST_FLOATING_SAMPLES)
 
 
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)
@@ -88,6 +90,11 @@ def test_compiled_gradients_equal_eager_and_double_backward_is_refused(record, s
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
     gradients = torch.autograd.grad(loss(), leaves, create_graph=True)
     assert_same_bits(torch.autograd.grad(compiled(), leaves), [x.detach() for x in gradients])
+    if record.linear:
+        # The loss is then quadratic, so its Hessian turns the input into the gradient.
+        [twice] = torch.autograd.grad(gradients, leaves, [x.detach() for x in leaves])
+        assert_close([twice], gradients, sample.tolerance)
+        return
     with pytest.raises(NotImplementedError, match="double backward is not supported"):
         gradients[0].sum().backward()
 
@@ -130,7 +137,7 @@ def test_meta_tensors_give_shapes(record, sample):
     assert [x.shape for x in outputs] == [x.shape for x in public_results(record, sample)]
 
 
-@each_operator
+@each_floating_operator
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_missing_backward_fails_only_when_it_runs(record, sample, compiled):
     function, arguments = public(record), sample.make()
@@ -166,7 +173,7 @@ def test_one_meta_tensor_is_named(record, sample):
         public(record)(**arguments | {name: arguments[name].to("meta")})
 
 
-@each_operator
+@each_floating_operator
 def test_forward_mode_is_refused(record, sample):
     arguments = sample.make()
     name, first = next(iter(arguments.items()))

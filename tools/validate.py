@@ -29,6 +29,7 @@ BENCH_FAMILIES = {
     "cross": "rowwise",
     "gemm": "gemm",
     "linear": "gemm",
+    "moe": "routing",
 }
 # The weights of real layers, as outputs x inputs.
 LAYERS = {

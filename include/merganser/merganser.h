@@ -8,5 +8,6 @@
 #include "merganser/fp8.h"
 #include "merganser/gemm.h"
 #include "merganser/linear_cross_entropy.h"
+#include "merganser/routing.h"
 #include "merganser/rowwise.h"
 #include "merganser/tensor.h"

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/contents.h"
 #include "core/gpu.h"
 #include "core/view.h"
 
@@ -56,7 +57,8 @@ bool contents_are_checked() {
   return setting != nullptr && std::string_view(setting) == "1";
 }
 
-// An index tensor's entries in row-major order, or none if they are not to be checked.
+}  // namespace
+
 std::vector<std::int64_t> entries_to_check(const Tensor& tensor, const Context& context) {
   if (!contents_are_checked() || tensor.numel() == 0) return {};
   View<1> flat;
@@ -81,8 +83,6 @@ std::vector<std::int64_t> entries_to_check(const Tensor& tensor, const Context& 
   }
   return entries;
 }
-
-}  // namespace
 
 void Check::rank(std::string_view argument, const Tensor& tensor, int rank,
                  std::string_view axes) const {

@@ -15,6 +15,7 @@ from cases import (
     kda,
     linear_cross_entropy,
     prefill,
+    routing,
     rowwise,
 )
 from cases.record import assert_close, gradients_of, relative_error
@@ -31,6 +32,7 @@ RECORDS = [
     *linear_cross_entropy.RECORDS,
     *gemm.RECORDS,
     *fp8.RECORDS,
+    *routing.RECORDS,
 ]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
@@ -46,6 +48,8 @@ def _parameters(select):
 
 SMALL_SAMPLES = _parameters(lambda record: [sample for sample in record.samples if sample.small])
 FIRST_SAMPLES = _parameters(lambda record: record.samples[:1])
+# Without the operators that take nothing but indices.
+FIRST_FLOATING_SAMPLES = _parameters(lambda record: [] if record.integral else record.samples[:1])
 DIFFERENTIABLE_SAMPLES = _parameters(
     lambda record: [
         s for s in record.samples if s.small and s.differentiable and record.operator.gradient

@@ -44,6 +44,10 @@ class Record:
     """How many outputs the public function returns, if not all."""
     constants: tuple[str, ...] = ()
     """Floating inputs that have no gradient."""
+    integral: bool = False
+    """Whether it has no floating input."""
+    linear: bool = False
+    """Whether its backward pass is a public operator, which PyTorch can differentiate again."""
     plain: Callable | None = None
     """PyTorch's own, in the inputs' dtype, where a gradient loses more than a rounding or two."""
     loose: tuple[str, ...] = ()

@@ -14,12 +14,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from merganser import __version__
-from merganser.bench import convolution, decode, gemm, kda, rowwise, timing
+from merganser.bench import convolution, decode, gemm, kda, routing, rowwise, timing
 from merganser.bench.case import Outputs, Workload
 
 _FAMILIES = {
     family.name: family
-    for family in (*kda.FAMILIES, *decode.FAMILIES, *convolution.FAMILIES, *rowwise.FAMILIES, *gemm.FAMILIES)
+    for family in (
+        *kda.FAMILIES,
+        *decode.FAMILIES,
+        *convolution.FAMILIES,
+        *rowwise.FAMILIES,
+        *gemm.FAMILIES,
+        *routing.FAMILIES,
+    )
 }
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]
 _OURS = "merganser"

@@ -25,6 +25,7 @@ jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handlers.merganser_xla_c
 
 class JaxFrontend:
     array_types: tuple[type, ...] = (jax.Array, np.ndarray)
+    symbol_types: tuple[type, ...] = ()
     returns_updated = True
 
     def __init__(self) -> None:

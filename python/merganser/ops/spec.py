@@ -68,6 +68,8 @@ class Operator:
     """Options that only choose an output's dtype, and so are no field of the C++ operator."""
     switches: tuple[str, ...] = ()
     """Booleans that only choose which outputs there are, and likewise are no field."""
+    sizes: tuple[str, ...] = ()
+    """Integer options that may be another array's size, and so a symbol while tracing."""
     selective: bool = False
     """Whether it takes `wanted`, the inputs whose gradients are wanted. Read that with `wants`.
 
@@ -133,6 +135,8 @@ class Operator:
                 if value not in FLOAT_DTYPES:
                     expected = " or ".join(FLOAT_DTYPES)
                     raise ValueError(f"[{self.name}] {name}: expected {expected}, got {value}")
+            elif name in self.sizes and isinstance(value, frontend.symbol_types):
+                pass
             elif value is not None or not parameter.optional:
                 accepted, plain = _OPTION_TYPES.get(parameter.type, (frontend.array_types, None))
                 if not isinstance(value, accepted):
@@ -153,6 +157,7 @@ class Operator:
 
 class Frontend(Protocol[Array]):
     array_types: tuple[type, ...]
+    symbol_types: tuple[type, ...]
     returns_updated: bool
     """Whether a public function returns the inputs that it updates, after its outputs."""
 

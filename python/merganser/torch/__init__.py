@@ -10,6 +10,7 @@ from merganser.ops import linear as _linear
 from merganser.ops import linear_cross_entropy as _linear_loss
 from merganser.ops import norm as _norm
 from merganser.ops import prefill as _prefill
+from merganser.ops import routing as _routing
 from merganser.ops import softmax as _softmax
 from merganser.ops.spec import export
 from merganser.torch._frontend import FRONTEND as _FRONTEND
@@ -17,12 +18,14 @@ from merganser.torch._frontend import FRONTEND as _FRONTEND
 __all__ = [
     "causal_conv1d",
     "causal_conv1d_decode",
+    "combine_rows",
     "cross_entropy",
     "gated_delta_rule",
     "gated_delta_rule_decode",
     "gated_delta_rule_decode_step",
     "gated_delta_rule_prefill",
     "gated_linear",
+    "gather_rows",
     "gemm",
     "gemm_activation_gradient",
     "kda",
@@ -36,13 +39,16 @@ __all__ = [
     "quantize_fp8",
     "rms_norm",
     "scaled_gemm",
+    "scatter_rows",
     "softmax",
+    "sort_by_expert",
 ]
 
 causal_conv1d = export(_FRONTEND, _convolution.causal_conv1d, _convolution.CAUSAL_CONV1D)
 causal_conv1d_decode = export(
     _FRONTEND, _convolution.causal_conv1d_decode, _convolution.CAUSAL_CONV1D_DECODE
 )
+combine_rows = export(_FRONTEND, _routing.combine_rows, _routing.COMBINE_ROWS)
 cross_entropy = export(
     _FRONTEND, _loss.cross_entropy, _loss.CROSS_ENTROPY, _loss.CROSS_ENTROPY_IN_PLACE
 )
@@ -57,6 +63,7 @@ gated_delta_rule_prefill = export(
     _FRONTEND, _prefill.gated_delta_rule_prefill, _prefill.GATED_DELTA_RULE_PREFILL
 )
 gated_linear = export(_FRONTEND, _linear.gated_linear, _linear.GATED_LINEAR)
+gather_rows = export(_FRONTEND, _routing.gather_rows, _routing.GATHER_ROWS)
 gemm = export(_FRONTEND, _gemm.gemm, _gemm.GEMM, _gemm.GEMM_INTO)
 gemm_activation_gradient = export(
     _FRONTEND, _gemm.gemm_activation_gradient, _gemm.GEMM_ACTIVATION_GRADIENT
@@ -74,4 +81,6 @@ mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
 quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 scaled_gemm = export(_FRONTEND, _fp8.scaled_gemm, _fp8.SCALED_GEMM)
+scatter_rows = export(_FRONTEND, _routing.scatter_rows, _routing.SCATTER_ROWS)
 softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)
+sort_by_expert = export(_FRONTEND, _routing.sort_by_expert, _routing.SORT_BY_EXPERT)

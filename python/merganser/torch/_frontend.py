@@ -24,6 +24,7 @@ from merganser.torch._shortcut import Shortcut, make_shortcut
 
 class TorchFrontend:
     array_types: tuple[type, ...] = (torch.Tensor,)
+    symbol_types: tuple[type, ...] = (torch.SymInt,)
     returns_updated = False
 
     def __init__(self) -> None:

@@ -16,7 +16,8 @@ _LIBRARY = torch.library.Library("merganser", "DEF")
 def _schema(operator: Operator) -> str:
     def declared(field: Field) -> str:
         written = f"({field.name}!)" if field.role == "updated" else ""
-        return f"{field.type}{written}{'?' if field.optional else ''} {field.name}"
+        kind = "SymInt" if field.name in operator.sizes else field.type
+        return f"{kind}{written}{'?' if field.optional else ''} {field.name}"
 
     # torch.compile takes an operator that writes an input only with a fixed number of results.
     fixed = ", ".join("Tensor" for field in operator.fields if field.role == "output")

@@ -3,5 +3,12 @@
 from merganser.compat.tokamax._gated_linear_unit import gated_linear_unit
 from merganser.compat.tokamax._layer_norm import layer_norm
 from merganser.compat.tokamax._loss import linear_softmax_cross_entropy_loss
+from merganser.compat.tokamax._ragged_gather import ragged_gather, ragged_gather_reduce
 
-__all__ = ["gated_linear_unit", "layer_norm", "linear_softmax_cross_entropy_loss"]
+__all__ = [
+    "gated_linear_unit",
+    "layer_norm",
+    "linear_softmax_cross_entropy_loss",
+    "ragged_gather",
+    "ragged_gather_reduce",
+]

@@ -1,0 +1,234 @@
+"""Moving the rows of a mixture-of-experts layer to their experts and back."""
+
+from typing import Any
+
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Gradient,
+    Operator,
+    Output,
+    shape_of,
+    wants,
+)
+
+_MAX_COUNT = 2**30
+
+
+def _count(size: int) -> int:
+    """Zero for a size that the library will refuse."""
+    return size if 0 <= size <= _MAX_COUNT else 0
+
+
+def _product(sizes: tuple[int, ...]) -> int:
+    product = 1
+    for size in sizes:
+        product *= size
+    return product
+
+
+def _flat(frontend: Frontend[Array], rows: Array) -> Array:
+    """[..., D] as [N, D]."""
+    shape = shape_of(rows)
+    return frontend.reshape(rows, (_product(shape[:-1]), shape[-1])) if len(shape) > 2 else rows
+
+
+def _merged(frontend: Frontend[Array], rows: Array) -> Array:
+    """A copy, if its leading axes do not merge into one."""
+    shape = shape_of(rows)
+    return frontend.reshape(_flat(frontend, rows), shape) if len(shape) > 2 else rows
+
+
+def _rows(leading: tuple[int, ...], like: Any) -> Output:
+    return Output((*leading, *like.shape[-1:]), like.dtype)
+
+
+def _maps(call: Arguments) -> dict[str, Output]:
+    shape = tuple(call["expert_ids"].shape)
+    return {
+        "token_of_row": Output((_product(shape),), "int32"),
+        "row_of_slot": Output(shape, "int32"),
+        "group_sizes": Output((_count(call["num_experts"]),), "int32"),
+    }
+
+
+def _keep(call: Arguments, *names: str) -> dict[str, Any]:
+    return {name: call[name] for name in (*names, "implementation")}
+
+
+def _save_gather(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    return _keep(call, "indices") | {"num_rows": call["x"].shape[0]}
+
+
+def _gather_backward(
+    frontend: Frontend[Any], saved: Arguments, upstream: Arguments
+) -> dict[str, Any]:
+    return {"x": scatter_rows(frontend, upstream["out"], **saved)}
+
+
+def _scatter_backward(
+    frontend: Frontend[Any], saved: Arguments, upstream: Arguments
+) -> dict[str, Any]:
+    return {"x": gather_rows(frontend, upstream["out"], **saved)}
+
+
+def _combine_gradients(call: Arguments) -> dict[str, Output]:
+    gradients = {}
+    if wants(call, "y"):
+        gradients["grad_y"] = _rows((_count(call["num_rows"]),), call["grad_out"])
+    if call["weights"] is not None and wants(call, "weights"):
+        gradients["grad_weights"] = Output.like(call["weights"])
+    return gradients
+
+
+def _save_combine(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    needs_y = call["weights"] is not None and wants(call, "weights")
+    return _keep(call, "row_of_slot", "weights", "token_of_row", "wanted") | {
+        "y": call["y"] if needs_y else None,
+        "num_rows": call["y"].shape[0],
+    }
+
+
+def _combine_backward(
+    frontend: Frontend[Any], saved: Arguments, upstream: Arguments
+) -> dict[str, Any]:
+    arguments = {**saved, "grad_out": _merged(frontend, upstream["out"])}
+    names = [name.removeprefix("grad_") for name in _combine_gradients(arguments)]
+    return dict(zip(names, frontend.call(COMBINE_ROWS_BACKWARD, **arguments), strict=True))
+
+
+SORT_BY_EXPERT = Operator("sort_by_expert", _maps, dense=("expert_ids",))
+# Each of these two is the other's backward pass, so a front end needs both.
+GATHER_ROWS = Operator(
+    "gather_rows",
+    lambda call: {"out": _rows(tuple(call["indices"].shape), call["x"])},
+    gradient=Gradient((), _save_gather, _gather_backward),
+    dense_rows=("x",),
+    dense=("indices",),
+    rowwise=("indices", "out"),
+)
+SCATTER_ROWS = Operator(
+    "scatter_rows",
+    lambda call: {"out": _rows((_count(call["num_rows"]),), call["x"])},
+    gradient=Gradient((), lambda _, call: _keep(call, "indices"), _scatter_backward),
+    sizes=("num_rows",),
+    dense_rows=("x",),
+    dense=("indices",),
+)
+COMBINE_ROWS_BACKWARD = Operator(
+    "combine_rows_backward",
+    _combine_gradients,
+    selective=True,
+    sizes=("num_rows",),
+    dense_rows=("grad_out", "y"),
+    dense=("row_of_slot", "weights"),
+)
+COMBINE_ROWS = Operator(
+    "combine_rows",
+    lambda call: {"out": _rows(tuple(call["row_of_slot"].shape[:-1]), call["y"])},
+    gradient=Gradient((COMBINE_ROWS_BACKWARD,), _save_combine, _combine_backward),
+    selective=True,
+    dense_rows=("y",),
+    dense=("row_of_slot", "weights"),
+)
+
+
+def sort_by_expert(
+    frontend: Frontend[Array],
+    /,
+    expert_ids: Array,
+    num_experts: int,
+    *,
+    implementation: str | None = None,
+) -> tuple[Array, Array, Array]:
+    """Gives each slot a row, in the order of the experts and then of the slots.
+
+    Args:
+        expert_ids: [..., K] in int32 or int64, for the K slots of each token. A slot whose id is
+            negative is dropped. Tokens are numbered through all leading axes.
+        num_experts: at most 4096.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        In int32: `token_of_row`, with an entry for each slot and -1 past the rows that are used;
+        `row_of_slot`, [..., K] with -1 for a dropped slot; and `group_sizes`, [num_experts].
+    """
+    token_of_row, row_of_slot, group_sizes = frontend.call(
+        SORT_BY_EXPERT,
+        expert_ids=expert_ids,
+        num_experts=num_experts,
+        implementation=implementation,
+    )
+    return token_of_row, row_of_slot, group_sizes
+
+
+def gather_rows(
+    frontend: Frontend[Array], /, x: Array, indices: Array, *, implementation: str | None = None
+) -> Array:
+    """out[i] = x[indices[i]], of shape [..., D].
+
+    Args:
+        x: [N, D] in bfloat16, float16 or float32. Several leading axes count as one.
+        indices: [...] in int32 or int64. A negative one gives a row of zeros.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    return frontend.call(
+        GATHER_ROWS, x=_flat(frontend, x), indices=indices, implementation=implementation
+    )[0]
+
+
+def scatter_rows(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    indices: Array,
+    num_rows: int,
+    *,
+    implementation: str | None = None,
+) -> Array:
+    """out[n] = the sum of the x[i] with indices[i] == n, in float32 and in the order of i.
+
+    Args:
+        x: [..., D] in bfloat16, float16 or float32.
+        indices: [...] in int32 or int64. A negative one drops its row.
+        num_rows: the result is [num_rows, D], with zeros in the rows that no index names.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    return frontend.call(
+        SCATTER_ROWS,
+        x=_merged(frontend, x),
+        indices=indices,
+        num_rows=num_rows,
+        implementation=implementation,
+    )[0]
+
+
+def combine_rows(
+    frontend: Frontend[Array],
+    /,
+    y: Array,
+    row_of_slot: Array,
+    weights: Array | None = None,
+    *,
+    token_of_row: Array | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """out[t] = the sum over j of weights[t, j] * y[row_of_slot[t, j]], in float32 and that order.
+
+    Args:
+        y: [N, D] in bfloat16, float16 or float32. Several leading axes count as one.
+        row_of_slot: [..., K] in int32 or int64. A negative one adds nothing, whatever its weight.
+        weights: [..., K] in any of y's possible dtypes; ones if absent.
+        token_of_row: [N], from the same `sort_by_expert` as `row_of_slot`. It makes the backward
+            pass a single launch with no sort.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    return frontend.call(
+        COMBINE_ROWS,
+        y=_flat(frontend, y),
+        row_of_slot=row_of_slot,
+        weights=weights,
+        token_of_row=token_of_row,
+        implementation=implementation,
+    )[0]
