@@ -135,9 +135,10 @@ def test_the_tiles_tested_are_all_that_hopper_has():
 
 
 @pytest.mark.parametrize("variant", VARIANTS[1:], indirect=True)
-def test_only_hopper_takes_a_tiling(variant):
-    with pytest.raises(NotImplementedError, match=f"{variant} takes no tiling"):
-        mg.gemm(**moved(inputs(), device_of(variant)), tiling="128x256", implementation=variant)
+def test_only_hopper_takes_a_cluster(variant):
+    arguments = moved(inputs(), device_of(variant))
+    with pytest.raises(NotImplementedError, match=f"{variant} (takes no tiling|has no clusters)"):
+        mg.gemm(**arguments, tiling="128x128:2x1x1", implementation=variant)
 
 
 def test_the_whole_affine_step_and_its_gradients_are_exact(variant):

@@ -35,11 +35,6 @@ __device__ inline void sync_group(int id, int threads) {
 // __syncthreads, for warps that come to it at different places in the code.
 __device__ inline void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-// Counts towards a sync_group without waiting at it.
-__device__ inline void signal_group(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }

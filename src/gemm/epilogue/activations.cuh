@@ -44,10 +44,10 @@ __device__ inline Point gelu_tanh(float x) {
   return times_sigmoid(x, x * (kLinear + kCubic * square), kLinear + 3 * kCubic * square);
 }
 
-// limit tanh(x / limit)
+// limit tanh(x / limit). As 1 - tanh^2, the slope would lose its digits.
 __device__ inline Point capped(float x, float limit) {
-  const float t = coarse_tanh(x * (1 / limit));
-  return {limit * t, 1 - t * t};
+  const float ratio = x * (1 / limit);
+  return {limit * coarse_tanh(ratio), 4 * sigmoid_slope_base2(2 * kLog2E * ratio)};
 }
 
 // Its tail may feed a logarithm, so this one keeps its digits there.

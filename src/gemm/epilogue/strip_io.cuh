@@ -4,6 +4,7 @@
 
 #include "core/tensor_map.h"
 #include "device/async_copy.cuh"
+#include "device/global_memory.cuh"
 #include "device/pipeline.cuh"
 #include "device/tma.cuh"
 #include "gemm/epilogue/slot.cuh"
@@ -57,7 +58,7 @@ class StripIo {
     const bool boxes = takes_boxes(to, sheet);
     if (boxes) [[likely]] {
       write_boxes(to, sheet);
-      if (has_whole_strips(sheet)) [[likely]]
+      if (has_whole_tiles(sheet)) [[likely]]
         return;
     }
     // Boxes leave at most the last strip of each half.
@@ -76,7 +77,7 @@ class StripIo {
   template <int kStrips>
   __device__ __forceinline__ bool write_if_usual(const Destination& to,
                                                  const Sheet<kStrips>& sheet) {
-    if (!takes_boxes(to, sheet) || !has_whole_strips(sheet)) return false;
+    if (!takes_boxes(to, sheet) || !has_whole_tiles(sheet)) return false;
     write_boxes(to, sheet);
     return true;
   }
@@ -189,11 +190,18 @@ class StripIo {
     dtype == DType::bfloat16 ? visit(device::bf16{}) : visit(device::fp16{});
   }
 
-  // Whether each strip is full or empty.
+  // Whether the last strip is half full, as in every tile whose width is an odd multiple of 16.
   template <int kStrips>
-  __device__ static bool has_whole_strips(const Sheet<kStrips>& sheet) {
+  __device__ static bool ends_in_half(const Sheet<kStrips>& sheet) {
+    return kStrips > 2 && sheet.place(kStrips - 1).columns == kTile;
+  }
+
+  // Whether write_boxes leaves nothing.
+  template <int kStrips>
+  __device__ static bool has_whole_tiles(const Sheet<kStrips>& sheet) {
     const auto& [first, second] = sheet.places;
-    return (first.columns | max(second.columns, 0)) % Strip::kColumns == 0;
+    return (first.columns | (ends_in_half(sheet) ? 0 : max(second.columns, 0))) % Strip::kColumns ==
+           0;
   }
 
   __device__ static Place tile_of(const Place& strip, int tile) {
@@ -209,13 +217,29 @@ class StripIo {
            (first.rows == Strip::kRows || first.row + first.rows == to.rows);
   }
 
-  // The strips that are full.
+  template <typename T>
+  __device__ static void write_directly(const Matrix& to, const Tile& tile, const Place& at) {
+    const auto packed = device::pack<T>(tile);
+    T* const corner =
+        static_cast<T*>(to.data) + to.offset(at.batch[0], at.batch[1], at.row) + at.column;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Strip::Index first{i % 2, i / 2 * 2};
+      device::store_if(first.row() < at.rows,
+                       corner + first.row() * to.stride[kRowAxis] + first.column(), packed.x[i]);
+    }
+  }
+
+  // The strips that are full, and a last one that is half full.
   template <int kStrips>
   __device__ __forceinline__ void write_boxes(const Destination& to, const Sheet<kStrips>& sheet) {
     if constexpr (kHasTma) {
       with_16_bit(to.matrix.dtype, [&]<typename T>(T) {
 #pragma unroll
         for (int first = 0; first < kStrips; first += 2) write_pair<T>(to, sheet, first);
+        if (ends_in_half(sheet))
+          write_directly<T>(to.matrix, sheet.strips[kStrips - 1].tiles[0],
+                            sheet.place(kStrips - 1));
       });
     }
   }

@@ -17,8 +17,9 @@ struct Parameters {
   int columns;  // of the product, or of each half
   bool pairs_halves;
   Scheduler scheduler;
-  OperandLoader operands[2];  // a and b
+  Boxes boxes[2];  // of a and b
   Loop loop;
+  CUtensorMap maps[2];
   Epilogue epilogue;
 };
 
@@ -32,6 +33,13 @@ class Roles {
         shared_(device::shared_storage<typename B::Shared>()),
         first_turn_(p_.cluster_blocks.quotient(blockIdx.x)),
         seat_(p_.tiling, p_.cluster_blocks.remainder(blockIdx.x)) {}
+
+  // Pinned, or the compiler would leave the work until after wait_for_set_up.
+  [[nodiscard]] __device__ Work first_work() const {
+    Work work = p_.scheduler.work(first_turn_, seat_);
+    asm volatile("" : "+r"(work.row), "+r"(work.column), "+r"(work.first_step), "+r"(work.steps));
+    return work;
+  }
 
   // By one warp.
   __device__ void set_up() const {
@@ -55,13 +63,14 @@ class Roles {
   }
 
   // By one thread for each operand.
-  __device__ __forceinline__ void load_operand(int which) const {
-    const OperandLoader& loader = p_.operands[which];
+  __device__ __forceinline__ void load_operand(int which, const Work& first) const {
     for_each_free_stage(
+        first,
         [&](const Work& work) {
-          return loader.start(work, which == 0 ? work.row : work.column, seat_);
+          return OperandWalk(p_.maps[which], p_.boxes[which], work,
+                             which == 0 ? work.row : work.column, seat_);
         },
-        [&](OperandLoader::Cursor& source, int stage, bool loads) {
+        [&](OperandWalk& source, int stage, bool loads) {
           auto& [a, b] = shared_.stages[stage];
           const std::uint32_t barrier =
               shared_.signals[stage].filled.arrive_expecting(loads ? source.stage_bytes() : 0);
@@ -70,13 +79,14 @@ class Roles {
   }
 
   // By one warp.
-  __device__ __forceinline__ void load_extras() const {
+  __device__ __forceinline__ void load_extras(const Work& first) const {
     if constexpr (kKeepsExtras) {
-      for_each_free_stage([&](const Work& work) { return p_.loop.template start_extras<B>(work); },
-                          [&](auto& source, int stage, bool loads) {
-                            if (loads) source.load_next(shared_.extras[stage]);
-                            shared_.signals[stage].filled.arrive_after_copies();
-                          });
+      for_each_free_stage(
+          first, [&](const Work& work) { return p_.loop.template start_extras<B>(work); },
+          [&](auto& source, int stage, bool loads) {
+            if (loads) source.load_next(shared_.extras[stage]);
+            shared_.signals[stage].filled.arrive_after_copies();
+          });
       device::async_copy::wait_all();
     }
   }
@@ -136,11 +146,10 @@ class Roles {
   // Calls fill(source, stage, loads) for each step, with the source that start(work) gave. A tile
   // of no depth takes one stage with nothing in it, which spares the main loops a case.
   template <typename Start, typename Fill>
-  __device__ __forceinline__ void for_each_free_stage(Start&& start, Fill&& fill) const {
+  __device__ __forceinline__ void for_each_free_stage(Work work, Start&& start, Fill&& fill) const {
     typename B::Cursor cursor(shared_.signals);
 #pragma unroll 1
-    for (unsigned turn = first_turn_; turn < p_.scheduler.turns(); turn += p_.clusters) {
-      const Work work = p_.scheduler.work(turn, seat_);
+    for (unsigned turn = first_turn_; turn < p_.scheduler.turns();) {
       auto source = start(work);
       int steps = work.steps;
 #pragma unroll 1
@@ -149,6 +158,8 @@ class Roles {
         fill(source, cursor.index(), steps > 0);
         cursor.advance();
       } while (--steps > 0);
+      turn += p_.clusters;
+      work = p_.scheduler.work(turn, seat_);
     }
   }
 
@@ -217,17 +228,18 @@ __global__ void __launch_bounds__(B::kThreads, 1)
   // In this order ptxas puts the loaders' code first, which starts the first loads a microsecond
   // sooner.
   if (warp >= kGroupWarps) {
+    if (warp == kGroupWarps) roles.set_up();
     roles.wait_for_set_up();
     if constexpr (kTrades) wgmma::set_register_limit<kConsumer, kAtLaunch>();
     roles.consume(warp - kGroupWarps);
   } else {
     if constexpr (kTrades) wgmma::set_register_limit<kLoader, kAtLaunch>();
     const bool loads_operand = warp < roles.kOperandWarps;
-    if (loads_operand && device::elect_one()) parameters.operands[warp].prefetch_map();
-    if (warp == roles.kOperandWarps) roles.set_up();
+    if (loads_operand && device::elect_one()) device::tma::prefetch_map(parameters.maps[warp]);
+    const Work first = roles.first_work();
     roles.wait_for_set_up();
-    if (warp == roles.kOperandWarps && parameters.loop.has_extras()) roles.load_extras();
-    if (loads_operand && device::elect_one()) roles.load_operand(warp);
+    if (warp == roles.kOperandWarps && parameters.loop.has_extras()) roles.load_extras(first);
+    if (loads_operand && device::elect_one()) roles.load_operand(warp, first);
   }
 #endif
 }

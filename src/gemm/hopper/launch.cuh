@@ -15,6 +15,14 @@ void launch_tiled(const Product& p, const Tiling& tiling, const Epilogue& epilog
   const unsigned resident = device_info(context.device).multiprocessors / tiling.cluster_blocks();
   const unsigned clusters =
       tiling.splits > 1 ? scheduler.turns() : std::min(scheduler.turns(), resident);
+  const Boxes a(
+      p, p.a,
+      {.rows = p.m, .tile_rows = B::kRows, .shared = tiling.cluster_columns > 1, .halves = false});
+  const Boxes b(p, p.b,
+                {.rows = p.n,
+                 .tile_rows = B::kColumns,
+                 .shared = tiling.cluster_rows > 1,
+                 .halves = p.pairs_halves});
   const Parameters<BandScheduler, Loop, Epilogue> parameters{
       .tiling = tiling,
       .cluster_blocks = Divisor(tiling.cluster_blocks()),
@@ -22,19 +30,9 @@ void launch_tiled(const Product& p, const Tiling& tiling, const Epilogue& epilog
       .columns = p.pairs_halves ? p.n / 2 : p.n,
       .pairs_halves = p.pairs_halves,
       .scheduler = scheduler,
-      .operands = {{p,
-                    p.a,
-                    {.rows = p.m,
-                     .tile_rows = B::kRows,
-                     .shared = tiling.cluster_columns > 1,
-                     .halves = false}},
-                   {p,
-                    p.b,
-                    {.rows = p.n,
-                     .tile_rows = B::kColumns,
-                     .shared = tiling.cluster_rows > 1,
-                     .halves = p.pairs_halves}}},
+      .boxes = {a, b},
       .loop = Loop(p),
+      .maps = {a.map(p, p.a, p.m), b.map(p, p.b, p.n)},
       .epilogue = epilogue,
   };
   device::launch(gemm_hopper_kernel<B, BandScheduler, Loop, Epilogue>,

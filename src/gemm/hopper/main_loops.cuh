@@ -4,7 +4,6 @@
 #include "device/wgmma_shared.cuh"
 #include "gemm/hopper/ring.cuh"
 
-// How a warpgroup turns stages into its 64 rows of sums. `start` takes at least one stage, and may
 // leave products running for `finish`. A main loop may keep an Extra beside each stage, which a
 // warp of its own then loads.
 namespace merganser::matmul::hopper {
@@ -79,31 +78,6 @@ class Loop16Bit {
   bool half_;
   bool a_transposed_;
   bool b_transposed_;
-};
-
-// Makes two warpgroups take turns at the tensor cores. Left alone they fall into step, and then
-// wait for their products together and leave the cores idle together.
-template <int kGroups>
-class Turns {
- public:
-  __device__ explicit Turns(int group) : group_(group) {
-    if (group == 1) pass();
-  }
-  __device__ ~Turns() {
-    if (group_ == 0) take();
-  }
-
-  __device__ void take() const {
-    if constexpr (kGroups == 2) device::sync_group(kFirstBarrier + group_, kThreads);
-  }
-  __device__ void pass() const {
-    if constexpr (kGroups == 2) device::signal_group(kFirstBarrier + 1 - group_, kThreads);
-  }
-
- private:
-  static constexpr int kFirstBarrier = 2;
-  static constexpr int kThreads = 2 * kGroupWarps * kWarpSize;
-  int group_;
 };
 
 // For float8. The tensor cores keep too few bits of such sums, so each step's are added, scaled, to
@@ -199,7 +173,6 @@ class LoopFloat8 {
     clear(sums);
     Strip partial[kBlockStrips];
     const auto tile = [&](int i) -> Tile& { return partial[i / 2].tiles[i % 2]; };
-    const Turns<DEV_TURNS ? B::kGroups : 1> turns(group);
     Step step = take();
 #pragma unroll 1
     do {
@@ -207,13 +180,11 @@ class LoopFloat8 {
       for (int block = 0; block < kBlocks; ++block) {
         const wgmma::Panel<false> a = first_a + step.offset;
         const wgmma::Panel<false> b = first_b + step.offset + block * kScaleBlock * kStepBytes;
-        turns.take();
         wgmma::begin();
 #pragma unroll
         for (int slice = 0; slice < a.kSlices; ++slice)
           wgmma::multiply<wgmma::e4m3, kScaleBlock>(tile, a[slice], b[slice], slice > 0);
         wgmma::commit();
-        turns.pass();
         const float scales[] = {step.a[0] * step.b[block], step.a[1] * step.b[block]};
         const bool last = block + 1 == kBlocks;
         if (last) {

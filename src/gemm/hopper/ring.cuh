@@ -7,9 +7,6 @@
 #include "gemm/hopper/scheduler.h"
 
 // A block's shared memory: a ring of operand stages, which TMA fills and wgmma reads.
-#ifndef DEV_TURNS
-#define DEV_TURNS 4
-#endif
 namespace merganser::matmul::hopper {
 
 inline constexpr int kStepBytes = 128;  // of each row of an operand, in a stage

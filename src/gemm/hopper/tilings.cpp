@@ -1,13 +1,17 @@
 #include "gemm/hopper/tilings.h"
 
 #include <algorithm>
+#include <limits>
 #include <regex>
 
+#include "gemm/hopper/cost.h"
 #include "gemm/refusals.h"
 
 namespace merganser::matmul {
 namespace hopper {
 namespace {
+
+constexpr int kLeastRows = 64;
 
 // Gates and ups come in pairs of strips, and a transposed half must fill whole boxes.
 bool suits(const Product& p, TileShape tile) {
@@ -46,9 +50,27 @@ Refusal tiling_refusal(const Product& product, std::span<const TileShape> tiles)
 }
 
 Tiling choose_tiling(const Product& product, std::span<const TileShape> tiles,
-                     int /*multiprocessors*/) {
+                     int multiprocessors) {
   if (product.tiling.rows != 0) return product.tiling;
-  return {tiles[0].rows, tiles[0].columns};
+  const CostModel model(product, multiprocessors);
+  Tiling best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const TileShape& tile : tiles) {
+    if (!suits(product, tile) || (tile.rows > kLeastRows && product.m <= kLeastRows)) continue;
+    for (const auto& [down, across] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
+      if (down > 1 && product.m <= tile.rows) continue;
+      if (across > 1 && (product.m <= kLeastRows || product.n <= tile.columns)) continue;
+      for (const int splits : {1, 2, 3, 4, 6, 8}) {
+        const Tiling tiling{tile.rows, tile.columns, down, across, splits};
+        if (splits > 1 && !model.may_split(tiling)) break;
+        if (const double cost = model.microseconds(tiling); cost < least) {
+          best = tiling;
+          least = cost;
+        }
+      }
+    }
+  }
+  return best;
 }
 
 std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusion) {

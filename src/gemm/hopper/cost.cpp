@@ -1,0 +1,124 @@
+#include "gemm/hopper/cost.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "gemm/hopper/tilings.h"
+
+namespace merganser::matmul::hopper {
+namespace {
+
+// In microseconds, or shares of a time. They are a least-squares fit to an H100's times for the
+// likelier tilings of some 300 layer shapes. A step, whose pace is set by the slowest of: the
+// products, which slow as the card draws more power,
+constexpr double kProduct = 1.4e-5;  // for each sum
+constexpr double kPower = 0.41;      // more, with the whole card busy
+// the block's loads, the loading thread,
+constexpr double kLoad = 0.001;  // for each row
+constexpr double kStepFloor = 0.135;
+constexpr double kBox = 0.022;
+// and L2, which delivers an operand that stays there more cheaply.
+constexpr double kL2 = 1.2e-7;  // for each byte
+constexpr double kReused = 0.67;
+// Shares by which a step is slower.
+constexpr double kMisaligned = 0.117;  // its transposed boxes straddle lines
+constexpr double kTall = 0.025;        // it has three warpgroups
+constexpr double kCross = 0.03;        // its cluster shares the smaller operand
+// An epilogue.
+constexpr double kTileFixed = 0.05;
+constexpr double kStore = 5.75e-5;  // for each sum
+constexpr double kOddTile = 0.2;    // it ends in half a strip
+// A byte from memory: for the card, and for one block.
+constexpr double kDram = 3.08e-7;
+constexpr double kPerBlock = 9e-6;
+// Clusters.
+constexpr double kSplitFixed = 0.63;
+constexpr double kSplitSums = 0.00013;  // for each sum
+constexpr double kSplitEach = 0.36;     // for each block
+constexpr double kShare = 0.2;
+
+// A cluster lies within one group of SMs, so the larger ones leave some SMs over.
+constexpr std::array<double, kMaxClusterBlocks + 1> kUsableShare{0,    1,    1,   0.89, 0.91,
+                                                                 0.84, 0.78, 0.8, 0.91};
+
+constexpr double kStepBytes = 128;
+constexpr double kBoxRows = 64;
+
+// A maximum with soft corners, for limits that are near each other add a little.
+double slowest(auto... times) {
+  const auto eighth_power = [](double x) { return (x * x) * (x * x) * ((x * x) * (x * x)); };
+  return std::sqrt(std::sqrt(std::sqrt((eighth_power(times) + ...))));
+}
+
+}  // namespace
+
+CostModel::CostModel(const Product& p, int multiprocessors)
+    : m_(p.m),
+      n_(p.n),
+      batches_(static_cast<double>(p.batches[0]) * p.batches[1]),
+      steps_(std::ceil(p.k * (size_of(p.a.dtype) / kStepBytes))),
+      bytes_(batches_ *
+             ((m_ + n_) * p.k * size_of(p.a.dtype) + m_ * n_)),  // L2 holds back some of the output
+      multiprocessors_(multiprocessors),
+      a_transposed_(major_of(p.a, p.m, p.k) == Major::rows),
+      b_transposed_(major_of(p.b, p.n, p.k) == Major::rows) {}
+
+double CostModel::turns(const Tiling& t) const {
+  return batches_ * std::ceil(m_ / (t.rows * t.cluster_rows)) *
+         std::ceil(n_ / (t.columns * t.cluster_columns));
+}
+
+double CostModel::resident_clusters(const Tiling& t) const {
+  return std::max(
+      std::floor(multiprocessors_ * kUsableShare[t.cluster_blocks()] / t.cluster_blocks()), 1.0);
+}
+
+bool CostModel::may_split(const Tiling& t) const {
+  return t.cluster_blocks() <= kMaxClusterBlocks && t.columns % 32 == 0 && 2 * t.splits <= steps_ &&
+         turns(t) <= resident_clusters(t);
+}
+
+// `load` is the share of the card that is busy, over the whole product.
+double CostModel::step(const Tiling& t, double busy_blocks, double load) const {
+  const double a_rows = a_transposed_ ? t.rows : std::min<double>(t.rows, std::ceil(m_ / 8) * 8);
+  const double b_rows = b_transposed_ ? std::ceil(t.columns / kBoxRows) * kBoxRows : t.columns;
+  const double boxes =
+      std::max(a_transposed_ ? std::ceil(a_rows / kBoxRows / t.cluster_columns) : 1,
+               b_transposed_ ? std::ceil(b_rows / kBoxRows / t.cluster_rows) : 1);
+  // Neighbouring blocks outside any cluster have their requests for the same rows merged.
+  const bool stacked = m_ > t.rows;
+  const int b_sharers = t.cluster_blocks() == 1 && stacked ? 2 : t.cluster_rows;
+  const auto weight = [](double size, double other) {
+    return kReused + (1 - kReused) * std::min(size / other, 1.0);
+  };
+  const double l2_rows =
+      a_rows / t.cluster_columns * weight(m_, n_) + b_rows / b_sharers * weight(n_, m_);
+
+  const double slower = (b_transposed_ && t.columns % 64 != 0 ? kMisaligned : 0) +
+                        (t.rows > 128 ? kTall : 0) +
+                        (t.cluster_columns > 1 && stacked && n_ > m_ ? kCross : 0);
+  return (1 + slower) * slowest(kProduct * t.rows * t.columns * (1 + kPower * load),
+                                kLoad * (a_rows + b_rows), kStepFloor + kBox * boxes,
+                                kL2 * kStepBytes * l2_rows * busy_blocks);
+}
+
+double CostModel::microseconds(const Tiling& t) const {
+  const double all = turns(t);
+  const double resident = resident_clusters(t);
+  const double waves = std::ceil(all / resident);
+  const double busy_blocks = std::min(all, resident) * t.cluster_blocks();
+  const double load = all * t.cluster_blocks() / (multiprocessors_ * waves);
+
+  const double sums = std::min<double>(m_, t.rows) * t.columns;
+  const double epilogue =
+      kTileFixed + kStore * sums / t.splits + (t.columns % 32 != 0 ? kOddTile : 0);
+  const double compute =
+      waves * (std::ceil(steps_ / t.splits) * step(t, busy_blocks, load) + epilogue);
+  const double memory = bytes_ * slowest(kDram, kPerBlock / busy_blocks) + epilogue;
+  const double splitting =
+      t.splits > 1 ? kSplitFixed + kSplitSums * sums + kSplitEach * t.splits : 0;
+  return slowest(compute, memory) + splitting + kShare * (t.sharers() - 1);
+}
+
+}  // namespace merganser::matmul::hopper
