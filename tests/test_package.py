@@ -94,6 +94,12 @@ def test_an_epilogue_builds_against_the_wheel(run, tmp_path):
 def test_bench_writes_a_table_and_json(device, tmp_path, capsys):
     report = tmp_path / "report.json"
     cases = ["kda_fwd/T100_H2", "kda_fwd/2x40_H1_log_fp32"]
+    cases += [
+        "top_k/9x70_k5",
+        "top_k/3x2000_k40_bf16_sorted",
+        "route/9x64_k4",
+        "route/9x64_k4_groups",
+    ]
     cases += ["kda_decode/B2_H2", "gdn_decode/B3_H2_vk_bf16_indexed"]
     cases += ["kda_decode_step/B3_H1_indexed", "gdn_decode_step/B2_H4_vk"]
     cases += [

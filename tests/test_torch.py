@@ -68,7 +68,7 @@ def test_gradients_match_float64(record, sample, device):
     arguments = moved(sample.make(), device)
     leaves = [arguments[name].requires_grad_() for name in differentiable(record, arguments)]
     with skipped_if_refused(device):
-        outputs = public(record)(**arguments)
+        outputs = [x for x in public(record)(**arguments) if x.is_floating_point()]
     torch.manual_seed(0)
     upstream = [torch.randn_like(x) for x in outputs]
     gradients = torch.autograd.grad(outputs, leaves, upstream)

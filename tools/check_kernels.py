@@ -82,6 +82,12 @@ RULES = (
     Rule("linear_loss_rewrite_kernel", ("LDG.E", "STG.E.128"), tuned=True),
     Rule("linear_loss_scale_kernel", ("LDG.E", "STG.E.128"), tuned=True),
     *(Rule(f"linear_loss_{name}_kernel", ()) for name in ("totals", "reduce", "factors")),
+    Rule("top_k_short_kernel", ("REDUX",), tuned=True),
+    Rule("top_k_long_kernel", ("REDUX", "ATOMS")),
+    Rule("top_k_finish_kernel", ()),
+    Rule("top_k_backward_kernel", ("STG.E.128",)),
+    Rule("route_kernel", ("REDUX", "MUFU.EX2"), tuned=True),
+    Rule("route_backward_kernel", ("MUFU.EX2",)),
     Rule("loss_sum_kernel", ()),
     Rule("loss_total_kernel", ()),
 )

@@ -27,6 +27,8 @@ BENCH_FAMILIES = {
     "layer": "rowwise",
     "softmax": "rowwise",
     "cross": "rowwise",
+    "top": "routing",
+    "route": "routing",
     "gemm": "gemm",
     "linear": "gemm",
     "moe": "routing",

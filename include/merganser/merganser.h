@@ -10,4 +10,5 @@
 #include "merganser/linear_cross_entropy.h"
 #include "merganser/routing.h"
 #include "merganser/rowwise.h"
+#include "merganser/select.h"
 #include "merganser/tensor.h"

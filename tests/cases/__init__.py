@@ -17,6 +17,7 @@ from cases import (
     prefill,
     routing,
     rowwise,
+    select,
 )
 from cases.record import assert_close, gradients_of, relative_error
 
@@ -33,16 +34,17 @@ RECORDS = [
     *gemm.RECORDS,
     *fp8.RECORDS,
     *routing.RECORDS,
+    *select.RECORDS,
 ]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
 
 
-def _parameters(select):
+def _parameters(choose):
     return [
         pytest.param(record, item, id=f"{record.name}-{item.name}")
         for record in PUBLIC
-        for item in select(record)
+        for item in choose(record)
     ]
 
 

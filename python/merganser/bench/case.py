@@ -25,6 +25,8 @@ class Workload:
     """Those of its matrix products, counted at the rate for 16-bit operands."""
     restore: Callable[[], object] = lambda: None
     """Puts back the inputs that a contender overwrites. It is not timed."""
+    comparable: Callable[[Outputs], Outputs] = lambda outputs: outputs
+    """From a contender's outputs to the form of `expected`, where right answers may differ."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from merganser import __version__
-from merganser.bench import convolution, decode, gemm, kda, routing, rowwise, timing
+from merganser.bench import convolution, decode, gemm, kda, routing, rowwise, select, timing
 from merganser.bench.case import Outputs, Workload
 
 _FAMILIES = {
@@ -26,6 +26,7 @@ _FAMILIES = {
         *rowwise.FAMILIES,
         *gemm.FAMILIES,
         *routing.FAMILIES,
+        *select.FAMILIES,
     )
 }
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]
@@ -111,7 +112,7 @@ def _measure(
         # An output may be an input, which the last contender's turn has restored.
         workload.restore()
         timers[name].seconds()
-        worst = _error(timers[name].outputs, workload.expected)
+        worst = _error(workload.comparable(timers[name].outputs), workload.expected)
         contenders[name] = Measurement(
             seconds * 1e6,
             worst,

@@ -12,6 +12,7 @@ from merganser.ops import linear_cross_entropy as _linear_loss
 from merganser.ops import norm as _norm
 from merganser.ops import prefill as _prefill
 from merganser.ops import routing as _routing
+from merganser.ops import select as _select
 from merganser.ops import softmax as _softmax
 from merganser.ops.spec import export
 
@@ -38,10 +39,12 @@ __all__ = [
     "mlp",
     "quantize_fp8",
     "rms_norm",
+    "route",
     "scaled_gemm",
     "scatter_rows",
     "softmax",
     "sort_by_expert",
+    "top_k",
 ]
 
 causal_conv1d = export(_FRONTEND, _convolution.causal_conv1d, _convolution.CAUSAL_CONV1D)
@@ -80,7 +83,9 @@ linear_cross_entropy = export(
 mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
 quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
+route = export(_FRONTEND, _select.route, _select.ROUTE)
 scaled_gemm = export(_FRONTEND, _fp8.scaled_gemm, _fp8.SCALED_GEMM)
 scatter_rows = export(_FRONTEND, _routing.scatter_rows, _routing.SCATTER_ROWS)
 softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)
 sort_by_expert = export(_FRONTEND, _routing.sort_by_expert, _routing.SORT_BY_EXPERT)
+top_k = export(_FRONTEND, _select.top_k, _select.TOP_K)

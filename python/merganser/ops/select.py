@@ -1,0 +1,155 @@
+"""The largest elements of each row, and a router that is built on them."""
+
+from typing import Any, Literal
+
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
+
+
+def _with_last_axis(array: Any, size: int, dtype: Any) -> Output:
+    return Output((*array.shape[:-1], size if size > 0 else 0), dtype)
+
+
+def _chosen(array: Any, k: int, dtype: Any) -> Output:
+    """A k that is too large must reach the library's check, and not fail to be allocated."""
+    fits = len(array.shape) > 0 and k <= array.shape[-1]
+    return _with_last_axis(array, k if fits else 0, dtype)
+
+
+TOP_K_BACKWARD = Operator(
+    "top_k_backward",
+    lambda call: {
+        "grad_x": _with_last_axis(call["grad_values"], call["columns"], call["grad_values"].dtype)
+    },
+    sizes=("columns",),
+    dense=("grad_values", "indices", "values"),
+    rowwise=("grad_values", "indices", "values", "grad_x"),
+)
+
+
+def _save_top_k(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    return {
+        "indices": call["indices"],
+        "values": call["values"] if call["softmax"] else None,
+        "columns": call["x"].shape[-1],
+        "implementation": "sm80" if call["implementation"] == "sm90" else call["implementation"],
+    }
+
+
+def _top_k_backward(
+    frontend: Frontend[Any], saved: Arguments, upstream: Arguments
+) -> dict[str, Any]:
+    return {"x": frontend.call(TOP_K_BACKWARD, **saved, grad_values=upstream["values"])[0]}
+
+
+TOP_K = Operator(
+    "top_k",
+    lambda call: {
+        "values": _chosen(call["x"], call["k"], call["x"].dtype),
+        "indices": _chosen(call["x"], call["k"], "int32"),
+    },
+    gradient=Gradient((TOP_K_BACKWARD,), _save_top_k, _top_k_backward),
+    dense_rows=("x",),
+    rowwise=("x", "values", "indices"),
+)
+
+ROUTE_BACKWARD = Operator(
+    "route_backward",
+    lambda call: {"grad_logits": Output.like(call["logits"])},
+    dense_rows=("logits",),
+    dense=("expert_ids", "grad_weights"),
+    rowwise=("logits", "expert_ids", "grad_weights", "grad_logits"),
+)
+
+
+def _save_route(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    return {name: call[name] for name in ROUTE_BACKWARD.names if name != "grad_weights"}
+
+
+def _route_backward(
+    frontend: Frontend[Any], saved: Arguments, upstream: Arguments
+) -> dict[str, Any]:
+    [gradient] = frontend.call(ROUTE_BACKWARD, **saved, grad_weights=upstream["weights"])
+    return {"logits": gradient, "bias": None}
+
+
+ROUTE = Operator(
+    "route",
+    lambda call: {
+        "weights": _chosen(call["logits"], call["k"], "float32"),
+        "expert_ids": _chosen(call["logits"], call["k"], "int32"),
+    },
+    gradient=Gradient((ROUTE_BACKWARD,), _save_route, _route_backward),
+    dense_rows=("logits",),
+    dense=("bias",),
+    rowwise=("logits", "weights", "expert_ids"),
+)
+
+
+def top_k(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    k: int,
+    *,
+    sorted: bool = True,
+    softmax: bool = False,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """The k largest elements of the last axis, and their int32 indices.
+
+    It is exact. NaN is the largest value, the two zeros are equal, and ties go to the lower index.
+
+    Args:
+        x: [..., N] in bfloat16, float16 or float32.
+        k: from 0 to N.
+        sorted: largest first. Otherwise in any order, which a repeated call repeats.
+        softmax: return the softmax of the k values in their place.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    values, indices = frontend.call(
+        TOP_K, x=x, k=k, sorted=sorted, softmax=softmax, implementation=implementation
+    )
+    return values, indices
+
+
+def route(
+    frontend: Frontend[Array],
+    /,
+    logits: Array,
+    k: int,
+    *,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    bias: Array | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """The float32 weights and int32 ids of each token's k experts, best first.
+
+    Experts are chosen by score + bias, in the order of `top_k`, and weighted by score.
+
+    Args:
+        logits: [..., E] in bfloat16, float16 or float32.
+        scoring: how logits become scores.
+        bias: [E]. It only steers the choice, and so receives no gradient.
+        groups: the experts form this many equal runs, ranked by the sum of their best two.
+        top_groups: experts are chosen from this many groups.
+        renormalize: divide by the sum of the chosen scores, plus 1e-20.
+        scale: multiplies the weights.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    weights, expert_ids = frontend.call(
+        ROUTE,
+        logits=logits,
+        bias=bias,
+        k=k,
+        scoring=scoring,
+        groups=groups,
+        top_groups=top_groups,
+        renormalize=renormalize,
+        scale=scale,
+        implementation=implementation,
+    )
+    return weights, expert_ids

@@ -1,0 +1,44 @@
+#include "routing/select/checker.h"
+
+#include <algorithm>
+#include <span>
+
+namespace merganser::selection {
+
+SelectChecker::SelectChecker(const Check& check, std::string_view name, const Tensor& first,
+                             std::int64_t k)
+    : check_(check), first_(first), rows_(check, name, first), k_(static_cast<int>(k)) {
+  const int columns = rows_.shape().columns;
+  check.that(k >= 0 && k <= columns, "k", "expected a number from 0 to the last axis of ", name,
+             ", which is ", columns, ", got ", k);
+}
+
+Matrix SelectChecker::vector(std::string_view name, const Tensor& tensor) const {
+  check_.shape(name, tensor, {rows_.shape().columns}, "N");
+  return {rows_.weights(name, tensor), rows_.shape()};
+}
+
+Places SelectChecker::places(std::string_view name, const Tensor& tensor, DType dtype) const {
+  auto shape = first_.shape;
+  shape[first_.rank - 1] = k_;
+  check_.shape(name, tensor, std::span(shape).first(first_.rank), "..., k");
+  check_.dtype(name, tensor, dtype);
+  std::int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0 && tensor.numel() > 0; stride *= shape[axis--]) {
+    if (shape[axis] > 1 && tensor.strides[axis] != stride) {
+      check_.fail(name, "expected a contiguous tensor, got strides [",
+                  join(std::span(tensor.strides).first(tensor.rank)), "]");
+    }
+  }
+  return {.data = tensor.data, .dtype = dtype, .k = static_cast<unsigned>(k_)};
+}
+
+Refusal unless_contiguous_rows(std::initializer_list<Matrix> matrices) {
+  const auto contiguous = [](const Matrix& matrix) {
+    return matrix.shape.empty() || matrix.shape.columns == 1 || matrix.view.stride[2] == 1;
+  };
+  if (std::ranges::all_of(matrices, contiguous)) return {};
+  return "needs a stride of 1 along the last axis of every operand";
+}
+
+}  // namespace merganser::selection

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+
+#include "core/check.h"
+#include "routing/select/problem.h"
+
+namespace merganser::selection {
+
+// Checks operands against one of [..., N], and gives their views.
+class SelectChecker {
+ public:
+  SelectChecker(const Check& check, std::string_view name, const Tensor& first, std::int64_t k);
+
+  [[nodiscard]] int k() const { return k_; }
+  [[nodiscard]] Matrix matrix(std::string_view name, const Tensor& tensor) const {
+    return {rows_.rows(name, tensor), rows_.shape()};
+  }
+  // One row that serves them all.
+  [[nodiscard]] Matrix vector(std::string_view name, const Tensor& tensor) const;
+  [[nodiscard]] Places places(std::string_view name, const Tensor& tensor, DType dtype) const;
+
+ private:
+  const Check& check_;
+  const Tensor& first_;
+  rowwise::RowChecker rows_;
+  int k_;
+};
+
+inline std::int64_t last_size(const Tensor& tensor) {
+  return tensor.rank == 0 ? 0 : tensor.shape[tensor.rank - 1];
+}
+
+Refusal unless_contiguous_rows(std::initializer_list<Matrix> matrices);
+
+template <typename Problem>
+Refusal no_refusal(const Problem& /*problem*/) {
+  return {};
+}
+
+}  // namespace merganser::selection
