@@ -38,8 +38,7 @@ __device__ Histograms::Boundary find_boundary(const Team<kTier>& team, Histogram
   int through = running_sum(count);
   if (lane_index() == kWarpSize - 1) shared.of_warps[team.warp] = through;
   __syncthreads();
-  through +=
-      __reduce_add_sync(kAllLanes, lane_index() < team.warp ? shared.of_warps[lane_index()] : 0);
+  through += lanes_sum(lane_index() < team.warp ? shared.of_warps[lane_index()] : 0);
   const int above = through - count;
   if (above < wanted && wanted <= through) shared.boundary = {bin, count, above};
   __syncthreads();

@@ -19,6 +19,10 @@ __device__ inline float lanes_sum(float value) {
   return value;
 }
 
+__device__ inline int lanes_sum(int value) {
+  return static_cast<int>(__reduce_add_sync(kAllLanes, value));
+}
+
 // NaN counts as the largest.
 __device__ inline float lanes_max(float value) {
   return value_of(__reduce_max_sync(kAllLanes, level_of(value)));

@@ -91,7 +91,7 @@ __device__ void write_winners(const Team<kTier>& team, Report* reports, const So
                               Key cutoff, const Winners& winners) {
   int own = 0;
   source.for_each([&](Key key, bool present) { own += int{present && key >= cutoff}; });
-  int next = team.census(reports, {.count = __reduce_add_sync(kAllLanes, own)}).before;
+  int next = team.census(reports, {.count = lanes_sum(own)}).before;
   team.done_reading();
   source.for_each([&](Key key, bool present) {
     const bool wins = present && key >= cutoff;

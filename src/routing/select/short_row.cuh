@@ -54,7 +54,7 @@ class ShortRow : public Runs<kRuns> {
     publish();
     const float bar = bar_for(k);
     const unsigned passing = this->passing([&](int i) { return !(values[i] < bar); });
-    const int count = __reduce_add_sync(kAllLanes, __popc(passing));
+    const int count = lanes_sum(__popc(passing));
     __builtin_assume(count > 0);
     if (count <= kMaxCandidates) [[likely]] {
       list(passing, count);

@@ -70,10 +70,10 @@ struct Team {
       sum.incomplete |= report.incomplete;
       if (other < block * warps + warp) sum.before += report.count;
     }
-    return {{.count = __reduce_add_sync(kAllLanes, sum.count),
+    return {{.count = lanes_sum(sum.count),
              .highest = __reduce_max_sync(kAllLanes, sum.highest),
              .incomplete = __any_sync(kAllLanes, sum.incomplete)},
-            __reduce_add_sync(kAllLanes, sum.before)};
+            lanes_sum(sum.before)};
   }
 
   // A block's shared memory ends with it, so it may leave only once the others are done reading.
