@@ -49,7 +49,7 @@ __device__ Histograms::Boundary find_boundary(const Team<kTier>& team, Histogram
 template <Tier kTier, typename Source>
 __device__ Key find_cutoff(const Team<kTier>& team, Histograms& shared, const Source& source,
                            KeyRange range, int wanted) {
-  const int digit_bits = __ffs(blockDim.x) - 1;
+  const int digit_bits = exponent_of(blockDim.x);
 #pragma unroll 1
   for (int turn = 0; range.count != wanted; turn ^= 1) {
     const int shift = max(64 - __clzll(range.span) - digit_bits, 0);

@@ -54,7 +54,7 @@ struct Sample {
   __device__ Sample(const View<1>& row, unsigned columns, bool neighbours) {
     constexpr std::uint32_t kGoldenRatio = 0x9e3779b9;
     const std::uint64_t position = std::uint64_t{threadIdx.x} << 32 | threadIdx.x * kGoldenRatio;
-    const unsigned drawn = __umulhi(position >> (__ffs(blockDim.x) - 1), columns);
+    const unsigned drawn = __umulhi(position >> exponent_of(blockDim.x), columns);
     const unsigned first = neighbours ? drawn - drawn % kSampleWidth : drawn / 2;
 #pragma unroll
     for (int i = 0; i < kSampleWidth; ++i) {

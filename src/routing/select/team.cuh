@@ -10,6 +10,8 @@ namespace merganser::selection {
 
 inline constexpr int kMaxTeamWarps = kMaxTeamThreads / kWarpSize;  // in each of its blocks
 
+__device__ inline int exponent_of(unsigned power_of_two) { return 31 - __clz(power_of_two); }
+
 // What one warp tells its team of some keys.
 struct alignas(16) Report {
   int count;
@@ -33,7 +35,7 @@ struct Team {
   __device__ explicit Team(const LongRowPlan& plan)
       : blocks(kCluster ? plan.blocks : 1),
         block(static_cast<int>(blockIdx.x) & (blocks - 1)),
-        row(static_cast<int>(blockIdx.x) >> (__ffs(blocks) - 1)) {}
+        row(static_cast<int>(blockIdx.x) >> exponent_of(blocks)) {}
 
   [[nodiscard]] __device__ int threads() const { return blocks * warps * kWarpSize; }
   // Of this warp, within the team.
@@ -64,7 +66,7 @@ struct Team {
     Census sum{};
 #pragma unroll 1
     for (int other = lane_index(); other < blocks * warps; other += kWarpSize) {
-      const Report report = read(reports[other & (warps - 1)], other >> (__ffs(warps) - 1));
+      const Report report = read(reports[other & (warps - 1)], other >> exponent_of(warps));
       sum.count += report.count;
       sum.highest = max(sum.highest, report.highest);
       sum.incomplete |= report.incomplete;
