@@ -13,7 +13,9 @@ NO_GPU = not torch.cuda.is_available()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--family", action="append", help="leave out the tests of other operator families")
+    parser.addoption(
+        "--family", action="append", help="leave out the tests of other operator families"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -128,6 +128,40 @@ def test_hopper_clusters_gate_and_take_batches(layout):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tile", HOPPER_TILES)
+def test_every_hopper_tile_adds_c_gates_and_keeps_the_pre_activation(tile):
+    gemm = partial(mg.gemm, return_pre_activation=True, implementation=available("sm90"))
+    columns = int(tile.partition("x")[2])
+    layouts = [None, "concat", "interleaved"] if columns % 64 == 0 else [None]
+    for n, layout in product([4 * columns, 3 * columns - 22, 2], layouts):
+        a, b = integer_operands(211, n, 200, FP16, "cuda", (False, True))
+        c = integers((211, n), BF16, "cuda")
+        z = sums(a, b) / 4 + c
+        for cluster in HOPPER_CLUSTERS:
+            out, kept = gemm(a, b, c=c, alpha=0.25, gate_layout=layout, tiling=tile + cluster)
+            assert_exact(kept, z, (n, layout, cluster))
+            assert_exact(out, activate(z, None, layout), (n, layout, cluster))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [None, "concat", "interleaved"])
+def test_a_carried_gradient_is_exact_when_the_depth_is_split(layout):
+    """So few sums over so long a depth take a cluster."""
+    a, b = integer_operands(70, 136, 8200, BF16, "cuda", (False, False))
+    z = integers((70, 272 if layout else 136), BF16, "cuda")
+    results = mg.gemm_activation_gradient(a, b, z, activation="relu", gate_layout=layout)
+    for got, wanted in zip(results, through_activation(z, sums(a, b), "relu", layout), strict=True):
+        assert_exact(got, wanted.to(got.device))
+
+
+def test_no_gradient_gets_through_a_relu_that_is_off(variant):
+    x = torch.eye(8, dtype=BF16, device=device_of(variant), requires_grad=True)
+    weight = (2 * x - 1).detach()
+    mg.linear(x, weight, activation="relu", implementation=variant).sqrt().sum().backward()
+    assert_exact(x.grad, weight / 2)
+
+
+@pytest.mark.gpu
 def test_the_tiles_tested_are_all_that_hopper_has():
     a = torch.ones(8, 8, dtype=BF16, device="cuda")
     with pytest.raises(NotImplementedError, match=f"has the tiles {', '.join(HOPPER_TILES)} for"):

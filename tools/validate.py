@@ -152,7 +152,9 @@ class Runner:
         with (self.options.out / "log.txt").open("a") as log:
             log.write(f"==== {step}\n{result.stdout}\n")
         tail = "\n".join(
-            result.stdout.splitlines()[-(45 if result.returncode or step.endswith("default") else 2) :]
+            result.stdout.splitlines()[
+                -(45 if result.returncode or step.endswith("default") else 2) :
+            ]
         )
         print(
             f"{step}: exit {result.returncode} after {time.monotonic() - start:.0f} s\n{tail}",
@@ -261,7 +263,9 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
                 "timings": {},
             }
         entry = record["families"][family]
-        entry["steps"] |= {step: ok for step, ok in passed.items() if step != "sweep" or family == "rowwise"}
+        entry["steps"] |= {
+            step: ok for step, ok in passed.items() if step != "sweep" or family == "rowwise"
+        }
         for step in passed.keys() - {"bench", "sweep"}:
             entry["tests"][step], figures = runner.results(step, family)
             entry["figures"] |= figures
@@ -310,7 +314,11 @@ def main() -> int:
         with ThreadPoolExecutor(len(STEPS)) as pool:
             passed = dict(zip(checks, pool.map(runner.check, checks), strict=True))
         if "bench" in options.steps:
-            runs = [(family, run, *cases) for family in runner.families for run, cases in bench_runs(family).items()]
+            runs = [
+                (family, run, *cases)
+                for family in runner.families
+                for run, cases in bench_runs(family).items()
+            ]
             runs = [("chosen", "default", *options.cases)] if options.cases else runs
             passed["bench"] = all([runner.bench(*run) for run in runs])  # noqa: C419 (all must run)
         if "sweep" in options.steps and "rowwise" in runner.families:

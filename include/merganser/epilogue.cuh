@@ -17,6 +17,9 @@ struct ThenWrite {
   Destination out;
   Epilogue epilogue;
 
+  [[nodiscard]] __device__ bool prefetches() const { return matmul::prefetches(epilogue); }
+  __device__ void prefetch(const Place& area) const { prefetch_for(epilogue, area); }
+
   template <typename Io>
   __device__ __forceinline__ void operator()(Patch& patch, Io& io) const {
     epilogue(patch, io);

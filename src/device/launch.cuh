@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <mutex>
 
 #include "core/cuda_status.h"
 #include "core/gpu.h"
@@ -17,16 +18,25 @@ struct LaunchShape {
 
 namespace detail {
 
+// The limit only grows, for another thread may be about to launch the kernel with more.
+template <typename Kernel>
+void allow_shared_bytes(Kernel kernel, int bytes) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  cudaFuncAttributes attributes{};
+  gpu::check(cudaFuncGetAttributes(&attributes, kernel), "reading a kernel's limits");
+  if (attributes.maxDynamicSharedSizeBytes >= bytes) return;
+  gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+             "reserving shared memory");
+}
+
 // Opts in to what the shape needs, and calls use(config).
 template <typename Kernel, typename Use>
 void with_config(Kernel kernel, const LaunchShape& shape, const Context& context, Use use) {
   constexpr std::size_t kSharedBytesWithoutOptIn = 48 << 10;
   constexpr int kClusterBlocksWithoutOptIn = 8;
-  if (shape.shared_bytes > kSharedBytesWithoutOptIn) {
-    gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    static_cast<int>(shape.shared_bytes)),
-               "reserving shared memory");
-  }
+  if (shape.shared_bytes > kSharedBytesWithoutOptIn)
+    allow_shared_bytes(kernel, static_cast<int>(shape.shared_bytes));
   if (shape.cluster_blocks > kClusterBlocksWithoutOptIn) {
     gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                "allowing a large cluster");

@@ -17,8 +17,11 @@ Variant<Product> variant_for(std::string_view name) {
 }  // namespace
 
 Matrix matrix_of(const Tensor& tensor) {
-  Check(kName).that(tensor.rank <= kMaxRank, "tensor", "expected at most 4 axes, got ",
-                    tensor.rank);
+  const Check check("matrix_of");
+  check.that(tensor.rank <= kMaxRank, "tensor", "expected at most 4 axes, got ", tensor.rank);
+  check.dtype("tensor", tensor, kFloatTypes);
+  check.that(tensor.device.type == DeviceType::cuda, "tensor", "expected it on a GPU, got ",
+             tensor.device);
   Matrix matrix;
   matrix.data = tensor.data;
   matrix.dtype = tensor.dtype;
@@ -31,6 +34,8 @@ Matrix matrix_of(const Tensor& tensor) {
 CustomProduct check_custom_product(const Tensor& a, const Tensor& b, const Tensor& out,
                                    std::span<const Tier> tiers, const Context& context) {
   const Check check(kName);
+  if (a.rank < 2) check.rank("a", a, 2, "..., M, K");
+  if (b.rank < 2) check.rank("b", b, 2, "..., K, N");
   const ProductChecker checker(check, {"a", a}, {"b", b});
   checker.output("out", out, checker.shape(checker.n()));
   check.that(out.rank >= 2 && out.rank <= kMaxRank, "out", "expected 2 to 4 axes, got ", out.rank);
@@ -41,6 +46,8 @@ CustomProduct check_custom_product(const Tensor& a, const Tensor& b, const Tenso
     return out.rank >= from_end ? out.shape[out.rank - from_end] : 1;
   };
   checker.extent("out", "batches", batches(4) * batches(3));
+  check.that(context.device.type == DeviceType::cuda, "context", "expected a GPU, got ",
+             context.device);
   const Product product{.batches = {static_cast<int>(batches(4)), static_cast<int>(batches(3))},
                         .m = static_cast<int>(checker.m()),
                         .n = static_cast<int>(checker.n()),

@@ -47,7 +47,7 @@ struct Product {
   Matrix a_block_scale{};
   Matrix b_block_scale{};
 
-  // Whether the epilogue needs column j together with column n / 2 + j. `multiply` sets it.
+  // Whether the epilogue needs column j together with column n / 2 + j. See Fusion::arrange.
   bool pairs_halves = false;
   // Whether it needs tiles that are multiples of 64 wide. Likewise.
   bool whole_patches = false;
@@ -80,8 +80,8 @@ struct Fusion {
   std::optional<GateLayout> gating{};
 
   // Forward: pre_activation = z if it is given, and out = activation(z), which with gating has n /
-  // 2 columns. Backward: z is the gradient of activation(pre_activation), and out that of
-  // pre_activation. With gating, those two have 2n columns. `activated`, if given, takes
+  // 2 columns. Backward, with no Affine: z is the gradient of activation(pre_activation), and out
+  // that of pre_activation. With gating, those two have 2n columns. `activated`, if given, takes
   // activation(pre_activation).
   bool backward = false;
   Matrix pre_activation{};
@@ -89,6 +89,13 @@ struct Fusion {
   Matrix activated{};
 
   [[nodiscard]] bool pairs_halves() const { return !backward && gating == GateLayout::concat; }
+
+  // The product, with what this asks of its tiles.
+  [[nodiscard]] Product arrange(Product product) const {
+    product.pairs_halves = pairs_halves();
+    product.whole_patches = gating.has_value();
+    return product;
+  }
 };
 
 // Which axis of an operand is contiguous. An axis of one element counts as such.

@@ -1,4 +1,4 @@
-"""The matrix operators' cases, in bfloat16. <M>x<N>x<K> is a layer: x is [M, K], its weight [N, K]."""
+"""Matrix products in bfloat16. <M>x<N>x<K> has an [M, K] x and an [N, K] weight."""
 
 import re
 from collections.abc import Callable

@@ -11,6 +11,10 @@ namespace merganser::cpu {
 struct Point {
   float value;
   float slope;
+  bool dead =
+      false;  // as in PyTorch, not even an infinite gradient gets through a ReLU that is off
+
+  [[nodiscard]] float pass(float gradient) const { return dead ? 0 : gradient * slope; }
 };
 
 inline Point operator*(Point a, Point b) {
@@ -35,8 +39,8 @@ inline Point gate_function(Activation activation, float x) {
   const Point positive{x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};  // a NaN stays one
   switch (activation) {
     case Activation::identity: break;
-    case Activation::relu: return positive;
-    case Activation::relu_sq: return positive * positive;
+    case Activation::relu: return {positive.value, positive.slope, x <= 0};
+    case Activation::relu_sq: return {positive.value * positive.value, 2 * positive.value, x <= 0};
     case Activation::gelu:
       return line * Point{std::erfc(-x / std::numbers::sqrt2_v<float>) / 2,
                           kPeakDensity * std::exp(-x * x / 2)};

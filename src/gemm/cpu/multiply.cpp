@@ -45,14 +45,14 @@ void gate(const Fusion& f, float gate, float up, Row at, int column, GatedColumn
 
 void differentiate(const Fusion& f, float gradient, Row at, int column) {
   const cpu::Point point = cpu::gate_function(f.activation, at.load(f.pre_activation, column));
-  at.store(gradient * point.slope, f.out, column);
+  at.store(point.pass(gradient), f.out, column);
   at.store(point.value, f.activated, column);
 }
 
 void differentiate_gated(const Fusion& f, float gradient, Row at, int column, GatedColumns from) {
   const cpu::Point gate = cpu::gate_function(f.activation, at.load(f.pre_activation, from.gate));
   const cpu::Point up = cpu::up_function(f.activation, at.load(f.pre_activation, from.up));
-  at.store(gradient * gate.slope * up.value, f.out, from.gate);
+  at.store(gate.pass(gradient * up.value), f.out, from.gate);
   at.store(gradient * gate.value * up.slope, f.out, from.up);
   at.store(gate.value * up.value, f.activated, column);
 }

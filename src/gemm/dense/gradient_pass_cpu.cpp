@@ -39,7 +39,7 @@ void GradientPass::run_on_cpu() const {
         const cpu::Point gate = cpu::gate_function(activation, load(pre_activation, from.gate));
         const cpu::Point up =
             gated ? cpu::up_function(activation, load(pre_activation, from.up)) : cpu::Point{1, 0};
-        gate_sums[i] += pass_on(gradient * gate.slope * up.value, from.gate);
+        gate_sums[i] += pass_on(gate.pass(gradient * up.value), from.gate);
         if (gated) up_sums[i] += pass_on(gradient * gate.value * up.slope, from.up);
       }
     }

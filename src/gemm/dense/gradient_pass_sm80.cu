@@ -128,7 +128,7 @@ class Share {
         for_each([&](int i) {
           const Point gate = function.gate(halves[i]);
           const Point up = function.up(halves[kWidth + i]);
-          halves[i] = grad_z[i] * gate.slope * up.value;
+          halves[i] = gate.pass(grad_z[i] * up.value);
           halves[kWidth + i] = grad_z[i] * gate.value * up.slope;
         });
       });
@@ -137,7 +137,7 @@ class Share {
         grad_z[i] = interleaved ? halves[i % 2 * kWidth + i / 2] : halves[i];
     } else {
       with_function<false>(p.activation, [&](auto function) {
-        for_each([&](int i) { grad_z[i] *= function.gate(z(i)).slope; });
+        for_each([&](int i) { grad_z[i] = function.gate(z(i)).pass(grad_z[i]); });
       });
     }
   }

@@ -10,6 +10,10 @@ namespace merganser::matmul {
 struct Point {
   float value;
   float slope;
+  bool dead =
+      false;  // as in PyTorch, not even an infinite gradient gets through a ReLU that is off
+
+  [[nodiscard]] __device__ float pass(float gradient) const { return dead ? 0 : gradient * slope; }
 };
 
 namespace activations {
@@ -64,8 +68,8 @@ struct Function {
     const float positive = max_keeping_nan(x, 0);
     switch (kActivation) {
       case Activation::identity: return {x, 1};
-      case Activation::relu: return {positive, x > 0 ? 1.0F : 0.0F};
-      case Activation::relu_sq: return {positive * positive, 2 * positive};
+      case Activation::relu: return {positive, 1, x <= 0};
+      case Activation::relu_sq: return {positive * positive, 2 * positive, x <= 0};
       case Activation::gelu: return gelu(x);
       case Activation::gelu_tanh: return gelu_tanh(x);
       case Activation::quick_gelu:

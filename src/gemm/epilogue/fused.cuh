@@ -68,26 +68,21 @@ struct BackwardEpilogue {
   Destination out;
   Destination activated;
   Matrix pre_activation;
-  Affine affine;
   Activation activation;
   bool gated;
   bool interleaved;
-  bool has_affine;
   int n;
 
   BackwardEpilogue(const Product& p, const Fusion& f, Tier tier)
       : out(f.out, p, f.gating ? 2 * p.n : p.n, tier),
         activated(f.activated, p, p.n, tier),
         pre_activation(f.pre_activation),
-        affine(f.affine),
         activation(f.activation),
         gated(f.gating.has_value()),
         interleaved(f.gating == GateLayout::interleaved),
-        has_affine(!affine.is_identity()),
         n(p.n) {}
 
   __device__ void prefetch(Place area) const {
-    if (affine.c) matmul::prefetch(affine.c, area);
     if (interleaved) {
       area.column *= 2;
       area.columns *= 2;
@@ -99,7 +94,6 @@ struct BackwardEpilogue {
 
   template <typename Io>
   __device__ __forceinline__ void operator()(Patch& patch, Io& io) const {
-    if (has_affine) apply(affine, patch, io);
     // With gating, each strip of sums has two of pre-activations, and so takes a round of its own.
 #pragma unroll 1
     for (int round = 0; round < (gated ? 2 : 1); ++round) {
@@ -137,7 +131,7 @@ struct BackwardEpilogue {
     with_function<false>(activation, [&](auto function) {
       for_each(before, [&](float& value, int strip, Strip::Index i) {
         const Point point = function.gate(value);
-        value = after.strips[strip][i] * point.slope;
+        value = point.pass(after.strips[strip][i]);
         after.strips[strip][i] = point.value;
       });
     });
@@ -152,7 +146,7 @@ struct BackwardEpilogue {
       Strip::for_each([&](Strip::Index i) {
         const Point gate = function.gate(before[0][i]);
         const Point up = function.up(before[1][i]);
-        before[0][i] = after[i] * gate.slope * up.value;
+        before[0][i] = gate.pass(after[i] * up.value);
         before[1][i] = after[i] * gate.value * up.slope;
         after[i] = gate.value * up.value;
       });

@@ -19,29 +19,12 @@ __device__ inline void prefetch(const Matrix& matrix, const Place& area) {
     device::prefetch_to_l2(area.address_in(matrix, row, column));
 }
 
-// Brings an area's entries of a vector, if there is one, into L1.
-__device__ inline void prefetch_vector(const Matrix& vector, const Place& area) {
-  const int lane = device::lane_index();
-  if (vector && area.columns > 0)
-    device::prefetch_to_l1(
-        area.address_in(vector, min(lane, area.rows - 1), min(lane * 8, area.columns - 1)));
-}
-
 // Calls change(value, strip, index) for each of the lane's values.
 template <int kStrips, typename Change>
 __device__ __forceinline__ void for_each(Sheet<kStrips>& sheet, Change&& change) {
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip)
     Strip::for_each([&](Strip::Index i) { change(sheet.strips[strip][i], strip, i); });
-}
-
-// Calls change(value, entry) with the vector's entry for each value's column.
-template <typename Change>
-__device__ __forceinline__ void with_columns(Patch& patch, const Matrix& vector, Change&& change) {
-  const ColumnValues loaded[] = {{vector, patch.places[0]}, {vector, patch.places[1]}};
-  const Strip entries[] = {loaded[0].spread(), loaded[1].spread()};
-  for_each(patch,
-           [&](float& value, int strip, Strip::Index i) { change(value, entries[strip][i]); });
 }
 
 // What an Affine reads from its vectors for a sheet.

@@ -181,30 +181,6 @@ struct RowEntries {
   }
 };
 
-// A strip's entries of a vector with one for each column. Each lane loads one.
-struct ColumnValues {
-  std::uint32_t bits = 0;
-  DType dtype;
-
-  __device__ ColumnValues(const Matrix& vector, const Place& at) : dtype(vector.dtype) {
-    const int lane = device::lane_index();
-    if (lane < at.columns)
-      bits = device::load_bits(vector, at.batch[0], at.batch[1], 0, at.column + lane);
-  }
-
-  // By the whole warp.
-  [[nodiscard]] __device__ Strip spread() const {
-    const float mine = device::bits_to_float(bits, dtype);
-    Strip strip;
-#pragma unroll
-    for (int slot = 0; slot < 8; ++slot) {
-      strip[{0, slot}] = strip[{1, slot}] =
-          __shfl_sync(device::kAllLanes, mine, Strip::Index{0, slot}.column());
-    }
-    return strip;
-  }
-};
-
 template <typename Epilogue>
 __device__ bool prefetches(const Epilogue& epilogue) {
   if constexpr (requires { epilogue.prefetches(); }) return epilogue.prefetches();

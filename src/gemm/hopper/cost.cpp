@@ -42,9 +42,6 @@ constexpr double kShare = 0.2;
 constexpr std::array<double, kMaxClusterBlocks + 1> kUsableShare{0,    1,    1,   0.89, 0.91,
                                                                  0.84, 0.78, 0.8, 0.91};
 
-constexpr double kStepBytes = 128;
-constexpr double kBoxRows = 64;
-
 // A maximum with soft corners, for limits that are near each other add a little.
 double slowest(auto... times) {
   const auto eighth_power = [](double x) { return (x * x) * (x * x) * ((x * x) * (x * x)); };
@@ -57,7 +54,7 @@ CostModel::CostModel(const Product& p, int multiprocessors)
     : m_(p.m),
       n_(p.n),
       batches_(static_cast<double>(p.batches[0]) * p.batches[1]),
-      steps_(std::ceil(p.k * (size_of(p.a.dtype) / kStepBytes))),
+      steps_(ceil_div(p.k, kStepBytes / size_of(p.a.dtype))),
       bytes_(batches_ *
              ((m_ + n_) * p.k * size_of(p.a.dtype) + m_ * n_)),  // L2 holds back some of the output
       multiprocessors_(multiprocessors),
@@ -82,10 +79,10 @@ bool CostModel::may_split(const Tiling& t) const {
 // `load` is the share of the card that is busy, over the whole product.
 double CostModel::step(const Tiling& t, double busy_blocks, double load) const {
   const double a_rows = a_transposed_ ? t.rows : std::min<double>(t.rows, std::ceil(m_ / 8) * 8);
-  const double b_rows = b_transposed_ ? std::ceil(t.columns / kBoxRows) * kBoxRows : t.columns;
+  const double b_rows = b_transposed_ ? ceil_div(t.columns, kGroupRows) * kGroupRows : t.columns;
   const double boxes =
-      std::max(a_transposed_ ? std::ceil(a_rows / kBoxRows / t.cluster_columns) : 1,
-               b_transposed_ ? std::ceil(b_rows / kBoxRows / t.cluster_rows) : 1);
+      std::max(a_transposed_ ? std::ceil(a_rows / kGroupRows / t.cluster_columns) : 1,
+               b_transposed_ ? std::ceil(b_rows / kGroupRows / t.cluster_rows) : 1);
   // Neighbouring blocks outside any cluster have their requests for the same rows merged.
   const bool stacked = m_ > t.rows;
   const int b_sharers = t.cluster_blocks() == 1 && stacked ? 2 : t.cluster_rows;

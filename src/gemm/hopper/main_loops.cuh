@@ -4,7 +4,8 @@
 #include "device/wgmma_shared.cuh"
 #include "gemm/hopper/ring.cuh"
 
-// leave products running for `finish`. A main loop may keep an Extra beside each stage, which a
+// How a warpgroup makes its 64 rows of sums from the stages. `start` takes at least one stage, and
+// may leave products running for `finish`. A main loop may keep an Extra beside each stage, which a
 // warp of its own then loads.
 namespace merganser::matmul::hopper {
 

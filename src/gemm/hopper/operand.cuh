@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "core/tensor_map.h"
 #include "device/tma.cuh"
 #include "gemm/hopper/ring.cuh"

@@ -1,16 +1,13 @@
 #pragma once
 
-#include <algorithm>
-
 #include "device/pipeline.cuh"
 #include "gemm/epilogue/strip_io.cuh"
 #include "gemm/hopper/scheduler.h"
+#include "gemm/hopper/tilings.h"
 
 // A block's shared memory: a ring of operand stages, which TMA fills and wgmma reads.
 namespace merganser::matmul::hopper {
 
-inline constexpr int kStepBytes = 128;  // of each row of an operand, in a stage
-inline constexpr int kGroupRows = 64;   // of a warpgroup's sums, and of a transposed operand's box
 inline constexpr int kGroupWarps = 4;
 
 // One warpgroup loads, and one multiplies for each 64 rows. `Extra` is what else the main loop

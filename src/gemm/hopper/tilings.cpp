@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <regex>
+#include <tuple>
 
 #include "gemm/hopper/cost.h"
 #include "gemm/refusals.h"
@@ -11,12 +13,34 @@ namespace merganser::matmul {
 namespace hopper {
 namespace {
 
-constexpr int kLeastRows = 64;
+constexpr std::size_t kRememberedChoices = 256;
 
 // Gates and ups come in pairs of strips, and a transposed half must fill whole boxes.
 bool suits(const Product& p, TileShape tile) {
   if (p.pairs_halves && major_of(p.b, p.n, p.k) == Major::rows) return tile.columns % 128 == 0;
   return !(p.pairs_halves || p.whole_patches) || tile.columns % 64 == 0;
+}
+
+Tiling cheapest(const Product& product, std::span<const TileShape> tiles, int multiprocessors) {
+  const CostModel model(product, multiprocessors);
+  Tiling best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const TileShape& tile : tiles) {
+    if (!suits(product, tile) || (tile.rows > kGroupRows && product.m <= kGroupRows)) continue;
+    for (const auto& [down, across] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
+      if (down > 1 && product.m <= tile.rows) continue;
+      if (across > 1 && (product.m <= kGroupRows || product.n <= tile.columns)) continue;
+      for (const int splits : {1, 2, 3, 4, 6, 8}) {
+        const Tiling tiling{tile.rows, tile.columns, down, across, splits};
+        if (splits > 1 && !model.may_split(tiling)) break;
+        if (const double cost = model.microseconds(tiling); cost < least) {
+          best = tiling;
+          least = cost;
+        }
+      }
+    }
+  }
+  return best;
 }
 
 }  // namespace
@@ -39,6 +63,12 @@ Tiling parse_tiling(const Check& check, std::string_view text) {
 Refusal tiling_refusal(const Product& product, std::span<const TileShape> tiles) {
   const Tiling& wanted = product.tiling;
   if (wanted.rows == 0) return {};
+  // Each tile then has a cluster of its own.
+  const double tiles_at_most = 2.0 * product.batches[0] * product.batches[1] *
+                               ceil_div(product.m, wanted.rows) *
+                               ceil_div(product.n, std::max(wanted.columns, 1));
+  if (wanted.splits > 1 && tiles_at_most * wanted.cluster_blocks() > Product::kMaxExtent)
+    return "cannot split K for so many tiles";
   std::vector<std::string> names;
   for (const TileShape& tile : tiles) {
     if (!suits(product, tile)) continue;
@@ -49,28 +79,29 @@ Refusal tiling_refusal(const Product& product, std::span<const TileShape> tiles)
                 wanted.columns);
 }
 
-Tiling choose_tiling(const Product& product, std::span<const TileShape> tiles,
-                     int multiprocessors) {
-  if (product.tiling.rows != 0) return product.tiling;
-  const CostModel model(product, multiprocessors);
-  Tiling best;
-  double least = std::numeric_limits<double>::infinity();
-  for (const TileShape& tile : tiles) {
-    if (!suits(product, tile) || (tile.rows > kLeastRows && product.m <= kLeastRows)) continue;
-    for (const auto& [down, across] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
-      if (down > 1 && product.m <= tile.rows) continue;
-      if (across > 1 && (product.m <= kLeastRows || product.n <= tile.columns)) continue;
-      for (const int splits : {1, 2, 3, 4, 6, 8}) {
-        const Tiling tiling{tile.rows, tile.columns, down, across, splits};
-        if (splits > 1 && !model.may_split(tiling)) break;
-        if (const double cost = model.microseconds(tiling); cost < least) {
-          best = tiling;
-          least = cost;
-        }
-      }
-    }
+Tiling choose_tiling(const Product& p, std::span<const TileShape> tiles, int multiprocessors) {
+  if (p.tiling.rows != 0) {
+    if (const Refusal refusal = tiling_refusal(p, tiles))
+      throw Unsupported(concat("sm90 ", *refusal));
+    return p.tiling;
   }
-  return best;
+  // The search takes up to 8 microseconds, and a model repeats a few shapes.
+  const std::tuple question{p.batches[0] * p.batches[1],
+                            p.m,
+                            p.n,
+                            p.k,
+                            p.a.dtype,
+                            major_of(p.a, p.m, p.k),
+                            major_of(p.b, p.n, p.k),
+                            p.pairs_halves,
+                            p.whole_patches,
+                            tiles.data(),
+                            multiprocessors};
+  thread_local std::map<std::remove_const_t<decltype(question)>, Tiling> answers;
+  if (answers.size() == kRememberedChoices) answers.clear();
+  const auto [answer, is_new] = answers.try_emplace(question);
+  if (is_new) answer->second = cheapest(p, tiles, multiprocessors);
+  return answer->second;
 }
 
 std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusion) {
@@ -84,10 +115,7 @@ std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusio
 template <>
 Refusal refusal<Tier::sm90>(const Product& product, const Fusion& fusion) {
   if (Refusal refusal = tma_refusal(product, fusion)) return refusal;
-  Product paired = product;
-  paired.pairs_halves = fusion.pairs_halves();
-  paired.whole_patches = fusion.gating.has_value();
-  return hopper::tiling_refusal(paired, hopper::tiles_for(product, fusion));
+  return hopper::tiling_refusal(fusion.arrange(product), hopper::tiles_for(product, fusion));
 }
 
 }  // namespace merganser::matmul

@@ -9,6 +9,9 @@
 // The tiles that the Hopper kernel is built for, and the choice among them.
 namespace merganser::matmul::hopper {
 
+inline constexpr int kStepBytes = 128;  // of each row of an operand, in a stage
+inline constexpr int kGroupRows = 64;   // of a warpgroup's sums, and of a transposed operand's box
+
 struct TileShape {
   int rows;
   int columns;

@@ -18,12 +18,11 @@ class ScoreEpilogue {
 
   __device__ void prefetch(const Place& area) const {
     device::prefetch_to_l1(target_of_lane(area));
-    if (chunk_.labels.smoothing != 0) prefetch_vector(chunk_.labels.class_weight, area);
   }
 
   // The patch must start at a multiple of its width.
   template <typename Io>
-  __device__ void operator()(Patch& patch, Io& io) const {
+  __device__ __forceinline__ void operator()(Patch& patch, Io& io) const {
     const Labels& labels = chunk_.labels;
     const Place at = patch.places[0];
     const unsigned target = *target_of_lane(at) - at.column;
@@ -34,7 +33,7 @@ class ScoreEpilogue {
       for_each(patch,
                [&](float& z, int, Strip::Index) { z = device::softcapped(z, labels.softcap); });
     }
-    if (labels.smoothing != 0) report_weighted_sums(patch);
+    if (labels.smoothing != 0) report_weighted_sums(patch, io);
     if (columns_from(at) < kPatchColumns) fill_outside(patch, -INFINITY);
     if (__any_sync(device::kAllLanes, target < kPatchColumns)) take_out_targets(patch, target);
 
@@ -139,9 +138,13 @@ class ScoreEpilogue {
     }
   }
 
-  __device__ void report_weighted_sums(Patch patch) const {
-    if (chunk_.labels.class_weight)
-      with_columns(patch, chunk_.labels.class_weight, [](float& z, float weight) { z *= weight; });
+  template <typename Io>
+  __device__ __forceinline__ void report_weighted_sums(Patch patch, Io& io) const {
+    if (const Matrix& weights = chunk_.labels.class_weight) {
+      ColumnEntries<2> entries;
+      entries.load(weights, patch);
+      io.with_columns(patch, entries, weights.dtype, [](float& z, float weight) { z *= weight; });
+    }
     if (columns_from(patch.places[0]) < kPatchColumns) fill_outside(patch, 0);
     Rows sums;
     for_each(patch, [&](float& z, int, Strip::Index i) { sums.of[i.half] += z; });

@@ -2,6 +2,7 @@
 
 #include "core/loss_options.h"
 #include "core/operator.h"
+#include "gemm/dense/axes.h"
 #include "gemm/loss/passes.h"
 #include "gemm/variants.h"
 
@@ -31,10 +32,6 @@ constexpr auto common_fields(Role saved) {
       field(Role::option, "chunk_size", &Common::chunk_size),
   };
   return std::tuple_cat(own, loss_option_fields<Common>());
-}
-
-std::span<const std::int64_t> shape_of(const Tensor& tensor) {
-  return std::span(tensor.shape).first(tensor.rank);
 }
 
 // Checks operands against x and the weight, and gives their views.

@@ -45,7 +45,7 @@ def gated_linear_unit(
     stacked first."""
     check_implementation(implementation, ("xla", "triton", "mosaic", "cutedsl"))
     check_precision(precision, x.dtype)
-    fused = jnp.stack(weights, axis=1) if isinstance(weights, tuple) else weights
+    fused = jnp.stack(weights, axis=1) if isinstance(weights, tuple | list) else weights
     if fused.ndim != 3 or fused.shape[1] != 2:
         raise ValueError(f"weights: expected shape [K, 2, N], got {list(fused.shape)}")
     out: jax.Array = mg.gemm(
