@@ -134,7 +134,7 @@ def test_bench_reports_wrong_and_failing_peers(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["gemm/1x1"], "case 'gemm/1x1': expected one of kda_fwd"),
+        (["fft/1x1"], "case 'fft/1x1': expected one of kda_fwd"),
         (["kda_fwd/[b]T0"], "case 'kda_fwd/[b]T0': expected T<tokens>"),
         (["kda_fwd/T99999999999_H96"], "case 'kda_fwd/T99999999999_H96': "),
         (["--device", "tpu"], "--device: expected one of cpu"),

@@ -9,34 +9,39 @@
 namespace merganser::matmul::hopper {
 namespace {
 
-// In microseconds, or shares of a time. They are a least-squares fit to an H100's times for the
-// likelier tilings of some 300 layer shapes. A step, whose pace is set by the slowest of: the
-// products, which slow as the card draws more power,
-constexpr double kProduct = 1.4e-5;  // for each sum
-constexpr double kPower = 0.41;      // more, with the whole card busy
-// the block's loads, the loading thread,
-constexpr double kLoad = 0.001;  // for each row
-constexpr double kStepFloor = 0.135;
-constexpr double kBox = 0.022;
-// and L2, which delivers an operand that stays there more cheaply.
-constexpr double kL2 = 1.2e-7;  // for each byte
-constexpr double kReused = 0.67;
-// Shares by which a step is slower.
-constexpr double kMisaligned = 0.117;  // its transposed boxes straddle lines
-constexpr double kTall = 0.025;        // it has three warpgroups
-constexpr double kCross = 0.03;        // its cluster shares the smaller operand
-// An epilogue.
-constexpr double kTileFixed = 0.05;
-constexpr double kStore = 5.75e-5;  // for each sum
-constexpr double kOddTile = 0.2;    // it ends in half a strip
+// The constants are microseconds, or shares by which something is slower. They are a fit to an
+// H100's times for the likelier tilings of some 500 layer shapes.
+
+// A step's products: for each sum, each row of the tile and each row that the block loads itself.
+constexpr double kProduct = 1.39e-5;
+constexpr double kRow = 0.00012;
+constexpr double kTraffic = 4e-5;
+constexpr double kPower = 0.359;  // with the whole card busy
+
+// A step's loads: for each row that arrives, for the loading thread, and for each byte from L2.
+constexpr double kLoad = 0.00105;
+constexpr double kStepFloor = 0.115;
+constexpr double kBox = 0.0276;
+constexpr double kL2 = 1.27e-7;
+constexpr double kReused =
+    0.57;  // what a byte of a small operand, which stays in L2, costs of that
+constexpr double kMisaligned = 0.0741;  // transposed boxes straddle lines
+constexpr double kCross = 0.0349;       // the cluster shares the smaller operand
+
+// An epilogue: for each sum, and for ending in half a strip.
+constexpr double kStore = 4.58e-5;
+constexpr double kOddTile = 1.12;
+
 // A byte from memory: for the card, and for one block.
-constexpr double kDram = 3.08e-7;
-constexpr double kPerBlock = 9e-6;
-// Clusters.
-constexpr double kSplitFixed = 0.63;
-constexpr double kSplitSums = 0.00013;  // for each sum
-constexpr double kSplitEach = 0.36;     // for each block
-constexpr double kShare = 0.2;
+constexpr double kDram = 2.82e-7;
+constexpr double kPerBlock = 8.92e-6;
+constexpr double kNarrowRows = 0.038;  // a block reads only 128 bytes of each row
+
+// Splitting K: once, for each sum and for each block. And sharing an operand.
+constexpr double kSplitFixed = 0.291;
+constexpr double kSplitSums = 0.000188;
+constexpr double kSplitEach = 0.349;
+constexpr double kShare = 0.619;
 
 // A cluster lies within one group of SMs, so the larger ones leave some SMs over.
 constexpr std::array<double, kMaxClusterBlocks + 1> kUsableShare{0,    1,    1,   0.89, 0.91,
@@ -93,10 +98,11 @@ double CostModel::step(const Tiling& t, double busy_blocks, double load) const {
       a_rows / t.cluster_columns * weight(m_, n_) + b_rows / b_sharers * weight(n_, m_);
 
   const double slower = (b_transposed_ && t.columns % 64 != 0 ? kMisaligned : 0) +
-                        (t.rows > 128 ? kTall : 0) +
                         (t.cluster_columns > 1 && stacked && n_ > m_ ? kCross : 0);
-  return (1 + slower) * slowest(kProduct * t.rows * t.columns * (1 + kPower * load),
-                                kLoad * (a_rows + b_rows), kStepFloor + kBox * boxes,
+  const double products = kProduct * t.rows * t.columns + kRow * t.rows +
+                          kTraffic * (a_rows / t.cluster_columns + b_rows / t.cluster_rows);
+  return (1 + slower) * slowest(products * (1 + kPower * load), kLoad * (a_rows + b_rows),
+                                kStepFloor + kBox * boxes,
                                 kL2 * kStepBytes * l2_rows * busy_blocks);
 }
 
@@ -108,11 +114,11 @@ double CostModel::microseconds(const Tiling& t) const {
   const double load = all * t.cluster_blocks() / (multiprocessors_ * waves);
 
   const double sums = std::min<double>(m_, t.rows) * t.columns;
-  const double epilogue =
-      kTileFixed + kStore * sums / t.splits + (t.columns % 32 != 0 ? kOddTile : 0);
+  const double epilogue = kStore * sums / t.splits + (t.columns % 32 != 0 ? kOddTile : 0);
   const double compute =
       waves * (std::ceil(steps_ / t.splits) * step(t, busy_blocks, load) + epilogue);
-  const double memory = bytes_ * slowest(kDram, kPerBlock / busy_blocks) + epilogue;
+  const double narrow = b_transposed_ && t.columns <= kGroupRows ? kNarrowRows : 0;
+  const double memory = bytes_ * slowest(kDram, kPerBlock / busy_blocks) * (1 + narrow) + epilogue;
   const double splitting =
       t.splits > 1 ? kSplitFixed + kSplitSums * sums + kSplitEach * t.splits : 0;
   return slowest(compute, memory) + splitting + kShare * (t.sharers() - 1);

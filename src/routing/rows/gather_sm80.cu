@@ -16,7 +16,7 @@ using namespace device;
 constexpr int kThreads = 256;
 constexpr int kSlotsPerThread = 4;
 // An H100 keeps what all its SMs read in both halves of its 50 MB.
-constexpr std::int64_t kSliceBytes = 8 << 20;
+constexpr std::int64_t kSliceBytes = 4 << 20;
 
 // A block is one slice wide. Columns and strides count Words.
 template <typename Word>
