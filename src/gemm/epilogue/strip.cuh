@@ -6,8 +6,8 @@
 // The pieces in which every main loop hands its sums to an epilogue. An epilogue is a struct,
 // passed to the kernel by value, that each warp calls for each of its Patches:
 //
-//   template <typename Io> __device__ void operator()(Patch& patch, Io& io) const;  // see
-//   strip_io.cuh
+//   template <typename Io>  // a StripIo
+//   __device__ void operator()(Patch& patch, Io& io) const;
 //
 // It may ask for what it will read, while the sums are made. `area` is up to 256 columns wide:
 //
@@ -17,9 +17,10 @@
 // For the last few percent on Hopper, it takes all of a warp's sums at once, which saves branches,
 // and loads into registers while the last products run:
 //
-//   template <int kStrips> __device__ Loaded load_ahead(const Sheet<kStrips>& empty) const;
-//   template <int kStrips, typename Io> __device__ void operator()(Sheet<kStrips>&, Io&, const
-//   Loaded&) const;
+//   template <int kStrips>
+//   __device__ Loaded load_ahead(const Sheet<kStrips>& empty) const;
+//   template <int kStrips, typename Io>
+//   __device__ void operator()(Sheet<kStrips>& sheet, Io& io, const Loaded& loaded) const;
 namespace merganser::matmul {
 
 using device::kTile;

@@ -63,7 +63,9 @@ class StripIo {
     }
     // Boxes leave at most the last strip of each half.
     constexpr int kFirstHalf = Sheet<kStrips>::kFirstHalf;
-#pragma unroll(kStrips <= 2 && !kHasTma ? kStrips : 1)
+    // Without TMA this is the usual path, and worth unrolling.
+    constexpr int kCopies = kStrips <= 2 && !kHasTma ? kStrips : 1;
+#pragma unroll kCopies
     for (int i = 0; i < (boxes ? 2 : kStrips); ++i) {
       const int columns = i == 0 ? sheet.places[0].columns : sheet.places[1].columns;
       if (boxes && (columns <= 0 || columns % Strip::kColumns == 0)) continue;

@@ -23,8 +23,7 @@ constexpr double kLoad = 0.00105;
 constexpr double kStepFloor = 0.115;
 constexpr double kBox = 0.0276;
 constexpr double kL2 = 1.27e-7;
-constexpr double kReused =
-    0.57;  // what a byte of a small operand, which stays in L2, costs of that
+constexpr double kReused = 0.57;        // of that, for an operand small enough to stay in L2
 constexpr double kMisaligned = 0.0741;  // transposed boxes straddle lines
 constexpr double kCross = 0.0349;       // the cluster shares the smaller operand
 

@@ -18,8 +18,8 @@ class SplitSums {
   __device__ SplitSums(B::Stage* ring, int warp, const Tiling& tiling, Seat seat)
       : strips_(reinterpret_cast<Strips*>(ring)[warp]), warp_(warp), tiling_(tiling), seat_(seat) {}
 
-  // By every consumer warp of the cluster, with its narrowed area, whose totals it then has. It is
-  // left to call cluster::wait before it exits.
+  // By every consumer warp of the cluster, with its narrowed area, whose totals it then has. It
+  // must call cluster::wait before it exits.
   __device__ __forceinline__ void total(Strip (&sums)[B::kStrips], const Place& area,
                                         bool halves) const {
     constexpr int kBarrier = 1;

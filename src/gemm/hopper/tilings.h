@@ -17,23 +17,14 @@ struct TileShape {
   int columns;
 };
 
-inline constexpr auto kAllTiles = std::to_array<TileShape>({{128, 256},
-                                                            {192, 192},
-                                                            {128, 224},
-                                                            {128, 192},
-                                                            {128, 176},
-                                                            {128, 160},
-                                                            {128, 144},
-                                                            {128, 128},
-                                                            {128, 112},
-                                                            {128, 96},
-                                                            {128, 80},
-                                                            {128, 64},
-                                                            {64, 256},
-                                                            {64, 192},
-                                                            {64, 128},
-                                                            {64, 64},
-                                                            {64, 32}});
+// clang-format off
+inline constexpr auto kAllTiles = std::to_array<TileShape>({
+    {128, 256}, {192, 192}, {128, 224}, {128, 192}, {128, 176}, {128, 160},
+    {128, 144}, {128, 128}, {128, 112}, {128, 96},  {128, 80},  {128, 64},
+    {64, 256},  {64, 192},  {64, 128},  {64, 64},   {64, 32},
+});
+// clang-format on
+
 // For float8, and for epilogues that are rare or long.
 inline constexpr auto kFewTiles = std::to_array<TileShape>({{128, 256}, {128, 128}, {64, 128}});
 
