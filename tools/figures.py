@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import statistics
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -37,6 +38,50 @@ def timings(family: str, variant: str, *patterns: str) -> Callable[[Record], str
     return render
 
 
+def microseconds(case: Record, contender: str = "merganser") -> float:
+    return float(case["contenders"][contender]["microseconds"])
+
+
+def beside_torch(family: str) -> Callable[[Record], str]:
+    def render(record: Record) -> str:
+        rows = []
+        for name, case in record["families"][family]["timings"]["default"].items():
+            ours, peer = microseconds(case), microseconds(case, "torch")
+            rows.append((f"`{name}`", f"{ours:.1f}", f"{peer:.1f}", f"{peer / ours:.2f}"))
+        return table("Case | Time (µs) | PyTorch (µs) | PyTorch / time", rows)
+
+    return render
+
+
+def layers(record: Record) -> str:
+    cases = record["families"]["gemm"]["timings"]["layers"]
+    ratios = {name: microseconds(x, "torch") / microseconds(x) for name, x in cases.items()}
+
+    def row(label: str, pattern: str) -> tuple[object, ...]:
+        names = sorted(fnmatch.filter(ratios, pattern), key=ratios.__getitem__)
+        mean = statistics.geometric_mean(ratios[name] for name in names)
+        return (
+            label,
+            len(names),
+            f"{mean:.3f}",
+            *(f"{ratios[name]:.2f} (`{name.partition('/')[2]}`)" for name in (names[0], names[-1])),
+        )
+
+    products = [row(f"`{name}`", f"{name}/*") for name in ("gemm", "gemm_dx", "gemm_dw")]
+    return table("Product | Shapes | Geometric mean | Least | Most", [*products, row("all", "*")])
+
+
+def portable_products(record: Record) -> str:
+    runs = record["families"]["gemm"]["timings"]
+    return table(
+        "Case | `sm80` (µs) | `sm120` (µs)",
+        (
+            (f"`{name}`", *(f"{microseconds(runs[v][name]):.0f}" for v in ("sm80", "sm120")))
+            for name in runs["sm80"]
+        ),
+    )
+
+
 def training(record: Record) -> str:
     cases = record["families"]["delta"]["timings"]["default"]
     ours = {
@@ -69,7 +114,6 @@ def kda_accuracy(record: Record) -> str:
         ("sm90", 2, "cut"),
         ("sm80", 96, "whole"),
         ("sm80", 2, "cut"),
-        ("cpu", 2, "whole"),
     )
     return table(
         "Variant, sequence | Ordinary gates | Long memory",
@@ -102,6 +146,10 @@ FIGURES: dict[str, Callable[[Record], str]] = {
     "kda-portable": timings("delta", "sm80"),
     "rowwise": timings("rowwise", "default"),
     "rowwise-few": timings("rowwise", "few_rows"),
+    "gemm": beside_torch("gemm"),
+    "gemm-layers": layers,
+    "gemm-portable": portable_products,
+    "routing": timings("routing", "default"),
     "kda-accuracy": kda_accuracy,
 }
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
