@@ -100,6 +100,24 @@ def test_compiled_gradients_equal_eager_and_double_backward_is_refused(record, s
 
 
 @each_operator
+def test_torch_func_gives_the_gradients_of_autograd(record, sample):
+    if not record.operator.gradient:
+        pytest.skip("it has no backward pass")
+    arguments = sample.make()
+    leaves = {name: arguments[name] for name in differentiable(record, arguments)}
+
+    def loss(given):
+        return public(record)(**arguments | given)[0].square().sum()
+
+    gradients = torch.func.grad(loss)(leaves)
+    tracked = {name: x.clone().requires_grad_() for name, x in leaves.items()}
+    expected = torch.autograd.grad(loss(tracked), list(tracked.values()))
+    assert_same_bits(
+        [x.contiguous() for x in gradients.values()], [x.contiguous() for x in expected]
+    )
+
+
+@each_operator
 def test_modes_and_subclasses_see_the_operator(record, sample):
     function, arguments = public(record), sample.make()
     outputs = function(**arguments)  # The direct way, which remembers these types.

@@ -5,6 +5,7 @@ from itertools import compress
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active
 
 from merganser.ops.spec import Frontend, Gradient, Operator, no_backward_pass, wants
 
@@ -119,18 +120,27 @@ def _needed(ctx: Any, operator: Operator) -> Sequence[bool]:
     return needed
 
 
+def _run(given: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    *values, rule, run = given
+    return tuple(run(rule.operator.by_name(values)))
+
+
+def _save(ctx: Any, given: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+    *values, rule, _ = given
+    rule.save(ctx, values, results)
+    # Zeros for an unused result may be as large as the logits.
+    ctx.set_materialize_grads(False)
+    ctx.rule, ctx.first = rule, (results[0].shape, results[0].dtype, results[0].device)
+
+
 class MerganserFunction(torch.autograd.Function):
     """Takes the operator's arguments, and then its Rule and how to Run it."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[torch.Tensor, ...]:
-        *values, rule, run = given
-        results = run(rule.operator.by_name(values))
-        rule.save(ctx, values, results)
-        # Zeros for an unused result may be as large as the logits.
-        ctx.set_materialize_grads(False)
-        ctx.rule, ctx.first = rule, (results[0].shape, results[0].dtype, results[0].device)
-        return tuple(results)
+        results = _run(given)
+        _save(ctx, given, results)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> Gradients:
@@ -142,7 +152,20 @@ class MerganserFunction(torch.autograd.Function):
         return (*ctx.rule.backward(ctx, (first, *rest)), None, None)
 
 
+class TransformedFunction(MerganserFunction):
+    """The form that torch.func needs, which costs the host several times as much."""
+
+    @staticmethod
+    def forward(*given: Any) -> tuple[torch.Tensor, ...]:
+        return _run(given)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+        _save(ctx, inputs, output)
+
+
 def record(rule: Rule, run: Run, values: Sequence[Any]) -> Sequence[torch.Tensor]:
     """The results of `run`, as a step of eager autograd."""
-    results: Sequence[torch.Tensor] = MerganserFunction.apply(*values, rule, run)  # type: ignore[no-untyped-call]
+    function = TransformedFunction if _are_functorch_transforms_active() else MerganserFunction
+    results: Sequence[torch.Tensor] = function.apply(*values, rule, run)  # type: ignore[no-untyped-call]
     return results

@@ -60,8 +60,10 @@ class TorchFrontend:
         tensors = [x for x in arguments.values() if isinstance(x, torch.Tensor)]
         direct = not watched and all(map(_is_plain, tensors))
         run = partial(self._run_directly if direct else _library.dispatch, operator)
-        # The dispatcher differentiates by itself, but only operators that write no input.
-        if not (direct or operator.updated) or not (
+        # The dispatcher differentiates by itself, but not under torch.func, and only operators that
+        # write no input.
+        in_func = watched and not is_dynamo_compiling() and _are_functorch_transforms_active()
+        if not (direct or in_func or operator.updated) or not (
             torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         ):
             return run(arguments)
@@ -78,7 +80,7 @@ class TorchFrontend:
                 raise NotImplementedError(
                     f"[{operator.name}] {name}: it is updated in place, and so can have no gradient"
                 )
-        if _is_transformed():
+        if operator.updated and _is_transformed():
             return _autograd.run_refusing(operator, run, arguments)
         return _autograd.record(self._rules[operator.name], run, tuple(arguments.values()))
 
