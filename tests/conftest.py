@@ -9,6 +9,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 import torch
 
+from merganser import _native
+
 NO_GPU = not torch.cuda.is_available()
 
 
@@ -26,6 +28,8 @@ def pytest_collection_modifyitems(config, items):
         item.user_properties.append(("family", record.family if record else "general"))
         if NO_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("gpu") and record and len(_native.VARIANTS[record.name]) == 1:
+            item.add_marker(pytest.mark.skip(reason="it has only the CPU variant"))
     if families := config.getoption("family"):
         items[:] = [x for x in items if dict(x.user_properties)["family"] in (*families, "general")]
 

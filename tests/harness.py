@@ -23,6 +23,13 @@ def variants(record):
     ]
 
 
+def variant_for_other_hardware(record, device):
+    variant = next(iter(_native.VARIANTS[record.name])) if device == "cpu" else "cpu"
+    if device_of(variant) == device:
+        pytest.skip("it has only the CPU variant")
+    return variant
+
+
 def device_of(variant):
     return "cpu" if variant == "cpu" else "cuda"
 

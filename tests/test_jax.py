@@ -26,8 +26,7 @@ from cases import (
     public_results,
 )
 from cases.record import assert_close
-from harness import skipped_if_refused
-from merganser import _native
+from harness import skipped_if_refused, variant_for_other_hardware
 
 public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
@@ -79,7 +78,7 @@ def test_names_the_mistake_while_tracing(record, mistake):
 @each_operator
 def test_a_variant_for_other_hardware_says_why(record, sample, device):
     arrays, options = split(sample.make(), device)
-    variant = next(iter(_native.VARIANTS[record.name])) if device == "cpu" else "cpu"
+    variant = variant_for_other_hardware(record, device)
     with pytest.raises(NotImplementedError, match=f"implementation: {variant} needs tensors on"):
         public(record)(**arrays, **options, implementation=variant)
 

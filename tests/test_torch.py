@@ -19,8 +19,7 @@ from cases import (
     public_results,
 )
 from cases.record import assert_close, assert_same_bits, moved
-from harness import skipped_if_refused, with_defaults
-from merganser import _native
+from harness import skipped_if_refused, variant_for_other_hardware, with_defaults
 
 public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
@@ -201,7 +200,7 @@ def test_forward_mode_is_refused(record, sample):
 
 @each_operator
 def test_a_variant_for_other_hardware_says_why(record, sample, device):
-    variant = next(iter(_native.VARIANTS[record.name])) if device == "cpu" else "cpu"
+    variant = variant_for_other_hardware(record, device)
     with pytest.raises(NotImplementedError, match=f"implementation: {variant} needs tensors on"):
         public(record)(**moved(sample.make(), device), implementation=variant)
 

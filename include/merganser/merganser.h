@@ -5,6 +5,7 @@
 #include "merganser/decode.h"
 #include "merganser/delta.h"
 #include "merganser/error.h"
+#include "merganser/experts.h"
 #include "merganser/fp8.h"
 #include "merganser/gemm.h"
 #include "merganser/linear_cross_entropy.h"

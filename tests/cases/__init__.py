@@ -10,6 +10,7 @@ from cases import (
     decode,
     decode_step,
     delta_training,
+    experts,
     fp8,
     gemm,
     kda,
@@ -35,6 +36,7 @@ RECORDS = [
     *fp8.RECORDS,
     *routing.RECORDS,
     *select.RECORDS,
+    *experts.RECORDS,
 ]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]

@@ -4,6 +4,7 @@ from merganser.jax._frontend import FRONTEND as _FRONTEND
 from merganser.ops import convolution as _convolution
 from merganser.ops import cross_entropy as _loss
 from merganser.ops import decode as _decode
+from merganser.ops import experts as _experts
 from merganser.ops import fp8 as _fp8
 from merganser.ops import gemm as _gemm
 from merganser.ops import kda as _kda
@@ -29,6 +30,7 @@ __all__ = [
     "gather_rows",
     "gemm",
     "gemm_activation_gradient",
+    "grouped_gemm",
     "kda",
     "kda_decode",
     "kda_decode_step",
@@ -37,6 +39,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "mlp",
+    "moe",
     "quantize_fp8",
     "rms_norm",
     "route",
@@ -71,6 +74,7 @@ gemm = export(_FRONTEND, _gemm.gemm, _gemm.GEMM, _gemm.GEMM_INTO)
 gemm_activation_gradient = export(
     _FRONTEND, _gemm.gemm_activation_gradient, _gemm.GEMM_ACTIVATION_GRADIENT
 )
+grouped_gemm = export(_FRONTEND, _experts.grouped_gemm, _experts.GROUPED_GEMM)
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)
 kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
 kda_decode_step = export(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
@@ -81,6 +85,7 @@ linear_cross_entropy = export(
     _FRONTEND, _linear_loss.linear_cross_entropy, _linear_loss.LINEAR_CROSS_ENTROPY
 )
 mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
+moe = export(_FRONTEND, _experts.moe, _experts.MOE)
 quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 route = export(_FRONTEND, _select.route, _select.ROUTE)

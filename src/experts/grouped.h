@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+
+#include "gemm/product.h"
+
+// What a tier must supply to run the experts' operators.
+namespace merganser::experts {
+
+// The axis of a Matrix that counts the groups. Its stride is 0 in a matrix that they divide.
+inline constexpr int kGroupAxis = 1;
+
+// Runs of rows that follow one another from row 0. Only the device knows their sizes. A negative
+// one counts as 0, and none reaches past `rows`.
+struct Groups {
+  int count = 0;
+  int rows = 0;
+  View<1> sizes{};
+};
+
+// A product with one batch, one of whose axes is cut into groups.
+struct GroupedProduct {
+  enum class Cut : std::uint8_t {
+    // Each group has its own b and bias. Past the last, every output of the Fusion is zero.
+    rows,
+    // Each group has its own output. Nothing past the last adds to any.
+    depth,
+  };
+
+  matmul::Product product{};
+  Cut cut = Cut::rows;
+  Groups groups{};
+  // If given, place i along the cut axis of a is place row_indices[i] of the `source_rows` that it
+  // has in memory, or zeros if there is no such place.
+  View<1> row_indices{};
+  int source_rows = 0;
+};
+
+// out[e] = the sum of the rows of group e.
+struct GroupSums {
+  Groups groups{};
+  int columns = 0;
+  View<2> in{};
+  View<2> out{};
+};
+
+// `multiply` takes what `refusal` lets pass. Neither it nor `sum` needs a workspace.
+template <Tier kTier>
+Refusal refusal(const GroupedProduct& grouped, const matmul::Fusion& fusion);
+template <Tier kTier>
+void multiply(const GroupedProduct& grouped, const matmul::Fusion& fusion, const Context& context);
+template <Tier kTier>
+void sum(const GroupSums& sums, const Context& context);
+
+template <>
+Refusal refusal<Tier::cpu>(const GroupedProduct&, const matmul::Fusion&);
+template <>
+void multiply<Tier::cpu>(const GroupedProduct&, const matmul::Fusion&, const Context&);
+template <>
+void sum<Tier::cpu>(const GroupSums&, const Context&);
+
+}  // namespace merganser::experts

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <variant>
+#include <vector>
+
+#include "experts/steps.h"
+#include "gemm/dense/plan.h"
+
+// Each operator is a list of steps that is the same on every tier, and follows from shapes alone.
+namespace merganser::experts {
+
+class Plan {
+ public:
+  using Step =
+      std::variant<Multiplication, Summation, matmul::GradientPass,
+                   Routing<routing::ExpertSortProblem>, Routing<routing::CombineProblem>,
+                   Routing<routing::ScatterProblem>, Routing<routing::CombineBackwardProblem>>;
+
+  // With no workspace it only measures, and its scratch tensors have no memory.
+  explicit Plan(std::byte* workspace = nullptr) : workspace_(workspace), matrices_(workspace) {}
+
+  void add(const Step& step) { steps_.push_back(step); }
+  template <typename Problem>
+  void add_routing(const Problem& problem) {
+    if constexpr (requires { routing::workspace_size(problem); })
+      shared_size_ = std::max(shared_size_, routing::workspace_size(problem));
+    add(Routing<Problem>{problem});
+  }
+
+  Tensor scratch(std::int64_t size, DType dtype) { return matrices_.scratch({1, {size}}, dtype); }
+  Tensor scratch(std::int64_t rows, std::int64_t columns, DType dtype) {
+    return matrices_.scratch({2, {rows, columns}}, dtype);
+  }
+
+  // The scratch tensors, and then room that the steps use in turn.
+  [[nodiscard]] std::size_t workspace_size() const {
+    return matrices_.workspace_size() + shared_size_;
+  }
+
+  template <Tier kTier>
+  [[nodiscard]] Refusal refusal() const {
+    for (const Step& step : steps_) {
+      const auto* product = std::get_if<Multiplication>(&step);
+      if (Refusal refusal = product ? product->refusal<kTier>() : Refusal()) return refusal;
+    }
+    return {};
+  }
+
+  template <Tier kTier>
+  void run(Context context) const {
+    context.workspace = workspace_ + matrices_.workspace_size();
+    context.workspace_size = shared_size_;
+    for (const Step& step : steps_)
+      std::visit([&](const auto& each) { each.template run<kTier>(context); }, step);
+  }
+
+ private:
+  std::byte* workspace_;
+  matmul::Plan matrices_;  // only lays out the scratch tensors
+  std::size_t shared_size_ = 0;
+  std::vector<Step> steps_;
+};
+
+struct PlannedProblem {
+  // It checks the arguments and adds the steps: once to measure, and again with the workspace.
+  std::function<void(Plan&)> lower;
+  Plan measured{};
+};
+
+template <Tier kTier>
+constexpr Variant<PlannedProblem> variant_for(std::string_view name, std::string_view summary) {
+  return {name, kTier, summary,
+          [](const PlannedProblem& problem) { return problem.measured.refusal<kTier>(); },
+          [](const PlannedProblem& problem, const Context& context) {
+            std::vector<std::byte> own(kTier == Tier::cpu ? problem.measured.workspace_size() : 0);
+            Plan plan(kTier == Tier::cpu ? own.data() : static_cast<std::byte*>(context.workspace));
+            problem.lower(plan);
+            plan.run<kTier>(context);
+          }};
+}
+
+// What the definitions share. `Definition` adds kName, kFields and lower(check, args, plan).
+template <typename Definition, typename Arguments>
+struct PlannedDefinition {
+  using Args = Arguments;
+  using Problem = PlannedProblem;
+
+  static constexpr std::array kVariants{
+      variant_for<Tier::cpu>("cpu", "a dense product for each group"),
+  };
+
+  static Problem check(const Args& args) {
+    Problem problem{
+        [&args](Plan& plan) { Definition::lower(Check(Definition::kName), args, plan); }};
+    problem.lower(problem.measured);
+    return problem;
+  }
+
+ private:
+  friend Definition;
+  PlannedDefinition() = default;
+};
+
+}  // namespace merganser::experts
