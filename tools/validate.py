@@ -134,7 +134,8 @@ class Runner:
         self.scratch = site
         self.environment = os.environ | {"PYTHONPATH": str(site), "PYTHONUNBUFFERED": "1"}
         self.sources: dict[str, str] = json.loads((BUNDLE / "sources.json").read_text())
-        self.families = options.families or list(self.sources)
+        # A family with no benchmarks has no kernels either.
+        self.families = options.families or sorted(set(BENCH_FAMILIES.values()))
         self.logs: dict[str, str] = {}
 
     def run(self, step: str, *command: str | Path, **variables: str) -> bool:
