@@ -18,13 +18,14 @@ def table(header: str, rows: Iterable[Iterable[object]]) -> str:
     return "\n".join([f"| {header} |", rule, *(f"| {' | '.join(map(str, row))} |" for row in rows)])
 
 
+def microseconds(case: Record, contender: str = "merganser") -> float:
+    return float(case["contenders"][contender]["microseconds"])
+
+
 def timing_rows(cases: Record, names: Iterable[str]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for name in names:
-        time, floor = (
-            cases[name]["contenders"]["merganser"]["microseconds"],
-            cases[name]["floor_microseconds"],
-        )
+        time, floor = microseconds(cases[name]), cases[name]["floor_microseconds"]
         rows.append((f"`{name}`", f"{time:.0f}", f"{floor:.0f}", f"{floor / time:.0%}"))
     return rows
 
@@ -36,10 +37,6 @@ def timings(family: str, variant: str, *patterns: str) -> Callable[[Record], str
         return table("Case | Time (µs) | Floor (µs) | Floor / time", timing_rows(cases, names))
 
     return render
-
-
-def microseconds(case: Record, contender: str = "merganser") -> float:
-    return float(case["contenders"][contender]["microseconds"])
 
 
 def beside_torch(family: str) -> Callable[[Record], str]:

@@ -1,5 +1,6 @@
 """What a benchmark case is."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -39,3 +40,11 @@ class Family:
     """Those that run by default where there is no GPU."""
     parse: Callable[[str], Callable[[torch.device, str | None], Workload]]
     """From a shape to a function of the device and variant. Raises ValueError on a bad shape."""
+
+
+def parse_sizes(shape: str, count: int, expected: str) -> tuple[int, ...]:
+    """So many positive sizes with an "x" between them, or an error that says what is `expected`."""
+    match = re.fullmatch("x".join([r"([1-9]\d*)"] * count), shape)
+    if match is None:
+        raise ValueError(f"expected {expected}")
+    return tuple(map(int, match.groups()))

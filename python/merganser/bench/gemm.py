@@ -1,15 +1,13 @@
 """Matrix products in bfloat16. <M>x<N>x<K> has an [M, K] x and an [N, K] weight."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
 import merganser.torch as mg
-from merganser.bench.case import Family, Outputs, Workload
+from merganser.bench.case import Family, Outputs, Workload, parse_sizes
 
-_SHAPE = re.compile(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)")
 _F = torch.nn.functional
 _BLOCK = 128
 _ROUNDING = 2**-8
@@ -147,10 +145,7 @@ def _loss(sizes: Sizes, device: torch.device, implementation: str | None) -> Wor
 
 def _family(name: str, make: Callable[..., Workload], *shapes: str) -> Family:
     def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
-        match = _SHAPE.fullmatch(shape)
-        if match is None:
-            raise ValueError("expected three sizes, as in 4096x4096x4096")
-        return partial(make, tuple(map(int, match.groups())))
+        return partial(make, parse_sizes(shape, 3, "three sizes, as in 4096x4096x4096"))
 
     on_cpu = ("256x256x256",) if name == "gemm" else ()
     return Family(name, standard_shapes=shapes, cpu_shapes=on_cpu, parse=parse)

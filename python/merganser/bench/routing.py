@@ -3,7 +3,6 @@
 A shape is <tokens>x<k>x<width>, with 256 experts; for the sort it is <tokens>x<k>x<experts>.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +10,10 @@ from functools import partial
 import torch
 
 import merganser.torch as mg
-from merganser.bench.case import Family, Outputs, Workload
+from merganser.bench.case import Family, Outputs, Workload, parse_sizes
 from merganser.ops.routing import COMBINE_ROWS_BACKWARD
 from merganser.torch._frontend import FRONTEND
 
-_SHAPE = re.compile(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)")
 _EXPERTS = 256
 _TOLERANCE = 2**-8
 
@@ -139,10 +137,8 @@ def _combine_backward(case: _Case) -> Workload:
 
 def _family(name: str, shapes: tuple[str, ...], make: Callable[[_Case], Workload]) -> Family:
     def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
-        match = _SHAPE.fullmatch(shape)
-        if match is None:
-            raise ValueError(f"expected <tokens>x<k>x<{'experts' if make is _sort else 'width'}>")
-        tokens, k, size = map(int, match.groups())
+        last = "experts" if make is _sort else "width"
+        tokens, k, size = parse_sizes(shape, 3, f"<tokens>x<k>x<{last}>")
         return lambda device, implementation: make(
             _Case(tokens, k, size, torch.Generator(device).manual_seed(0), implementation)
         )

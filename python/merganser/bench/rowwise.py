@@ -1,7 +1,6 @@
 """The row operators' cases: <rows>x<columns> in bfloat16. Norms have a weight."""
 
 import inspect
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,12 +8,11 @@ from typing import Any
 import torch
 
 import merganser.torch as mg
-from merganser.bench.case import Family, Outputs, Workload
+from merganser.bench.case import Family, Outputs, Workload, parse_sizes
 from merganser.ops import cross_entropy, norm, softmax
 from merganser.ops.spec import Operator
 from merganser.torch._frontend import FRONTEND
 
-_SHAPE = re.compile(r"([1-9]\d*)x([1-9]\d*)")
 _F = torch.nn.functional
 _PLAIN: dict[str, Callable[..., torch.Tensor]] = {
     "softmax": lambda x: x.softmax(-1),
@@ -118,10 +116,7 @@ def _training(shape: tuple[int, int], device: torch.device, implementation: str 
 
 def _family(name: str, shapes: tuple[str, ...], make: Callable[..., Workload]) -> Family:
     def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
-        match = _SHAPE.fullmatch(shape)
-        if match is None:
-            raise ValueError("expected <rows>x<columns>")
-        return partial(make, (int(match[1]), int(match[2])))
+        return partial(make, parse_sizes(shape, 2, "<rows>x<columns>"))
 
     return Family(name, standard_shapes=shapes, cpu_shapes=("1024x1024",), parse=parse)
 
