@@ -21,7 +21,7 @@ struct Groups {
 // A product with one batch, one of whose axes is cut into groups.
 struct GroupedProduct {
   enum class Cut : std::uint8_t {
-    // Each group has its own b and bias. Past the last, every output of the Fusion is zero.
+    // Each group has its own b, with its block scales, and its own bias.
     rows,
     // Each group has its own output. Nothing past the last adds to any.
     depth,
@@ -31,9 +31,12 @@ struct GroupedProduct {
   Cut cut = Cut::rows;
   Groups groups{};
   // If given, place i along the cut axis of a is place row_indices[i] of the `source_rows` that it
-  // has in memory, or zeros if there is no such place.
+  // has in memory, or zeros if there is no such place. Its block scales go with it.
   View<1> row_indices{};
   int source_rows = 0;
+  // With Cut::rows, whether the outputs' rows past the last group must be zero. If not, they may be
+  // left as they are.
+  bool clears_spare_rows = true;
 };
 
 // out[e] = the sum of the rows of group e.
@@ -44,7 +47,10 @@ struct GroupSums {
   View<2> out{};
 };
 
-// `multiply` takes what `refusal` lets pass. Neither it nor `sum` needs a workspace.
+// The workspace of `multiply`: a counter with which blocks claim their tiles.
+inline constexpr std::size_t kMultiplyWorkspace = 16;
+
+// `multiply` takes what `refusal` lets pass, and no Fusion::backward.
 template <Tier kTier>
 Refusal refusal(const GroupedProduct& grouped, const matmul::Fusion& fusion);
 template <Tier kTier>
@@ -55,8 +61,18 @@ void sum(const GroupSums& sums, const Context& context);
 template <>
 Refusal refusal<Tier::cpu>(const GroupedProduct&, const matmul::Fusion&);
 template <>
+Refusal refusal<Tier::sm80>(const GroupedProduct&, const matmul::Fusion&);
+template <>
+Refusal refusal<Tier::sm90>(const GroupedProduct&, const matmul::Fusion&);
+template <>
 void multiply<Tier::cpu>(const GroupedProduct&, const matmul::Fusion&, const Context&);
 template <>
+void multiply<Tier::sm80>(const GroupedProduct&, const matmul::Fusion&, const Context&);
+template <>
+void multiply<Tier::sm90>(const GroupedProduct&, const matmul::Fusion&, const Context&);
+template <>
 void sum<Tier::cpu>(const GroupSums&, const Context&);
+template <>
+void sum<Tier::sm80>(const GroupSums&, const Context&);  // It serves every card.
 
 }  // namespace merganser::experts
