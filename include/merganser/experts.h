@@ -33,11 +33,12 @@ struct GroupedGemmCommon {
 /// out[i] = activation(x[i] weight[e] + bias[e]) for the rows i of each group e. The groups follow
 /// one another from row 0, and the rows past the last give zeros.
 struct GroupedGemmArgs : GroupedGemmCommon {
-  Tensor out;                              ///< [M, N], or with a gate [M, N / 2]
-  std::optional<Tensor> pre_activation{};  ///< [M, N], for the backward pass
+  Tensor out;                                ///< [M, N], or with a gate [M, N / 2]
+  std::optional<Tensor> pre_activation{};    ///< [M, N], for the backward pass
+  std::optional<std::string_view> tiling{};  ///< as in GemmArgs
 };
 
-/// It needs no workspace.
+MERGANSER_API std::size_t grouped_gemm_workspace_size(const GroupedGemmArgs& args);
 MERGANSER_API void grouped_gemm(const GroupedGemmArgs& args, const Context& context);
 
 struct GroupedGemmBackwardArgs : GroupedGemmCommon {

@@ -34,6 +34,8 @@ struct GroupedProduct {
   // has in memory, or zeros if there is no such place. Its block scales go with it.
   View<1> row_indices{};
   int source_rows = 0;
+  // Only with Cut::depth and row_indices: they apply to b instead of a.
+  bool gathers_b = false;
   // With Cut::rows, whether the outputs' rows past the last group must be zero. If not, they may be
   // left as they are.
   bool clears_spare_rows = true;

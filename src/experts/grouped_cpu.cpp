@@ -33,13 +33,12 @@ void advance(Matrix& matrix, int axis, int steps) {
       static_cast<std::byte*>(matrix.data) + matrix.stride[axis] * steps * size_of(matrix.dtype);
 }
 
-// The operand a with its first `used` places along the cut gathered into `storage`.
-Matrix gathered(const GroupedProduct& grouped, int used, std::vector<std::byte>& storage,
-                const Context& context) {
+// An operand with its first `used` places along the cut gathered into `storage`.
+Matrix gathered(const GroupedProduct& grouped, const Matrix& source, int width, int used,
+                std::vector<std::byte>& storage, const Context& context) {
   const bool by_rows = grouped.cut == GroupedProduct::Cut::rows;
   const int along = by_rows ? kRowAxis : kColumnAxis;
   const int across = by_rows ? kColumnAxis : kRowAxis;
-  const int width = by_rows ? grouped.product.k : grouped.product.m;
   const auto as_rows = [&](const Matrix& matrix) {
     View<2> rows;
     rows.data = matrix.data;
@@ -49,7 +48,7 @@ Matrix gathered(const GroupedProduct& grouped, int used, std::vector<std::byte>&
     return rows;
   };
 
-  Matrix copy = grouped.product.a;
+  Matrix copy = source;
   storage.resize(static_cast<std::size_t>(used) * width * size_of(copy.dtype));
   copy.data = storage.data();
   copy.stride[along] = width;
@@ -57,7 +56,7 @@ Matrix gathered(const GroupedProduct& grouped, int used, std::vector<std::byte>&
   routing::run_on_cpu(routing::GatherProblem{.slots = used,
                                              .rows = grouped.source_rows,
                                              .columns = width,
-                                             .x = as_rows(grouped.product.a),
+                                             .x = as_rows(source),
                                              .indices = grouped.row_indices,
                                              .out = as_rows(copy)},
                       context);
@@ -79,7 +78,8 @@ void clear_rows_from(int first, const matmul::Product& p, const Fusion& f) {
 }  // namespace
 
 template <>
-Refusal refusal<Tier::cpu>(const GroupedProduct& /*grouped*/, const Fusion& /*fusion*/) {
+Refusal refusal<Tier::cpu>(const GroupedProduct& grouped, const Fusion& /*fusion*/) {
+  if (grouped.product.tiling.rows != 0) return "takes no tiling";
   return {};
 }
 
@@ -90,7 +90,14 @@ void multiply<Tier::cpu>(const GroupedProduct& grouped, const Fusion& fusion,
   const std::vector<int> starts = boundaries(grouped.groups);
   std::vector<std::byte> storage;
   matmul::Product whole = grouped.product;
-  if (grouped.row_indices) whole.a = gathered(grouped, starts.back(), storage, context);
+  const auto gather = [&](Matrix& operand, int width) {
+    operand = gathered(grouped, operand, width, starts.back(), storage, context);
+  };
+  if (grouped.gathers_b) {
+    gather(whole.b, whole.n);
+  } else if (grouped.row_indices) {
+    gather(whole.a, by_rows ? whole.k : whole.m);
+  }
 
   for (int group = 0; group < grouped.groups.count; ++group) {
     const int first = starts[group];
@@ -107,7 +114,7 @@ void multiply<Tier::cpu>(const GroupedProduct& grouped, const Fusion& fusion,
     }
     matmul::multiply<Tier::cpu>(p, f, context);
   }
-  if (by_rows) clear_rows_from(starts.back(), whole, fusion);
+  if (by_rows && grouped.clears_spare_rows) clear_rows_from(starts.back(), whole, fusion);
 }
 
 template <>

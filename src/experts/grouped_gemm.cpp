@@ -1,5 +1,6 @@
 #include "core/contents.h"
 #include "experts/plan.h"
+#include "gemm/hopper/tilings.h"
 #include "gemm/options.h"
 #include "merganser/experts.h"
 #include "routing/rows/checker.h"
@@ -88,7 +89,8 @@ constexpr std::tuple kCommonFields{
 struct GroupedGemm : PlannedDefinition<GroupedGemm, GroupedGemmArgs> {
   static constexpr std::string_view kName = "grouped_gemm";
   static constexpr auto kFields = std::tuple_cat(
-      kCommonFields, std::tuple{field(Role::output, "out", &Args::out),
+      kCommonFields, std::tuple{field(Role::option, "tiling", &Args::tiling),
+                                field(Role::output, "out", &Args::out),
                                 field(Role::output, "pre_activation", &Args::pre_activation)});
 
   static void check_contents(const Args& args, const Context& context) {
@@ -104,12 +106,15 @@ struct GroupedGemm : PlannedDefinition<GroupedGemm, GroupedGemmArgs> {
     // Its rows go with the groups, and each serves all the rows of one.
     matmul::Matrix bias = matrix_of(args.bias);
     std::swap(bias.stride[kGroupAxis], bias.stride[matmul::kRowAxis]);
-    plan.add(Multiplication::of_rows(layer.groups, layer.rows, product.b(),
-                                     {.affine = {.bias = bias},
-                                      .activation = layer.activation,
-                                      .gating = args.gate_layout,
-                                      .pre_activation = matrix_of(args.pre_activation),
-                                      .out = matrix_of(args.out)}));
+    Multiplication step = Multiplication::of_rows(layer.groups, layer.rows, product.b(),
+                                                  {.affine = {.bias = bias},
+                                                   .activation = layer.activation,
+                                                   .gating = args.gate_layout,
+                                                   .pre_activation = matrix_of(args.pre_activation),
+                                                   .out = matrix_of(args.out)});
+    if (args.tiling)
+      step.grouped.product.tiling = matmul::hopper::parse_tiling(check, *args.tiling);
+    plan.add(step);
   }
 };
 
@@ -122,8 +127,6 @@ struct GroupedGemmBackward : PlannedDefinition<GroupedGemmBackward, GroupedGemmB
                      std::tuple{field(Role::output, "grad_x", &Args::grad_x),
                                 field(Role::output, "grad_weight", &Args::grad_weight),
                                 field(Role::output, "grad_bias", &Args::grad_bias)});
-
-  static std::size_t workspace_size(const Problem& p) { return p.measured.workspace_size(); }
 
   static void check_contents(const Args& args, const Context& context) {
     check_groups(Check(kName), args, context);
@@ -142,9 +145,8 @@ struct GroupedGemmBackward : PlannedDefinition<GroupedGemmBackward, GroupedGemmB
     const Tensor grad_sums = add_gradient_of_sums(check, args, layer, plan);
     if (args.grad_x) add_gradient_of_x(check, args, layer, grad_sums, *args.grad_x, plan);
     if (args.grad_weight) {
-      plan.add(Multiplication::of_weight_gradient(
-          layer.groups, layer.rows, grad_sums,
-          transposed(*args.grad_weight, !args.transpose_weight)));
+      plan.add(Multiplication::of_depth(layer.groups, layer.rows, {grad_sums},
+                                        transposed(*args.grad_weight, args.transpose_weight)));
     }
     if (args.grad_bias) {
       plan.add(Summation{{.groups = layer.groups,
@@ -200,6 +202,10 @@ const Registration kBackward(Contract<GroupedGemmBackward>::describe);
 
 }  // namespace
 }  // namespace experts
+
+std::size_t grouped_gemm_workspace_size(const GroupedGemmArgs& args) {
+  return Contract<experts::GroupedGemm>::workspace_size(args);
+}
 
 void grouped_gemm(const GroupedGemmArgs& args, const Context& context) {
   Contract<experts::GroupedGemm>::run(args, context);

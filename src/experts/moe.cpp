@@ -94,8 +94,6 @@ struct Moe : PlannedDefinition<Moe, MoeArgs> {
                                 field(Role::output, "pre_activation", &Args::pre_activation),
                                 field(Role::output, "expert_out", &Args::expert_out)});
 
-  static std::size_t workspace_size(const Problem& p) { return p.measured.workspace_size(); }
-
   static void check_contents(const Args& args, const Context& context) {
     check_ids(Check(kName), args, context);
   }
@@ -113,8 +111,10 @@ struct Moe : PlannedDefinition<Moe, MoeArgs> {
                                      {.activation = args.activation,
                                       .gating = GateLayout::concat,
                                       .pre_activation = matrix_of(args.pre_activation),
-                                      .out = matrix_of(hidden)}));
-    plan.add(Multiplication::of_rows(groups, {hidden}, args.down, {.out = matrix_of(expert_out)}));
+                                      .out = matrix_of(hidden)})
+                 .leaving_spare_rows(!args.pre_activation));
+    plan.add(Multiplication::of_rows(groups, {hidden}, args.down, {.out = matrix_of(expert_out)})
+                 .leaving_spare_rows(!args.expert_out));
     plan.add_routing(layer.combine(expert_out, layer.weights, "out", args.out));
   }
 };
@@ -132,8 +132,6 @@ struct MoeBackward : PlannedDefinition<MoeBackward, MoeBackwardArgs> {
                                 field(Role::output, "grad_gate_up", &Args::grad_gate_up),
                                 field(Role::output, "grad_down", &Args::grad_down),
                                 field(Role::output, "grad_weights", &Args::grad_weights)});
-
-  static std::size_t workspace_size(const Problem& p) { return p.measured.workspace_size(); }
 
   static void check_contents(const Args& args, const Context& context) {
     check_ids(Check(kName), args, context);
@@ -188,12 +186,13 @@ struct MoeBackward : PlannedDefinition<MoeBackward, MoeBackwardArgs> {
     plan.add(through);
 
     if (args.grad_down)
-      plan.add(Multiplication::of_weight_gradient(groups, {hidden}, grad_rows, *args.grad_down));
+      plan.add(Multiplication::of_depth(groups, {grad_rows}, {hidden}, *args.grad_down));
     if (args.grad_gate_up)
-      plan.add(Multiplication::of_weight_gradient(groups, layer.x, grad_sums, *args.grad_gate_up));
+      plan.add(Multiplication::of_depth(groups, {grad_sums}, layer.x, *args.grad_gate_up));
     if (args.grad_x) {
       plan.add(Multiplication::of_rows(groups, {grad_sums}, transposed(args.gate_up),
-                                       {.out = matrix_of(grad_rows)}));
+                                       {.out = matrix_of(grad_rows)})
+                   .leaving_spare_rows());
       plan.add_routing(layer.combine(grad_rows, {}, "grad_x", *args.grad_x));
     }
   }

@@ -19,10 +19,16 @@ class Plan {
                    Routing<routing::ExpertSortProblem>, Routing<routing::CombineProblem>,
                    Routing<routing::ScatterProblem>, Routing<routing::CombineBackwardProblem>>;
 
-  // With no workspace it only measures, and its scratch tensors have no memory.
-  explicit Plan(std::byte* workspace = nullptr) : workspace_(workspace), matrices_(workspace) {}
+  // With no workspace it only measures. Its scratch tensors then have no memory, but an address, so
+  // that a refusal does not take them for absent operands.
+  explicit Plan(std::byte* workspace = nullptr)
+      : workspace_(workspace), matrices_(workspace != nullptr ? workspace : &nowhere_) {}
 
-  void add(const Step& step) { steps_.push_back(step); }
+  void add(const Step& step) {
+    if (std::holds_alternative<Multiplication>(step))
+      shared_size_ = std::max(shared_size_, kMultiplyWorkspace);
+    steps_.push_back(step);
+  }
   template <typename Problem>
   void add_routing(const Problem& problem) {
     if constexpr (requires { routing::workspace_size(problem); })
@@ -58,6 +64,8 @@ class Plan {
   }
 
  private:
+  alignas(128) static inline std::byte nowhere_{};
+
   std::byte* workspace_;
   matmul::Plan matrices_;  // only lays out the scratch tensors
   std::size_t shared_size_ = 0;
@@ -98,6 +106,8 @@ struct PlannedDefinition {
     problem.lower(problem.measured);
     return problem;
   }
+
+  static std::size_t workspace_size(const Problem& p) { return p.measured.workspace_size(); }
 
  private:
   friend Definition;

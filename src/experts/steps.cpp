@@ -31,19 +31,25 @@ Multiplication Multiplication::of_rows(const Groups& groups, const Rows& rows, c
           .fusion = fusion};
 }
 
-Multiplication Multiplication::of_weight_gradient(const Groups& groups, const Rows& rows,
-                                                  const Tensor& grad_sums,
-                                                  const Tensor& grad_weight) {
-  return {.grouped = {.product = {.m = static_cast<int>(columns_of(grad_weight)),
-                                  .n = static_cast<int>(rows_of(grad_weight)),
+Multiplication Multiplication::of_depth(const Groups& groups, const Rows& left, const Rows& right,
+                                        const Tensor& out) {
+  // Kernels write fastest along a row, so an output that lies by columns is made transposed.
+  const bool flips = matmul::stride_along(out, matmul::kLastButOne) == 1 &&
+                     matmul::stride_along(out, matmul::kLast) != 1;
+  const Rows& a = flips ? right : left;
+  const Rows& b = flips ? left : right;
+  const Rows& gathered = b.indices ? b : a;
+  return {.grouped = {.product = {.m = static_cast<int>(columns_of(a.matrix)),
+                                  .n = static_cast<int>(columns_of(b.matrix)),
                                   .k = groups.rows,
-                                  .a = matrix_of(transposed(rows.matrix)),
-                                  .b = matrix_of(transposed(grad_sums))},
+                                  .a = matrix_of(transposed(a.matrix)),
+                                  .b = matrix_of(transposed(b.matrix))},
                       .cut = GroupedProduct::Cut::depth,
                       .groups = groups,
-                      .row_indices = rows.indices,
-                      .source_rows = static_cast<int>(rows_of(rows.matrix))},
-          .fusion = {.out = matrix_of(transposed(grad_weight))}};
+                      .row_indices = gathered.indices,
+                      .source_rows = static_cast<int>(rows_of(gathered.matrix)),
+                      .gathers_b = static_cast<bool>(b.indices)},
+          .fusion = {.out = matrix_of(transposed(out, flips))}};
 }
 
 }  // namespace merganser::experts

@@ -23,9 +23,17 @@ struct Multiplication {
   // The rows of each group e times weight[e]^T, for a weight of [E, N, K].
   static Multiplication of_rows(const Groups& groups, const Rows& rows, const Tensor& weight,
                                 const matmul::Fusion& fusion);
-  // The gradient of that weight, given the gradient of the sums.
-  static Multiplication of_weight_gradient(const Groups& groups, const Rows& rows,
-                                           const Tensor& grad_sums, const Tensor& grad_weight);
+  // out[e] = left^T right over the rows of group e, as for a weight's gradient. At most one of the
+  // two has indices.
+  static Multiplication of_depth(const Groups& groups, const Rows& left, const Rows& right,
+                                 const Tensor& out);
+
+  // For outputs that only later steps see, none of which uses the rows past the last group.
+  [[nodiscard]] Multiplication leaving_spare_rows(bool leaves = true) const {
+    Multiplication copy = *this;
+    copy.grouped.clears_spare_rows = !leaves;
+    return copy;
+  }
 
   template <Tier kTier>
   [[nodiscard]] Refusal refusal() const {
@@ -42,7 +50,7 @@ struct Summation {
 
   template <Tier kTier>
   void run(const Context& context) const {
-    sum<kTier>(sums, context);
+    sum<kTier == Tier::cpu ? Tier::cpu : Tier::sm80>(sums, context);
   }
 };
 

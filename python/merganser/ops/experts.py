@@ -101,6 +101,7 @@ def grouped_gemm(
     row_indices: Array | None = None,
     gate_layout: GateLayout | None = None,
     transpose_weight: bool = False,
+    tiling: str | None = None,
     implementation: str | None = None,
 ) -> Array:
     """activation(x[rows] @ weight[e] + bias[e]) for the rows of each group e. CPU only so far.
@@ -114,6 +115,7 @@ def grouped_gemm(
         row_indices: [M] in int32 or int64. Row i is then x[row_indices[i]], or zeros if that index
             is negative, and x may have any number of rows.
         gate_layout: the result is then activation(gate) * up, [M, N / 2], as in `gemm`.
+        tiling: a tile in place of the kernel's own choice, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
     return frontend.call(
@@ -126,6 +128,7 @@ def grouped_gemm(
         activation=activation,
         gate_layout=gate_layout,
         transpose_weight=transpose_weight,
+        tiling=tiling,
         implementation=implementation,
     )[0]
 
