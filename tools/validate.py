@@ -31,7 +31,8 @@ BENCH_FAMILIES = {
     "route": "routing",
     "gemm": "gemm",
     "linear": "gemm",
-    "moe": "routing",
+    **dict.fromkeys(("moe_sort", "moe_gather", "moe_scatter", "moe_combine"), "routing"),
+    **dict.fromkeys(("grouped", "moe/*", "moe_train"), "experts"),
 }
 # The weights of real layers, as outputs x inputs.
 LAYERS = {
@@ -72,7 +73,7 @@ MORE_BENCH_RUNS = {
     },
 }
 # The peers of the others take minutes to tune, or are far behind.
-ALWAYS_WITH_PEERS = ("gemm", "routing")
+ALWAYS_WITH_PEERS = ("gemm", "routing", "experts")
 # Powers of two, the lengths just past them, where teams grow, and those halfway.
 SWEEP_LENGTHS = [
     *(

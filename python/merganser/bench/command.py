@@ -14,7 +14,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from merganser import __version__
-from merganser.bench import convolution, decode, gemm, kda, routing, rowwise, select, timing
+from merganser.bench import (
+    convolution,
+    decode,
+    experts,
+    gemm,
+    kda,
+    routing,
+    rowwise,
+    select,
+    timing,
+)
 from merganser.bench.case import Outputs, Workload
 
 _FAMILIES = {
@@ -27,6 +37,7 @@ _FAMILIES = {
         *gemm.FAMILIES,
         *routing.FAMILIES,
         *select.FAMILIES,
+        *experts.FAMILIES,
     )
 }
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]
@@ -128,6 +139,11 @@ def _table(title: str, results: dict[str, Result]) -> Table:
             return "-"
         return f"{measurement.microseconds:.1f}{'' if measurement.right else ' WRONG'}"
 
+    def megabytes(result: Result) -> str:
+        """Ours, and then each peer's."""
+        peaks = [each.peak_bytes for each in result.contenders.values()]
+        return "/".join(f"{peak / 1e6:.0f}" for peak in peaks if peak is not None) or "-"
+
     peers = sorted({name for result in results.values() for name in result.contenders} - {_OURS})
     table = Table(title=title)
     table.add_column("Case", overflow="fold")
@@ -141,7 +157,7 @@ def _table(title: str, results: dict[str, Result]) -> Table:
             "not finite" if ours.error is None else f"{ours.error:.2%}",
             f"{result.floor_microseconds:.1f}",
             f"{result.floor_microseconds / ours.microseconds:.0%}",
-            "-" if ours.peak_bytes is None else f"{ours.peak_bytes / 1e6:.0f}",
+            megabytes(result),
             *(time(result.contenders.get(peer)) for peer in peers),
         )
     return table

@@ -30,7 +30,7 @@ class Timer:
         return time.perf_counter() - start
 
 
-def _release_cached_memory() -> None:
+def release_cached_memory() -> None:
     """A capture would do this anyway. The card then clears that memory in the background, which
     takes a sixth of its bandwidth from whatever is timed too soon."""
     reserved = torch.cuda.memory_reserved()
@@ -43,7 +43,7 @@ class GraphTimer(Timer):
 
     def __init__(self, contender: Contender) -> None:
         super().__init__(contender)  # Peers compile and tune here, outside the capture.
-        _release_cached_memory()
+        release_cached_memory()
         self._graph = torch.cuda.CUDAGraph()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
