@@ -1,0 +1,97 @@
+#include "device/launch.cuh"
+#include "device/vector.cuh"
+#include "experts/directory.cuh"
+
+// A block sums a narrow span of columns down a whole group, in a fixed order. Narrow spans keep the
+// card busy when one group has most of the rows.
+namespace merganser::experts {
+namespace {
+
+using namespace device;
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kLanesPerRow = 8;
+constexpr int kSpan = kLanesPerRow * kVectorWidth;
+constexpr int kRowsPerPass = kThreads / kLanesPerRow;
+
+using Totals = float[kVectorWidth];
+
+// Both add a thread's columns in every kRowsPerPass-th of the rows from `first`.
+template <typename T>
+__device__ void add_vectors(Totals& totals, const T* first, std::int64_t stride, int rows) {
+  constexpr int kInFlight = 8 / Vector<T>::kPieces;
+#pragma unroll 1
+  for (int row = 0; row < rows; row += kInFlight * kRowsPerPass) {
+    Vector<T> vectors[kInFlight]{};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i, first += kRowsPerPass * stride)
+      load_aligned_if<Reuse::none>(row + i * kRowsPerPass < rows, vectors[i], first);
+#pragma unroll
+    for (const Vector<T>& vector : vectors) {
+#pragma unroll
+      for (int i = 0; i < kVectorWidth; ++i) totals[i] += vector[i];
+    }
+  }
+}
+
+template <typename T>
+__device__ void add_elements(Totals& totals, const T* first, const View<2>& in, int rows,
+                             int columns) {
+#pragma unroll 1
+  for (int row = 0; row < rows; row += kRowsPerPass) {
+#pragma unroll
+    for (int i = 0; i < kVectorWidth; ++i)
+      totals[i] += i < columns ? static_cast<float>(first[in.offset(row, i)]) : 0;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 4)
+    group_sums_kernel(const __grid_constant__ GroupSums p) {
+  __shared__ float parts[kRowsPerPass][kSpan + 1];
+  const auto spans = [&](int /*rows*/) { return ceil_div(p.columns, kSpan); };
+  const Directory directory(p.groups, spans);
+  const int own_row = static_cast<int>(threadIdx.x / kLanesPerRow);
+  const int own_column = static_cast<int>(threadIdx.x % kLanesPerRow) * kVectorWidth;
+
+#pragma unroll 1
+  for (unsigned unit = blockIdx.x; unit < directory.units(); unit += gridDim.x) {
+    const Entry entry = directory.find(static_cast<int>(unit));
+    const int column = entry.unit * kSpan + own_column;
+    const int columns = p.columns - column;
+    Totals totals{};
+    dispatch_float(p.in.dtype, [&]<typename T>(std::type_identity<T>) {
+      const T* first = p.in.at<T>(entry.first_row + own_row, column);
+      if (columns >= kVectorWidth && p.in.rows_aligned(16)) {
+        add_vectors(totals, first, p.in.stride[0], entry.rows - own_row);
+      } else if (columns > 0) {
+        add_elements(totals, first, p.in, entry.rows - own_row, columns);
+      }
+    });
+
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kVectorWidth; ++i) parts[own_row][own_column + i] = totals[i];
+    __syncthreads();
+    const int out_column = entry.unit * kSpan + static_cast<int>(threadIdx.x);
+    if (threadIdx.x < kSpan && out_column < p.columns) {
+      float total = 0;
+#pragma unroll
+      for (const auto& part : parts) total += part[threadIdx.x];
+      store_float(total, p.out, entry.group, out_column);
+    }
+  }
+}
+
+}  // namespace
+
+template <>
+void sum<Tier::sm80>(const GroupSums& sums, const Context& context) {
+  const std::int64_t units = std::int64_t{sums.groups.count} * ceil_div(sums.columns, kSpan);
+  if (units == 0) return;
+  LaunchShape shape{1, kThreads};
+  shape.blocks = std::min<std::int64_t>(units, resident_clusters(group_sums_kernel, shape, context));
+  launch(group_sums_kernel, shape, context, sums);
+}
+
+}  // namespace merganser::experts
