@@ -65,6 +65,8 @@ RULES = (
     Rule("BlockILi128ELi256E", ("HGMMA.64x256x16", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
     Rule("gemm_hopper_kernel", ("HGMMA", "UTMALDG", "UTMASTG", "STSM"), SM90),
     Rule("gemm_ampere_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
+    Rule("grouped_ampere_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
+    Rule("group_sums_kernel", ("LDG.E",), tuned=True),
     Rule("gemm_geforce_kernel", ("HMMA.16816.F32.BF16", "LDSM", "UTMALDG"), SM120),
     Rule("gemm_gradient_pass_kernel", ("LDG.E", "STG.E"), tuned=True),
     Rule("conv_forward_kernel", ("STG.E",), tuned=True),

@@ -79,15 +79,16 @@ struct PlannedProblem {
 };
 
 template <Tier kTier>
-constexpr Variant<PlannedProblem> variant_for(std::string_view name, std::string_view summary) {
-  return {name, kTier, summary,
-          [](const PlannedProblem& problem) { return problem.measured.refusal<kTier>(); },
-          [](const PlannedProblem& problem, const Context& context) {
-            std::vector<std::byte> own(kTier == Tier::cpu ? problem.measured.workspace_size() : 0);
-            Plan plan(kTier == Tier::cpu ? own.data() : static_cast<std::byte*>(context.workspace));
-            problem.lower(plan);
-            plan.run<kTier>(context);
-          }};
+Refusal refusal_of(const PlannedProblem& problem) {
+  return problem.measured.refusal<kTier>();
+}
+
+template <Tier kTier>
+void run(const PlannedProblem& problem, const Context& context) {
+  std::vector<std::byte> own(kTier == Tier::cpu ? problem.measured.workspace_size() : 0);
+  Plan plan(kTier == Tier::cpu ? own.data() : static_cast<std::byte*>(context.workspace));
+  problem.lower(plan);
+  plan.run<kTier>(context);
 }
 
 // What the definitions share. `Definition` adds kName, kFields and lower(check, args, plan).
@@ -96,9 +97,11 @@ struct PlannedDefinition {
   using Args = Arguments;
   using Problem = PlannedProblem;
 
-  static constexpr std::array kVariants{
-      variant_for<Tier::cpu>("cpu", "a dense product for each group"),
-  };
+  static constexpr auto kVariants = std::to_array<Variant<Problem>>({
+      {"sm80", Tier::sm80, "mma.sync, for any strides", refusal_of<Tier::sm80>,
+       MERGANSER_IF_SM80(run<Tier::sm80>)},
+      {"cpu", Tier::cpu, "a dense product for each group", refusal_of<Tier::cpu>, run<Tier::cpu>},
+  });
 
   static Problem check(const Args& args) {
     Problem problem{

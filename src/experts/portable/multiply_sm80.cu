@@ -45,8 +45,12 @@ struct GroupTiles {
   }
 };
 
+// The small tile streams weights, and needs several blocks' loads in flight.
 template <typename Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1)
+constexpr int kBlocksPerMultiprocessor = std::is_same_v<Shape, dense::Small> ? 3 : 1;
+
+template <typename Shape>
+__global__ void __launch_bounds__(Shape::kThreads, kBlocksPerMultiprocessor<Shape>)
     grouped_ampere_kernel(const __grid_constant__ GroupedPlan plan,
                           const __grid_constant__ ForwardEpilogue epilogue,
                           const __grid_constant__ SpareRows spare_rows) {

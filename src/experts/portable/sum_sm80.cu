@@ -90,7 +90,8 @@ void sum<Tier::sm80>(const GroupSums& sums, const Context& context) {
   const std::int64_t units = std::int64_t{sums.groups.count} * ceil_div(sums.columns, kSpan);
   if (units == 0) return;
   LaunchShape shape{1, kThreads};
-  shape.blocks = std::min<std::int64_t>(units, resident_clusters(group_sums_kernel, shape, context));
+  shape.blocks =
+      std::min<std::int64_t>(units, resident_clusters(group_sums_kernel, shape, context));
   launch(group_sums_kernel, shape, context, sums);
 }
 
