@@ -1,0 +1,244 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "attention/paged/problem.h"
+
+// How the GPU tiers divide a call whose lengths only the device knows.
+//
+// A request has queries * group rows for each key head: row r is query r / group and head r % group
+// of the group. The rows are cut into tiles and the keys into blocks. All tiles are laid end to
+// end, each as long as its blocks, and each worker takes an equal share of that line. A tile that
+// lies in one share goes straight to `out`. The pieces of any other go to the workspace, for
+// merge_pieces.
+//
+// Under batch_invariant, a tile is cut where its own length says, and workers take whole pieces.
+namespace merganser::attention::paged {
+
+// A kernel's choices. Under batch_invariant, `rows` and `keys` may not depend on the batch.
+struct Tiling {
+  int rows;        // of a tile
+  int heads = 1;   // key heads of a tile; it divides key_heads
+  int keys;        // of a block; blocks start at its multiples
+  int workers;     // each is one thread block, or several that share a tile's rows or heads
+  int piece_cost;  // to start and end a piece takes as long as so many blocks; at least 1
+  int split_cost;  // equal tiles stay whole if that lengthens a share by at most so many blocks
+};
+
+// Some keys of one tile.
+struct Piece {
+  Request request;
+  int first_head;  // key head
+  int first_row;
+  int rows;
+  // Row r sees those of these keys that Problem::visible gives it. Slots of the cache and entries
+  // of the page table outside this range may hold anything.
+  Range keys;
+  Range blocks;  // those that hold the keys; with none, the piece's results must still be written
+  int part;      // part 0 counts the sinks
+  int parts;
+  std::int64_t first_partial;  // see Plan::partial
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool whole() const { return parts == 1; }
+
+  // Where a row is in q, `out` and `lse`. `head` and `row` count from the piece's first.
+  struct Place {
+    int token;
+    int head;
+  };
+  [[nodiscard]] MERGANSER_HOST_DEVICE Place place(const Problem& problem, int head, int row) const {
+    const auto query = static_cast<int>(problem.by_group.quotient(first_row + row));
+    return {request.first_token + query,
+            (first_head + head - query) * problem.group + first_row + row};
+  }
+};
+
+// What a request puts on the line: so many units of one length.
+struct Load {
+  int row_tiles;
+  int parts;  // units for each tile: 1 unless Plan::fixed_parts says otherwise
+  int units;
+  int length;
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t total() const {
+    return std::int64_t{units} * length;
+  }
+};
+
+// Under batch_invariant, only requests of a few queries are cut, for others have tiles enough.
+inline constexpr int kMaxQueriesToCut = 4;
+inline constexpr int kMaxFixedParts = 16;
+inline constexpr int kKeysOfFixedPart = 1024;
+
+struct Plan {
+  Tiling tiling;  // launch tiling.workers workers, which may be fewer than were asked for
+  Divisor by_rows, by_keys;
+  int head_groups;
+  int fixed_parts;  // 0 if shares cut tiles; else the most parts that a tile's own length gives
+
+  // Each row of a piece that is not whole: what it would write to `out` and `lse`, in float32. A
+  // row that saw no key has zeros and minus infinity.
+  float* partial_out;  // [partial][value_size]
+  float* partial_lse;  // [partial]
+  int head_stride;
+  int part_stride;
+
+  [[nodiscard]] bool may_split() const { return fixed_parts != 1; }
+
+  // `head` and `row` count from the piece's first.
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t partial(const Piece& piece, int part, int head,
+                                                           int row) const {
+    return piece.first_partial + std::int64_t{part} * part_stride + head * head_stride + row;
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE Range tile_keys(const Problem& problem,
+                                                      const Request& request, int tile) const {
+    const int end_row = std::min((tile + 1) * tiling.rows, request.queries * problem.group);
+    return problem.visible(request, quotient(problem.by_group, tile * tiling.rows),
+                           quotient(problem.by_group, end_row - 1));
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE Range blocks_of(Range keys) const {
+    return {quotient(by_keys, keys.begin), quotient(by_keys, keys.end + tiling.keys - 1)};
+  }
+
+  // Every tile counts as long as the middle one. Walk pairs long tiles with short ones.
+  [[nodiscard]] MERGANSER_HOST_DEVICE Load load(const Problem& problem,
+                                                const Request& request) const {
+    const int row_tiles = quotient(by_rows, request.queries * problem.group + tiling.rows - 1);
+    if (row_tiles == 0) return {0, 1, 0, 1};
+    const Range keys = tile_keys(problem, request, row_tiles / 2);
+    const Range blocks = blocks_of(keys);
+    int length = blocks.end - blocks.begin;
+    int parts = 1;
+    if (fixed_parts > 1 && request.queries <= kMaxQueriesToCut) {
+      parts = std::clamp(ceil_div(keys.end - keys.begin, kKeysOfFixedPart), 1, fixed_parts);
+      length = ceil_div(length, parts);
+    }
+    return {row_tiles, parts, row_tiles * head_groups * parts, length + tiling.piece_cost};
+  }
+
+  // `common_length` is that of every unit, or 0 if they differ.
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t share(std::int64_t total,
+                                                         int common_length) const {
+    const auto even = std::max<std::int64_t>(ceil_div<std::int64_t>(total, tiling.workers),
+                                             2 * tiling.piece_cost);
+    if (common_length == 0) return even;
+    const std::int64_t whole = ceil_div<std::int64_t>(even, common_length) * common_length;
+    return whole - even <= tiling.split_cost ? whole : even;
+  }
+
+ private:
+  MERGANSER_HOST_DEVICE static int quotient(const Divisor& divisor, int value) {
+    return static_cast<int>(divisor.quotient(value));
+  }
+};
+
+// One worker's way along its share. Kernels get one from start_walk in schedule.cuh.
+class Walk {
+ public:
+  // Begins with the unit at `position`, which is in request `entry`. That starts at `start`.
+  MERGANSER_HOST_DEVICE Walk(const Problem& problem, const Plan& plan, int worker,
+                             std::int64_t share, std::int64_t position, int entry,
+                             std::int64_t start)
+      : share_(share), start_(start), worker_(worker), entry_(entry) {
+    if (entry >= problem.entries()) return;
+    const Load load = plan.load(problem, problem.request(entry));
+    unit_ = static_cast<int>((position - start) / load.length);
+    start_ += std::int64_t{unit_} * load.length;
+  }
+
+  // Moves on to the next piece. Returns false, then and ever after, if there is none.
+  MERGANSER_HOST_DEVICE bool next(const Problem& problem, const Plan& plan, Piece& piece) {
+    const std::int64_t begin = worker_ * share_;
+    while (entry_ < problem.entries() && start_ < begin + share_) {
+      const Request request = problem.request(entry_);
+      const Load load = plan.load(problem, request);
+      const int unit = unit_++;
+      const std::int64_t start = start_;
+      if (unit_ >= load.units) ++entry_, unit_ = 0;
+      if (unit >= load.units) continue;
+      start_ += load.length;
+
+      // A share that ends near an end of the unit does not cut it.
+      const bool cut_by_shares = plan.fixed_parts == 0;
+      const int middle = (load.length - 1) / 2;
+      const int margin = cut_by_shares ? std::min(plan.tiling.piece_cost, middle) : middle;
+      const int first = worker_at(start + margin);
+      const int last = cut_by_shares ? worker_at(start_ - 1 - margin) : first;
+      if (worker_ < first || worker_ > last) continue;
+
+      piece = tile(problem, plan, request, load, unit / load.parts);
+      if (load.parts > 1) {
+        piece.part = unit % load.parts;
+        piece.parts = load.parts;
+        piece.first_partial = std::int64_t{request.index} * plan.fixed_parts * plan.part_stride +
+                              piece.first_head * plan.head_stride + piece.first_row;
+        cut(plan, piece, piece.part, piece.part + 1, piece.parts);
+      } else if (first < last) {
+        piece.part = worker_ - first;
+        piece.parts = last - first + 1;
+        // The next tile to be cut starts with worker `last` or later, so the two cannot overlap.
+        piece.first_partial = std::int64_t{2} * first * plan.part_stride;
+        cut(plan, piece, worker_ == first ? 0 : begin - start,
+            worker_ == last ? load.length : begin + share_ - start, load.length);
+      }
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  [[nodiscard]] MERGANSER_HOST_DEVICE int worker_at(std::int64_t position) const {
+    const std::int64_t within = position - worker_ * share_;
+    return within >= 0 && within < share_ ? worker_ : static_cast<int>(position / share_);
+  }
+
+  MERGANSER_HOST_DEVICE static Piece tile(const Problem& problem, const Plan& plan,
+                                          const Request& request, const Load& load, int index) {
+    // The last tile, the first, the last but one, and so on: each pair has the same causal work.
+    const int turn = index % load.row_tiles;
+    const int row_tile = turn % 2 == 0 ? load.row_tiles - 1 - turn / 2 : turn / 2;
+    const int first_row = row_tile * plan.tiling.rows;
+    const Range keys = plan.tile_keys(problem, request, row_tile);
+    return {.request = request,
+            .first_head = index / load.row_tiles * plan.tiling.heads,
+            .first_row = first_row,
+            .rows = std::min(plan.tiling.rows, request.queries * problem.group - first_row),
+            .keys = keys,
+            .blocks = plan.blocks_of(keys),
+            .part = 0,
+            .parts = 1,
+            .first_partial = 0};
+  }
+
+  // Keeps the blocks from begin / whole to end / whole of the tile.
+  MERGANSER_HOST_DEVICE static void cut(const Plan& plan, Piece& piece, std::int64_t begin,
+                                        std::int64_t end, int whole) {
+    const int first = piece.blocks.begin;
+    const int count = piece.blocks.end - first;
+    piece.blocks = {first + static_cast<int>(begin * count / whole),
+                    first + static_cast<int>(end * count / whole)};
+    piece.keys = {std::max(piece.keys.begin, piece.blocks.begin * plan.tiling.keys),
+                  std::min(piece.keys.end, piece.blocks.end * plan.tiling.keys)};
+  }
+
+  std::int64_t share_;
+  std::int64_t start_;  // of the next unit
+  int worker_;
+  int entry_;
+  int unit_ = 0;
+};
+
+// It has room for 160 thread blocks of 64 rows and 512 channels, or as many smaller ones.
+std::size_t workspace_size(const Problem& problem);
+Plan make_plan(const Problem& problem, Tiling tiling, const Context& context);
+
+// Combines the pieces in a fixed order, unless the plan can have none. The sm90 one may start while
+// the kernel before it still runs: see device/dependent_launch.cuh.
+void merge_pieces_sm80(const Problem& problem, const Plan& plan, const Context& context);
+void merge_pieces_sm90(const Problem& problem, const Plan& plan, const Context& context);
+
+}  // namespace merganser::attention::paged
