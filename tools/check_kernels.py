@@ -69,6 +69,8 @@ RULES = (
     Rule("group_sums_kernel", ("LDG.E",), tuned=True),
     Rule("gemm_geforce_kernel", ("HMMA.16816.F32.BF16", "LDSM", "UTMALDG"), SM120),
     Rule("gemm_gradient_pass_kernel", ("LDG.E", "STG.E"), tuned=True),
+    Rule("attention_row_terms_kernel", ("LDG.E", "SHFL"), tuned=True),
+    Rule("attention_sinks_kernel", ()),
     Rule("conv_forward_kernel", ("STG.E",), tuned=True),
     Rule("conv_backward_kernel", ("STG.E",), tuned=True),
     Rule("conv_decode_kernel", ("STG.E",), tuned=True),

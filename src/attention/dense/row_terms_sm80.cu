@@ -1,0 +1,129 @@
+#include <cmath>
+
+#include "attention/dense/problem.h"
+#include "device/launch.cuh"
+#include "device/math.cuh"
+#include "device/vector.cuh"
+#include "device/warp.cuh"
+
+// The pass before every backward kernel. A block takes one strip of one head.
+namespace merganser::attention::dense {
+namespace {
+
+using namespace device;
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kLanesPerRow = 8;
+constexpr int kRowsPerPass = kThreads / kLanesPerRow;
+constexpr int kSpan = kLanesPerRow * kVectorWidth;
+
+template <int kLanes>
+__device__ float sum_of_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+// In a fixed order.
+__device__ float sum_of_block(float value) {
+  __shared__ float parts[kWarps];
+  parts[warp_index()] = sum_of_lanes<kWarpSize>(value);
+  __syncthreads();
+  float total = 0;
+#pragma unroll
+  for (const float part : parts) total += part;
+  return total;
+}
+
+// sum(grad_out * out) of a query, by kLanesPerRow lanes. It is 0 for one that is not `wanted`.
+template <typename T>
+__device__ float row_product(const BackwardProblem& p, int batch, int query, int head,
+                             bool wanted) {
+  constexpr int kSpans = kMaxHeadSize / kSpan;
+  const int first = lane_index() % kLanesPerRow * kVectorWidth;
+  Vector<T> out[kSpans]{};
+  Vector<T> grad_out[kSpans]{};
+#pragma unroll
+  for (int i = 0; i < kSpans; ++i) {
+    const int column = first + i * kSpan;
+    const bool inside = wanted && column < p.value_size;
+    load_aligned_if<Reuse::none>(inside, out[i], p.out.at<T>(batch, query, head) + column);
+    load_aligned_if<Reuse::none>(inside, grad_out[i],
+                                 p.grad_out.at<T>(batch, query, head) + column);
+  }
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kSpans && i * kSpan < p.value_size; ++i) {
+#pragma unroll
+    for (int j = 0; j < kVectorWidth; ++j) sum += out[i][j] * grad_out[i][j];
+  }
+  return sum_of_lanes<kLanesPerRow>(sum);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    attention_row_terms_kernel(const __grid_constant__ BackwardProblem p, const RowTerms terms,
+                               uint4* cleared, std::size_t cleared_count) {
+  for (std::size_t i = std::size_t{blockIdx.x} * kThreads + threadIdx.x; i < cleared_count;
+       i += std::size_t{gridDim.x} * kThreads)
+    cleared[i] = {};
+
+  const auto head = static_cast<int>(blockIdx.x % p.heads);
+  const auto index = static_cast<int>(blockIdx.x / p.heads);
+  if (index >= terms.strips) return;
+  const Strip strip = p.masks.strip(Rows::queries, terms.height, index);
+  const auto [batch, band] = p.masks.sequence(strip.sequence);
+  const float sink = p.grad_sinks ? load_float(p.scoring.sinks, head) : -INFINITY;
+
+  float sink_share = 0;
+#pragma unroll 1
+  for (auto row = static_cast<int>(threadIdx.x / kLanesPerRow); row < terms.height;
+       row += kRowsPerPass) {
+    const int query = strip.first + row;
+    const bool inside = strip.own.contains(query) && !band.is_padding();
+    const float lse = inside ? *p.lse.at<float>(batch, head, query) : -INFINITY;
+    const float grad_lse = inside && p.grad_lse ? load_float(p.grad_lse, batch, head, query) : 0;
+    const float row_sum = row_product<T>(p, batch, query, head, inside) - grad_lse;
+    if (lane_index() % kLanesPerRow != 0) continue;
+    const bool sees_nothing = lse == -INFINITY;
+    terms.lse[terms.offset(head, index) + row] = sees_nothing ? INFINITY : lse * kLog2E;
+    terms.row_sum[terms.offset(head, index) + row] = sees_nothing ? 0 : row_sum;
+    if (!sees_nothing) sink_share -= fast_exp2((sink - lse) * kLog2E) * row_sum;
+  }
+  if (!p.grad_sinks) return;
+  sink_share = sum_of_block(sink_share);
+  if (threadIdx.x == 0) terms.sink_shares[std::int64_t{head} * terms.strips + index] = sink_share;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    attention_sinks_kernel(const RowTerms terms, const View<1> grad_sinks) {
+  const float* shares = terms.sink_shares + std::int64_t{blockIdx.x} * terms.strips;
+  float sum = 0;
+  for (unsigned i = threadIdx.x; i < terms.strips; i += kThreads) sum += shares[i];
+  sum = sum_of_block(sum);
+  if (threadIdx.x == 0) store_float(sum, grad_sinks, blockIdx.x);
+}
+
+}  // namespace
+
+void prepare_rows(const BackwardProblem& problem, const RowTerms& terms,
+                  std::span<std::byte> cleared, const Context& context) {
+  // With few queries and many keys, there is more to clear than the strips' blocks should take.
+  constexpr std::size_t kClearedPerBlock = 64 << 10;
+  const auto blocks = static_cast<unsigned>(std::max<std::size_t>(
+      std::size_t{1} * problem.heads * terms.strips, ceil_div(cleared.size(), kClearedPerBlock)));
+  if (blocks > 0) {
+    dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
+      launch(attention_row_terms_kernel<T>, {blocks, kThreads}, context, problem, terms,
+             reinterpret_cast<uint4*>(cleared.data()), cleared.size() / sizeof(uint4));
+    });
+  }
+  if (problem.grad_sinks) {
+    launch(attention_sinks_kernel, {dim3(problem.heads), kThreads}, context, terms,
+           problem.grad_sinks);
+  }
+}
+
+}  // namespace merganser::attention::dense
