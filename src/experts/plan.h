@@ -98,6 +98,8 @@ struct PlannedDefinition {
   using Problem = PlannedProblem;
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
+      {"sm90", Tier::sm90, "persistent TMA and wgmma, with tiles dealt on the device",
+       refusal_of<Tier::sm90>, MERGANSER_IF_SM90(run<Tier::sm90>)},
       {"sm80", Tier::sm80, "mma.sync, for any strides", refusal_of<Tier::sm80>,
        MERGANSER_IF_SM80(run<Tier::sm80>)},
       {"cpu", Tier::cpu, "a dense product for each group", refusal_of<Tier::cpu>, run<Tier::cpu>},

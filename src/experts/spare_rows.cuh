@@ -43,8 +43,8 @@ class SpareRows {
       *reinterpret_cast<uint4*>(start + byte) = {};
 #pragma unroll 1
     for (std::int64_t byte = in_pieces + 2 * lane; byte < bytes; byte += 2 * kWarpSize) {
-      *reinterpret_cast<std::uint16_t*>(start + (byte & -size) * matrix.stride[matmul::kColumnAxis] +
-                                        (byte & (size - 1))) = 0;
+      *reinterpret_cast<std::uint16_t*>(
+          start + (byte & -size) * matrix.stride[matmul::kColumnAxis] + (byte & (size - 1))) = 0;
     }
   }
 
