@@ -52,7 +52,8 @@ def with_defaults(record, arguments):
     defaults = {
         name: p.default for name, p in signature.parameters.items() if p.default is not p.empty
     }
-    return {p.name: (defaults | arguments).get(p.name) for p in record.operator.parameters}
+    given = record.lowered(defaults | arguments)
+    return {p.name: given.get(p.name) for p in record.operator.parameters}
 
 
 class Guarded:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "merganser/attention.h"
 #include "merganser/context.h"
 #include "merganser/convolution.h"
 #include "merganser/decode.h"

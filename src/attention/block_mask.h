@@ -80,6 +80,11 @@ struct BlockMask {
            (row & (kMaskBlock - 1)) * kBitmapRowWords;
   }
 
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool sees(Rows rows, Entry entry, int row, int column) const {
+    if (entry.is_full()) return true;
+    return (bits(rows, entry.bitmap, row)[column % kMaskBlock / 32] >> column % 32 & 1) != 0;
+  }
+
   // Every block of every head of every batch once, those with the most entries first, for `rank` in
   // [0, all_batches * all_heads * blocks(rows)). Heads and batches that share a list are adjacent.
   //

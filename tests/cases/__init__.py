@@ -5,6 +5,7 @@ import torch
 
 import merganser.torch
 from cases import (
+    attention,
     convolution,
     cross_entropy,
     decode,
@@ -37,6 +38,7 @@ RECORDS = [
     *routing.RECORDS,
     *select.RECORDS,
     *experts.RECORDS,
+    *attention.RECORDS,
 ]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]

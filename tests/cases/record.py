@@ -54,6 +54,8 @@ class Record:
     """Outputs, or inputs' gradients, that may be off by 5% where 2% is allowed for the rest."""
     comparable: Callable = lambda outputs: list(outputs.values())
     """From a variant's outputs by name to what `reference` gives, where variants may differ."""
+    lowered: Callable = dict
+    """From the public function's arguments to the operator's, where they differ."""
 
     def tolerances(self, tolerance, names):
         return [

@@ -1,6 +1,7 @@
 """Merganser's operators for JAX."""
 
 from merganser.jax._frontend import FRONTEND as _FRONTEND
+from merganser.ops import attention as _attention
 from merganser.ops import convolution as _convolution
 from merganser.ops import cross_entropy as _loss
 from merganser.ops import decode as _decode
@@ -18,6 +19,7 @@ from merganser.ops import softmax as _softmax
 from merganser.ops.spec import export
 
 __all__ = [
+    "attention",
     "causal_conv1d",
     "causal_conv1d_decode",
     "combine_rows",
@@ -50,6 +52,7 @@ __all__ = [
     "top_k",
 ]
 
+attention = export(_FRONTEND, _attention.attention, _attention.ATTENTION, _attention.COMPILE_MASK)
 causal_conv1d = export(_FRONTEND, _convolution.causal_conv1d, _convolution.CAUSAL_CONV1D)
 causal_conv1d_decode = export(
     _FRONTEND, _convolution.causal_conv1d_decode, _convolution.CAUSAL_CONV1D_DECODE

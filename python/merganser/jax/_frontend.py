@@ -1,11 +1,14 @@
 """Turns an operator's spec into a JAX primitive that lowers to src/bindings/xla.cpp."""
 
 import ctypes
+import os
+import re
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import tvm_ffi
 from jax.extend.core import Primitive
@@ -14,9 +17,13 @@ from jax.interpreters import ad, batching, mlir
 from merganser import _native, install_prefix
 from merganser.jax import _rules
 from merganser.jax._rules import Call
+from merganser.masks._blocks import CACHED_MASKS, compiled
 from merganser.ops.spec import Operator
 
 _TARGET = "merganser"
+_DETERMINISM = re.compile(
+    r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=true|=1)?(\s|$)", re.IGNORECASE
+)
 
 _handlers = ctypes.CDLL(str(install_prefix() / "lib" / "libmerganser_xla.so"))
 jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handlers.merganser_xla_cpu), "cpu")
@@ -56,6 +63,23 @@ class JaxFrontend:
     def reshape(self, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return array.reshape(shape)
 
+    def broadcast_to(self, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return jnp.broadcast_to(array, shape)
+
+    def as_bytes(self, booleans: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type(booleans.astype(np.uint8), jnp.float8_e4m3fn)
+
+    def block_mask(
+        self, description: str, queries: int, keys: int, beside: jax.Array
+    ) -> Sequence[Any]:
+        if isinstance(beside, jax.core.Tracer | np.ndarray):
+            return compiled(description, queries, keys)  # constants of the program
+        devices = beside.devices()
+        return _block_mask(description, queries, keys, devices.pop() if len(devices) == 1 else None)
+
+    def wants_determinism(self) -> bool:
+        return _DETERMINISM.search(os.environ.get("XLA_FLAGS", "")) is not None
+
     def sum_to(self, array: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         aligned = (1,) * (array.ndim - len(shape)) + shape
         axes = tuple(axis for axis, size in enumerate(aligned) if size != array.shape[axis])
@@ -88,6 +112,12 @@ class JaxFrontend:
         for platform in ("cpu", "cuda"):
             rule = mlir.lower_fun(partial(_custom_call, platform), multiple_results=True)
             mlir.register_lowering(primitive, rule, platform=platform)
+
+
+@lru_cache(CACHED_MASKS)
+def _block_mask(description: str, queries: int, keys: int, device: Any) -> Sequence[jax.Array]:
+    with jax.ensure_compile_time_eval():
+        return [jax.device_put(x, device) for x in compiled(description, queries, keys)]
 
 
 def _varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:

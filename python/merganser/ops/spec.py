@@ -84,6 +84,8 @@ class Operator:
     """Inputs that are copied if rows are not contiguous, or leading axes do not merge."""
     merges_leading_axes: bool = True
     """False if its kernels take a stride for every axis."""
+    aligned_rows: tuple[str, ...] = ()
+    """Inputs that are copied on a GPU unless their rows are contiguous and aligned to 16 bytes."""
     dense: tuple[str, ...] = ()
     """Small inputs that are copied unless they are contiguous."""
     rowwise: tuple[str, ...] = ()
@@ -170,6 +172,19 @@ class Frontend(Protocol[Array]):
     def dtype_name(self, dtype: Any) -> str: ...
 
     def reshape(self, array: Array, shape: tuple[int, ...]) -> Array: ...
+
+    def broadcast_to(self, array: Array, shape: tuple[int, ...]) -> Array: ...
+
+    def as_bytes(self, booleans: Array) -> Array:
+        """In float8_e4m3fn, the library's only dtype of one byte, with zero for false."""
+
+    def block_mask(
+        self, description: str, queries: int, keys: int, beside: Array
+    ) -> Sequence[Array]:
+        """The arrays of a `merganser.masks` object, made once for each shape and device."""
+
+    def wants_determinism(self) -> bool:
+        """Whether the framework has been asked for deterministic algorithms."""
 
     def sum_to(self, array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
         """The gradient of a broadcast from `shape`."""

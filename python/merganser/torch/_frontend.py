@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from operator import index
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from merganser.ops.spec import Arguments, Operator
-from merganser.torch import _autograd, _library
+from merganser.torch import _autograd, _library, _masks
 from merganser.torch._launch import PLAIN_TENSORS, launch, with_updated
 from merganser.torch._shortcut import Shortcut, make_shortcut
 
@@ -100,6 +101,23 @@ class TorchFrontend:
 
     def reshape(self, array: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         return array.reshape(shape)
+
+    def broadcast_to(self, array: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        return array.expand(shape)
+
+    def as_bytes(self, booleans: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():  # Inductor's booleans are not bytes.
+            booleans = booleans.to(torch.uint8)
+        return booleans.view(torch.float8_e4m3fn)
+
+    def block_mask(
+        self, description: str, queries: int, keys: int, beside: torch.Tensor
+    ) -> Sequence[torch.Tensor]:
+        # A compiled mask fits one pair of lengths, so a tracer's symbols become numbers here.
+        return _masks.block_mask(description, index(queries), index(keys), beside.device)
+
+    def wants_determinism(self) -> bool:
+        return torch.are_deterministic_algorithms_enabled()
 
     def sum_to(self, array: torch.Tensor, shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
         return array.sum_to_size(shape).to(getattr(torch, self.dtype_name(dtype)))

@@ -30,12 +30,23 @@ def with_updated(
     return outputs + [arguments[name].detach() for name in operator.updated]
 
 
+def _has_aligned_rows(tensor: torch.Tensor) -> bool:
+    *strides, last = tensor.stride() or (1,)
+    starts = tensor.data_ptr()
+    for stride in strides:
+        starts |= stride * tensor.itemsize
+    return last == 1 and starts % 16 == 0
+
+
 def _arranged(operator: Operator, arguments: Arguments) -> dict[str, Any]:
     """With copies of the inputs whose strides the kernels cannot take at full speed."""
     operands = dict(arguments)
     for name in operator.dense:
         if operands[name] is not None:
             operands[name] = operands[name].contiguous()
+    for name in operator.aligned_rows:
+        if operands[name].is_cuda and not _has_aligned_rows(operands[name]):
+            operands[name] = operands[name].clone(memory_format=torch.contiguous_format)
     for name in operator.dense_rows:
         tensor = operands[name]
         if tensor is None or tensor.is_contiguous():

@@ -41,6 +41,8 @@ def _condition(operator: Operator, field: _native.Field) -> str:
         test = _PLAIN_TENSOR
     else:
         test = _PLAIN_TENSOR + " and {0}.is_contiguous()"
+    if field.name in operator.aligned_rows:
+        test += " and {0}.data_ptr() % 16 == 0"
     return ("{0} is None or " * field.optional + test).format(field.name)
 
 

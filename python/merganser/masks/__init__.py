@@ -1,0 +1,124 @@
+"""Masks for `attention` that are compiled once into empty, full and partial blocks.
+
+    mask = masks.Causal() & (masks.Local(1024) | masks.Chunked(4096))
+    out = mg.attention(q, k, v, mask=mask)
+
+A mask has no length of its own, but for `Dense`. As with `causal=True`, the last query lies at the
+last key, so query i has position i + Tk - Tq.
+"""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+from merganser.masks._blocks import CompiledMask, compiled
+from merganser.masks._booleans import Booleans
+
+__all__ = ["Causal", "Chunked", "CompiledMask", "Dense", "Local", "Mask", "PerHead"]
+
+Window = tuple[int | None, int | None]
+
+
+class Mask:
+    """Which keys each query sees. Masks are immutable, and combine with `&` and `|`."""
+
+    def __init__(
+        self, description: str, parts: Sequence[Any] = (), window: Window | None = None
+    ) -> None:
+        self.description = description
+        """The whole mask as JSON. Equal masks share what is compiled, and tracers compare it."""
+        self.window = window
+        """The `window` of `attention` that says the same, if there is one."""
+        self._parts = tuple(parts)  # keeps alive the booleans that the description names
+
+    def __and__(self, other: "Mask") -> "Mask":
+        if not isinstance(other, Mask):
+            return NotImplemented
+        if self.window is not None and other.window is not None:
+            return Local(*common_window(self.window, other.window))
+        return Mask(f'["and", {self.description}, {other.description}]', (self, other))
+
+    def __or__(self, other: "Mask") -> "Mask":
+        if not isinstance(other, Mask):
+            return NotImplemented
+        return Mask(f'["or", {self.description}, {other.description}]', (self, other))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mask) and self.description == other.description
+
+    def __hash__(self) -> int:
+        return hash(self.description)
+
+    def __repr__(self) -> str:
+        return f"Mask({self.description})"
+
+    def compile(self, queries: int, keys: int) -> CompiledMask:
+        """The blocks, as NumPy arrays. `attention` does this by itself."""
+        return compiled(
+            self.description, _whole("compile", "queries", queries), _whole("compile", "keys", keys)
+        )
+
+
+class Local(Mask):
+    """A query sees its own key, `left` keys before it and `right` after it. None is no limit."""
+
+    def __init__(self, left: int | None, right: int | None = 0) -> None:
+        left = None if left is None else _whole("Local", "left", left)
+        right = None if right is None else _whole("Local", "right", right)
+        ends = ["null" if end is None else str(end) for end in (left, right)]
+        super().__init__(f'["local", {ends[0]}, {ends[1]}]', window=(left, right))
+
+
+class Causal(Local):
+    """A query sees its own key and all before it."""
+
+    def __init__(self) -> None:
+        super().__init__(None, 0)
+
+
+class Chunked(Mask):
+    """Keys are cut into chunks of `size`, and a query sees all of its own key's chunk."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(f'["chunked", {_whole("Chunked", "size", size, lowest=1)}]')
+
+
+class Dense(Mask):
+    """Any mask, from booleans that are true where a query sees a key. They are copied.
+
+    Args:
+        booleans: a NumPy, PyTorch or JAX array that broadcasts to [B, H, Tq, Tk].
+        block: how many queries and keys each boolean stands for, so that the last two sizes are
+            ceil(Tq / block) and ceil(Tk / block).
+    """
+
+    def __init__(self, booleans: Any, block: int = 1) -> None:
+        held = Booleans.of(booleans)
+        size = _whole("Dense", "block", block, lowest=1)
+        super().__init__(f'["dense", "{held.digest}", {size}]', (held,))
+
+
+class PerHead(Mask):
+    """A mask for each head of the queries."""
+
+    def __init__(self, heads: Sequence[Mask]) -> None:
+        heads = tuple(heads)
+        if not heads or not all(isinstance(mask, Mask) for mask in heads):
+            raise TypeError(f"[PerHead] heads: expected one or more masks, got {heads}")
+        super().__init__(f'["heads", {", ".join([mask.description for mask in heads])}]', heads)
+
+
+def common_window(first: Window, second: Window) -> Window:
+    left, right = (
+        a if b is None else b if a is None else min(a, b)
+        for a, b in zip(first, second, strict=True)
+    )
+    return left, right
+
+
+def _whole(owner: str, name: str, value: Any, lowest: int = 0) -> int:
+    if not isinstance(value, Integral):
+        raise TypeError(f"[{owner}] {name}: expected int, got {type(value).__name__}")
+    if value < lowest:
+        raise ValueError(f"[{owner}] {name}: expected at least {lowest}, got {value}")
+    return int(value)

@@ -1,0 +1,248 @@
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "attention/dense/cpu_rows.h"
+#include "attention/dense/problem.h"
+
+namespace merganser::attention::dense::cpu_tier {
+namespace {
+
+constexpr int kStrip = 32;  // rows that a thread takes at a time
+
+// One query and one key of one head.
+struct Pair {
+  int batch, head, query, key;
+};
+
+// Calls visit(sequence, head, row) for each query or key of each of `heads` heads.
+template <typename Visit>
+void for_each_row(const Inputs& inputs, Rows side, int heads, Visit&& visit) {
+  const Masks& masks = inputs.masks;
+  const std::int64_t strips = masks.strips(side, kStrip);
+  const double cost = 1.0 * masks.batches * inputs.heads * masks.queries * masks.keys *
+                      (inputs.head_size + inputs.value_size);
+  const auto visit_strip = [&](std::int64_t index) {
+    const Strip strip = masks.strip(side, kStrip, static_cast<int>(index % strips));
+    const Sequence sequence = masks.sequence(strip.sequence);
+    for (int row = strip.own.begin; row < strip.own.end; ++row)
+      visit(sequence, static_cast<int>(index / strips), row);
+  };
+  parallel_for(heads * strips, cost, visit_strip);
+}
+
+// Calls visit(pair) for each key that a query sees, or for each query that sees a key.
+template <typename Visit>
+void for_each_pair(const Masks& masks, Rows side, const Sequence& sequence, int head, int row,
+                   Visit&& visit) {
+  const int batch = sequence.batch;
+  const Band& band = sequence.band;
+  const Range in_band = side == Rows::queries ? band.keys_of(row) : band.queries_of(row);
+  const auto visit_in_segment = [&](int column) {
+    if (masks.query_segments &&
+        masks.segment(side, batch, row) != masks.segment(other(side), batch, column))
+      return;
+    visit(side == Rows::queries ? Pair{batch, head, row, column} : Pair{batch, head, column, row});
+  };
+  if (!masks.blocks) {
+    for (int column = in_band.begin; column < in_band.end; ++column) visit_in_segment(column);
+    return;
+  }
+  const Range list = masks.blocks.list(side, batch, head, row / kMaskBlock);
+  for (int index = list.begin; index < list.end; ++index) {
+    const BlockMask::Entry entry = masks.blocks.entry(side, index);
+    const int first = entry.block * kMaskBlock;
+    const Range columns = in_band & Range{first, first + kMaskBlock};
+    for (int column = columns.begin; column < columns.end; ++column) {
+      if (masks.blocks.sees(side, entry, row, column)) visit_in_segment(column);
+    }
+  }
+}
+
+// The inputs in float32, and the logits that they give, here in natural units.
+struct Operands {
+  explicit Operands(const Inputs& in)
+      : scoring(in.scoring),
+        group(in.group()),
+        q(in.q, in.masks.batches, in.masks.queries, in.heads, in.head_size),
+        k(in.k, in.masks.batches, in.masks.keys, in.kv_heads, in.head_size),
+        v(in.v, in.masks.batches, in.masks.keys, in.kv_heads, in.value_size) {}
+
+  [[nodiscard]] Row query(Pair at) const { return q(at.batch, at.query, at.head); }
+  [[nodiscard]] Row key(Pair at) const { return k(at.batch, at.key, at.head / group); }
+  [[nodiscard]] Row value(Pair at) const { return v(at.batch, at.key, at.head / group); }
+
+  [[nodiscard]] float logit(Pair at) const {
+    float x = scoring.scale * dot(query(at), key(at));
+    if (scoring.bias) x += cpu::load(scoring.bias, at.batch, at.head, at.query, at.key);
+    return scoring.softcap > 0 ? scoring.softcap * std::tanh(x / scoring.softcap) : x;
+  }
+
+  [[nodiscard]] float sink(const Band& band, int head) const {
+    return scoring.sinks && !band.is_padding() ? cpu::load(scoring.sinks, head) : -INFINITY;
+  }
+
+  Scoring scoring;
+  int group;
+  Heads q, k, v;
+};
+
+class Backward {
+ public:
+  explicit Backward(const BackwardProblem& p)
+      : p_(p),
+        operands_(p),
+        grad_out_(p.grad_out, p.masks.batches, p.masks.queries, p.heads, p.value_size),
+        row_sums_(static_cast<std::size_t>(p.masks.batches) * p.heads * p.masks.queries) {
+    const Heads out(p.out, p.masks.batches, p.masks.queries, p.heads, p.value_size);
+    for_each_row(p, Rows::queries, p.heads, [&](const Sequence& sequence, int head, int query) {
+      const int batch = sequence.batch;
+      const float grad_lse = p.grad_lse ? cpu::load(p.grad_lse, batch, head, query) : 0;
+      row_sums_[row_index(batch, head, query)] =
+          dot(grad_out_(batch, query, head), out(batch, query, head)) - grad_lse;
+    });
+  }
+
+  void sum_queries() const {
+    for_each_row(p_, Rows::queries, p_.heads, [&](const Sequence& sequence, int head, int query) {
+      RowSum grad_q(p_.head_size);
+      for_each_pair(p_.masks, Rows::queries, sequence, head, query,
+                    [&](Pair at) { grad_q.add(terms(at).grad_logit, operands_.key(at)); });
+      grad_q.store(p_.scoring.scale, p_.grad_q, sequence.batch, query, head);
+    });
+  }
+
+  void sum_keys() const {
+    for_each_row(p_, Rows::keys, p_.kv_heads, [&](const Sequence& sequence, int kv_head, int key) {
+      RowSum grad_k(p_.head_size);
+      RowSum grad_v(p_.value_size);
+      for (int head = kv_head * p_.group(); head < (kv_head + 1) * p_.group(); ++head) {
+        for_each_pair(p_.masks, Rows::keys, sequence, head, key, [&](Pair at) {
+          const auto [probability, grad_logit] = terms(at);
+          grad_k.add(grad_logit, operands_.query(at));
+          grad_v.add(probability, grad_out_(at.batch, at.query, at.head));
+        });
+      }
+      grad_k.store(p_.scoring.scale, p_.grad_k, sequence.batch, key, kv_head);
+      grad_v.store(1, p_.grad_v, sequence.batch, key, kv_head);
+    });
+  }
+
+  // A thread takes one row of the gradient, and adds up all that is broadcast from it.
+  void sum_bias() const {
+    const Masks& masks = p_.masks;
+    const auto size = [&](int axis, int all) { return p_.grad_bias.stride[axis] != 0 ? all : 1; };
+    const auto sources = [&](int axis, int all, int index) {
+      return p_.grad_bias.stride[axis] != 0 ? Range{index, index + 1} : Range{0, all};
+    };
+    const int heads = size(1, p_.heads);
+    const int queries = size(2, masks.queries);
+    const int keys = size(3, masks.keys);
+    const std::int64_t rows = std::int64_t{size(0, masks.batches)} * heads * queries;
+    const double cost = static_cast<double>(row_sums_.size()) * masks.keys * p_.head_size;
+    parallel_for(rows, cost, [&](std::int64_t row) {
+      const auto batch = static_cast<int>(row / queries / heads);
+      const auto head = static_cast<int>(row / queries % heads);
+      const auto query = static_cast<int>(row % queries);
+      std::vector<double> sums(keys);
+      const Range sequences =
+          masks.is_packed() ? Range{0, masks.sequences()} : sources(0, masks.batches, batch);
+      for_each_query(sequences, sources(1, p_.heads, head), sources(2, masks.queries, query),
+                     [&](const Sequence& sequence, int from_head, int from_query) {
+                       for_each_pair(masks, Rows::queries, sequence, from_head, from_query,
+                                     [&](Pair at) { sums[at.key % keys] += terms(at).grad_logit; });
+                     });
+      for (int key = 0; key < keys; ++key)
+        cpu::store(static_cast<float>(sums[key]), p_.grad_bias, batch, head, query, key);
+    });
+  }
+
+  void sum_sinks() const {
+    for (int head = 0; head < p_.heads; ++head) {
+      double sum = 0;
+      for_each_query({0, p_.masks.sequences()}, {head, head + 1}, {0, p_.masks.queries},
+                     [&](const Sequence& sequence, int /*head*/, int query) {
+                       const float sink = operands_.sink(sequence.band, head);
+                       if (sink == -INFINITY) return;
+                       const float lse = cpu::load(p_.lse, sequence.batch, head, query);
+                       sum -=
+                           std::exp(sink - lse) * row_sums_[row_index(sequence.batch, head, query)];
+                     });
+      cpu::store(static_cast<float>(sum), p_.grad_sinks, head);
+    }
+  }
+
+ private:
+  struct Terms {
+    float probability = 0;
+    float grad_logit = 0;  // before the softcap
+  };
+
+  [[nodiscard]] Terms terms(Pair at) const {
+    const float logit = operands_.logit(at);
+    if (logit == -INFINITY) return {};
+    const float probability = std::exp(logit - cpu::load(p_.lse, at.batch, at.head, at.query));
+    const float grad_probability = dot(grad_out_(at.batch, at.query, at.head), operands_.value(at));
+    const float row_sum = row_sums_[row_index(at.batch, at.head, at.query)];
+    const float capped = p_.scoring.softcap > 0 ? logit / p_.scoring.softcap : 0;
+    return {probability, probability * (grad_probability - row_sum) * (1 - capped * capped)};
+  }
+
+  // On this thread, in a fixed order.
+  template <typename Visit>
+  void for_each_query(Range sequences, Range heads, Range queries, Visit&& visit) const {
+    for (int index = sequences.begin; index < sequences.end; ++index) {
+      const Sequence sequence = p_.masks.sequence(index);
+      const Range rows = queries & sequence.band.queries;
+      for (int head = heads.begin; head < heads.end; ++head) {
+        for (int query = rows.begin; query < rows.end; ++query) visit(sequence, head, query);
+      }
+    }
+  }
+
+  [[nodiscard]] std::size_t row_index(std::size_t batch, int head, int query) const {
+    return (batch * p_.heads + head) * p_.masks.queries + query;
+  }
+
+  BackwardProblem p_;
+  Operands operands_;
+  Heads grad_out_;
+  std::vector<float> row_sums_;  // sum(grad_out * out) - grad_lse
+};
+
+}  // namespace
+
+void run(const ForwardProblem& p, const Context& /*context*/) {
+  const Operands operands(p);
+  for_each_row(p, Rows::queries, p.heads, [&](const Sequence& sequence, int head, int query) {
+    const float sink = operands.sink(sequence.band, head);
+    float largest = sink;
+    std::vector<std::pair<float, Row>> seen;
+    for_each_pair(p.masks, Rows::queries, sequence, head, query, [&](Pair at) {
+      seen.emplace_back(operands.logit(at), operands.value(at));
+      largest = std::max(largest, seen.back().first);
+    });
+
+    const float offset = largest == -INFINITY ? 0 : largest;
+    double total = std::exp(sink - offset);
+    RowSum out(p.value_size);
+    for (const auto& [logit, value] : seen) {
+      const float weight = std::exp(logit - offset);
+      total += weight;
+      out.add(weight, value);
+    }
+    out.store(total == 0 ? 0 : static_cast<float>(1 / total), p.out, sequence.batch, query, head);
+    const auto lse = static_cast<float>(offset + std::log(total));
+    if (p.lse) cpu::store(lse, p.lse, sequence.batch, head, query);
+  });
+}
+
+void run(const BackwardProblem& p, const Context& /*context*/) {
+  const Backward backward(p);
+  backward.sum_queries();
+  backward.sum_keys();
+  if (p.grad_bias) backward.sum_bias();
+  if (p.grad_sinks) backward.sum_sinks();
+}
+
+}  // namespace merganser::attention::dense::cpu_tier

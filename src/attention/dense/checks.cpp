@@ -1,0 +1,307 @@
+#include "attention/dense/checks.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "core/contents.h"
+
+namespace merganser::attention::dense {
+namespace {
+
+constexpr int kLowestStrip = 16;
+
+int count(const Check& check, std::string_view name, std::string_view what, std::int64_t size,
+          int lowest) {
+  check.that(lowest <= size && size <= kMaxTokens, name, "expected ", what, " from ", lowest,
+             " to ", kMaxTokens, ", got ", size);
+  return static_cast<int>(size);
+}
+
+void check_like(const Check& check, std::string_view name, const Tensor& tensor,
+                const Tensor& model, std::string_view axes) {
+  check.shape(name, tensor, std::span(model.shape.data(), model.rank), axes);
+  check.dtype(name, tensor, model.dtype);
+}
+
+// As [B, H, Tq, Tk], with missing axes in front.
+View<4> broadcast(const Tensor& tensor) {
+  Tensor padded = tensor;
+  const int missing = 4 - tensor.rank;
+  for (int axis = 0; axis < 4; ++axis) {
+    padded.shape[axis] = axis < missing ? 1 : tensor.shape[axis - missing];
+    padded.strides[axis] = axis < missing ? 0 : tensor.strides[axis - missing];
+  }
+  return tensor.numel() > 0 ? View<4>(padded) : View<4>();
+}
+
+View<4> checked_bias(const Check& check, const Tensor& bias, const Inputs& inputs) {
+  const std::array<std::int64_t, 4> whole{inputs.masks.batches, inputs.heads, inputs.masks.queries,
+                                          inputs.masks.keys};
+  const std::span shape(bias.shape.data(), bias.rank);
+  const auto fits = [](std::int64_t size, std::int64_t all) { return size == 1 || size == all; };
+  check.that(bias.rank <= 4 && std::ranges::equal(shape, std::span(whole).last(bias.rank), fits),
+             "bias", "expected a shape that broadcasts to [B, H, Tq, Tk] = [", join(whole),
+             "], got [", join(shape), "]");
+  check.dtype("bias", bias, kFloatTypes);
+  return broadcast(bias);
+}
+
+Scoring checked_scoring(const Check& check, const AttentionCommon& args, const Inputs& inputs) {
+  Scoring scoring;
+  const double scale = args.scale.value_or(1 / std::sqrt(inputs.head_size));
+  constexpr double kLargest = std::numeric_limits<float>::max() / 2;  // times log2(e), it is finite
+  check.that(std::abs(scale) <= kLargest, "scale", "expected a finite float32, got ", scale);
+  scoring.scale = static_cast<float>(scale);
+  if (args.softcap) {
+    check.that(*args.softcap >= 1e-30 && *args.softcap <= 1e30, "softcap",
+               "expected a positive number from 1e-30 to 1e30, got ", *args.softcap);
+    scoring.softcap = static_cast<float>(*args.softcap);
+  }
+  if (args.bias) scoring.bias = checked_bias(check, *args.bias, inputs);
+  if (args.sinks) {
+    check.shape("sinks", *args.sinks, {inputs.heads}, "H");
+    check.dtype("sinks", *args.sinks, kFloatTypes);
+    scoring.sinks = View<1>(*args.sinks);
+  }
+  return scoring;
+}
+
+Window checked_window(const Check& check, const AttentionCommon& args) {
+  const auto reach = [&](std::optional<std::int64_t> given) {
+    const std::int64_t keys = given.value_or(Window::kUnbounded);
+    check.that(keys >= 0, "window", "expected ends that are not negative, got ", keys);
+    return static_cast<int>(std::min<std::int64_t>(keys, Window::kUnbounded));
+  };
+  const int right = reach(args.window_right);
+  return {.left = reach(args.window_left), .right = args.causal ? 0 : right};
+}
+
+// The keys' half of a pair of index tensors, which defaults to the queries'.
+const Tensor& of_keys(const Check& check, std::string_view name, const Tensor& of_queries,
+                      const std::optional<Tensor>& given, const Masks& masks) {
+  check.that(given || masks.queries == masks.keys, name,
+             "expected one for the keys, since Tq = ", masks.queries, " and Tk = ", masks.keys,
+             " differ, got none");
+  return given ? *given : of_queries;
+}
+
+void add_boundaries(const Check& check, const AttentionCommon& args, Masks& masks) {
+  if (!args.cu_seqlens_q) {
+    check.that(!args.cu_seqlens_k, "cu_seqlens_q", "expected it with cu_seqlens_k, got none");
+    return;
+  }
+  const Tensor& queries = *args.cu_seqlens_q;
+  check.rank("cu_seqlens_q", queries, 1, "N + 1");
+  check.dtype("cu_seqlens_q", queries, kIndexTypes);
+  check.that(masks.batches == 1, "cu_seqlens_q", "expected B = 1 with it, got ", masks.batches);
+  masks.packed_sequences = count(check, "cu_seqlens_q", "boundaries", queries.shape[0], 1) + 1;
+  const Tensor& keys = of_keys(check, "cu_seqlens_k", queries, args.cu_seqlens_k, masks);
+  check.shape("cu_seqlens_k", keys, {queries.shape[0]}, "N + 1");
+  check.dtype("cu_seqlens_k", keys, kIndexTypes);
+  masks.cu_seqlens_q = View<1>(queries);
+  masks.cu_seqlens_k = View<1>(keys);
+}
+
+void add_segments(const Check& check, const AttentionCommon& args, Masks& masks) {
+  constexpr std::string_view kName = "segment_ids";
+  if (!args.segment_ids_q) {
+    check.that(!args.segment_ids_k, kName, "expected the queries' with the keys', got none");
+    return;
+  }
+  const Tensor& queries = *args.segment_ids_q;
+  check.shape(kName, queries, {masks.batches, masks.queries}, "B, Tq");
+  check.dtype(kName, queries, kIndexTypes);
+  const Tensor& keys = of_keys(check, kName, queries, args.segment_ids_k, masks);
+  check.shape(kName, keys, {masks.batches, masks.keys}, "B, Tk");
+  check.dtype(kName, keys, kIndexTypes);
+  masks.query_segments = View<2>(queries);
+  masks.key_segments = View<2>(keys);
+}
+
+BlockMask checked_blocks(const Check& check, const AttentionCommon& args, const Inputs& inputs) {
+  if (!args.mask_lists && !args.mask_entries && !args.mask_bitmaps) return {};
+  if (!args.mask_lists || !args.mask_entries || !args.mask_bitmaps)
+    check.fail("mask", "expected its lists, entries and bitmaps, got only some");
+  const Tensor& lists = *args.mask_lists;
+  const Tensor& entries = *args.mask_entries;
+  const Tensor& bitmaps = *args.mask_bitmaps;
+  const int query_blocks = ceil_div(inputs.masks.queries, kMaskBlock);
+  const int key_blocks = ceil_div(inputs.masks.keys, kMaskBlock);
+
+  check.rank("mask_lists", lists, 4, "B or 1, H or 1, blocks, 3");
+  const std::int64_t batches = lists.shape[0];
+  const std::int64_t heads = lists.shape[1];
+  check.that(batches == 1 || batches == inputs.masks.batches, "mask",
+             "expected 1 or B = ", inputs.masks.batches, " batches, got ", batches);
+  check.that(heads == 1 || heads == inputs.heads, "mask", "expected 1 or H = ", inputs.heads,
+             " heads, got ", heads);
+  check.shape("mask_lists", lists,
+              {batches, heads, query_blocks + key_blocks, BlockMask::kListWords},
+              "B or 1, H or 1, blocks, 3");
+  check.shape("mask_entries", entries, {entries.shape[0], 2}, "N, 2");
+  check.shape("mask_bitmaps", bitmaps, {bitmaps.shape[0], 2, kMaskBlock, kBitmapRowWords},
+              "M, 2, 128, 4");
+  check_contiguous_int32(check, "mask_lists", lists);
+  check_contiguous_int32(check, "mask_entries", entries);
+  check_contiguous_int32(check, "mask_bitmaps", bitmaps);
+  const int entry_count = count(check, "mask_entries", "entries", entries.shape[0], 0);
+  // With no blocks on one side, an entry could name nothing.
+  if (lists.numel() == 0 || query_blocks == 0 || key_blocks == 0) return {};
+  return {.lists = static_cast<const std::int32_t*>(lists.data),
+          .entries = static_cast<const std::int32_t*>(entries.data),
+          .bitmaps = static_cast<const std::uint32_t*>(bitmaps.data),
+          .batches = static_cast<int>(batches),
+          .heads = static_cast<int>(heads),
+          .query_blocks = query_blocks,
+          .key_blocks = key_blocks,
+          .entry_count = entry_count,
+          .bitmap_count = count(check, "mask_bitmaps", "bitmaps", bitmaps.shape[0], 0)};
+}
+
+void check_strips(const Check& check, const Inputs& inputs) {
+  const Masks& masks = inputs.masks;
+  const int longest = std::max(masks.queries, masks.keys);
+  const double strips =
+      (1.0 * masks.batches * ceil_div(longest, kLowestStrip) + masks.packed_sequences) *
+      inputs.heads;
+  check.that(strips <= kMaxStrips, "q", "expected at most ", kMaxStrips, " strips of ",
+             kLowestStrip, " tokens in all heads, got ", strips);
+}
+
+Inputs checked_inputs(const Check& check, const AttentionCommon& args) {
+  const Tensor& q = args.q;
+  const Tensor& k = args.k;
+  const Tensor& v = args.v;
+  check.rank("q", q, 4, "B, Tq, H, D");
+  check.dtype("q", q, kFloatTypes);
+  check.rank("k", k, 4, "B, Tk, HK, D");
+  check.shape("k", k, {q.shape[0], k.shape[1], k.shape[2], q.shape[3]}, "B, Tk, HK, D");
+  check.dtype("k", k, q.dtype);
+  check.rank("v", v, 4, "B, Tk, HK, DV");
+  check.shape("v", v, {k.shape[0], k.shape[1], k.shape[2], v.shape[3]}, "B, Tk, HK, DV");
+  check.dtype("v", v, q.dtype);
+
+  Inputs inputs;
+  inputs.q = View<4>(q);
+  inputs.k = View<4>(k);
+  inputs.v = View<4>(v);
+  inputs.heads = count(check, "q", "heads", q.shape[2], 1);
+  inputs.kv_heads = count(check, "k", "heads", k.shape[2], 1);
+  check.that(inputs.heads % inputs.kv_heads == 0, "k",
+             "expected a number of heads that divides H = ", inputs.heads, ", got ",
+             inputs.kv_heads);
+  inputs.head_size = count(check, "q", "a head size", q.shape[3], 1);
+  inputs.value_size = count(check, "v", "a head size", v.shape[3], 1);
+
+  Masks& masks = inputs.masks;
+  masks.batches = count(check, "q", "batches", q.shape[0], 0);
+  masks.queries = count(check, "q", "tokens", q.shape[1], 0);
+  masks.keys = count(check, "k", "tokens", k.shape[1], 0);
+  masks.window = checked_window(check, args);
+  add_boundaries(check, args, masks);
+  add_segments(check, args, masks);
+  masks.blocks = checked_blocks(check, args, inputs);
+  check_strips(check, inputs);
+  inputs.scoring = checked_scoring(check, args, inputs);
+  return inputs;
+}
+
+View<4> checked_out(const Check& check, std::string_view name, const Tensor& out,
+                    const AttentionCommon& args) {
+  const auto& shape = args.q.shape;
+  check.shape(name, out, {shape[0], shape[1], shape[2], args.v.shape[3]}, "B, Tq, H, DV");
+  check.dtype(name, out, args.q.dtype);
+  return View<4>(out);
+}
+
+// Kernels see it as [B, H, Tq].
+View<3> checked_lse(const Check& check, std::string_view name, const std::optional<Tensor>& lse,
+                    const AttentionCommon& args) {
+  if (!lse) return {};
+  check.shape(name, *lse, std::span(args.q.shape).first(3), "B, Tq, H");
+  check.dtype(name, *lse, DType::float32);
+  View<3> view(*lse);
+  std::swap(view.stride[1], view.stride[2]);
+  return view;
+}
+
+void check_mask_contents(const Check& check, const AttentionCommon& args, const Context& context) {
+  if (!args.mask_lists || !args.mask_entries || !args.mask_bitmaps) return;
+  const std::vector<std::int64_t> lists = entries_to_check(*args.mask_lists, context);
+  const std::vector<std::int64_t> entries = entries_to_check(*args.mask_entries, context);
+  const std::int64_t query_blocks = ceil_div<std::int64_t>(args.q.shape[1], kMaskBlock);
+  const std::int64_t all_blocks = args.mask_lists->shape[2];
+  for (std::int64_t list = 0; list * BlockMask::kListWords < std::ssize(lists); ++list) {
+    const std::int64_t start = lists[list * BlockMask::kListWords];
+    const std::int64_t end = start + lists[list * BlockMask::kListWords + 1];
+    check.that(0 <= start && start <= end && 2 * end <= std::ssize(entries), "mask_lists",
+               "expected list ", list, " within the entries, got [", start, ", ", end, ")");
+    const std::int64_t others =
+        list % all_blocks < query_blocks ? all_blocks - query_blocks : query_blocks;
+    for (std::int64_t i = start, lowest = 0; i < end; lowest = entries[2 * i++] + 1) {
+      check.that(lowest <= entries[2 * i] && entries[2 * i] < others &&
+                     entries[2 * i + 1] < args.mask_bitmaps->shape[0],
+                 "mask_entries", "expected entry ", i, " to name a block in [", lowest, ", ",
+                 others, ") and one of the bitmaps, got (", entries[2 * i], ", ",
+                 entries[2 * i + 1], ")");
+    }
+  }
+}
+
+}  // namespace
+
+void check_contiguous_int32(const Check& check, std::string_view name, const Tensor& tensor) {
+  check.dtype(name, tensor, DType::int32);
+  if (tensor.numel() == 0) return;
+  std::int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; stride *= tensor.shape[axis--]) {
+    check.that(tensor.shape[axis] == 1 || tensor.strides[axis] == stride, name,
+               "expected a contiguous tensor, got stride ", tensor.strides[axis], " on axis ",
+               axis);
+  }
+}
+
+ForwardProblem checked(const Check& check, const AttentionArgs& args) {
+  return {checked_inputs(check, args), checked_out(check, "out", args.out, args),
+          checked_lse(check, "lse", args.lse, args)};
+}
+
+BackwardProblem checked(const Check& check, const AttentionBackwardArgs& args) {
+  BackwardProblem problem;
+  static_cast<Inputs&>(problem) = checked_inputs(check, args);
+  problem.out = checked_out(check, "out", args.out, args);
+  problem.grad_out = checked_out(check, "grad_out", args.grad_out, args);
+  problem.lse = checked_lse(check, "lse", args.lse, args);
+  problem.grad_lse = checked_lse(check, "grad_lse", args.grad_lse, args);
+  check_like(check, "grad_q", args.grad_q, args.q, "B, Tq, H, D");
+  check_like(check, "grad_k", args.grad_k, args.k, "B, Tk, HK, D");
+  check_like(check, "grad_v", args.grad_v, args.v, "B, Tk, HK, DV");
+  problem.grad_q = View<4>(args.grad_q);
+  problem.grad_k = View<4>(args.grad_k);
+  problem.grad_v = View<4>(args.grad_v);
+  if (args.grad_bias) {
+    if (!args.bias) check.fail("bias", "expected it for grad_bias, got none");
+    check_like(check, "grad_bias", *args.grad_bias, *args.bias, "as bias");
+    problem.grad_bias = broadcast(*args.grad_bias);
+  }
+  if (args.grad_sinks) {
+    if (!args.sinks) check.fail("sinks", "expected it for grad_sinks, got none");
+    check_like(check, "grad_sinks", *args.grad_sinks, *args.sinks, "H");
+    problem.grad_sinks = View<1>(*args.grad_sinks);
+  }
+  problem.deterministic = args.deterministic;
+  return problem;
+}
+
+void check_contents(const Check& check, const AttentionCommon& args, const Context& context) {
+  if (args.cu_seqlens_q)
+    check.boundaries("cu_seqlens_q", *args.cu_seqlens_q, args.q.shape[1], context);
+  if (args.cu_seqlens_k)
+    check.boundaries("cu_seqlens_k", *args.cu_seqlens_k, args.k.shape[1], context);
+  check_mask_contents(check, args, context);
+}
+
+}  // namespace merganser::attention::dense
