@@ -71,6 +71,7 @@ RULES = (
     Rule("gemm_gradient_pass_kernel", ("LDG.E", "STG.E"), tuned=True),
     Rule("attention_row_terms_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("attention_sinks_kernel", ()),
+    *(Rule(f"mask_{name}_kernel", ("VOTE",)) for name in ("bitmaps", "lists", "schedule")),
     Rule("conv_forward_kernel", ("STG.E",), tuned=True),
     Rule("conv_backward_kernel", ("STG.E",), tuned=True),
     Rule("conv_decode_kernel", ("STG.E",), tuned=True),

@@ -15,6 +15,7 @@ from rich.table import Table
 
 from merganser import __version__
 from merganser.bench import (
+    attention,
     convolution,
     decode,
     experts,
@@ -38,6 +39,7 @@ _FAMILIES = {
         *routing.FAMILIES,
         *select.FAMILIES,
         *experts.FAMILIES,
+        *attention.FAMILIES,
     )
 }
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]

@@ -17,7 +17,7 @@ __device__ int count_below(unsigned ballot) {
 // A thread block for each bitmap, and a warp for each square of it. A lane reads one key's column,
 // which gives that key's word, and the ballots give the queries'.
 __global__ void __launch_bounds__(kSquares* kWarpSize)
-    write_bitmaps(const __grid_constant__ Problem p, Kind* kinds) {
+    mask_bitmaps_kernel(const __grid_constant__ Problem p, Kind* kinds) {
   const int bitmap = static_cast<int>(blockIdx.x);
   const int lane = device::lane_index();
   const int query_word = device::warp_index() / kBitmapRowWords;
@@ -49,7 +49,7 @@ __device__ int task() { return static_cast<int>(blockIdx.x) * kWarps + device::w
 __device__ Rows own_side() { return static_cast<Rows>(blockIdx.y); }
 
 // A warp for each list.
-__global__ void write_lists(const __grid_constant__ Problem p, const Kind* kinds) {
+__global__ void mask_lists_kernel(const __grid_constant__ Problem p, const Kind* kinds) {
   const Rows side = own_side();
   const int row = task();
   const int blocks = p.shape.blocks(side);
@@ -74,7 +74,7 @@ __global__ void write_lists(const __grid_constant__ Problem p, const Kind* kinds
 }
 
 // A stable counting sort, with a warp for each length that a list can have.
-__global__ void write_schedule(const __grid_constant__ Problem p) {
+__global__ void mask_schedule_kernel(const __grid_constant__ Problem p) {
   const Rows side = own_side();
   const int length = task();
   if (length > p.shape.blocks(other(side))) return;
@@ -105,12 +105,13 @@ void run_on_gpu(const Problem& p, const Context& context) {
   const int most_blocks = std::max(p.shape.query_blocks, p.shape.key_blocks);
   auto* kinds = static_cast<Kind*>(context.workspace);
   if (p.shape.bitmap_count > 0) {
-    device::launch(write_bitmaps, {dim3(p.shape.bitmap_count), dim3(kSquares * kWarpSize)}, context,
-                   p, kinds);
+    device::launch(mask_bitmaps_kernel, {dim3(p.shape.bitmap_count), dim3(kSquares * kWarpSize)},
+                   context, p, kinds);
   }
   if (p.planes() == 0 || most_blocks == 0) return;
-  device::launch(write_lists, warps_on_each_side(p.planes() * most_blocks), context, p, kinds);
-  device::launch(write_schedule, warps_on_each_side(most_blocks + 1), context, p);
+  device::launch(mask_lists_kernel, warps_on_each_side(p.planes() * most_blocks), context, p,
+                 kinds);
+  device::launch(mask_schedule_kernel, warps_on_each_side(most_blocks + 1), context, p);
 }
 
 }  // namespace merganser::attention::masks
