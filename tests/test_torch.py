@@ -26,6 +26,10 @@ each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
 each_floating_operator = pytest.mark.parametrize(("record", "sample"), FIRST_FLOATING_SAMPLES)
 
 
+def has_outputs(record):
+    return any(field.role == "output" for field in record.operator.fields)
+
+
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)
 def test_matches_float64(record, sample, device):
     with skipped_if_refused(device):
@@ -136,7 +140,8 @@ def test_modes_and_subclasses_see_the_operator(record, sample):
 
     name, first = next(iter(arguments.items()))
     subclass = type("Subclass", (torch.Tensor,), {})
-    assert type(function(**arguments | {name: first.as_subclass(subclass)})[0]) is subclass
+    result = function(**arguments | {name: first.as_subclass(subclass)})[0]
+    assert type(result) is (subclass if has_outputs(record) else torch.Tensor)
 
 
 @each_operator
@@ -161,6 +166,10 @@ def test_a_missing_backward_fails_only_when_it_runs(record, sample, compiled):
     if record.operator.gradient:
         pytest.skip("it has one")
     next(iter(arguments.values())).requires_grad_()
+    if not has_outputs(record):
+        with pytest.raises(NotImplementedError, match="it requires a gradient"):
+            function(**arguments)  # There is no result that could fail later.
+        return
     if compiled:
         torch.compiler.reset()
         function = torch.compile(function, fullgraph=True, backend="aot_eager")
@@ -176,7 +185,8 @@ def test_an_updated_input_cannot_want_a_gradient(record, sample):
         pytest.skip("it updates none")
     arguments, name = sample.make(), record.operator.updated[0]
     arguments[name].requires_grad_()
-    with pytest.raises(NotImplementedError, match=f"{name}: it is updated in place"):
+    reason = "it is updated in place" if has_outputs(record) else "it requires a gradient"
+    with pytest.raises(NotImplementedError, match=f"{name}: {reason}"):
         public(record)(**arguments)
 
 

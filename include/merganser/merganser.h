@@ -10,6 +10,7 @@
 #include "merganser/fp8.h"
 #include "merganser/gemm.h"
 #include "merganser/linear_cross_entropy.h"
+#include "merganser/paged.h"
 #include "merganser/routing.h"
 #include "merganser/rowwise.h"
 #include "merganser/select.h"

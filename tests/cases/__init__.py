@@ -16,6 +16,7 @@ from cases import (
     gemm,
     kda,
     linear_cross_entropy,
+    paged,
     prefill,
     routing,
     rowwise,
@@ -39,6 +40,7 @@ RECORDS = [
     *select.RECORDS,
     *experts.RECORDS,
     *attention.RECORDS,
+    *paged.RECORDS,
 ]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
@@ -110,6 +112,8 @@ def assert_right_gradients(record, sample, upstream, gradients):
 
 
 def as_tuple(outputs):
+    if outputs is None:
+        return ()
     return outputs if isinstance(outputs, tuple | list) else (outputs,)
 
 

@@ -21,6 +21,7 @@ from merganser.bench import (
     experts,
     gemm,
     kda,
+    paged,
     routing,
     rowwise,
     select,
@@ -40,6 +41,7 @@ _FAMILIES = {
         *select.FAMILIES,
         *experts.FAMILIES,
         *attention.FAMILIES,
+        *paged.FAMILIES,
     )
 }
 _STANDARD = [f"{name}/{shape}" for name, f in _FAMILIES.items() for shape in f.standard_shapes]

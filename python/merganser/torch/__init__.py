@@ -11,6 +11,7 @@ from merganser.ops import kda as _kda
 from merganser.ops import linear as _linear
 from merganser.ops import linear_cross_entropy as _linear_loss
 from merganser.ops import norm as _norm
+from merganser.ops import paged as _paged
 from merganser.ops import prefill as _prefill
 from merganser.ops import routing as _routing
 from merganser.ops import select as _select
@@ -19,6 +20,8 @@ from merganser.ops.spec import export
 from merganser.torch._frontend import FRONTEND as _FRONTEND
 
 __all__ = [
+    "append_to_cache",
+    "append_to_latent_cache",
     "attention",
     "causal_conv1d",
     "causal_conv1d_decode",
@@ -40,8 +43,11 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "merge_attention",
+    "mla_attention",
     "mlp",
     "moe",
+    "paged_attention",
     "quantize_fp8",
     "rms_norm",
     "route",
@@ -52,6 +58,10 @@ __all__ = [
     "top_k",
 ]
 
+append_to_cache = export(_FRONTEND, _paged.append_to_cache, _paged.APPEND_TO_CACHE)
+append_to_latent_cache = export(
+    _FRONTEND, _paged.append_to_latent_cache, _paged.APPEND_TO_LATENT_CACHE
+)
 attention = export(_FRONTEND, _attention.attention, _attention.ATTENTION, _attention.COMPILE_MASK)
 causal_conv1d = export(_FRONTEND, _convolution.causal_conv1d, _convolution.CAUSAL_CONV1D)
 causal_conv1d_decode = export(
@@ -87,8 +97,11 @@ linear = export(_FRONTEND, _linear.linear, _linear.LINEAR)
 linear_cross_entropy = export(
     _FRONTEND, _linear_loss.linear_cross_entropy, _linear_loss.LINEAR_CROSS_ENTROPY
 )
+merge_attention = export(_FRONTEND, _paged.merge_attention, _paged.MERGE_ATTENTION)
+mla_attention = export(_FRONTEND, _paged.mla_attention, _paged.MLA_ATTENTION)
 mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
 moe = export(_FRONTEND, _experts.moe, _experts.MOE)
+paged_attention = export(_FRONTEND, _paged.paged_attention, _paged.PAGED_ATTENTION)
 quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 route = export(_FRONTEND, _select.route, _select.ROUTE)

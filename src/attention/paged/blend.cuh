@@ -45,6 +45,14 @@ struct Blend {
   }
 
   [[nodiscard]] __device__ float lse() const { return peak + __logf(weight); }
+
+  // `lses` may be absent.
+  template <typename T, typename Index>
+  __device__ void store(const View<4>& out, const View<3>& lses, Index batch, Index token,
+                        Index head, int channel) const {
+    device::store_aligned_if(true, values<T>(), out.at<T>(batch, token, head) + channel);
+    if (lses && channel == 0) *lses.at<float>(batch, token, head) = lse();
+  }
 };
 
 }  // namespace merganser::attention::paged

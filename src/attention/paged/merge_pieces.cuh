@@ -52,11 +52,11 @@ __device__ void merge_share(const Problem& problem, const Plan& plan, const Piec
 
     const auto [token, query_head] = piece.place(problem, head, row);
     const int batch = piece.request.batch;
-    auto* out = problem.out.at<std::uint16_t>(batch, token, query_head) + channel;
-    *reinterpret_cast<uint4*>(out) = problem.out.dtype == DType::bfloat16
-                                         ? blend.values<device::bf16>().pieces[0]
-                                         : blend.values<device::fp16>().pieces[0];
-    if (problem.lse && channel == 0) *problem.lse.at<float>(batch, token, query_head) = blend.lse();
+    if (problem.out.dtype == DType::bfloat16) {
+      blend.store<device::bf16>(problem.out, problem.lse, batch, token, query_head, channel);
+    } else {
+      blend.store<device::fp16>(problem.out, problem.lse, batch, token, query_head, channel);
+    }
   }
 }
 

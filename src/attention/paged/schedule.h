@@ -114,7 +114,7 @@ struct Plan {
     int length = blocks.end - blocks.begin;
     int parts = 1;
     if (fixed_parts > 1 && request.queries <= kMaxQueriesToCut) {
-      parts = std::clamp(ceil_div(keys.end - keys.begin, kKeysOfFixedPart), 1, fixed_parts);
+      parts = std::min(ceil_div(std::max(keys.size(), 1), kKeysOfFixedPart), fixed_parts);
       length = ceil_div(length, parts);
     }
     return {row_tiles, parts, row_tiles * head_groups * parts, length + tiling.piece_cost};
@@ -238,6 +238,7 @@ Plan make_plan(const Problem& problem, Tiling tiling, const Context& context);
 
 // Combines the pieces in a fixed order, unless the plan can have none. The sm90 one may start while
 // the kernel before it still runs: see device/dependent_launch.cuh.
+void merge_pieces(const Problem& problem, const Plan& plan, const Context& context);
 void merge_pieces_sm80(const Problem& problem, const Plan& plan, const Context& context);
 void merge_pieces_sm90(const Problem& problem, const Plan& plan, const Context& context);
 

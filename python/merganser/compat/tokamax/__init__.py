@@ -3,17 +3,25 @@
 from merganser.compat.tokamax._gated_linear_unit import gated_linear_unit
 from merganser.compat.tokamax._layer_norm import layer_norm
 from merganser.compat.tokamax._loss import linear_softmax_cross_entropy_loss
+from merganser.compat.tokamax._paged_attention import (
+    batched_ragged_paged_attention,
+    multi_head_latent_attention,
+    ragged_paged_attention,
+)
 from merganser.compat.tokamax._ragged_dot import ragged_dot
 from merganser.compat.tokamax._ragged_gather import ragged_gather, ragged_gather_reduce
 from merganser.compat.tokamax._top_k import router_topk, top_k
 
 __all__ = [
+    "batched_ragged_paged_attention",
     "gated_linear_unit",
     "layer_norm",
     "linear_softmax_cross_entropy_loss",
+    "multi_head_latent_attention",
     "ragged_dot",
     "ragged_gather",
     "ragged_gather_reduce",
+    "ragged_paged_attention",
     "router_topk",
     "top_k",
 ]

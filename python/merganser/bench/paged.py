@@ -1,0 +1,128 @@
+"""Attention on caches of shuffled pages, in bfloat16.
+
+Unless a shape says otherwise, paged attention has 32 query heads and 8 key heads of 128 in pages of
+16, latent attention has pages of 64, and each request has one query.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+import merganser.torch as mg
+from merganser.bench.case import Family, Workload
+
+_SIZE = r"[1-9]\d*"
+_SHAPE = re.compile(
+    rf"B(?P<requests>{_SIZE})_ctx(?P<keys>{_SIZE})(_T(?P<queries>{_SIZE}))?"
+    rf"(_H(?P<heads>{_SIZE}))?(_HK(?P<key_heads>{_SIZE}))?(_D(?P<size>{_SIZE}))?"
+    rf"(_page(?P<page_size>{_SIZE}))?(?P<e4m3>_e4m3)?(?P<unequal>_unequal)?(?P<invariant>_invariant)?"
+)
+_LATENT_SIZE, _LATENT_VALUE_SIZE, _LATENT_SCALE = 576, 512, 192**-0.5
+_LOGITS_AT_ONCE = 1 << 26
+
+
+def _lengths(shape: re.Match[str], queries: int) -> torch.Tensor:
+    """Unequal ones fall as 1 / rank, with the same mean."""
+    requests, keys = int(shape["requests"]), int(shape["keys"])
+    ranks = 1 + torch.randperm(requests, generator=torch.Generator().manual_seed(0))
+    weights = 1 / ranks.double() if shape["unequal"] else torch.ones(requests).double()
+    return (keys * weights / weights.mean()).int().clamp(min=queries)
+
+
+def _plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
+    """One request in float32."""
+    positions = torch.arange(len(k), device=q.device)
+    step = max(_LOGITS_AT_ONCE // (len(k) * q.shape[1]), 1)
+    parts = []
+    for rows, own in zip(q.split(step), positions[-len(q) :].split(step), strict=True):
+        logits = torch.einsum("thgd,jhd->hgtj", rows.float().unflatten(1, (k.shape[1], -1)), k)
+        weights = (scale * logits).masked_fill(positions > own[:, None], -torch.inf).softmax(-1)
+        parts.append(torch.einsum("hgtj,jhd->thgd", weights, v).flatten(1, 2))
+    return torch.cat(parts)
+
+
+def _workload(
+    latent: bool, shape: re.Match[str], device: torch.device, implementation: str | None
+) -> Workload:
+    queries, heads = int(shape["queries"] or 1), int(shape["heads"] or 32)
+    key_heads = 1 if latent else int(shape["key_heads"] or 8)
+    size = _LATENT_SIZE if latent else int(shape["size"] or 128)
+    value_size, scale = (_LATENT_VALUE_SIZE, _LATENT_SCALE) if latent else (size, size**-0.5)
+    page_size = int(shape["page_size"] or (64 if latent else 16))
+
+    lengths = _lengths(shape, queries)
+    needed = (-(-lengths // page_size)).tolist()
+    generator = torch.Generator(device).manual_seed(0)
+    pages = torch.randperm(sum(needed), generator=generator, device=device).int().split(needed)
+    normal = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
+    q = normal(len(lengths), queries, heads, size)
+    stored = torch.float8_e4m3fn if shape["e4m3"] else q.dtype
+    caches = [normal(sum(needed), page_size, key_heads, size).to(stored) for _ in range(2 - latent)]
+    attend = partial(
+        mg.mla_attention if latent else mg.paged_attention,
+        q,
+        *([caches[0][:, :, 0]] if latent else caches),
+        torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True),
+        lengths.to(device),
+        scale=scale,
+        batch_invariant=bool(shape["invariant"]),
+        implementation=implementation,
+    )
+    attend()  # A bad shape is named here, and not by the reference.
+
+    expected = []
+    for rows, own, length in zip(q, pages, lengths.tolist(), strict=True):
+        gathered = [cache[own].flatten(0, 1)[:length].float() for cache in caches]
+        expected.append(_plain(rows, gathered[0], gathered[-1][..., :value_size], scale))
+    keys = int(lengths.sum())
+    pairs = queries * keys - len(lengths) * queries * (queries - 1) // 2
+    return Workload(
+        ours=lambda: (attend(),),
+        peers={},
+        expected=(torch.stack(expected),),
+        tolerance=2**-8,
+        least_bytes=keys * sum(x[0, 0].nbytes for x in caches)
+        + q.nbytes * (size + value_size) // size,
+        flops=2 * pairs * heads * (size + value_size),
+    )
+
+
+def _parse(latent: bool, shape: str) -> Callable[[torch.device, str | None], Workload]:
+    match = _SHAPE.fullmatch(shape)
+    if match is None or (latent and (match["key_heads"] or match["size"] or match["e4m3"])):
+        own = "_page<size>" if latent else "_HK<key heads>, _D<size>, _page<size>, _e4m3"
+        raise ValueError(
+            f"expected B<requests>_ctx<keys>, then optionally _T<queries>, _H<heads>, {own}, "
+            "_unequal and _invariant"
+        )
+    return partial(_workload, latent, match)
+
+
+FAMILIES = [
+    Family(
+        "paged_decode",
+        standard_shapes=(
+            "B64_ctx4096",
+            "B1_ctx131072",
+            "B8_ctx1024",
+            "B64_ctx4096_e4m3",
+            "B64_ctx4096_unequal",
+        ),
+        cpu_shapes=("B2_ctx512",),
+        parse=partial(_parse, False),
+    ),
+    Family(
+        "paged_prefill",
+        standard_shapes=("B1_ctx8192_T2048",),
+        cpu_shapes=("B1_ctx128_T16",),
+        parse=partial(_parse, False),
+    ),
+    Family(
+        "mla_decode",
+        standard_shapes=("B128_ctx4096_H128", "B128_ctx4096_H16", "B128_ctx4096_H16_unequal"),
+        cpu_shapes=("B2_ctx512_H16",),
+        parse=partial(_parse, True),
+    ),
+]

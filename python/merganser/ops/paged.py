@@ -1,0 +1,289 @@
+"""Attention for serving, on caches of pages."""
+
+from numbers import Integral
+from typing import Any
+
+from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output
+
+
+def _attended(arguments: Arguments, value_size: tuple[int, ...]) -> dict[str, Output]:
+    q = arguments["q"]
+    outputs = {"out": Output((*q.shape[:-1], *value_size), q.dtype)}
+    if arguments["return_lse"]:
+        outputs["lse"] = Output(tuple(q.shape[:-1]), "float32")
+    return outputs
+
+
+def _value_size(arguments: Arguments) -> tuple[int, ...]:
+    return tuple(arguments["k_cache" if arguments["v_cache"] is None else "v_cache"].shape[-1:])
+
+
+def _latent_size(arguments: Arguments) -> tuple[int, ...]:
+    return tuple(min(max(arguments["value_dim"], 0), size) for size in arguments["q"].shape[-1:])
+
+
+def _merged(arguments: Arguments) -> dict[str, Output]:
+    return {"out": Output.like(arguments["out_a"]), "lse": Output.like(arguments["lse_a"])}
+
+
+PAGED_ATTENTION = Operator(
+    "paged_attention",
+    lambda arguments: _attended(arguments, _value_size(arguments)),
+    switches=("return_lse",),
+    dense_rows=("q",),
+    merges_leading_axes=False,
+    autocast=("q",),
+)
+MLA_ATTENTION = Operator(
+    "mla_attention",
+    lambda arguments: _attended(arguments, _latent_size(arguments)),
+    switches=("return_lse",),
+    dense_rows=("q",),
+    merges_leading_axes=False,
+    autocast=("q",),
+)
+APPEND_TO_CACHE = Operator(
+    "append_to_cache",
+    lambda _: {},
+    dense_rows=("k", "v"),
+    merges_leading_axes=False,
+    autocast=("k", "v"),
+)
+APPEND_TO_LATENT_CACHE = Operator(
+    "append_to_latent_cache", lambda _: {}, dense_rows=("latent",), autocast=("latent",)
+)
+MERGE_ATTENTION = Operator(
+    "merge_attention", _merged, dense_rows=("out_a", "out_b"), merges_leading_axes=False
+)
+
+
+def _keys_before(window: Any) -> Any:
+    """The mask is causal, so the right side of a pair changes nothing."""
+    if not isinstance(window, tuple | list):
+        return window
+    if len(window) != 2 or not (
+        window[1] is None or (isinstance(window[1], int | Integral) and window[1] >= 0)
+    ):
+        raise ValueError(
+            f"[paged_attention] window: expected (left, right) with right at least 0, got {window}"
+        )
+    return window[0]
+
+
+def paged_attention(
+    frontend: Frontend[Array],
+    /,
+    q: Array,
+    k_cache: Array,
+    v_cache: Array | None,
+    page_table: Array,
+    kv_lens: Array,
+    *,
+    cu_seqlens_q: Array | None = None,
+    scale: float | None = None,
+    window: int | tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """Causal attention of each request's new tokens to its keys in a cache. It has no gradient.
+
+    Key j of request b is at [page_table[b, j // page_size], j % page_size]. Slots and table entries
+    that no query sees may hold anything. A page id outside the cache reads as zeros, and a query
+    that sees no key gives zeros.
+
+    Args:
+        q: [B, Tq, H, D] in bfloat16 or float16, or on the CPU float32.
+        k_cache: [pages, page_size, HK, D] in q's dtype or float8_e4m3fn, with any strides between
+            rows. Query head i reads key head i // (H / HK).
+        v_cache: [pages, page_size, HK, DV] in the same dtype. If it is None, k_cache is
+            [pages, page_size, HK, 2, D], and holds each value after its key.
+        page_table: [B, max_pages].
+        kv_lens: [B], each request's keys. The last are those of its queries.
+        cu_seqlens_q: [B + 1]. With it q is [1, total, H, D], and request b has the tokens from
+            cu_seqlens_q[b] to cu_seqlens_q[b + 1]. Tokens of no request give zeros.
+        scale: D ** -0.5 by default.
+        window: how many keys before its own a query sees, or (left, right) as in `attention`.
+        softcap: scaled logits become softcap * tanh(logit / softcap).
+        sinks: [H], one more logit in each row's softmax, whose value is zero.
+        k_scale, v_scale: keys and values are so many times what the caches hold.
+        return_lse: whether to return the log of each softmax's sum as well.
+        batch_invariant: whether a request must give the same bits in any batch.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        The output, [B, Tq, H, DV] in q's dtype, or (out, lse) with lse [B, Tq, H] in float32.
+    """
+    results = frontend.call(
+        PAGED_ATTENTION,
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        page_table=page_table,
+        kv_lens=kv_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        sinks=sinks,
+        scale=scale,
+        window=_keys_before(window),
+        softcap=softcap,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        batch_invariant=batch_invariant,
+        implementation=implementation,
+        return_lse=return_lse,
+    )
+    return tuple(results) if return_lse else results[0]
+
+
+def mla_attention(
+    frontend: Frontend[Array],
+    /,
+    q: Array,
+    cache: Array,
+    page_table: Array,
+    kv_lens: Array,
+    *,
+    scale: float,
+    value_dim: int = 512,
+    cu_seqlens_q: Array | None = None,
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """Multi-head latent attention: `paged_attention` with one key head, whose first `value_dim`
+    channels are also the values. On a GPU, D is 576 and `value_dim` 512. It has no gradient.
+
+    Args:
+        q: [B, Tq, H, D], already multiplied by the keys' up-projection.
+        cache: [pages, page_size, D] in q's dtype.
+        scale: that of the model, which does not follow from D.
+        page_table, kv_lens, cu_seqlens_q, return_lse, batch_invariant, implementation: as in
+            `paged_attention`.
+
+    Returns:
+        The output, [B, Tq, H, value_dim] in q's dtype, or (out, lse) with lse [B, Tq, H].
+    """
+    results = frontend.call(
+        MLA_ATTENTION,
+        q=q,
+        cache=cache,
+        page_table=page_table,
+        kv_lens=kv_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        scale=scale,
+        value_dim=value_dim,
+        batch_invariant=batch_invariant,
+        implementation=implementation,
+        return_lse=return_lse,
+    )
+    return tuple(results) if return_lse else results[0]
+
+
+def append_to_cache(
+    frontend: Frontend[Array],
+    /,
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array,
+    kv_lens: Array,
+    *,
+    cu_seqlens_q: Array | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    implementation: str | None = None,
+) -> Any:
+    """Writes new keys and values where `paged_attention`, with the same tables, expects them.
+
+    A token is dropped if its place is outside the page table, or its page outside the cache. No two
+    tokens may have the same slot.
+
+    Args:
+        k: [B, Tq, HK, D], or [1, total, HK, D] with `cu_seqlens_q`.
+        v: [B, Tq, HK, DV] in the same dtype.
+        k_scale, v_scale: the caches get k / k_scale and v / v_scale. Float8 saturates at 448.
+        k_cache, v_cache, page_table, kv_lens, cu_seqlens_q, implementation: as in
+            `paged_attention`. So `kv_lens` already counts the new tokens.
+
+    Returns:
+        PyTorch updates the caches in place and returns None. JAX returns (k_cache, v_cache).
+    """
+    results = frontend.call(
+        APPEND_TO_CACHE,
+        k=k,
+        v=v,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        page_table=page_table,
+        kv_lens=kv_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        implementation=implementation,
+    )
+    return tuple(results) if frontend.returns_updated else None
+
+
+def append_to_latent_cache(
+    frontend: Frontend[Array],
+    /,
+    latent: Array,
+    cache: Array,
+    page_table: Array,
+    kv_lens: Array,
+    *,
+    cu_seqlens_q: Array | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """As `append_to_cache`, for one cache whose slots are plain rows, as that of `mla_attention`.
+
+    latent is [B, Tq, D] and cache [pages, page_size, D]. JAX returns the cache.
+    """
+    results = frontend.call(
+        APPEND_TO_LATENT_CACHE,
+        latent=latent,
+        cache=cache,
+        page_table=page_table,
+        kv_lens=kv_lens,
+        cu_seqlens_q=cu_seqlens_q,
+        implementation=implementation,
+    )
+    return results[0] if frontend.returns_updated else None
+
+
+def merge_attention(
+    frontend: Frontend[Array],
+    /,
+    out_a: Array,
+    lse_a: Array,
+    out_b: Array,
+    lse_b: Array,
+    *,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """Attention over two sets of keys, from its results over each. It has no gradient.
+
+    A row whose lse is -inf saw no key, and is left out whatever its values are.
+
+    Args:
+        out_a, out_b: [B, T, H, D] in bfloat16, float16 or float32.
+        lse_a, lse_b: [B, T, H] in float32, as `return_lse` gives them.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        (out, lse), in the same shapes and dtypes.
+    """
+    out, lse = frontend.call(
+        MERGE_ATTENTION,
+        out_a=out_a,
+        lse_a=lse_a,
+        out_b=out_b,
+        lse_b=lse_b,
+        implementation=implementation,
+    )
+    return out, lse

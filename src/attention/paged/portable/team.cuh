@@ -1,0 +1,186 @@
+#pragma once
+
+#include <cstdint>
+
+#include "attention/logits.cuh"
+#include "attention/paged/portable/layout.cuh"
+#include "attention/paged/portable/operands.cuh"
+#include "attention/paged/schedule.h"
+#include "attention/softmax.cuh"
+#include "device/mma.cuh"
+
+namespace merganser::attention::paged::portable {
+
+// A tile of at most 16 rows, as in decoding, would busy only one team. So all teams take those
+// rows, and each a part of every block's keys.
+__device__ inline bool teams_share_rows(const Piece& piece) { return piece.rows <= kTile; }
+
+// A warp's part in its team's attention to one piece.
+template <typename L>
+class TeamMember {
+  using T = L::T;
+  using Cache = Operands<T, L::kFloat8>;
+  using Tile = device::Tile;
+
+ public:
+  __device__ TeamMember(const Problem& problem, const Piece& piece, int head, L::Storage& storage)
+      : problem_(problem),
+        storage_(storage),
+        team_(device::warp_index() / L::kTeamWarps),
+        member_(device::warp_index() % L::kTeamWarps),
+        shares_rows_(teams_share_rows(piece)),
+        idle_(first_row() >= piece.rows) {
+    const auto visible = [&](int row) {
+      const auto query = static_cast<int>(problem.by_group.quotient(piece.first_row + row));
+      return problem.visible(piece.request, query, query);
+    };
+    const int last_row = min(first_row() + kTile, piece.rows) - 1;
+    seen_by_all_ = visible(first_row()) & visible(last_row);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(first_row() + device::tile_row(half), last_row);
+      seen_[half] = visible(row);
+      const auto [token, query_head] = piece.place(problem, head, row);
+      const int first = member_ * L::kKeyTiles * kTile;
+      const T* query = problem.q.at<T>(piece.request.batch, token, query_head) + first;
+      const int channels = (L::kLatent ? L::kKeySize : problem.key_size) - first;
+#pragma unroll
+      for (int t = 0; t < L::kKeyTiles; ++t)
+        Cache::load_query(queries_[t], half, query + t * kTile, channels - t * kTile);
+    }
+  }
+
+  __device__ void attend_to_block(std::uint32_t stage, int first_key) {
+    if (shares_rows_) {
+      attend<1>(stage + team_ * kTile * L::kPitch, first_key + team_ * kTile);
+    } else if (!idle_) {
+      attend<L::kTeams>(stage, first_key);
+    }
+  }
+
+  __device__ void store_results() {
+    if (idle_) return;
+    const auto [factors, lse] = softmax_.finish();
+    const float scale = problem_.v_scale * Cache::kScale;
+    scale_rows(sums_, {{factors.x[0] * scale, factors.x[1] * scale}});
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = team_ * kTile + device::tile_row(half);
+      float* values = &storage_.results.values[row][member_ * L::kValueTiles * kTile];
+#pragma unroll
+      for (int t = 0; t < L::kValueTiles; ++t)
+        Cache::store_sums(sums_[t], half, values + t * kTile);
+      if (member_ == 0 && device::tile_column(0) == 0) storage_.results.lse[row] = lse.x[half];
+    }
+  }
+
+ private:
+  static constexpr int kTileBytes = kTile * L::kElementBytes;
+
+  [[nodiscard]] __device__ int first_row() const { return shares_rows_ ? 0 : team_ * kTile; }
+
+  // To kTiles times 16 keys.
+  template <int kTiles>
+  __device__ __forceinline__ void attend(std::uint32_t keys, int first_key) {
+    const int lane = device::lane_index();
+    keys += lane % kTile * L::kPitch + lane / kTile * 16;
+    Tile scores[kTiles]{};
+    score(scores, keys + member_ * L::kKeyTiles * kTileBytes);
+    if constexpr (L::kTeamWarps > 1) sum_over_team(scores);
+
+    const RowValues factors = softmax_.update(scores, to_logits(scores, first_key));
+    // After the first few blocks, a row's maximum seldom moves.
+    if (__any_sync(device::kAllLanes, factors.x[0] != 1 || factors.x[1] != 1))
+      scale_rows(sums_, factors);
+    add_values(scores, keys + L::kValueOffset + member_ * L::kValueTiles * kTileBytes);
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void score(Tile (&scores)[kTiles], std::uint32_t keys) const {
+#pragma unroll
+    for (int c = 0; c < L::kKeyTiles; c += Cache::kTilesOfLoad) {
+#pragma unroll
+      for (int k = 0; k < kTiles; ++k) {
+        device::PackedTile<T> tiles[Cache::kTilesOfLoad];
+        Cache::load_keys(tiles, keys + k * kTile * L::kPitch + c * kTileBytes);
+#pragma unroll
+        for (int i = 0; i < Cache::kTilesOfLoad; ++i)
+          device::mma(scores[k], queries_[c + i], tiles[i]);
+      }
+    }
+  }
+
+  // Every member adds in the same order, and so gets the same weights.
+  template <int kTiles>
+  __device__ __forceinline__ void sum_over_team(Tile (&scores)[kTiles]) {
+    const auto place = [&](int member, int i) -> float4& {
+      const int warp = team_ * L::kTeamWarps + member;
+      return storage_.exchange[(warp * 2 * L::kTeams + i) * kWarpSize + device::lane_index()];
+    };
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const float* x = &scores[i / 2].x[i % 2 * 4];
+      place(member_, i) = {x[0], x[1], x[2], x[3]};
+    }
+    // Constant ids, for a kernel that computes one is given all sixteen barriers.
+    static_assert(L::kTeams == 2);
+    if (team_ == 0) {
+      device::sync_group(1, L::kTeamWarps * kWarpSize);
+    } else {
+      device::sync_group(2, L::kTeamWarps * kWarpSize);
+    }
+#pragma unroll
+    for (int k = 0; k < kTiles; ++k) {
+#pragma unroll
+      for (int member = 0; member < L::kTeamWarps; ++member) {
+        const float4 a = place(member, 2 * k);
+        const float4 b = place(member, 2 * k + 1);
+        const Tile share{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+        scores[k] = member == 0 ? share : scores[k] + share;
+      }
+    }
+  }
+
+  // Returns the factor that is left for the softmax to apply.
+  template <int kTiles>
+  __device__ __forceinline__ float to_logits(Tile (&scores)[kTiles], int first_key) const {
+    const Scoring scoring{.scale = problem_.scale * Cache::kScale, .softcap = problem_.softcap};
+    if (scoring.is_plain() && seen_by_all_.begin <= first_key &&
+        first_key + kTiles * kTile <= seen_by_all_.end) {
+      return scoring.scale * device::kLog2E;
+    }
+    scale_scores(scores, scoring.scale * (scoring.softcap > 0 ? 1 : device::kLog2E));
+    if (scoring.softcap > 0) apply_softcap(scores, scoring.softcap);
+    keep_ranges(scores, seen_, first_key);
+    return 1;
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void add_values(const Tile (&weights)[kTiles], std::uint32_t values) {
+#pragma unroll
+    for (int k = 0; k < kTiles; ++k) {
+      const auto packed = device::pack<T>(weights[k]);
+#pragma unroll
+      for (int c = 0; c < L::kValueTiles; c += Cache::kTilesOfLoad) {
+        device::PackedTile<T> tiles[Cache::kTilesOfLoad];
+        Cache::load_values(tiles, values + k * kTile * L::kPitch + c * kTileBytes);
+#pragma unroll
+        for (int i = 0; i < Cache::kTilesOfLoad; ++i) device::mma(sums_[c + i], packed, tiles[i]);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  L::Storage& storage_;
+  int team_;
+  int member_;
+  bool shares_rows_;
+  bool idle_;
+  Range seen_[2];  // by each of the lane's rows
+  Range seen_by_all_;
+  device::PackedTile<T> queries_[L::kKeyTiles];
+  Tile sums_[L::kValueTiles]{};
+  OnlineSoftmax softmax_;
+};
+
+}  // namespace merganser::attention::paged::portable

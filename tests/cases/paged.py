@@ -1,0 +1,488 @@
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+
+from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
+from merganser.ops.paged import (
+    APPEND_TO_CACHE,
+    APPEND_TO_LATENT_CACHE,
+    MERGE_ATTENTION,
+    MLA_ATTENTION,
+    PAGED_ATTENTION,
+)
+
+BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+# A rounding of the weights, and one of the result.
+TOLERANCES = {BF16: 2**-8, FP16: 2**-11, FP32: 1e-5}
+UNUSED_PAGE = 2**31 - 1
+
+
+def tokens_of(tensor, cu_seqlens_q):
+    """Each request's batch and tokens."""
+    if cu_seqlens_q is None:
+        return [(b, slice(0, tensor.shape[1])) for b in range(len(tensor))]
+    return [(0, slice(*ends)) for ends in pairwise(cu_seqlens_q.tolist())]
+
+
+def reference(
+    q,
+    k_cache,
+    v_cache,
+    page_table,
+    kv_lens,
+    *,
+    cu_seqlens_q=None,
+    scale=None,
+    window=None,
+    softcap=None,
+    sinks=None,
+    k_scale=1.0,
+    v_scale=1.0,
+    return_lse=False,
+    **_,
+):
+    if v_cache is None:
+        k_cache, v_cache = k_cache.unbind(3)
+    pages, page_size, key_heads, size = k_cache.shape
+    batches, tokens, heads, _ = q.shape
+    scale = size**-0.5 if scale is None else scale
+    out = torch.zeros(batches, tokens, heads, v_cache.shape[-1], dtype=torch.float64)
+    lse = torch.full((batches, tokens, heads), -torch.inf, dtype=torch.float64)
+    for request, (batch, own) in enumerate(tokens_of(q, cu_seqlens_q)):
+        queries = q[batch, own].double().unflatten(1, (key_heads, -1))
+        length = min(max(int(kv_lens[request]), 0), page_table.shape[1] * page_size)
+        distance = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
+        sees = (distance >= 0) & (distance <= (length if window is None else window))
+        keys = sees.any(0).nonzero()[:, 0]
+        page = page_table[request, keys // page_size].long()
+        real = (page >= 0) & (page < pages)
+        k, v = (torch.zeros(len(keys), *x.shape[2:]).double() for x in (k_cache, v_cache))
+        k[real] = k_cache[page[real], keys[real] % page_size].double() * k_scale
+        v[real] = v_cache[page[real], keys[real] % page_size].double() * v_scale
+
+        logits = torch.einsum("thgd,jhd->hgtj", queries, k) * scale
+        logits = softcap * (logits / softcap).tanh() if softcap else logits
+        logits = logits.masked_fill(~sees[:, keys], -torch.inf)
+        total = logits.logsumexp(-1)
+        if sinks is not None:
+            total = total.logaddexp(sinks.double().view(key_heads, -1, 1))
+        weights = (logits - total[..., None]).exp().masked_fill(~sees[:, keys], 0)
+        out[batch, own] = torch.einsum("hgtj,jhd->thgd", weights, v).flatten(1, 2)
+        lse[batch, own] = total.flatten(0, 1).T
+    return (out, lse) if return_lse else (out,)
+
+
+def latent_reference(q, cache, value_dim=512, **options):
+    return reference(q, cache[:, :, None], cache[:, :, None, :value_dim], **options)
+
+
+def inputs(
+    lengths=(70, 300, 5),
+    queries=1,
+    heads=4,
+    key_heads=2,
+    size=64,
+    *,
+    value_size=None,
+    page_size=16,
+    dtype=BF16,
+    cache_dtype=None,
+    index_dtype=torch.int32,
+    spare_tokens=(0, 0),
+    unused=torch.nan,
+    sinks=None,
+    **options,
+):
+    """Shuffled pages, with `unused` in every slot that no query sees and a bad id in every such
+    entry of the table. A list of `queries` is packed, between so many spare tokens."""
+    generator = torch.Generator().manual_seed(0)
+    normal = partial(torch.randn, generator=generator)
+    packed = isinstance(queries, list)
+    counts = queries if packed else [queries] * len(lengths)
+    needed = [-(-length // page_size) for length in lengths]
+    order = torch.randperm(sum(needed) + 2, generator=generator)
+    table = torch.full((len(lengths), max(needed, default=0) + 1), UNUSED_PAGE)
+    seen = torch.zeros(len(order), page_size, 1, 1, dtype=torch.bool)
+    for b, (length, count, end) in enumerate(zip(lengths, counts, accumulate(needed), strict=True)):
+        keys = torch.arange(max(length - count - options.get("window", length), 0), length)
+        table[b, keys // page_size] = order[end - needed[b] + keys // page_size]
+        seen[table[b, keys // page_size], keys % page_size] = True
+
+    def cache(channels):
+        values = normal(len(order), page_size, key_heads, channels).where(seen, unused)
+        return values.to(cache_dtype or dtype)
+
+    tokens = (1, sum(counts) + sum(spare_tokens)) if packed else (len(lengths), queries)
+    arguments = {
+        "q": normal(*tokens, heads, size).to(dtype),
+        "k_cache": cache(size),
+        "v_cache": cache(value_size or size),
+        "page_table": table.to(index_dtype),
+        "kv_lens": torch.tensor(lengths, dtype=index_dtype),
+    }
+    if packed:
+        boundaries = list(accumulate(counts, initial=spare_tokens[0]))
+        arguments["cu_seqlens_q"] = torch.tensor(boundaries, dtype=index_dtype)
+        arguments["q"][:, : boundaries[0]] = arguments["q"][:, boundaries[-1] :] = torch.nan
+    if sinks:
+        arguments["sinks"] = (2 * normal(heads)).to(sinks)
+    return arguments | options
+
+
+def latent_inputs(lengths=(70, 300, 5), queries=1, heads=16, size=576, *, page_size=64, **options):
+    arguments = inputs(
+        lengths, queries, heads, 1, size, value_size=1, page_size=page_size, **options
+    )
+    q, cache, _ = (arguments.pop(name) for name in ("q", "k_cache", "v_cache"))
+    return {"q": q, "cache": cache[:, :, 0], "scale": 192**-0.5} | arguments
+
+
+def in_one_cache():
+    arguments = inputs()
+    both = torch.stack([arguments["k_cache"], arguments["v_cache"]], dim=3)
+    return arguments | {"k_cache": both, "v_cache": None}
+
+
+def with_gaps(cache, gap=48):
+    """Pages `gap` elements further apart than they need be, with NaN between them."""
+    padded = torch.nn.functional.pad(cache.flatten(1).float(), (0, gap), value=torch.nan)
+    return padded.to(cache.dtype)[:, :-gap].view(cache.shape)
+
+
+def within_wider_rows(x):
+    return torch.cat([x, x], dim=-1)[..., x.shape[-1] :]
+
+
+def with_entries(*entries):
+    def change(tensor):
+        for *index, value in entries:
+            tensor[tuple(index)] = value
+        return tensor
+
+    return change
+
+
+def sampler(base, tolerances=TOLERANCES):
+    def sample(name, *arguments, small=True, changes=None, **options):
+        make = changed(partial(base, *arguments, **options), **changes or {})
+        return Sample(name, make, tolerances[options.get("dtype", BF16)], small)
+
+    return sample
+
+
+AROUND_BLOCKS = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 257)
+UNEQUAL = (3, 9000, 1, 130, 0, 2100, 64)
+MIXED = {"lengths": (300, 77, 40, 9, 0, 520), "queries": [1, 77, 0, 4, 0, 18]}
+
+
+def common_samples(base, caches):
+    """What paged and latent attention share."""
+    sample = sampler(base)
+    big = partial(sample, small=False)
+    return [
+        sample("decode"),
+        sample("float16", dtype=FP16, return_lse=True),
+        sample("float32", dtype=FP32, return_lse=True),
+        sample("speculation", queries=3, return_lse=True),
+        sample("mixed", **MIXED, spare_tokens=(2, 3)),
+        sample("mixed_int64", **MIXED, index_dtype=torch.int64),
+        sample("batch_invariant", (2100, 9), 2, batch_invariant=True, return_lse=True),
+        sample("few_keys", (0, 2, 3, 0), 3),
+        sample("no_requests", ()),
+        sample("no_queries", queries=0),
+        sample("no_packed_requests", (), [], spare_tokens=(1, 2)),
+        sample("no_pages", (0, 0), changes={"page_table": lambda x: x[:, :0]}),
+        sample("nan_after_each_length", (32, 64, 96, 48), page_size=128),
+        sample("gaps_between_pages", changes=dict.fromkeys(caches, with_gaps)),
+        sample(
+            "bad_page_ids",
+            changes={"page_table": with_entries((0, 0, -1), (1, 1, 10**6), (1, 4, -(2**31)))},
+        ),
+        big("long", (20000,), return_lse=True),
+        big("unequal", UNEQUAL),
+        big("unequal_batch_invariant", (*UNEQUAL, 20000), batch_invariant=True),
+        big("mixed_batch_invariant", (3000, 2500, 1500), [1, 5, 4], batch_invariant=True),
+        big("equal", (320,) * 24),
+        big("many_requests", [i * 37 % 23 for i in range(1100)], page_size=8),
+        big("many_packed", [i * 37 % 300 for i in range(70)], [i % 3 for i in range(70)]),
+        big("around_blocks", AROUND_BLOCKS, return_lse=True),
+        big("speculation_around_blocks", AROUND_BLOCKS, 2),
+        big("prefill", (290,), 290, 4, return_lse=True),
+        big("chunk_of_prefill", (1500, 90), 35, 6),
+        *(big(f"page_size_{n}", page_size=n) for n in (1, 2, 3, 8, 24, 32, 100, 128, 256)),
+        big("strided_inputs", queries=2, changes=dict.fromkeys(("q", *caches), within_wider_rows)),
+        big("strided_tables", changes={"page_table": transposed(0, 1)}),
+        big("misaligned", changes=dict.fromkeys(caches, misaligned)),
+        big("negative_scale", scale=-0.05),
+        big("zero_scale", queries=2, scale=0.0),
+        big("large_logits", scale=8.0),
+        big(
+            "lengths_out_of_range",
+            (128, 128),
+            page_size=64,
+            changes={"kv_lens": torch.tensor([-5, 2**40]), "page_table": lambda x: x[:, :2]},
+        ),
+        big(
+            "page_ids_beyond_32_bits",
+            index_dtype=torch.int64,
+            changes={"page_table": with_entries((0, 0, 2**32 + 1), (1, 2, -(2**32)))},
+        ),
+    ]
+
+
+def common_mistakes(base, tokens, cache):
+    mistake = lambda name, message, **changes: Mistake(name, changed(base, **changes), message)  # noqa: E731
+    return [
+        mistake("rank", rf"{tokens}: expected shape \[B, Tq, ", **{tokens: lambda x: x[0]}),
+        mistake("integers", f"{tokens}: expected dtype", **{tokens: lambda x: x.int()}),
+        mistake("cache_dtype", f"{cache}: expected dtype bfloat16", **{cache: lambda x: x.half()}),
+        mistake("cache_size", f"{cache}: expected shape", **{cache: lambda x: x[..., :8]}),
+        mistake("table_rows", "page_table: expected shape", page_table=lambda x: x[:2]),
+        mistake("table_dtype", "page_table: expected dtype int32", page_table=lambda x: x.float()),
+        mistake("lengths", r"kv_lens: expected shape \[B\] = \[3\]", kv_lens=lambda x: x[:2]),
+        mistake(
+            "packed_batches",
+            f"{tokens}: expected a first axis of 1 beside cu_seqlens_q, got 3",
+            cu_seqlens_q=torch.arange(4, dtype=torch.int32),
+        ),
+        mistake(
+            "boundaries",
+            r"cu_seqlens_q: expected shape \[B \+ 1\] = \[4\]",
+            cu_seqlens_q=torch.arange(3, dtype=torch.int32),
+            **{name: lambda x: x[:1] for name in (tokens, "v") if name in base()},
+        ),
+    ]
+
+
+CACHES = ("k_cache", "v_cache")
+HEAD_SIZES = ((8, 8), (56, 56), (72, 64), (96, 96), (128, 128), (136, 136), (192, 128), (256, 256))
+FLOAT8 = {"cache_dtype": E4M3, "k_scale": 0.7, "v_scale": 3.0}
+_sample = sampler(inputs)
+_big = partial(_sample, small=False)
+
+PAGED = Record(
+    family="attention",
+    operator=PAGED_ATTENTION,
+    reference=reference,
+    samples=[
+        *common_samples(inputs, CACHES),
+        _sample("e4m3", **MIXED, size=128, **FLOAT8),
+        _sample("window", **MIXED, size=128, window=40),
+        _sample("softcap_and_sinks", **MIXED, size=256, softcap=1.5, sinks=FP32, return_lse=True),
+        Sample("one_cache", in_one_cache, TOLERANCES[BF16]),
+        _big("sinks_without_keys", (0, 1, 900), 2, sinks=BF16, return_lse=True),
+        _big("sinks_batch_invariant", (3000,), sinks=FP16, batch_invariant=True, return_lse=True),
+        _big("scales_in_16_bits", k_scale=0.5, v_scale=2.5),
+        _big("heads_before_slots", changes=dict.fromkeys(CACHES, transposed(1, 2))),
+        _big("no_heads", heads=0),
+        *(_big(f"window_{n}", (700, 66, 3000), [1, 66, 3], window=n) for n in (0, 63, 64, 1100)),
+        _big("window_batch_invariant", (5000, 70), 2, window=2500, batch_invariant=True),
+        *(
+            _big(f"heads_{heads}_of_{key_heads}", (400, 65), 1, heads, key_heads)
+            for heads, key_heads in ((3, 3), (32, 8), (14, 2), (16, 1), (17, 1), (64, 1), (65, 1))
+        ),
+        *(
+            _big(f"size_{size}_{value_size}", **MIXED, size=size, value_size=value_size)
+            for size, value_size in (*HEAD_SIZES, (32, 256), (60, 3), (264, 264))
+        ),
+        *(_big(f"float16_{size}", **MIXED, size=size, dtype=FP16) for size in (128, 256)),
+        *(
+            _big(f"e4m3_{size}_{name}", **MIXED, size=size, dtype=dtype, **FLOAT8)
+            for size in (48, 64, 112, 256)
+            for name, dtype in (("bfloat16", BF16), ("float16", FP16))
+        ),
+        _big("e4m3_long", UNEQUAL, size=128, **FLOAT8, changes=dict.fromkeys(CACHES, with_gaps)),
+    ],
+    mistakes=[
+        *common_mistakes(inputs, "q", "k_cache"),
+        *(
+            Mistake(name, changed(inputs, **changes), message)
+            for name, changes, message in (
+                ("heads", {"q": lambda x: x[:, :, :3]}, "q: expected a multiple of k_cache's 2"),
+                ("value_pages", {"v_cache": lambda x: x[1:]}, "v_cache: expected shape"),
+                ("no_values", {"v_cache": None}, "k_cache: expected shape .*, HK, 2, D"),
+                ("mixed_caches", {"v_cache": lambda x: x.to(E4M3)}, "v_cache: expected dtype"),
+                ("no_slots", dict.fromkeys(CACHES, lambda x: x[:, :0]), "k_cache: expected a page"),
+                ("sinks", {"sinks": torch.zeros(2)}, r"sinks: expected shape \[H\] = \[4\]"),
+                ("window", {"window": -1}, "window: expected at least 0, got -1"),
+                ("window_ahead", {"window": (4, -1)}, r"window: expected \(left, right\)"),
+                ("softcap", {"softcap": 0.0}, "softcap: expected a positive"),
+                ("scale", {"scale": torch.inf}, "scale: expected a finite"),
+                ("k_scale", {"k_scale": 0.0}, "k_scale: expected a positive"),
+            )
+        ),
+    ],
+)
+
+_latent = partial(sampler(latent_inputs), small=False)
+
+LATENT = Record(
+    family="attention",
+    operator=MLA_ATTENTION,
+    reference=latent_reference,
+    samples=[
+        *common_samples(latent_inputs, ("cache",)),
+        *(
+            _latent(f"heads_{heads}_tokens_{queries}", (330, 65), queries, heads, return_lse=True)
+            for heads, queries in (
+                *((heads, 1) for heads in (1, 8, 12, 17, 32, 33, 64, 96, 128)),
+                *((12, 3), (96, 2), (128, 2)),
+            )
+        ),
+        _latent("heads_128_unequal", (2100, 0, 1, 700), 1, 128, dtype=FP16),
+        _latent("heads_128_batch_invariant", (1100, 40), 2, 128, batch_invariant=True),
+        _latent("other_sizes", size=40, value_dim=32),
+    ],
+    mistakes=[
+        *common_mistakes(latent_inputs, "q", "cache"),
+        Mistake("value_dim", changed(latent_inputs, value_dim=577), "value_dim: expected 1 to 576"),
+        Mistake("no_scale", changed(latent_inputs, scale=None), "scale: expected a number"),
+    ],
+)
+
+
+def appended(tokens, cache, scale, page_table, kv_lens, cu_seqlens_q=None):
+    result, page_size = cache.double(), cache.shape[1]
+    stored = tokens.float() / torch.tensor(scale)
+    stored = (stored.clamp(-448, 448) if cache.dtype == E4M3 else stored).to(cache.dtype).double()
+    for request, (batch, own) in enumerate(tokens_of(tokens, cu_seqlens_q)):
+        rows = stored[batch, own]
+        for key, row in enumerate(rows, int(kv_lens[request]) - len(rows)):
+            if 0 <= key < page_table.shape[1] * page_size:
+                page = int(page_table[request, key // page_size])
+                if 0 <= page < len(cache):
+                    result[page, key % page_size] = row
+    return result
+
+
+def append_reference(k, v, k_cache, v_cache, k_scale=1.0, v_scale=1.0, **tables):
+    return appended(k, k_cache, k_scale, **tables), appended(v, v_cache, v_scale, **tables)
+
+
+def append_inputs(lengths=(70, 30, 5), queries=2, heads=2, size=64, **options):
+    arguments = inputs(lengths, queries, heads, heads, size, unused=1.0, **options)
+    k = arguments.pop("q")
+    v = torch.randn(
+        (*k.shape[:3], arguments["v_cache"].shape[-1]), generator=torch.Generator().manual_seed(1)
+    )
+    return {"k": k, "v": v.to(k.dtype)} | arguments
+
+
+def latent_append_inputs(lengths=(70, 30, 5), queries=2, size=576, **options):
+    arguments = append_inputs(lengths, queries, 1, size, **options)
+    k, _, cache, _ = (arguments.pop(name) for name in ("k", "v", *CACHES))
+    return {"latent": k[:, :, 0], "cache": cache[:, :, 0]} | arguments
+
+
+def append_samples(sample, tokens, caches):
+    return [
+        sample("speculation"),
+        sample("mixed", **MIXED, spare_tokens=(2, 3), dtype=FP16, index_dtype=torch.int64),
+        sample("float32", dtype=FP32, page_size=3),
+        sample("few_keys", (0, 2, 3), 3, page_size=1),
+        sample("no_requests", ()),
+        sample("no_tokens", queries=0),
+        sample("odd_size", size=5),
+        sample(
+            "strided",
+            changes=dict.fromkeys(tokens, within_wider_rows) | dict.fromkeys(caches, with_gaps),
+        ),
+        sample("bad_page_ids", changes={"page_table": with_entries((0, 4, -1), (1, 1, 10**6))}),
+        sample(
+            "past_the_table",
+            (32, 32, 32),
+            changes={"kv_lens": torch.tensor([33, -7, 2**30]), "page_table": lambda x: x[:, :2]},
+        ),
+    ]
+
+
+EXACT = dict.fromkeys(TOLERANCES, 0.0)
+_append = sampler(append_inputs, EXACT)
+
+APPEND = Record(
+    family="attention",
+    operator=APPEND_TO_CACHE,
+    reference=append_reference,
+    samples=[
+        *append_samples(_append, ("k", "v"), CACHES),
+        _append("e4m3", size=72, value_size=136, heads=9, **FLOAT8),
+        _append("e4m3_extremes", cache_dtype=E4M3, k_scale=0.003, v_scale=100.0),
+        _append("scales_in_16_bits", k_scale=0.3, v_scale=2.0),
+    ],
+    mistakes=[
+        *common_mistakes(append_inputs, "k", "k_cache"),
+        Mistake("heads", changed(append_inputs, k=lambda x: x[:, :, :1]), "k: expected shape"),
+        Mistake("values", changed(append_inputs, v=lambda x: x[:, :1]), "v: expected shape"),
+        Mistake("v_scale", changed(append_inputs, v_scale=-1.0), "v_scale: expected a positive"),
+    ],
+)
+
+_append_latent = sampler(latent_append_inputs, EXACT)
+
+APPEND_LATENT = Record(
+    family="attention",
+    operator=APPEND_TO_LATENT_CACHE,
+    reference=lambda latent, cache, **tables: (appended(latent, cache, 1.0, **tables),),
+    samples=[
+        *append_samples(_append_latent, ("latent",), ("cache",)),
+        _append_latent("e4m3", cache_dtype=E4M3),
+    ],
+    mistakes=common_mistakes(latent_append_inputs, "latent", "cache"),
+)
+
+
+def merge_reference(out_a, lse_a, out_b, lse_b):
+    lse = lse_a.double().logaddexp(lse_b.double())
+
+    def share(out, own):
+        weight = (own - lse).exp()[..., None]
+        return (weight * out).where(weight > 0, 0)
+
+    return share(out_a, lse_a) + share(out_b, lse_b), lse
+
+
+def merge_inputs(shape=(2, 5, 3, 64), dtype=BF16, spread=2):
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    return {
+        name: normal(shape).to(dtype) if name.startswith("out") else spread * normal(shape[:-1])
+        for name in ("out_a", "lse_a", "out_b", "lse_b")
+    }
+
+
+_merge = sampler(merge_inputs)
+
+MERGE = Record(
+    family="attention",
+    operator=MERGE_ATTENTION,
+    reference=merge_reference,
+    samples=[
+        _merge("bfloat16"),
+        _merge("float16", (1, 33, 7, 72), dtype=FP16),
+        _merge("float32", (3, 1, 16, 512), dtype=FP32),
+        _merge("odd_size", (1, 2, 2, 3)),
+        _merge("no_tokens", (2, 0, 3, 8)),
+        _merge("far_apart", spread=1000),
+        _merge("strided", changes={"out_a": transposed(1, 2), "lse_b": transposed(1, 2)}),
+        _merge(
+            "nan_where_no_key_was_seen",
+            changes={
+                "out_a": with_entries((0, 1, 2, torch.nan)),
+                "lse_a": with_entries((0, 1, 2, -torch.inf)),
+                "out_b": with_entries((1, 4, 0, torch.nan)),
+                "lse_b": with_entries((1, 4, 0, -torch.inf)),
+            },
+        ),
+    ],
+    mistakes=[
+        Mistake(name, changed(merge_inputs, **{name: change}), f"{name}: expected {message}")
+        for name, change, message in (
+            ("out_a", lambda x: x[0], r"shape \[B, T, H, D\]"),
+            ("out_b", lambda x: x.half(), "dtype bfloat16"),
+            ("lse_a", lambda x: x.mT, r"shape \[B, T, H\] = \[2, 5, 3\]"),
+            ("lse_b", lambda x: x.half(), "dtype float32"),
+        )
+    ],
+)
+
+RECORDS = [PAGED, LATENT, APPEND, APPEND_LATENT, MERGE]

@@ -1,0 +1,198 @@
+"""What the records of the operators on paged caches cannot say."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+import merganser.torch as mg
+from cases import paged
+from cases.paged import BF16, E4M3, FP16, LATENT, PAGED, TOLERANCES, with_entries
+from cases.record import assert_close, assert_same_bits, moved
+from harness import Call, device_of, variants
+
+RECORD = PAGED
+INPUTS = {PAGED.name: paged.inputs, LATENT.name: paged.latent_inputs}
+
+
+def each_variant(gpu_only=False):
+    return pytest.mark.parametrize(
+        ("record", "variant"),
+        [
+            pytest.param(record, *v.values, marks=v.marks, id=f"{record.name}-{v.values[0]}")
+            for record in (PAGED, LATENT)
+            for v in variants(record)
+            if v.marks or not gpu_only
+        ],
+    )
+
+
+def run(record, variant, arguments):
+    return Call(record, variant, arguments).run()
+
+
+@each_variant()
+def test_lse_is_accurate_and_minus_infinity_without_keys(record, variant):
+    arguments = INPUTS[record.name]((900, 0, 2), [2, 1, 4], spare_tokens=(1, 1), return_lse=True)
+    if record is PAGED:
+        arguments["sinks"] = torch.tensor([0.5, -torch.inf, 30, -30])
+    _, lse = run(record, variant, arguments)
+    expected = record.reference(**arguments)[1]
+    assert expected.isinf().any()
+    torch.testing.assert_close(lse.cpu().double(), expected, rtol=0, atol=2e-5)
+
+
+@each_variant(gpu_only=True)
+@pytest.mark.parametrize("queries", [1, 3, 9])
+def test_batch_invariant_bits_do_not_depend_on_the_batch(record, variant, queries):
+    lengths, counts = [90] * 40 + [5000] + [300] * 23, [1] * 39 + [50, queries] + [2] * 23
+    among = INPUTS[record.name](lengths, counts, batch_invariant=True, return_lse=True)
+    own = slice(sum(counts[:40]), sum(counts[:41]))
+    alone = among | {
+        "q": among["q"][:, own],
+        "page_table": torch.nn.functional.pad(among["page_table"][40:41], (0, 2000)),
+        "kv_lens": among["kv_lens"][40:41],
+        "cu_seqlens_q": None,
+    }
+    out, lse = run(record, variant, among)
+    assert_same_bits(
+        run(record, variant, alone), [out[:, own].contiguous(), lse[:, own].contiguous()]
+    )
+
+
+@each_variant(gpu_only=True)
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_graph_replays_with_new_lengths_and_boundaries(record, variant, batch_invariant):
+    arguments = INPUTS[record.name]((2500, 2500), [64, 64], batch_invariant=batch_invariant)
+    call = Call(record, variant, arguments)
+    graph = call.capture()
+    for lengths, boundaries in (([2400, 130], [0, 1, 128]), ([0, 2500], [3, 5, 6])):
+        for name, values in (("kv_lens", lengths), ("cu_seqlens_q", boundaries)):
+            arguments[name] = torch.tensor(values, dtype=torch.int32)
+            call.arguments[name].copy_(arguments[name])
+        replayed = call.run(graph.replay)
+        assert_same_bits(replayed, call.run())
+        assert_close(replayed, record.reference(**arguments), TOLERANCES[BF16])
+
+
+@each_variant()
+@pytest.mark.parametrize("boundaries", [[5, 0, 9, 2], [-7, 2**31 - 1, -(2**31), 4]])
+def test_bad_boundaries_lead_nowhere_else(record, variant, boundaries):
+    arguments = INPUTS[record.name]((700, 30, 5), [1, 6, 2], unused=0.0, return_lse=True)
+    arguments["cu_seqlens_q"] = torch.tensor(boundaries, dtype=torch.int32)
+    out, _ = run(record, variant, arguments)  # which checks the guard bands
+    assert out.isfinite().all()
+
+
+@each_variant(gpu_only=True)
+def test_pages_beyond_32_bit_offsets(record, variant):
+    low = moved(INPUTS[record.name]((700, 33), 2, page_size=32), "cuda")
+    caches = [name for name in low if name.endswith("cache")]
+    first = 2**32 // low[caches[0]][0].numel()
+    if torch.cuda.mem_get_info()[0] < 10 << 30:
+        pytest.skip("needs 10 GB")
+    used = len(low[caches[0]])
+    pool = low[caches[0]].new_empty(first + 2 * used, *low[caches[0]].shape[1:])
+    high = low | {"page_table": low["page_table"] + first}
+    for i, name in enumerate(caches):
+        high[name] = pool[i * used :][: first + used]
+        high[name][first:] = low[name]
+    attend = getattr(mg, record.name)
+    assert_same_bits(
+        [attend(**high, implementation=variant)], [attend(**low, implementation=variant)]
+    )
+
+
+@each_variant(gpu_only=True)
+def test_65536_requests(record, variant):
+    few = moved(INPUTS[record.name]((3, 40, 0, 17), 1, 8), "cuda") | {"implementation": variant}
+    many = few | {name: torch.cat([few[name]] * 16384) for name in ("q", "page_table", "kv_lens")}
+    attend = getattr(mg, record.name)
+    expected = attend(**few)
+    assert (attend(**many).view(-1, *expected.shape) == expected).all()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_every_finite_float8_value_is_read_exactly(dtype, device):
+    cache = torch.arange(256, dtype=torch.uint8).view(2, 1, 1, 128)
+    cache = cache.masked_fill(cache % 128 == 127, 0).view(E4M3).to(device)
+    table = torch.arange(2, device=device)[:, None]
+    q = torch.eye(128, dtype=dtype, device=device).expand(2, 1, -1, -1)
+    out, lse = mg.paged_attention(
+        q, cache, cache, table, torch.ones_like(table[:, 0]), scale=1.0, return_lse=True
+    )
+    assert (out == cache.to(dtype)).all()
+    torch.testing.assert_close(lse.flatten(), cache.float().flatten(), rtol=1e-6, atol=1e-6)
+
+
+def test_a_window_may_be_a_pair():
+    arguments = paged.inputs(window=20)
+    expected = mg.paged_attention(**arguments)
+    for window in ((20, 0), [20, 7], (20, None)):
+        assert torch.equal(mg.paged_attention(**arguments | {"window": window}), expected)
+
+
+def test_appending_in_steps_gives_causal_attention(device):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 50, 2, 64, generator=generator).to(device, FP16) for _ in range(3))
+    # Keys and values share each page.
+    caches = torch.full((8, 2, 8, 2, 64), torch.nan, dtype=FP16, device=device).unbind(1)
+    table = torch.randperm(8, generator=generator).to(device)[None]
+    steps, outputs = [30, 1, 1, 18], []
+    for count, end in zip(steps, accumulate(steps), strict=True):
+        tables, new = (table, torch.tensor([end], device=device)), slice(end - count, end)
+        assert mg.append_to_cache(k[:, new], v[:, new], *caches, *tables) is None
+        outputs.append(mg.paged_attention(q[:, new], *caches, *tables))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.cpu().double().transpose(1, 2) for x in (q, k, v)), is_causal=True
+    )
+    assert_close([torch.cat(outputs, 1)], [expected.transpose(1, 2)], TOLERANCES[FP16])
+
+
+def test_merging_a_prefix_and_a_suffix_gives_the_whole(device):
+    arguments = paged.inputs((100, 64, 65), dtype=FP16, return_lse=True)
+    whole = moved(arguments, device)
+    table, lengths = whole["page_table"], whole["kv_lens"]
+    prefix = mg.paged_attention(**whole | {"kv_lens": torch.full_like(lengths, 64)})
+    suffix = mg.paged_attention(**whole | {"page_table": table[:, 4:], "kv_lens": lengths - 64})
+    assert_close(
+        mg.merge_attention(*prefix, *suffix), paged.reference(**arguments), 2 * TOLERANCES[FP16]
+    )
+
+
+@pytest.mark.parametrize("variant", variants(paged.MERGE))
+def test_merging_two_empty_rows_gives_an_empty_row(variant):
+    out = torch.full((1, 2, 3, 8), torch.nan, device=device_of(variant))
+    lse = out.new_full((1, 2, 3), -torch.inf)
+    merged, total = mg.merge_attention(out, lse, out, lse, implementation=variant)
+    assert (merged == 0).all()
+    assert torch.equal(total, lse)
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "message"),
+    [
+        ("page_table", (1, 1, -1), r"page_table: expected entry \[1, 1\] in \[0, 10\), got -1"),
+        ("kv_lens", (2, 97), r"kv_lens: expected entry 2 in \[0, 96\], got 97"),
+        ("cu_seqlens_q", (1, 9), r"cu_seqlens_q: expected entry 1 in \[0, 4\], got 9"),
+    ],
+)
+def test_contents_are_checked_on_request(name, entry, message, device, monkeypatch):
+    monkeypatch.setenv("MERGANSER_CHECK", "1")
+    for function, inputs in (
+        (mg.paged_attention, paged.inputs),
+        (mg.mla_attention, paged.latent_inputs),
+        (mg.append_to_cache, paged.append_inputs),
+        (mg.append_to_latent_cache, paged.latent_append_inputs),
+    ):
+        arguments = moved(inputs((70, 30, 5), [1, 2, 1], page_size=16), device)
+        function(**arguments)  # Unused entries of the table hold bad ids.
+        with pytest.raises(ValueError, match=message):
+            function(**arguments | {name: with_entries(entry)(arguments[name])})
+
+
+def test_a_table_of_too_many_keys_is_refused():
+    arguments = paged.inputs()
+    table = arguments["page_table"][:, :1].expand(-1, 2**26)
+    with pytest.raises(ValueError, match="page_table: expected at most 1073741823 keys"):
+        mg.paged_attention(**arguments | {"page_table": table})
