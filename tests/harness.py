@@ -1,6 +1,7 @@
 """Runs one variant directly on the library, with everything around its outputs poisoned."""
 
 import inspect
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -47,7 +48,7 @@ def skipped_if_refused(device):
 
 def with_defaults(record, arguments):
     """A backward operator has the defaults of its forward one."""
-    public = record.name.removesuffix("_backward").removesuffix("_in_place").removesuffix("_into")
+    public = re.sub("_(backward|in_place|into|scaled)$", "", record.name)
     signature = inspect.signature(getattr(mg, public))
     defaults = {
         name: p.default for name, p in signature.parameters.items() if p.default is not p.empty

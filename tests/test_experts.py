@@ -1,24 +1,36 @@
-"""What the general suites leave out, of grouped_gemm and moe."""
+"""What the general suites leave out, of the experts' operators."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
 
+import merganser.jax
 import merganser.torch as mg
 from cases import experts
-from cases.record import assert_close, assert_same_bits, transposed
-from cases.rowwise import FP32, normal
+from cases.record import assert_close, assert_same_bits, moved, transposed
+from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
+from harness import Call, variants
 from merganser.compat import tokamax
+from merganser.compat.quack import gemm_interface as quack
+from test_jax import split, to_torch
 from test_tokamax import assert_same_function
 
 RECORD = experts.MOE
+SCALED = [experts.GROUPED_GEMM_SCALED, experts.MOE_SCALED]
+each_variant = pytest.mark.parametrize("variant", variants(RECORD))
+each_scaled = pytest.mark.parametrize("record", SCALED, ids=lambda record: record.name)
 
 
-def test_empty_experts_and_unused_rows_get_exact_zeros():
+def function_of(frontend, record):
+    return getattr(frontend, record.name.removesuffix("_scaled"))
+
+
+def test_empty_experts_and_unused_rows_get_exact_zeros(device):
     arguments = experts.grouped_inputs(experts.UNEVEN, 3300, 16, 24, activation="sigmoid")
+    arguments = moved(arguments, device)
     leaves = [arguments[name].requires_grad_() for name in ("x", "weight", "bias")]
     out = mg.grouped_gemm(**arguments)
     used = sum(experts.UNEVEN)
@@ -30,6 +42,108 @@ def test_empty_experts_and_unused_rows_get_exact_zeros():
     for gradient in per_expert:
         assert gradient.isfinite().all()
         assert gradient.flatten(1).any(1).tolist() == [size > 0 for size in experts.UNEVEN]
+
+
+@each_variant
+@pytest.mark.parametrize("sources", [None, 700])
+@pytest.mark.parametrize("transpose_weight", [False, True])
+def test_nan_in_one_group_reaches_no_other(variant, sources, transpose_weight):
+    sizes = (70, 3, 129, 64, 1, 200, 17)
+    options = {"sources": sources, "transpose_weight": transpose_weight}
+    arguments = experts.grouped_backward_inputs(sizes, 500, 136, 264, **options)
+    if sources:
+        arguments |= {
+            "x": normal((sources, 136), BF16, 0),
+            "row_indices": torch.randperm(sources)[:500],
+        }
+    clean = Call(experts.GROUPED_GEMM_BACKWARD, variant, arguments).run()
+    [rows] = (experts.group_of_each_row(torch.tensor(sizes), 500) % 2).nonzero(as_tuple=True)
+    arguments["grad_out"][rows] = torch.nan
+    arguments["x"][arguments["row_indices"][rows] if sources else rows] = torch.nan
+    _, *per_expert = Call(experts.GROUPED_GEMM_BACKWARD, variant, arguments).run()
+    assert all(gradient[1::2].isnan().all() for gradient in per_expert)
+    assert_same_bits([x[::2] for x in per_expert], [x[::2] for x in clean[1:]])
+
+
+@pytest.mark.parametrize("variant", variants(RECORD)[:-1])
+@pytest.mark.parametrize(
+    ("record", "make"),
+    [
+        (experts.MOE, experts.moe_inputs),
+        (experts.MOE_SCALED, experts.moe_scaled_inputs),
+        (experts.MOE_BACKWARD, experts.moe_backward_inputs),
+    ],
+)
+def test_a_graph_replays_with_another_routing(variant, record, make):
+    even, skewed = (make((300, 4), 9, 144, 128, choices=ids) for ids in (None, (7, 7, 7, 2, -1)))
+    call = Call(record, variant, even)
+    graph = call.capture()
+    for name, value in skewed.items():
+        if torch.is_tensor(value):
+            call.arguments[name].copy_(value)
+    assert_same_bits(call.run(graph.replay), Call(record, variant, skewed).run())
+
+
+HOPPER_TILINGS = ("128x256", "128x256:2x1x1", "128x128:2x1x1", "64x256", "64x128", "64x64")
+HOPPER_CALLS = {
+    "plain": (experts.GROUPED_GEMM, partial(experts.grouped_inputs, bias=None)),
+    "turned": (experts.GROUPED_GEMM, partial(experts.grouped_inputs, transpose_weight=True)),
+    "gated": (experts.GROUPED_GEMM, partial(experts.grouped_inputs, **experts.GATED)),
+    "outer": (experts.GROUPED_OUTER, experts.outer_inputs),
+    "scaled": (
+        experts.GROUPED_GEMM_SCALED,
+        partial(experts.grouped_scaled_inputs, transpose_weight=True, **experts.GATED),
+    ),
+}
+
+
+@cache
+def hopper_case(kind, sources):
+    record, make = HOPPER_CALLS[kind]
+    arguments = make((0, *experts.AROUND_TILES), 3200, 400, 768, sources=sources)
+    return record, arguments, record.reference(**arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", HOPPER_TILINGS)
+@pytest.mark.parametrize("sources", [None, 700])
+@pytest.mark.parametrize("kind", HOPPER_CALLS)
+def test_each_hopper_tiling(kind, sources, tiling):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    record, arguments, expected = hopper_case(kind, sources)
+    arguments = arguments | {"tiling": tiling}
+    if kind == "scaled" and "x256" not in tiling:
+        with pytest.raises(NotImplementedError, match="sm90"):
+            mg.grouped_gemm(**moved(arguments, "cuda"), implementation="sm90")
+    else:
+        assert_close(Call(record, "sm90", arguments).run(), expected, TOLERANCES[BF16])
+
+
+def test_the_cpu_takes_no_tiling():
+    with pytest.raises(NotImplementedError, match="takes no tiling"):
+        mg.grouped_gemm(**experts.grouped_inputs(), tiling="128x256")
+
+
+@pytest.mark.parametrize("variant", variants(RECORD)[:-1])
+def test_offsets_pass_32_bits(variant):
+    """Rows, and experts' matrices, that lie a gigabyte apart."""
+    arguments = moved(experts.moe_backward_inputs((6, 3), 6, 64, 64), "cuda")
+    names = ("x", "gate_up", "down")
+    memory = torch.empty(6, 2**29, dtype=BF16, device="cuda")
+    far = {
+        name: memory[:, 2**14 * i :][:, : arguments[name][0].numel()]
+        .view(arguments[name].shape)
+        .copy_(arguments[name])
+        for i, name in enumerate(names)
+    }
+
+    def results(given):
+        leaves = [given[name].detach().requires_grad_() for name in names]
+        out = mg.moe(*leaves, arguments["expert_ids"], arguments["weights"], implementation=variant)
+        return out, *torch.autograd.grad(out, leaves, arguments["grad_out"])
+
+    assert_same_bits(results(far), results(arguments))
 
 
 @pytest.mark.parametrize(
@@ -55,9 +169,9 @@ def test_checking_names_an_expert_that_is_not_there(monkeypatch):
 
 
 @pytest.mark.parametrize("name", experts.MOE_INPUTS)
-def test_one_gradient_alone_has_the_same_bits(name):
+def test_one_gradient_alone_has_the_same_bits(name, device):
     def gradient(*wanted):
-        arguments = experts.moe_inputs()
+        arguments = moved(experts.moe_inputs(), device)
         for each in wanted:
             arguments[each].requires_grad_()
         return torch.autograd.grad(mg.moe(**arguments).sum(), arguments[name])
@@ -76,21 +190,87 @@ def test_leading_axes_need_not_merge():
     assert_same_bits(results(transposed(0, 1)), results(torch.clone))
 
 
-def assert_matches_block(block, shared, **routing):
+def test_training_keeps_only_the_pre_activation():
+    arguments = experts.moe_inputs()
+    inputs = {x.requires_grad_(x.is_floating_point()).data_ptr() for x in arguments.values()}
+    out = mg.moe(**arguments)
+    kept = out.grad_fn.saved_tensors
+    assert [x.shape for x in kept if x.data_ptr() not in inputs] == [(13 * 3, 2 * 24)]
+
+
+@each_scaled
+def test_float8_gives_the_same_from_both_front_ends(record, device):
+    sample = record.samples[0]
+    arguments = sample.make() | {"activation": "relu"}  # XLA would flush a GELU's denormal tail.
+    out = function_of(mg, record)(**moved(arguments, device))
+    assert_close([out], record.reference(**arguments), sample.tolerance)
+    arrays, options = split(arguments, device)
+    in_jax = jax.jit(partial(function_of(merganser.jax, record), **options))(**arrays)
+    assert_same_bits(to_torch([in_jax]), [out.cpu().float()])
+
+
+@each_scaled
+def test_float8_compiles_and_is_left_alone_by_autocast(record):
+    function, arguments = function_of(mg, record), record.samples[0].make()
+    compiled = torch.compile(lambda given: function(**given), fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", FP16):
+        out = compiled(arguments)
+    assert_same_bits([out], [function(**arguments)])
+
+
+@pytest.mark.parametrize(
+    ("record", "mistake"),
+    [pytest.param(r, each, id=f"{r.name}-{each.name}") for r in SCALED for each in r.mistakes],
+)
+def test_float8_names_the_mistake(record, mistake):
+    with pytest.raises(ValueError, match=rf"^\[{record.name}\] {mistake.message}"):
+        function_of(mg, record)(**mistake.make())
+
+
+@each_scaled
+def test_float8_needs_both_scales_and_has_no_gradient(record):
+    function, arguments = function_of(mg, record), record.samples[0].make()
+    name = next(name for name in arguments if name.endswith("_scale"))
+    with pytest.raises(TypeError, match=f"{name}: expected Tensor"):
+        function(**arguments | {name: None})
+    arguments[name].requires_grad_()
+    with pytest.raises(NotImplementedError, match="has no backward pass"):
+        function(**arguments).float().sum().backward()
+
+
+def test_the_float8_layer_is_its_parts(device):
+    given = moved(experts.moe_scaled_inputs((70, 3), i=256), device)
+    token_of_row, row_of_slot, sizes = mg.sort_by_expert(given["expert_ids"], len(given["down"]))
+
+    def product(rows, name, **options):
+        values, scales = mg.quantize_fp8(rows, granularity="group")
+        options |= {"x_scale": scales, "weight_scale": given[f"{name}_scale"]}
+        return mg.grouped_gemm(values, given[name], sizes, transpose_weight=True, **options)
+
+    hidden = product(given["x"], "gate_up", row_indices=token_of_row, **experts.GATED)
+    out = mg.combine_rows(product(hidden, "down"), row_of_slot, given["weights"])
+    assert_same_bits([mg.moe(**given)], [out])
+
+
+def assert_matches_block(block, shared, device, **routing):
+    """The block runs in float32, and so do ours but for a GPU's products, which need 16 bits."""
     torch.manual_seed(0)
     for parameter in block.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
-    x, upstream = normal((2, 25, 32), FP32, 0).requires_grad_(), normal((2, 25, 32), FP32, 1)
+    x, upstream = (normal((2, 25, 32), FP32, seed).to(device) for seed in (0, 1))
+    leaves = x.requires_grad_(), *block.to(device).parameters()
+    dtype, tolerance = (FP32, 2e-6) if device == "cpu" else (FP16, 4 * TOLERANCES[FP16])
 
     def results(out):
-        return out, *torch.autograd.grad(out, (x, *block.parameters()), upstream)
+        return out, *torch.autograd.grad(out, leaves, upstream)
 
-    weights, ids = mg.route(x @ block.gate.weight.T, block.gate.top_k, **routing)
-    ours = mg.moe(x, block.experts.gate_up_proj, block.experts.down_proj, ids, weights)
-    assert_close(results(ours + shared(x)), results(block(x)), 2e-6)
+    weights, ids = mg.route(x @ block.gate.weight.T, block.gate.top_k, **moved(routing, device))
+    operands = x, block.experts.gate_up_proj, block.experts.down_proj
+    ours = mg.moe(*(each.to(dtype) for each in operands), ids, weights)
+    assert_close(results(ours + shared(x)), results(block(x)), tolerance)
 
 
-def test_matches_the_block_of_deepseek_v3():
+def test_matches_the_block_of_deepseek_v3(device):
     from transformers.models.deepseek_v3 import modeling_deepseek_v3 as model
 
     config = model.DeepseekV3Config(hidden_size=32, moe_intermediate_size=16)
@@ -99,6 +279,7 @@ def test_matches_the_block_of_deepseek_v3():
     assert_matches_block(
         block,
         block.shared_experts,
+        device,
         scoring="sigmoid",
         bias=block.gate.e_score_correction_bias,
         groups=config.n_group,
@@ -107,14 +288,70 @@ def test_matches_the_block_of_deepseek_v3():
     )
 
 
-def test_matches_the_block_of_qwen3_next():
+def test_matches_the_block_of_qwen3_next(device):
     from transformers.models.qwen3_next import modeling_qwen3_next as model
 
     config = model.Qwen3NextConfig(hidden_size=32, moe_intermediate_size=16)
     block = model.Qwen3NextSparseMoeBlock(config)
     assert_matches_block(
-        block, lambda x: block.shared_expert_gate(x).sigmoid() * block.shared_expert(x)
+        block, lambda x: block.shared_expert_gate(x).sigmoid() * block.shared_expert(x), device
     )
+
+
+def as_quack(arguments, device, boundaries="cu_seqlens_m"):
+    given = moved(arguments, device)
+    ends = torch.nn.functional.pad(given["group_sizes"].cumsum(0), (1, 0)).int()
+    return given, {boundaries: ends, "A_idx": given.get("row_indices")}
+
+
+@pytest.mark.parametrize("sources", [None, 11])
+def test_quacks_grouped_gemm(sources, device):
+    arguments = experts.grouped_inputs(sources=sources)
+    given, groups = as_quack(arguments, device)
+    out = torch.empty(24, 48, device=device)
+    assert quack.gemm(given["x"], given["weight"], out, given["bias"], **groups) is out
+    assert_close([out], experts.grouped_reference(**arguments), 1e-5)
+
+    arguments = experts.outer_inputs(sources=sources)
+    given, groups = as_quack(arguments, device, "cu_seqlens_k")
+    out = quack.gemm(given["x"].T, given["y"], **groups)
+    assert_close([out], experts.outer_reference(**arguments), TOLERANCES[BF16])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        (None, {"activation": "identity"}),
+        ("relu", {"activation": "relu"}),
+        ("swiglu", {"activation": "silu", "gate_layout": "interleaved"}),
+    ],
+)
+def test_quacks_grouped_activations(name, options, device):
+    arguments = experts.grouped_inputs(sources=11, **options)
+    arguments["bias"][1:] = arguments["bias"][0]
+    given, groups = as_quack(arguments, device)
+    call = partial(
+        quack.gemm_act, given["x"], given["weight"], None, given["bias"][0], name, **groups
+    )
+    preact, postact = call()
+    assert_close([postact, preact], experts.grouped_reference(**arguments), TOLERANCES[BF16])
+    nothing, again = call(store_preact=False)
+    assert nothing is None
+    assert_same_bits([again], [postact])
+
+
+@pytest.mark.parametrize(
+    ("function", "boundaries", "name", "value"),
+    [
+        (quack.gemm, "cu_seqlens_m", "alpha", 2),
+        (quack.gemm, "cu_seqlens_k", "bias", torch.ones(8)),
+        (quack.gemm_act, "cu_seqlens_m", "C", torch.ones(8, 8)),
+        (quack.gemm_act, "cu_seqlens_m", "out_dtype", FP16),
+    ],
+)
+def test_quacks_grouped_products_name_what_they_lack(function, boundaries, name, value):
+    with pytest.raises(NotImplementedError, match=f"^{name}: not supported in this grouped"):
+        function(*torch.ones(2, 8, 8), **{boundaries: torch.tensor([0, 8]), name: value})
 
 
 def gated(function):
@@ -141,11 +378,46 @@ def test_tokamaxs_ragged_dot(options, finish):
         )
 
 
+def dimension_numbers(lhs_axis, rhs_axis, ragged, grouped):
+    axes = ([lhs_axis], [rhs_axis]), ([], [])
+    return jax.lax.RaggedDotDimensionNumbers(axes, [ragged], grouped)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "shape", "formula"),
+    [
+        ((1, 1, 0, [0]), (4, 16, 8), "mg,mk,gkn->mn"),
+        ((1, 2, 0, [0]), (4, 8, 16), "mg,mk,gnk->mn"),
+        ((0, 0, 0, []), (24, 8), "mg,mk,mn->gkn"),
+    ],
+)
+def test_tokamaxs_ragged_dot_general(numbers, shape, formula):
+    """JAX's own cannot differentiate the last form, so an einsum stands in for it."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        rest = jnp.array([7, 0, 12, 1]), dimension_numbers(*numbers)
+        lhs, rhs = (jnp.asarray(normal(each, FP32, 0).numpy()) for each in ((24, 16), shape))
+        membership = jax.nn.one_hot(jnp.repeat(jnp.arange(5), jnp.array([7, 0, 12, 1, 4])), 4)
+        plain = partial(jnp.einsum, formula, membership)
+        assert jnp.allclose(plain(lhs, rhs), jax.lax.ragged_dot_general(lhs, rhs, *rest), atol=1e-5)
+        assert_same_function(
+            lambda lhs, rhs: tokamax.ragged_dot_general(lhs, rhs, *rest), plain, [lhs, rhs], 2e-6
+        )
+        narrow = tokamax.ragged_dot_general(lhs, rhs, *rest, preferred_element_type=jnp.bfloat16)
+    assert narrow.dtype == jnp.bfloat16
+
+
+def test_tokamaxs_ragged_dot_general_names_what_it_lacks():
+    call = partial(tokamax.ragged_dot_general, jnp.ones((8, 8)), jnp.ones((8, 8)), jnp.array([8]))
+    with pytest.raises(NotImplementedError, match=r"^ragged_dot_dimension_numbers: only"):
+        call(dimension_numbers(1, 0, 1, []))
+    with pytest.raises(NotImplementedError, match=r"^activation: only None"):
+        call(dimension_numbers(0, 0, 0, []), activation=jax.nn.relu)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
         ("group_offset", [1]),
-        ("preferred_element_type", "bfloat16"),
         ("fuse_gateup_activation", "swigluoai"),
     ],
 )

@@ -97,7 +97,7 @@ def test_concatenated_weights(operands, compiled):
 @pytest.mark.parametrize(
     ("function", "option", "value"),
     [
-        (quack.gemm, "cu_seqlens_m", torch.tensor([0, 8])),
+        (quack.gemm, "A_idx", torch.tensor([0])),
         (quack.gemm, "rounding_mode", 1),
         (quack.gemm, "out_transposed", True),
         (quack.gemm_add, "A_idx", torch.tensor([0])),

@@ -72,6 +72,7 @@ RULES = (
     Rule("attention_row_terms_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("attention_sinks_kernel", ()),
     *(Rule(f"mask_{name}_kernel", ("VOTE",)) for name in ("bitmaps", "lists", "schedule")),
+    Rule("moe_gate_gradient_kernel", ("LDG.E", "STG.E", "SHFL"), tuned=True),
     Rule("conv_forward_kernel", ("STG.E",), tuned=True),
     Rule("conv_backward_kernel", ("STG.E",), tuned=True),
     Rule("conv_decode_kernel", ("STG.E",), tuned=True),

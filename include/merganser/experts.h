@@ -9,20 +9,24 @@
 #include "merganser/gemm.h"
 #include "merganser/tensor.h"
 
-// The products of a mixture-of-experts layer. These operators have only a CPU variant so far.
+// The products of a mixture-of-experts layer.
 //
 // Indices and sizes are int32 or int64. No shape, and no workspace's size, depends on their values.
 // The axes written "..." must merge into one, and so must all axes of expert_ids and weights.
 namespace merganser {
 
-struct GroupedGemmCommon {
-  Tensor x;       ///< [M, K], or with row_indices [R, K]
-  Tensor weight;  ///< [E, K, N] in x's dtype, or with transpose_weight [E, N, K]
+/// Rows that are cut into groups, which follow one another from row 0.
+struct GroupedRowsArgs {
+  Tensor x;  ///< [M, K], or with row_indices [R, K]
   /// [E]. A negative size counts as 0, and groups end at row M. MERGANSER_CHECK=1 reports both.
   Tensor group_sizes;
-  std::optional<Tensor> bias{};  ///< [E, N], of any floating dtype
   /// [M]. Row i is x[row_indices[i]], or zeros if that index is negative or too large.
   std::optional<Tensor> row_indices{};
+};
+
+struct GroupedGemmCommon : GroupedRowsArgs {
+  Tensor weight;                 ///< [E, K, N] in x's dtype, or with transpose_weight [E, N, K]
+  std::optional<Tensor> bias{};  ///< [E, N], of any floating dtype
 
   std::optional<Activation> activation{};
   std::optional<GateLayout> gate_layout{};
@@ -30,8 +34,8 @@ struct GroupedGemmCommon {
   std::optional<std::string_view> implementation{};
 };
 
-/// out[i] = activation(x[i] weight[e] + bias[e]) for the rows i of each group e. The groups follow
-/// one another from row 0, and the rows past the last give zeros.
+/// out[i] = activation(x[i] weight[e] + bias[e]) for the rows i of each group e. The rows past
+/// the last group give zeros. The outputs are of any floating dtype.
 struct GroupedGemmArgs : GroupedGemmCommon {
   Tensor out;                                ///< [M, N], or with a gate [M, N / 2]
   std::optional<Tensor> pre_activation{};    ///< [M, N], for the backward pass
@@ -40,6 +44,19 @@ struct GroupedGemmArgs : GroupedGemmCommon {
 
 MERGANSER_API std::size_t grouped_gemm_workspace_size(const GroupedGemmArgs& args);
 MERGANSER_API void grouped_gemm(const GroupedGemmArgs& args, const Context& context);
+
+/// The same for x and a weight in float8_e4m3fn, with scales in float32. K' is ceil(K / 128), and
+/// N' likewise. Concatenated gates must be a multiple of 128 wide.
+struct GroupedGemmScaledArgs : GroupedGemmCommon {
+  Tensor x_scale;       ///< [M, K'], or with row_indices [R, K']
+  Tensor weight_scale;  ///< [E, K', N'], or if it is transposed [E, N', K']
+  Tensor out;
+  std::optional<bool> transpose_weight_scale{};  ///< by default as transpose_weight
+  std::optional<std::string_view> tiling{};
+};
+
+MERGANSER_API std::size_t grouped_gemm_scaled_workspace_size(const GroupedGemmScaledArgs& args);
+MERGANSER_API void grouped_gemm_scaled(const GroupedGemmScaledArgs& args, const Context& context);
 
 struct GroupedGemmBackwardArgs : GroupedGemmCommon {
   Tensor grad_out;                         ///< in x's dtype
@@ -53,6 +70,17 @@ struct GroupedGemmBackwardArgs : GroupedGemmCommon {
 MERGANSER_API std::size_t grouped_gemm_backward_workspace_size(const GroupedGemmBackwardArgs& args);
 MERGANSER_API void grouped_gemm_backward(const GroupedGemmBackwardArgs& args,
                                          const Context& context);
+
+/// out[e] = the sum of x[i]^T y[i] over the rows i of group e, as in a weight's gradient.
+struct GroupedOuterArgs : GroupedRowsArgs {
+  Tensor y;    ///< [M, N] in x's dtype
+  Tensor out;  ///< [E, K, N], of any floating dtype
+  std::optional<std::string_view> tiling{};
+  std::optional<std::string_view> implementation{};
+};
+
+MERGANSER_API std::size_t grouped_outer_workspace_size(const GroupedOuterArgs& args);
+MERGANSER_API void grouped_outer(const GroupedOuterArgs& args, const Context& context);
 
 struct MoeCommon {
   Tensor x;        ///< [..., D]
@@ -70,19 +98,28 @@ struct MoeCommon {
 /// out[t] = the sum over j of weights[t, j] times the gated MLP of expert_ids[t, j] at x[t].
 struct MoeArgs : MoeCommon {
   Tensor out;  ///< [..., D] in x's dtype
-  /// These two are for the backward pass, with a row for each of the S slots, in the order of
+  /// [S, 2I] in x's dtype, for the backward pass: a row for each of the S slots, in the order of
   /// sort_by_expert.
-  std::optional<Tensor> pre_activation{};  ///< [S, 2I]
-  std::optional<Tensor> expert_out{};      ///< [S, D] in x's dtype
+  std::optional<Tensor> pre_activation{};
 };
 
 MERGANSER_API std::size_t moe_workspace_size(const MoeArgs& args);
 MERGANSER_API void moe(const MoeArgs& args, const Context& context);
 
+/// The same for gate_up and down in float8_e4m3fn, with a float32 scale for each 128 x 128. It
+/// quantises x and the hidden layer with a scale for each 128 of a row. I is a multiple of 128.
+struct MoeScaledArgs : MoeCommon {
+  Tensor gate_up_scale;  ///< [E, 2I / 128, ceil(D / 128)]
+  Tensor down_scale;     ///< [E, ceil(D / 128), I / 128]
+  Tensor out;            ///< [..., D] in x's dtype
+};
+
+MERGANSER_API std::size_t moe_scaled_workspace_size(const MoeScaledArgs& args);
+MERGANSER_API void moe_scaled(const MoeScaledArgs& args, const Context& context);
+
 struct MoeBackwardArgs : MoeCommon {
-  Tensor grad_out;                         ///< [..., D] in x's dtype
-  std::optional<Tensor> pre_activation{};  ///< every gradient but grad_weights needs it
-  std::optional<Tensor> expert_out{};      ///< only grad_weights needs it
+  Tensor grad_out;  ///< [..., D] in x's dtype
+  Tensor pre_activation;
 
   std::optional<Tensor> grad_x{};  ///< in x's dtype
   std::optional<Tensor> grad_gate_up{};

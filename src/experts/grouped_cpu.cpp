@@ -70,9 +70,8 @@ void clear_rows_from(int first, const matmul::Product& p, const Fusion& f) {
         cpu::store(0, matrix, 0, 0, row, column);
     }
   };
-  const std::int64_t sums_per_result = f.gating ? 2 : 1;
-  clear(f.out, f.backward ? p.n * sums_per_result : p.n / sums_per_result);
-  clear(f.backward ? f.activated : f.pre_activation, p.n);
+  clear(f.out, f.gating ? p.n / 2 : p.n);
+  clear(f.pre_activation, p.n);
 }
 
 }  // namespace
@@ -89,14 +88,17 @@ void multiply<Tier::cpu>(const GroupedProduct& grouped, const Fusion& fusion,
   const bool by_rows = grouped.cut == GroupedProduct::Cut::rows;
   const std::vector<int> starts = boundaries(grouped.groups);
   std::vector<std::byte> storage;
+  std::vector<std::byte> scale_storage;
   matmul::Product whole = grouped.product;
-  const auto gather = [&](Matrix& operand, int width) {
-    operand = gathered(grouped, operand, width, starts.back(), storage, context);
+  const auto gather = [&](Matrix& operand, int width, std::vector<std::byte>& into) {
+    operand = gathered(grouped, operand, width, starts.back(), into, context);
   };
   if (grouped.gathers_b) {
-    gather(whole.b, whole.n);
+    gather(whole.b, whole.n, storage);
   } else if (grouped.row_indices) {
-    gather(whole.a, by_rows ? whole.k : whole.m);
+    gather(whole.a, by_rows ? whole.k : whole.m, storage);
+    if (whole.a_block_scale)
+      gather(whole.a_block_scale, ceil_div(whole.k, matmul::kScaleBlock), scale_storage);
   }
 
   for (int group = 0; group < grouped.groups.count; ++group) {
@@ -105,9 +107,9 @@ void multiply<Tier::cpu>(const GroupedProduct& grouped, const Fusion& fusion,
     Fusion f = fusion;
     (by_rows ? p.m : p.k) = starts[group + 1] - first;
     if (by_rows) {
-      for (Matrix* rows : {&p.a, &f.out, &f.pre_activation, &f.activated})
+      for (Matrix* rows : {&p.a, &p.a_block_scale, &f.out, &f.pre_activation})
         advance(*rows, kRowAxis, first);
-      for (Matrix* own : {&p.b, &f.affine.bias}) advance(*own, kGroupAxis, group);
+      for (Matrix* own : {&p.b, &p.b_block_scale, &f.affine.bias}) advance(*own, kGroupAxis, group);
     } else {
       for (Matrix* operand : {&p.a, &p.b}) advance(*operand, kColumnAxis, first);
       advance(f.out, kGroupAxis, group);

@@ -1,8 +1,6 @@
-#include "core/contents.h"
+#include "experts/checks.h"
 #include "experts/plan.h"
-#include "gemm/hopper/tilings.h"
 #include "gemm/options.h"
-#include "merganser/experts.h"
 #include "routing/rows/checker.h"
 
 namespace merganser {
@@ -31,28 +29,16 @@ struct Layer {
   }
 };
 
-std::int64_t row_count(const GroupedGemmCommon& args) {
-  return args.row_indices.value_or(args.x).shape[0];
-}
-
-Layer check_layer(const Check& check, const GroupedGemmCommon& args) {
-  check.rank("x", args.x, 2, "M, K");
+Layer check_layer(const Check& check, const GroupedGemmCommon& args,
+                  std::span<const DType> dtypes = kFloatTypes) {
+  const auto [groups, rows] = check_grouped_rows(check, args);
   check.rank("weight", args.weight, 3, args.transpose_weight ? "E, N, K" : "E, K, N");
-  const ProductChecker product(check, {"x", args.x},
-                               {"weight", args.weight, args.transpose_weight});
+  const ProductChecker product(check, {"x", args.x}, {"weight", args.weight, args.transpose_weight},
+                               dtypes);
   check.shape("group_sizes", args.group_sizes, {args.weight.shape[0]}, "E");
-  check.dtype("group_sizes", args.group_sizes, kIndexTypes);
-  Rows rows{args.x};
-  if (args.row_indices) {
-    check.rank("row_indices", *args.row_indices, 1, "M");
-    rows.indices =
-        SlotChecker(check, "row_indices", *args.row_indices, SlotChecker::Slots::one).indices();
-  }
   const Activation activation = args.activation.value_or(Activation::identity);
   const Layer layer{.product = product,
-                    .groups = {.count = static_cast<int>(args.weight.shape[0]),
-                               .rows = static_cast<int>(row_count(args)),
-                               .sizes = View<1>(args.group_sizes)},
+                    .groups = groups,
                     .rows = rows,
                     .activation = activation,
                     .columns = product.activated_columns(activation, args.gate_layout.has_value(),
@@ -61,17 +47,21 @@ Layer check_layer(const Check& check, const GroupedGemmCommon& args) {
   return layer;
 }
 
-void check_groups(const Check& check, const GroupedGemmCommon& args, const Context& context) {
-  const std::vector<std::int64_t> sizes = entries_to_check(args.group_sizes, context);
-  std::int64_t left = row_count(args);
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    check.that(sizes[i] >= 0 && sizes[i] <= left, "group_sizes", "expected entry ", i,
-               " from 0 to ", left, ", which is what is left of ", row_count(args), " rows, got ",
-               sizes[i]);
-    left -= sizes[i];
-  }
-  if (args.row_indices)
-    routing::check_below(check, "row_indices", *args.row_indices, args.x.shape[0], context);
+Multiplication forward(const GroupedGemmCommon& args, const Layer& layer, const Tensor& out,
+                       const std::optional<Tensor>& pre_activation) {
+  const ProductChecker& product = layer.product;
+  product.output("out", out, layer.shape(layer.columns));
+  product.output("pre_activation", pre_activation, layer.shape(product.n()));
+
+  // Its rows go with the groups, and each serves all the rows of one.
+  matmul::Matrix bias = matrix_of(args.bias);
+  std::swap(bias.stride[kGroupAxis], bias.stride[matmul::kRowAxis]);
+  return Multiplication::of_rows(layer.groups, layer.rows, product.b(),
+                                 {.affine = {.bias = bias},
+                                  .activation = layer.activation,
+                                  .gating = args.gate_layout,
+                                  .pre_activation = matrix_of(pre_activation),
+                                  .out = matrix_of(out)});
 }
 
 constexpr std::tuple kCommonFields{
@@ -94,27 +84,42 @@ struct GroupedGemm : PlannedDefinition<GroupedGemm, GroupedGemmArgs> {
                                 field(Role::output, "pre_activation", &Args::pre_activation)});
 
   static void check_contents(const Args& args, const Context& context) {
-    check_groups(Check(kName), args, context);
+    check_sizes_and_indices(Check(kName), args, context);
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
-    const Layer layer = check_layer(check, args);
-    const ProductChecker& product = layer.product;
-    product.output("out", args.out, layer.shape(layer.columns));
-    product.output("pre_activation", args.pre_activation, layer.shape(product.n()));
+    plan.add(forward(args, check_layer(check, args), args.out, args.pre_activation)
+                 .tiled(check, args.tiling));
+  }
+};
 
-    // Its rows go with the groups, and each serves all the rows of one.
-    matmul::Matrix bias = matrix_of(args.bias);
-    std::swap(bias.stride[kGroupAxis], bias.stride[matmul::kRowAxis]);
-    Multiplication step = Multiplication::of_rows(layer.groups, layer.rows, product.b(),
-                                                  {.affine = {.bias = bias},
-                                                   .activation = layer.activation,
-                                                   .gating = args.gate_layout,
-                                                   .pre_activation = matrix_of(args.pre_activation),
-                                                   .out = matrix_of(args.out)});
-    if (args.tiling)
-      step.grouped.product.tiling = matmul::hopper::parse_tiling(check, *args.tiling);
-    plan.add(step);
+struct GroupedGemmScaled : PlannedDefinition<GroupedGemmScaled, GroupedGemmScaledArgs> {
+  static constexpr std::string_view kName = "grouped_gemm_scaled";
+  static constexpr auto kFields = std::tuple_cat(
+      kCommonFields,
+      std::tuple{field(Role::input, "x_scale", &Args::x_scale),
+                 field(Role::input, "weight_scale", &Args::weight_scale),
+                 field(Role::option, "transpose_weight_scale", &Args::transpose_weight_scale),
+                 field(Role::option, "tiling", &Args::tiling),
+                 field(Role::output, "out", &Args::out)});
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_sizes_and_indices(Check(kName), args, context);
+  }
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    const Layer layer = check_layer(check, args, kScaledTypes);
+    if (args.gate_layout == GateLayout::concat) check_scaled_halves(check, "weight", layer.columns);
+    check.shape("x_scale", args.x_scale, {args.x.shape[0], blocks_in(layer.product.k())},
+                "M, K / 128");
+    check.dtype("x_scale", args.x_scale, DType::float32);
+    const bool n_first = args.transpose_weight_scale.value_or(args.transpose_weight);
+    check_block_scales(check, "weight_scale", args.weight_scale,
+                       transposed(layer.product.b(), !n_first),
+                       n_first ? "E, N / 128, K / 128" : "E, K / 128, N / 128");
+    plan.add(forward(args, layer, args.out, {})
+                 .scaled(args.x_scale, transposed(args.weight_scale, !n_first))
+                 .tiled(check, args.tiling));
   }
 };
 
@@ -129,7 +134,7 @@ struct GroupedGemmBackward : PlannedDefinition<GroupedGemmBackward, GroupedGemmB
                                 field(Role::output, "grad_bias", &Args::grad_bias)});
 
   static void check_contents(const Args& args, const Context& context) {
-    check_groups(Check(kName), args, context);
+    check_sizes_and_indices(Check(kName), args, context);
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
@@ -198,6 +203,7 @@ struct GroupedGemmBackward : PlannedDefinition<GroupedGemmBackward, GroupedGemmB
 };
 
 const Registration kForward(Contract<GroupedGemm>::describe);
+const Registration kScaled(Contract<GroupedGemmScaled>::describe);
 const Registration kBackward(Contract<GroupedGemmBackward>::describe);
 
 }  // namespace
@@ -209,6 +215,14 @@ std::size_t grouped_gemm_workspace_size(const GroupedGemmArgs& args) {
 
 void grouped_gemm(const GroupedGemmArgs& args, const Context& context) {
   Contract<experts::GroupedGemm>::run(args, context);
+}
+
+std::size_t grouped_gemm_scaled_workspace_size(const GroupedGemmScaledArgs& args) {
+  return Contract<experts::GroupedGemmScaled>::workspace_size(args);
+}
+
+void grouped_gemm_scaled(const GroupedGemmScaledArgs& args, const Context& context) {
+  Contract<experts::GroupedGemmScaled>::run(args, context);
 }
 
 std::size_t grouped_gemm_backward_workspace_size(const GroupedGemmBackwardArgs& args) {

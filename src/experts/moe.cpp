@@ -1,6 +1,6 @@
+#include "experts/checks.h"
 #include "experts/plan.h"
 #include "gemm/options.h"
-#include "merganser/experts.h"
 #include "routing/rows/checker.h"
 
 namespace merganser {
@@ -9,6 +9,16 @@ namespace {
 
 using matmul::transposed;
 using routing::SlotChecker;
+
+// [..., D] as a matrix.
+Tensor token_matrix(const SlotChecker& slots, std::string_view name, const Tensor& tensor) {
+  const View<2> rows = slots.token_rows(name, tensor);
+  return {rows.data,
+          rows.dtype,
+          {},
+          {slots.tokens(), matmul::columns_of(tensor)},
+          {rows.stride[0], rows.stride[1]}};
+}
 
 // The checked inputs, with the slots sorted by expert.
 struct Layer {
@@ -21,7 +31,13 @@ struct Layer {
   Groups groups;
   Rows x;  // its indices are token_of_row
 
-  [[nodiscard]] matmul::Shape pre_activation_shape() const { return {2, {groups.rows, 2 * width}}; }
+  void check_pre_activation(const Check& check, const std::optional<Tensor>& tensor) const {
+    first.output("pre_activation", tensor, {2, {groups.rows, 2 * width}});
+    if (tensor) check.dtype("pre_activation", *tensor, x.matrix.dtype);
+  }
+
+  // Of a tensor with a row for each token, that of each sorted slot.
+  [[nodiscard]] Rows by_slot(const Tensor& tokens) const { return {tokens, x.indices}; }
 
   // Adds up the rows of each token's slots.
   [[nodiscard]] routing::CombineProblem combine(const Tensor& rows, const View<1>& factors,
@@ -30,7 +46,7 @@ struct Layer {
             .k = slots.k(),
             .rows = groups.rows,
             .columns = columns,
-            .y = slots.named_rows("expert_out", rows, groups.rows),
+            .y = slots.named_rows("expert_ids", rows, groups.rows),
             .row_of_slot = row_of_slot,
             .weights = factors,
             .out = slots.token_rows(name, out)};
@@ -38,20 +54,24 @@ struct Layer {
 };
 
 // The backward pass sorts again, so that a caller has no maps to keep.
-Layer check_and_sort(const Check& check, const MoeCommon& args, Plan& plan) {
+Layer check_and_sort(const Check& check, const MoeCommon& args, bool scaled, Plan& plan) {
   SlotChecker slots(check, "expert_ids", args.expert_ids, SlotChecker::Slots::last_axis);
   const int columns = slots.columns("x", args.x);
-  const View<2> tokens = slots.token_rows("x", args.x);
-  const Tensor x(tokens.data, tokens.dtype, {}, {slots.tokens(), columns},
-                 {tokens.stride[0], tokens.stride[1]});
+  const Tensor x = token_matrix(slots, "x", args.x);
   check.rank("gate_up", args.gate_up, 3, "E, 2I, D");
-  const matmul::ProductChecker first(check, {"x", x}, {"gate_up", args.gate_up, true});
+  Tensor multiplied = x;  // only its shape and dtype count
+  if (scaled) {
+    check.dtype("gate_up", args.gate_up, kScaledTypes);
+    multiplied.dtype = args.gate_up.dtype;
+  }
+  const matmul::ProductChecker first(check, {"x", multiplied}, {"gate_up", args.gate_up, true},
+                                     std::span(&multiplied.dtype, 1));
   const std::int64_t width = first.activated_columns(args.activation, true, "a gate");
   check.that(args.gate_up.shape[0] <= routing::kMaxSortedExperts, "gate_up", "expected at most ",
              routing::kMaxSortedExperts, " experts, got ", args.gate_up.shape[0]);
   const int experts = static_cast<int>(args.gate_up.shape[0]);
   check.shape("down", args.down, {experts, columns, width}, "E, D, I");
-  check.dtype("down", args.down, x.dtype);
+  check.dtype("down", args.down, multiplied.dtype);
 
   const int rows = slots.tokens() * slots.k();
   const routing::ExpertSortProblem sort{
@@ -87,46 +107,118 @@ constexpr std::tuple kCommonFields{
     field(Role::option, "implementation", &MoeCommon::implementation),
 };
 
+// The first product, which gathers its rows and applies the gate.
+Multiplication gated(const MoeCommon& args, const Layer& layer, const Tensor& tokens,
+                     const Tensor& hidden, const std::optional<Tensor>& pre_activation) {
+  return Multiplication::of_rows(layer.groups, layer.by_slot(tokens), args.gate_up,
+                                 {.activation = args.activation,
+                                  .gating = GateLayout::concat,
+                                  .pre_activation = matrix_of(pre_activation),
+                                  .out = matrix_of(hidden)})
+      .leaving_spare_rows(!pre_activation);
+}
+
+// A product with no epilogue, from scratch or inputs to scratch.
+Multiplication plain(const Layer& layer, const Rows& rows, const Tensor& weight,
+                     const Tensor& out) {
+  return Multiplication::of_rows(layer.groups, rows, weight, {.out = matrix_of(out)})
+      .leaving_spare_rows();
+}
+
 struct Moe : PlannedDefinition<Moe, MoeArgs> {
   static constexpr std::string_view kName = "moe";
   static constexpr auto kFields = std::tuple_cat(
       kCommonFields, std::tuple{field(Role::output, "out", &Args::out),
-                                field(Role::output, "pre_activation", &Args::pre_activation),
-                                field(Role::output, "expert_out", &Args::expert_out)});
+                                field(Role::output, "pre_activation", &Args::pre_activation)});
 
   static void check_contents(const Args& args, const Context& context) {
     check_ids(Check(kName), args, context);
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
-    const Layer layer = check_and_sort(check, args, plan);
-    const Groups& groups = layer.groups;
-    layer.first.output("pre_activation", args.pre_activation, layer.pre_activation_shape());
-    layer.first.output("expert_out", args.expert_out, {2, {groups.rows, layer.columns}});
-
-    const Tensor hidden = plan.scratch(groups.rows, layer.width, args.x.dtype);
-    const Tensor expert_out =
-        args.expert_out ? *args.expert_out : plan.scratch(groups.rows, layer.columns, args.x.dtype);
-    plan.add(Multiplication::of_rows(groups, layer.x, args.gate_up,
-                                     {.activation = args.activation,
-                                      .gating = GateLayout::concat,
-                                      .pre_activation = matrix_of(args.pre_activation),
-                                      .out = matrix_of(hidden)})
-                 .leaving_spare_rows(!args.pre_activation));
-    plan.add(Multiplication::of_rows(groups, {hidden}, args.down, {.out = matrix_of(expert_out)})
-                 .leaving_spare_rows(!args.expert_out));
+    const Layer layer = check_and_sort(check, args, /*scaled=*/false, plan);
+    layer.check_pre_activation(check, args.pre_activation);
+    const Tensor hidden = plan.scratch(layer.groups.rows, layer.width, args.x.dtype);
+    const Tensor expert_out = plan.scratch(layer.groups.rows, layer.columns, args.x.dtype);
+    plan.add(gated(args, layer, layer.x.matrix, hidden, args.pre_activation));
+    plan.add(plain(layer, {hidden}, args.down, expert_out));
     plan.add_routing(layer.combine(expert_out, layer.weights, "out", args.out));
   }
 };
 
-// As in mlp_backward, the product that carries the gradient through `down` also carries it through
-// the gate, and gives the hidden layer again.
+// A matrix of float8 in the workspace. The scales that a tile takes in one step are neighbours.
+struct Quantized {
+  Tensor values;
+  Tensor scales;
+
+  Quantized(std::int64_t rows, std::int64_t columns, Plan& plan)
+      : values(plan.scratch(rows, columns, DType::float8_e4m3fn)),
+        scales(transposed(plan.scratch(blocks_in(columns), rows, DType::float32))) {}
+
+  [[nodiscard]] Quantization from(const Check& check, const Tensor& matrix) const {
+    return {{.granularity = Granularity::group,
+             .batches = 1,
+             .rows = static_cast<int>(matrix.shape[0]),
+             .columns = static_cast<int>(matrix.shape[1]),
+             .x = matmul::as_rows(check, "x", matrix),
+             .values = matmul::as_rows(check, "workspace", values),
+             .scales = matmul::as_rows(check, "workspace", scales)}};
+  }
+};
+
+struct MoeScaled : PlannedDefinition<MoeScaled, MoeScaledArgs> {
+  static constexpr std::string_view kName = "moe_scaled";
+  static constexpr auto kFields = std::tuple_cat(
+      kCommonFields, std::tuple{field(Role::input, "gate_up_scale", &Args::gate_up_scale),
+                                field(Role::input, "down_scale", &Args::down_scale),
+                                field(Role::output, "out", &Args::out)});
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_ids(Check(kName), args, context);
+  }
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    const Layer layer = check_and_sort(check, args, /*scaled=*/true, plan);
+    const int rows = layer.groups.rows;
+    check_scaled_halves(check, "gate_up", layer.width);
+    check_block_scales(check, "gate_up_scale", args.gate_up_scale, args.gate_up,
+                       "E, 2I / 128, D / 128");
+    check_block_scales(check, "down_scale", args.down_scale, args.down, "E, D / 128, I / 128");
+    layer.first.extent("gate_up", "the count of slots times I / 128",
+                       rows * blocks_in(layer.width));
+
+    const Quantized hidden(rows, layer.width, plan);
+    const std::size_t mark = plan.mark();
+    const Quantized x(layer.slots.tokens(), layer.columns, plan);
+    const Tensor wide_hidden = plan.scratch(rows, layer.width, args.x.dtype);
+    plan.add(x.from(check, layer.x.matrix));
+    plan.add(gated(args, layer, x.values, wide_hidden, {}).scaled(x.scales, args.gate_up_scale));
+    plan.add(hidden.from(check, wide_hidden));
+    plan.release(mark);
+
+    const Tensor expert_out = plan.scratch(rows, layer.columns, args.x.dtype);
+    plan.add(plain(layer, {hidden.values}, args.down, expert_out)
+                 .scaled(hidden.scales, args.down_scale));
+    plan.add_routing(layer.combine(expert_out, layer.weights, "out", args.out));
+  }
+};
+
+// The gates and the ups of a matrix that has both, or two absent views if it has no memory.
+std::array<View<2>, 2> halves_of(const Tensor& matrix) {
+  if (matrix.data == nullptr) return {};
+  const View<2> gates(matrix);
+  View<2> ups = gates;
+  ups.data =
+      static_cast<std::byte*>(ups.data) + ups.offset(0, matrix.shape[1] / 2) * size_of(ups.dtype);
+  return {gates, ups};
+}
+
+// GateGradient has the maths.
 struct MoeBackward : PlannedDefinition<MoeBackward, MoeBackwardArgs> {
   static constexpr std::string_view kName = "moe_backward";
   static constexpr auto kFields =
       std::tuple_cat(std::tuple{field(Role::input, "grad_out", &Args::grad_out),
-                                field(Role::input, "pre_activation", &Args::pre_activation),
-                                field(Role::input, "expert_out", &Args::expert_out)},
+                                field(Role::input, "pre_activation", &Args::pre_activation)},
                      kCommonFields,
                      std::tuple{field(Role::output, "grad_x", &Args::grad_x),
                                 field(Role::output, "grad_gate_up", &Args::grad_gate_up),
@@ -138,67 +230,58 @@ struct MoeBackward : PlannedDefinition<MoeBackward, MoeBackwardArgs> {
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
-    const Layer layer = check_and_sort(check, args, plan);
-    const SlotChecker& slots = layer.slots;
-    const int rows = layer.groups.rows;
-    layer.first.matrices("pre_activation", args.pre_activation, layer.pre_activation_shape());
+    const Layer layer = check_and_sort(check, args, /*scaled=*/false, plan);
+    const Groups& groups = layer.groups;
+    layer.check_pre_activation(check, args.pre_activation);
     layer.first.output("grad_gate_up", args.grad_gate_up, {3, args.gate_up.shape});
     layer.first.output("grad_down", args.grad_down, {3, args.down.shape});
-    const bool multiplied = args.grad_x || args.grad_gate_up || args.grad_down;
-    check.that(args.pre_activation || !multiplied, "pre_activation", "expected a tensor, got none");
-    check.that(args.expert_out || !args.grad_weights, "expert_out",
-               "expected it for grad_weights, got none");
 
-    std::optional<Tensor> grad_rows;
-    if (multiplied) grad_rows = plan.scratch(rows, layer.columns, args.x.dtype);
-    plan.add_routing(routing::CombineBackwardProblem{
-        .tokens = slots.tokens(),
-        .k = slots.k(),
-        .rows = rows,
-        .columns = layer.columns,
-        .grad_out = slots.token_rows("grad_out", args.grad_out),
-        .y = slots.named_rows("expert_out", args.expert_out, rows),
-        .row_of_slot = layer.row_of_slot,
-        .weights = layer.weights,
-        .token_of_row = layer.x.indices,
-        .grad_y = slots.named_rows("expert_out", grad_rows, rows),
-        .grad_weights = slots.per_slot("grad_weights", args.grad_weights, kFloatTypes)});
-    if (grad_rows) add_products(args, layer, *grad_rows, plan);
-  }
-
-  // `grad_rows` holds the gradient of the experts' outputs, and later that of their inputs.
-  static void add_products(const Args& args, const Layer& layer, const Tensor& grad_rows,
-                           Plan& plan) {
-    const Groups& groups = layer.groups;
-    const Tensor grad_sums = plan.scratch(groups.rows, 2 * layer.width, args.x.dtype);
-    const Tensor hidden =
-        args.grad_down ? plan.scratch(groups.rows, layer.width, args.x.dtype) : Tensor();
-    Multiplication through =
-        Multiplication::of_rows(groups, {grad_rows}, transposed(args.down),
-                                {.activation = args.activation,
-                                 .gating = GateLayout::concat,
-                                 .backward = true,
-                                 .pre_activation = matrix_of(args.pre_activation),
-                                 .out = matrix_of(grad_sums),
-                                 .activated = matrix_of(hidden)});
-    // If only the hidden layer is wanted, a depth of 0 leaves just the epilogue.
-    if (!args.grad_x && !args.grad_gate_up) through.grouped.product.k = 0;
-    plan.add(through);
-
-    if (args.grad_down)
-      plan.add(Multiplication::of_depth(groups, {grad_rows}, {hidden}, *args.grad_down));
+    const Tensor grad_sums = args.grad_x || args.grad_gate_up
+                                 ? plan.scratch(groups.rows, 2 * layer.width, args.x.dtype)
+                                 : Tensor();
+    add_through_down(args, layer, grad_sums, plan);
     if (args.grad_gate_up)
       plan.add(Multiplication::of_depth(groups, {grad_sums}, layer.x, *args.grad_gate_up));
     if (args.grad_x) {
-      plan.add(Multiplication::of_rows(groups, {grad_sums}, transposed(args.gate_up),
-                                       {.out = matrix_of(grad_rows)})
-                   .leaving_spare_rows());
+      const Tensor grad_rows = plan.scratch(groups.rows, layer.columns, args.x.dtype);
+      plan.add(plain(layer, {grad_sums}, transposed(args.gate_up), grad_rows));
       plan.add_routing(layer.combine(grad_rows, {}, "grad_x", *args.grad_x));
     }
+  }
+
+  // Gives whichever are wanted of grad_sums, grad_weights and grad_down.
+  static void add_through_down(const Args& args, const Layer& layer, const Tensor& grad_sums,
+                               Plan& plan) {
+    const Rows grad_out = layer.by_slot(token_matrix(layer.slots, "grad_out", args.grad_out));
+    const std::size_t mark = plan.mark();
+    // It holds g, and then the weighted hidden layer.
+    const Tensor hidden = plan.scratch(layer.groups.rows, layer.width, args.x.dtype);
+    const bool needs_g = args.grad_x || args.grad_gate_up || args.grad_weights;
+    if (needs_g) plan.add(plain(layer, grad_out, transposed(args.down), hidden));
+
+    const auto [gate, up] = halves_of(args.pre_activation);
+    const auto [grad_gate, grad_up] = halves_of(grad_sums);
+    plan.add(GateGradient{
+        .slots = layer.groups.rows,
+        .width = static_cast<int>(layer.width),
+        .activation = args.activation,
+        .row_of_slot = layer.row_of_slot,
+        .weights = layer.weights,
+        .gate = gate,
+        .up = up,
+        .g = needs_g ? View<2>(hidden) : View<2>(),
+        .grad_gate = grad_gate,
+        .grad_up = grad_up,
+        .weighted_hidden = args.grad_down ? View<2>(hidden) : View<2>(),
+        .grad_weights = layer.slots.per_slot("grad_weights", args.grad_weights, kFloatTypes)});
+    if (args.grad_down)
+      plan.add(Multiplication::of_depth(layer.groups, grad_out, {hidden}, *args.grad_down));
+    plan.release(mark);
   }
 };
 
 const Registration kForward(Contract<Moe>::describe);
+const Registration kScaled(Contract<MoeScaled>::describe);
 const Registration kBackward(Contract<MoeBackward>::describe);
 
 }  // namespace
@@ -210,6 +293,14 @@ std::size_t moe_workspace_size(const MoeArgs& args) {
 
 void moe(const MoeArgs& args, const Context& context) {
   Contract<experts::Moe>::run(args, context);
+}
+
+std::size_t moe_scaled_workspace_size(const MoeScaledArgs& args) {
+  return Contract<experts::MoeScaled>::workspace_size(args);
+}
+
+void moe_scaled(const MoeScaledArgs& args, const Context& context) {
+  Contract<experts::MoeScaled>::run(args, context);
 }
 
 std::size_t moe_backward_workspace_size(const MoeBackwardArgs& args) {

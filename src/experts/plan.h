@@ -6,6 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "core/operator.h"
+#include "experts/gate_gradient.h"
 #include "experts/steps.h"
 #include "gemm/dense/plan.h"
 
@@ -14,15 +16,14 @@ namespace merganser::experts {
 
 class Plan {
  public:
-  using Step =
-      std::variant<Multiplication, Summation, matmul::GradientPass,
-                   Routing<routing::ExpertSortProblem>, Routing<routing::CombineProblem>,
-                   Routing<routing::ScatterProblem>, Routing<routing::CombineBackwardProblem>>;
+  using Step = std::variant<Multiplication, Summation, Quantization, GateGradient,
+                            matmul::GradientPass, Routing<routing::ExpertSortProblem>,
+                            Routing<routing::CombineProblem>, Routing<routing::ScatterProblem>>;
 
   // With no workspace it only measures. Its scratch tensors then have no memory, but an address, so
   // that a refusal does not take them for absent operands.
   explicit Plan(std::byte* workspace = nullptr)
-      : workspace_(workspace), matrices_(workspace != nullptr ? workspace : &nowhere_) {}
+      : workspace_(workspace != nullptr ? workspace : &nowhere_) {}
 
   void add(const Step& step) {
     if (std::holds_alternative<Multiplication>(step))
@@ -36,15 +37,17 @@ class Plan {
     add(Routing<Problem>{problem});
   }
 
-  Tensor scratch(std::int64_t size, DType dtype) { return matrices_.scratch({1, {size}}, dtype); }
+  Tensor scratch(std::int64_t size, DType dtype) { return scratch({1, {size}}, dtype); }
   Tensor scratch(std::int64_t rows, std::int64_t columns, DType dtype) {
-    return matrices_.scratch({2, {rows, columns}}, dtype);
+    return scratch({2, {rows, columns}}, dtype);
   }
+  // Scratch is a stack. Once the last step that uses them is added, the tensors made since a mark
+  // can be released, and later ones take their memory.
+  [[nodiscard]] std::size_t mark() const { return scratch_end_; }
+  void release(std::size_t mark) { scratch_end_ = mark; }
 
   // The scratch tensors, and then room that the steps use in turn.
-  [[nodiscard]] std::size_t workspace_size() const {
-    return matrices_.workspace_size() + shared_size_;
-  }
+  [[nodiscard]] std::size_t workspace_size() const { return scratch_size_ + shared_size_; }
 
   template <Tier kTier>
   [[nodiscard]] Refusal refusal() const {
@@ -57,17 +60,26 @@ class Plan {
 
   template <Tier kTier>
   void run(Context context) const {
-    context.workspace = workspace_ + matrices_.workspace_size();
+    context.workspace = workspace_ + scratch_size_;
     context.workspace_size = shared_size_;
     for (const Step& step : steps_)
       std::visit([&](const auto& each) { each.template run<kTier>(context); }, step);
   }
 
  private:
+  Tensor scratch(const matmul::Shape& shape, DType dtype) {
+    matmul::Plan layout(workspace_ + scratch_end_);
+    const Tensor tensor = layout.scratch(shape, dtype);
+    scratch_end_ += layout.workspace_size();
+    scratch_size_ = std::max(scratch_size_, scratch_end_);
+    return tensor;
+  }
+
   alignas(128) static inline std::byte nowhere_{};
 
   std::byte* workspace_;
-  matmul::Plan matrices_;  // only lays out the scratch tensors
+  std::size_t scratch_end_ = 0;
+  std::size_t scratch_size_ = 0;
   std::size_t shared_size_ = 0;
   std::vector<Step> steps_;
 };

@@ -1,5 +1,7 @@
 #include "experts/steps.h"
 
+#include "gemm/hopper/tilings.h"
+
 namespace merganser::experts {
 
 using matmul::columns_of;
@@ -50,6 +52,24 @@ Multiplication Multiplication::of_depth(const Groups& groups, const Rows& left, 
                       .source_rows = static_cast<int>(rows_of(gathered.matrix)),
                       .gathers_b = static_cast<bool>(b.indices)},
           .fusion = {.out = matrix_of(transposed(out, flips))}};
+}
+
+Multiplication& Multiplication::leaving_spare_rows(bool leaves) {
+  grouped.clears_spare_rows = !leaves;
+  return *this;
+}
+
+Multiplication& Multiplication::scaled(const Tensor& row_scales, const Tensor& weight_scales) {
+  // A product takes both or neither, and if one is empty, so is every sum.
+  if (row_scales.numel() == 0 || weight_scales.numel() == 0) return *this;
+  grouped.product.a_block_scale = matrix_of(row_scales);
+  grouped.product.b_block_scale = matrix_of(weight_scales);
+  return *this;
+}
+
+Multiplication& Multiplication::tiled(const Check& check, std::optional<std::string_view> tiling) {
+  if (tiling) grouped.product.tiling = matmul::hopper::parse_tiling(check, *tiling);
+  return *this;
 }
 
 }  // namespace merganser::experts

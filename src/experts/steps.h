@@ -1,7 +1,9 @@
 #pragma once
 
+#include "core/check.h"
 #include "experts/grouped.h"
 #include "gemm/dense/axes.h"
+#include "gemm/fp8/quantize.h"
 #include "routing/rows/problem.h"
 
 // The steps of a Plan. Each runs on any tier, as matmul::GradientPass does.
@@ -29,11 +31,10 @@ struct Multiplication {
                                  const Tensor& out);
 
   // For outputs that only later steps see, none of which uses the rows past the last group.
-  [[nodiscard]] Multiplication leaving_spare_rows(bool leaves = true) const {
-    Multiplication copy = *this;
-    copy.grouped.clears_spare_rows = !leaves;
-    return copy;
-  }
+  Multiplication& leaving_spare_rows(bool leaves = true);
+  // [rows, K / 128] and [E, N / 128, K / 128], for of_rows in float8.
+  Multiplication& scaled(const Tensor& row_scales, const Tensor& weight_scales);
+  Multiplication& tiled(const Check& check, std::optional<std::string_view> tiling);
 
   template <Tier kTier>
   [[nodiscard]] Refusal refusal() const {
@@ -42,6 +43,20 @@ struct Multiplication {
   template <Tier kTier>
   void run(const Context& context) const {
     multiply<kTier>(grouped, fusion, context);
+  }
+};
+
+// Rows to float8, with a scale for each 128 columns.
+struct Quantization {
+  fp8::QuantizeProblem problem;
+
+  template <Tier kTier>
+  void run(const Context& context) const {
+    if constexpr (kTier == Tier::cpu) {
+      fp8::run_on_cpu(problem, context);
+    } else {
+      fp8::run_on_gpu(problem, context);
+    }
   }
 };
 

@@ -2,6 +2,7 @@ from functools import partial
 
 import torch
 
+from cases.fp8 import BLOCK, E4M3, blocks_in, spread
 from cases.gemm import activate
 from cases.record import Mistake, Record, Sample, changed, gradients_of, misaligned, transposed
 from cases.routing import INT32, INT64, apart, draw, named, nan_except, sort_reference
@@ -9,6 +10,10 @@ from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
 from merganser.ops import experts
 
 UNEVEN = (162, 0, 2577, 446, 0, 83)
+AROUND_TILES = tuple(size + step for size in (16, 64, 128, 192, 256, 384) for step in (-1, 0, 1))
+SKEWED = (1, 0, 0, 2900, 2, 0, 37, 1)
+OUT_OF_RANGE = (0, 10, 11, -1, 2**31 - 1, -(2**31))  # of 11 rows
+GATED = {"activation": "silu", "gate_layout": "concat"}
 
 
 def group_of_each_row(sizes, rows):
@@ -17,12 +22,19 @@ def group_of_each_row(sizes, rows):
 
 
 def by_group(x, weight, groups):
-    """x[i] @ weight[groups[i]]."""
-    out = x.new_zeros(len(x), weight.shape[2])
-    for group, matrix in enumerate(weight.double()):
-        [rows] = (groups == group).nonzero(as_tuple=True)
-        out = out.index_add(0, rows, x[rows] @ matrix)
-    return out
+    """x[i] @ weight[groups[i]], for groups that rise."""
+    rows = x.split(groups.bincount(minlength=len(weight)).tolist()) if len(weight) else ()
+    products = (own @ matrix for own, matrix in zip(rows, weight.double(), strict=True))
+    return torch.cat([x.new_zeros(0, weight.shape[2]), *products])
+
+
+def grouped_rows(x, group_sizes, row_indices):
+    """The rows that lie in a group, their groups, and the count of all rows."""
+    indices = torch.arange(len(x)) if row_indices is None else row_indices
+    groups = group_of_each_row(group_sizes, len(indices))
+    places, sources = named(indices[: len(groups)], len(x))
+    rows = x.double().new_zeros(len(groups), x.shape[1]).index_add(0, places, x.double()[sources])
+    return rows, groups, len(indices)
 
 
 def padded(x, rows):
@@ -38,33 +50,61 @@ def grouped_reference(
     activation=None,
     gate_layout=None,
     transpose_weight=False,
+    **_,
 ):
     """The result, and then what the forward pass saves."""
-    indices = torch.arange(len(x)) if row_indices is None else row_indices
-    groups = group_of_each_row(group_sizes, len(indices))
-    places, sources = named(indices[: len(groups)], len(x))
-    rows = x.double().new_zeros(len(groups), x.shape[1]).index_add(0, places, x.double()[sources])
+    rows, groups, count = grouped_rows(x, group_sizes, row_indices)
     z = by_group(rows, weight.mT if transpose_weight else weight, groups)
     z = z if bias is None else z + bias.double()[groups]
     results = (activate(z, activation, gate_layout), z) if activation or gate_layout else (z,)
-    return tuple(padded(result, len(indices)) for result in results)
+    return tuple(padded(result, count) for result in results)
 
 
-def moe_reference(x, gate_up, down, expert_ids, weights, activation="silu"):
-    """The result, and then what the forward pass saves."""
+def unscaled(values, scales):
+    """A matrix with a scale for each 128 of a row, or a stack with one for each 128 x 128."""
+    for axis in range(1, values.ndim):
+        scales = spread(scales, axis, values.shape[axis])
+    return values.double() * scales
+
+
+def grouped_scaled_reference(x, weight, x_scale, weight_scale, **options):
+    return grouped_reference(unscaled(x, x_scale), unscaled(weight, weight_scale), **options)[:1]
+
+
+def outer_reference(x, y, group_sizes, row_indices=None, **_):
+    rows, groups, _ = grouped_rows(x, group_sizes, row_indices)
+    sums = [
+        rows[groups == e].T @ y.double()[: len(rows)][groups == e] for e in range(len(group_sizes))
+    ]
+    return (torch.stack(sums) if sums else rows.new_zeros(0, x.shape[1], y.shape[1]),)
+
+
+def moe_reference(x, gate_up, down, expert_ids, weights, activation="silu", rounded=lambda x: x):
+    """The result, and then what the forward pass saves. `rounded` takes each product's rows."""
     slots, ids = named(expert_ids, len(gate_up))
     ids, order = ids.sort(stable=True)
     slots = slots[order]
     tokens = slots // expert_ids.shape[-1]
     flat = x.double().reshape(x.shape[:-1].numel(), x.shape[-1])
-    z = by_group(flat[tokens], gate_up.mT, ids)
-    y = by_group(activate(z, activation, "concat"), down.mT, ids)
+    z = by_group(rounded(flat[tokens]), gate_up.mT, ids)
+    y = by_group(rounded(activate(z, activation, "concat")), down.mT, ids)
     out = torch.zeros_like(flat).index_add(0, tokens, y * weights.double().flatten()[slots, None])
-    return out.view(x.shape), padded(z, expert_ids.numel()), padded(y, expert_ids.numel())
+    return out.view(x.shape), padded(z, expert_ids.numel())
+
+
+def moe_scaled_reference(x, gate_up, down, gate_up_scale, down_scale, **options):
+    def through_float8(rows):
+        groups = torch.nn.functional.pad(rows.to(x.dtype).float(), (0, -rows.shape[1] % BLOCK))
+        groups = groups.unflatten(1, (-1, BLOCK))
+        scales = (groups.abs().amax(2, keepdim=True) / 448).clamp(min=2**-126)
+        return ((groups / scales).to(E4M3).double() * scales).flatten(1)[:, : rows.shape[1]]
+
+    matrices = unscaled(gate_up, gate_up_scale), unscaled(down, down_scale)
+    return moe_reference(x, *matrices, rounded=through_float8, **options)[:1]
 
 
 def backward_reference(forward, inputs):
-    def reference(grad_out, wanted=None, pre_activation=None, expert_out=None, **arguments):
+    def reference(grad_out, wanted=None, pre_activation=None, **arguments):
         names = [name for name in inputs if name in arguments and wanted in (None, name)]
         leaves = {name: arguments[name].double().requires_grad_() for name in names}
         out = forward(**arguments | leaves)[0]
@@ -102,6 +142,34 @@ def grouped_backward_inputs(*shape, wanted=None, **options):
     return {"grad_out": grad_out} | arguments | rest
 
 
+def with_scales(weight, seed):
+    """In float8, with scales that differ enough for a wrong one to show."""
+    shape = len(weight), *map(blocks_in, weight.shape[1:])
+    return (8 * weight).to(E4M3), normal(shape, FP32, seed).div(2).exp() / 8
+
+
+def grouped_scaled_inputs(sizes=(7, 0, 12, 1), m=24, k=272, n=256, dtype=BF16, **options):
+    """`dtype` is the result's. The weight is contiguous along K."""
+    arguments = grouped_inputs(sizes, m, k, n, FP32, **options)
+    x, turned = arguments["x"], options.get("transpose_weight", False)
+    weight, scale = with_scales(arguments["weight"], 4)
+    x_scale = normal((len(x), blocks_in(k)), FP32, 5).exp()
+    return arguments | {
+        "x": x.to(E4M3),
+        "weight": weight if turned else transposed(1, 2)(weight),
+        "x_scale": x_scale.masked_fill(x.isnan().any(1, keepdim=True), torch.nan),
+        "weight_scale": scale,
+        **({} if dtype == BF16 else {"out_dtype": str(dtype).removeprefix("torch.")}),
+    }
+
+
+def outer_inputs(*shape, **options):
+    arguments = grouped_backward_inputs(*shape, bias=None, **options)
+    arguments["y"] = arguments["grad_out"]
+    names = ("x", "y", "group_sizes", "row_indices", "out_dtype")
+    return {name: arguments[name] for name in names if name in arguments}
+
+
 def moe_inputs(slots=(13, 3), count=6, d=40, i=24, dtype=BF16, *, weights=FP32, **options):
     """Dropped slots have NaN for a weight, and tokens with no other slot are NaN."""
     ids = draw(slots, count, options.pop("index_dtype", INT32), options.pop("choices", None))
@@ -117,15 +185,18 @@ def moe_inputs(slots=(13, 3), count=6, d=40, i=24, dtype=BF16, *, weights=FP32, 
     } | options
 
 
+def moe_scaled_inputs(slots=(13, 3), count=6, d=272, i=128, **options):
+    arguments = moe_inputs(slots, count, d, i, **options)
+    for seed, name in enumerate(("gate_up", "down")):
+        arguments[name], arguments[f"{name}_scale"] = with_scales(arguments[name], 4 + seed)
+    return arguments
+
+
 def moe_backward_inputs(*shape, wanted=None, **options):
     arguments = moe_inputs(*shape, **options)
-    out, z, y = (result.to(arguments["x"].dtype) for result in moe_reference(**arguments))
-    return {
-        "grad_out": normal(out.shape, out.dtype, 4),
-        "pre_activation": None if wanted == "weights" else z,
-        "expert_out": y if wanted in (None, "weights") else None,
-        "wanted": wanted,
-    } | arguments
+    out, z = (result.to(arguments["x"].dtype) for result in moe_reference(**arguments))
+    upstream = {"grad_out": normal(out.shape, out.dtype, 4), "pre_activation": z}
+    return upstream | arguments | {"wanted": wanted}
 
 
 def sample(make, roundings, name, *shape, small=True, changes=None, **options):
@@ -134,56 +205,127 @@ def sample(make, roundings, name, *shape, small=True, changes=None, **options):
     return Sample(name, made, tolerance, small)
 
 
-def grouped_samples(make, roundings):
-    one = partial(sample, make, roundings)
-    gated = {"activation": "silu", "gate_layout": "concat"}
+def cut_samples(one):
+    """What every product must handle, of groups and of indices."""
+    large = partial(one, small=False)
     return [
-        one("default", sources=11, activation="gelu"),
-        one("plain", bias=None),
-        one("float16_int64", dtype=FP16, index_dtype=INT64, sources=30, bias=FP16),
-        one("float32_odd", k=131, n=33, dtype=FP32, activation="sigmoid"),
-        one("gated", transpose_weight=True, sources=11, **gated),
-        one("interleaved", dtype=FP32, gate_layout="interleaved"),
-        one("uneven", UNEVEN, 3300, 16, 24, small=False),
-        one("around_tiles", (63, 64, 65, 127, 128, 129), 576, 72, 272, small=False, **gated),
-        one("many_groups", (0, 1, 2) * 200, 600, 8, 8, small=False),
-        one("depth_contiguous", changes={"weight": transposed(1, 2), "x": apart(3)}),
-        one("strided", sources=11, changes={"weight": transposed(0, 2), "x": transposed(0, 1)}),
-        one("misaligned", changes={"weight": misaligned, "bias": transposed(0, 1)}),
+        one("gathered", sources=11),
+        one("int64", index_dtype=INT64, sources=30),
+        one("out_of_range", sources=11, choices=OUT_OF_RANGE),
         one("negative_size", (5, -3, 9, -(2**31))),
         one("sizes_past_the_end", (20, 2**31 - 1, 2**31 - 1, 4)),
-        one("sizes_beyond_32_bits", (3, -(2**40), 2**32 + 1, 2), index_dtype=INT64, small=False),
-        one("out_of_range", sources=11, choices=(0, 10, 11, 2**31 - 1, -(2**31))),
+        large("sizes_beyond_32_bits", (3, -(2**40), 2**32 + 1, 2), index_dtype=INT64),
+        large("uneven", UNEVEN, 3300, 16, 24),
+        large("skewed_gathered", SKEWED, 3000, 144, 136, sources=500),
+        large("around_tiles", AROUND_TILES, 3200, 80, 264),
+        large("around_tiles_gathered", AROUND_TILES, 3120, 272, 72, sources=700),
+        large("three_wide_tiles", (300, 1, 0, 140), 450, 144, 768),
+        large("128_groups", (0, 9, 2, 5) * 32, 512, 32, 768),
+        large("many_groups", (0, 1, 2) * 350, 1050, 16, 8),
+        large(
+            "long_gathered_out_of_range", (130, 200), 340, 528, 24, sources=11, choices=OUT_OF_RANGE
+        ),
         one("one_group", (24,)),
-        one("empty_groups", (0, 0), activation="sigmoid"),
+        one("empty_groups", (0, 0)),
         one("no_groups", ()),
-        one("no_rows", (0, 0), 0, **gated),
+        one("no_rows", (0, 0), 0),
         one("no_source_rows", sources=0),
         one("no_depth", k=0),
         one("no_columns", n=0),
     ]
 
 
-def moe_samples(make):
-    one = partial(sample, make, 2)
+def grouped_samples(make, roundings):
+    one = partial(sample, make, roundings)
+    turned = partial(one, small=False, transpose_weight=True)
+    return [
+        one("default", sources=11, activation="gelu"),
+        one("plain", bias=None),
+        one("float16", dtype=FP16, sources=30, bias=FP16),
+        one("float32_odd", k=131, n=33, dtype=FP32, activation="sigmoid"),
+        one("odd", k=131, n=33, sources=30, activation="sigmoid"),
+        one("gated", transpose_weight=True, sources=11, **GATED),
+        one("interleaved", gate_layout="interleaved"),
+        one("gated_around_tiles", AROUND_TILES, 3200, 72, 272, small=False, **GATED),
+        turned("turned_around_tiles", AROUND_TILES, 3200, 72, 264, bias=None),
+        turned("turned_gated_gathered", SKEWED, 3000, 136, 768, sources=500, **GATED),
+        one("depth_contiguous", changes={"weight": transposed(1, 2), "x": apart(3)}),
+        one("strided", sources=11, changes={"weight": transposed(0, 2), "x": transposed(0, 1)}),
+        one("misaligned", changes={"weight": misaligned, "bias": transposed(0, 1)}),
+        one("activated_empty_groups", (0, 0), activation="sigmoid"),
+        one("gated_no_rows", (0, 0), 0, **GATED),
+        *cut_samples(one),
+    ]
+
+
+def grouped_scaled_samples():
+    one = partial(sample, grouped_scaled_inputs, 1)
+    # Hopper's tensor cores keep 14 bits of each 128-deep sum, which shows beyond bfloat16.
+    finer = partial(Sample, tolerance=2**-10)
+    return [
+        one("default", sources=11, activation="gelu"),
+        one("gated", transpose_weight=True, sources=11, **GATED),
+        one("gated_three_tiles", SKEWED, 3000, 256, 768, small=False, sources=500, **GATED),
+        one("interleaved", n=144, gate_layout="interleaved", bias=None),
+        one("scales_by_columns", changes={"x_scale": transposed(0, 1)}, transpose_weight=True),
+        one("one_block", k=128, n=128),
+        finer("float16", partial(grouped_scaled_inputs, dtype=FP16)),
+        finer("float32", partial(grouped_scaled_inputs, dtype=FP32)),
+        *cut_samples(one),
+    ]
+
+
+def outer_samples():
+    one = partial(sample, outer_inputs, 1)
     return [
         one("default"),
-        one("float16_int64", dtype=FP16, index_dtype=INT64, weights=FP16, activation="gelu"),
-        one("float32_odd", d=131, i=33, dtype=FP32),
-        one("swiglu_oai", dtype=FP32, activation="swiglu_oai"),
+        one("float16", dtype=FP16, sources=30),
+        one("float32_odd", k=131, n=33, dtype=FP32),
+        one("to_float32", out_dtype="float32"),
+        one("strided", changes={"x": transposed(0, 1), "y": misaligned}),
+        *cut_samples(one),
+    ]
+
+
+def routed_samples(one):
+    """What every layer must handle, of routings."""
+    return [
+        one("default"),
         one("batch_axes", (2, 5, 4), changes={"x": apart(8)}),
         one("one_token", (8,), 16),
         one("one_slot_each", (20, 1)),
         one("one_expert", (70, 4), choices=(3,)),
-        one("strided", changes={"gate_up": transposed(1, 2), "down": transposed(0, 2)}),
         one("out_of_range", choices=(0, 5, 6, 2**31 - 1)),
-        one("many_experts", (300, 10), 512, 16, 8, small=False),
+        one("all_dropped", choices=(-1,)),
+        one("several_tiles", (400, 4), 5, 272, 384, small=False),
         one("no_tokens", (0, 4)),
         one("no_slots", (3, 0)),
         one("no_experts", count=0),
         one("no_width", i=0),
         one("no_columns", d=0),
     ]
+
+
+def moe_samples(make):
+    one = partial(sample, make, 2)
+    return [
+        *routed_samples(one),
+        one("float16_int64", dtype=FP16, index_dtype=INT64, weights=FP16, activation="gelu"),
+        one("float32_odd", d=131, i=33, dtype=FP32),
+        one("odd", d=131, i=133),
+        one("swiglu_oai", activation="swiglu_oai"),
+        one("situ", i=264, activation="situ"),
+        one("strided", changes={"gate_up": transposed(1, 2), "down": transposed(0, 2)}),
+        one("many_experts", (300, 10), 512, 16, 8, small=False),
+        one("over_1024_experts", (300, 8), 1100, 8, 8, small=False),
+    ]
+
+
+def moe_scaled_samples():
+    # A sum that is off by one rounding takes some of the hidden layer to the next float8, which is
+    # 16 times as far. test_experts.py also compares the layer with its parts, bit for bit.
+    one = partial(sample, moe_scaled_inputs, 5)
+    return [*routed_samples(one), one("situ_int64", activation="situ", index_dtype=INT64)]
 
 
 def mistakes(make, *rows):
@@ -197,7 +339,10 @@ GROUPED_GEMM = Record(
     "experts",
     experts.GROUPED_GEMM,
     grouped_reference,
-    grouped_samples(grouped_inputs, 1),
+    [
+        *grouped_samples(grouped_inputs, 1),
+        sample(grouped_inputs, 1, "to_float32", out_dtype="float32", **GATED),
+    ],
     [
         *mistakes(
             grouped_inputs,
@@ -233,6 +378,40 @@ GROUPED_GEMM_BACKWARD = Record(
     ],
     [],
 )
+GROUPED_GEMM_SCALED = Record(
+    "experts",
+    experts.GROUPED_GEMM_SCALED,
+    grouped_scaled_reference,
+    grouped_scaled_samples(),
+    [
+        *mistakes(
+            grouped_scaled_inputs,
+            ("x", torch.Tensor.bfloat16, "dtype float8_e4m3fn"),
+            ("weight", lambda x: x[:, 1:], r"shape \[..., K, N\] with K = 272"),
+            ("x_scale", lambda x: x[:, 1:], r"shape \[M, K / 128\] = \[24, 3\]"),
+            ("x_scale", torch.Tensor.bfloat16, "dtype float32"),
+            ("weight_scale", lambda x: x.mT, r"shape \[E, K / 128, N / 128\] = \[4, 3, 2\]"),
+        ),
+        Mistake(
+            "gates_share_a_block",
+            partial(grouped_scaled_inputs, n=128, **GATED),
+            "weight: expected a multiple of 128 gates in float8, got 64",
+        ),
+    ],
+)
+GROUPED_OUTER = Record(
+    "experts",
+    experts.GROUPED_OUTER,
+    outer_reference,
+    outer_samples(),
+    mistakes(
+        outer_inputs,
+        ("y", lambda x: x[1:], r"shape \[M, N\] = \[24, 48\]"),
+        ("y", torch.flatten, r"shape \[M, N\]"),
+        ("y", torch.Tensor.half, "dtype bfloat16"),
+        ("group_sizes", lambda x: x[None], r"shape \[E\]"),
+    ),
+)
 MOE_INPUTS = ("x", "gate_up", "down", "weights")
 MOE = Record(
     "experts",
@@ -264,4 +443,28 @@ MOE_BACKWARD = Record(
     ],
     [],
 )
-RECORDS = [GROUPED_GEMM, GROUPED_GEMM_BACKWARD, MOE, MOE_BACKWARD]
+MOE_SCALED = Record(
+    "experts",
+    experts.MOE_SCALED,
+    moe_scaled_reference,
+    moe_scaled_samples(),
+    [
+        *mistakes(
+            moe_scaled_inputs,
+            ("gate_up", torch.Tensor.bfloat16, "dtype float8_e4m3fn"),
+            ("down", torch.Tensor.bfloat16, "dtype float8_e4m3fn"),
+            ("gate_up_scale", lambda x: x.mT, r"shape \[E, 2I / 128, D / 128\] = \[6, 2, 3\]"),
+            ("down_scale", torch.Tensor.half, "dtype float32"),
+        ),
+        Mistake("narrow", partial(moe_scaled_inputs, i=64), "gate_up: expected a multiple of 128"),
+    ],
+)
+RECORDS = [
+    GROUPED_GEMM,
+    GROUPED_GEMM_SCALED,
+    GROUPED_GEMM_BACKWARD,
+    GROUPED_OUTER,
+    MOE,
+    MOE_SCALED,
+    MOE_BACKWARD,
+]

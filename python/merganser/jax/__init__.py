@@ -36,6 +36,7 @@ __all__ = [
     "gemm",
     "gemm_activation_gradient",
     "grouped_gemm",
+    "grouped_outer",
     "kda",
     "kda_decode",
     "kda_decode_step",
@@ -87,7 +88,10 @@ gemm = export(_FRONTEND, _gemm.gemm, _gemm.GEMM, _gemm.GEMM_INTO)
 gemm_activation_gradient = export(
     _FRONTEND, _gemm.gemm_activation_gradient, _gemm.GEMM_ACTIVATION_GRADIENT
 )
-grouped_gemm = export(_FRONTEND, _experts.grouped_gemm, _experts.GROUPED_GEMM)
+grouped_gemm = export(
+    _FRONTEND, _experts.grouped_gemm, _experts.GROUPED_GEMM, _experts.GROUPED_GEMM_SCALED
+)
+grouped_outer = export(_FRONTEND, _experts.grouped_outer, _experts.GROUPED_OUTER)
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)
 kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
 kda_decode_step = export(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
@@ -100,7 +104,7 @@ linear_cross_entropy = export(
 merge_attention = export(_FRONTEND, _paged.merge_attention, _paged.MERGE_ATTENTION)
 mla_attention = export(_FRONTEND, _paged.mla_attention, _paged.MLA_ATTENTION)
 mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
-moe = export(_FRONTEND, _experts.moe, _experts.MOE)
+moe = export(_FRONTEND, _experts.moe, _experts.MOE, _experts.MOE_SCALED)
 paged_attention = export(_FRONTEND, _paged.paged_attention, _paged.PAGED_ATTENTION)
 quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)

@@ -3,7 +3,16 @@
 from typing import Any
 
 from merganser.ops.gemm import Activation, GateLayout, is_activated
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, wants
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Gradient,
+    Operator,
+    Output,
+    shape_of,
+    wants,
+)
 
 _GROUPED_INPUTS = ("x", "weight", "bias")
 _MOE_INPUTS = ("x", "gate_up", "down", "weights")
@@ -23,6 +32,10 @@ def _gradients(call: Arguments, inputs: tuple[str, ...]) -> dict[str, Output]:
     }
 
 
+def _cast(frontend: Frontend[Any], array: Any, dtype: Any) -> Any:
+    return array if array.dtype == dtype else frontend.sum_to(array, tuple(array.shape), dtype)
+
+
 def _gradient(operator: Operator) -> Gradient:
     """For a backward operator that takes the forward one's arguments and outputs by name."""
 
@@ -30,21 +43,57 @@ def _gradient(operator: Operator) -> Gradient:
         return {name: call.get(name) for name in operator.names if name != "grad_out"}
 
     def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
-        arguments = {**saved, "grad_out": upstream["out"]}
+        arguments = {**saved, "grad_out": _cast(frontend, upstream["out"], saved["x"].dtype)}
         names = [name.removeprefix("grad_") for name in operator.outputs(arguments)]
         return dict(zip(names, frontend.call(operator, **arguments), strict=True))
 
     return Gradient((operator,), save, backward)
 
 
-def _grouped_outputs(call: Arguments) -> dict[str, Output]:
-    x, indices, layout = call["x"], call["row_indices"], call["gate_layout"]
-    rows = _size(x if indices is None else indices, 0)
+def _grouped_out(call: Arguments, default_dtype: Any) -> Output:
+    x, indices = call["x"], call["row_indices"]
     columns = _size(call["weight"], 1 if call["transpose_weight"] else 2)
-    outputs = {"out": Output((rows, columns if layout is None else columns // 2), x.dtype)}
+    shape = (
+        _size(x if indices is None else indices, 0),
+        columns // (2 if call["gate_layout"] else 1),
+    )
+    return Output(shape, call["out_dtype"] or default_dtype)
+
+
+def _grouped_outputs(call: Arguments) -> dict[str, Output]:
+    dtype, layout = call["x"].dtype, call["gate_layout"]
+    outputs = {"out": _grouped_out(call, dtype)}
     if is_activated(call["activation"], layout) and wants(call, *_GROUPED_INPUTS):
-        outputs["pre_activation"] = Output((rows, columns), x.dtype)
+        rows, columns = outputs["out"].shape
+        outputs["pre_activation"] = Output((rows, 2 * columns if layout else columns), dtype)
     return outputs
+
+
+def _outer_outputs(call: Arguments) -> dict[str, Output]:
+    shape = _size(call["group_sizes"], 0), _size(call["x"], 1), _size(call["y"], 1)
+    return {"out": Output(shape, call["out_dtype"] or call["x"].dtype)}
+
+
+def _outer_save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    names = ("x", "y", "group_sizes", "row_indices", "implementation", "wanted")
+    return {name: call[name] for name in names}
+
+
+def _outer_backward(
+    frontend: Frontend[Any], saved: Arguments, upstream: Arguments
+) -> dict[str, Any]:
+    """With the result's gradient as a weight, that of y is a layer's output, and that of x is what
+    the layer's backward pass makes of y."""
+    layer = {name: saved[name] for name in ("x", "group_sizes", "row_indices", "implementation")}
+    layer["weight"] = _cast(frontend, upstream["out"], saved["x"].dtype)
+    gradients = {}
+    if wants(saved, "x"):
+        rest = {"grad_out": saved["y"], "transpose_weight": False, "wanted": "x"}
+        arguments = dict.fromkeys(GROUPED_GEMM_BACKWARD.names) | layer | rest
+        [gradients["x"]] = frontend.call(GROUPED_GEMM_BACKWARD, **arguments)
+    if wants(saved, "y"):
+        gradients["y"] = grouped_gemm(frontend, **layer)
+    return gradients
 
 
 def _moe_outputs(call: Arguments) -> dict[str, Output]:
@@ -53,10 +102,8 @@ def _moe_outputs(call: Arguments) -> dict[str, Output]:
     for size in call["expert_ids"].shape:
         slots *= size
     outputs = {"out": Output(tuple(x.shape), x.dtype)}
-    if wants(call, "x", "gate_up", "down"):
+    if wants(call, *_MOE_INPUTS):
         outputs["pre_activation"] = Output((slots, _size(call["gate_up"], 1)), x.dtype)
-    if wants(call, "weights"):
-        outputs["expert_out"] = Output((slots, *x.shape[-1:]), x.dtype)
     return outputs
 
 
@@ -70,8 +117,23 @@ GROUPED_GEMM = Operator(
     "grouped_gemm",
     _grouped_outputs,
     gradient=_gradient(GROUPED_GEMM_BACKWARD),
+    dtype_options=("out_dtype",),
     selective=True,
     autocast=("x", "weight"),
+)
+GROUPED_GEMM_SCALED = Operator(
+    "grouped_gemm_scaled",
+    lambda call: {"out": _grouped_out(call, "bfloat16")},
+    dtype_options=("out_dtype",),
+    dense_rows=("x", "weight"),
+)
+GROUPED_OUTER = Operator(
+    "grouped_outer",
+    _outer_outputs,
+    gradient=Gradient((GROUPED_GEMM_BACKWARD, GROUPED_GEMM), _outer_save, _outer_backward),
+    dtype_options=("out_dtype",),
+    selective=True,
+    autocast=("x", "y"),
 )
 MOE_BACKWARD = Operator(
     "moe_backward",
@@ -87,6 +149,12 @@ MOE = Operator(
     dense=_PER_TOKEN,
     autocast=("x", "gate_up", "down"),
 )
+MOE_SCALED = Operator(
+    "moe_scaled",
+    lambda call: {"out": Output(tuple(call["x"].shape), call["x"].dtype)},
+    dense_rows=("gate_up", "down"),
+    dense=_PER_TOKEN,
+)
 
 
 def grouped_gemm(
@@ -101,10 +169,13 @@ def grouped_gemm(
     row_indices: Array | None = None,
     gate_layout: GateLayout | None = None,
     transpose_weight: bool = False,
+    x_scale: Array | None = None,
+    weight_scale: Array | None = None,
+    out_dtype: Any = None,
     tiling: str | None = None,
     implementation: str | None = None,
 ) -> Array:
-    """activation(x[rows] @ weight[e] + bias[e]) for the rows of each group e. CPU only so far.
+    """activation(x[rows] @ weight[e] + bias[e]) for the rows of each group e.
 
     Args:
         x: [M, K] in bfloat16, float16 or float32.
@@ -115,19 +186,70 @@ def grouped_gemm(
         row_indices: [M] in int32 or int64. Row i is then x[row_indices[i]], or zeros if that index
             is negative, and x may have any number of rows.
         gate_layout: the result is then activation(gate) * up, [M, N / 2], as in `gemm`.
+        x_scale, weight_scale: for x and a weight in float8_e4m3fn, which have no gradient. With K'
+            for ceil(K / 128) and N' likewise, they are [M, K'] and [E, K', N'] in float32, or
+            with `transpose_weight` [E, N', K']. An operand that is not contiguous along K is then
+            copied first.
+        out_dtype: bfloat16, float16 or float32. By default x's, and for float8 bfloat16.
+        tiling: a tile in place of the kernel's own choice, as in `gemm`.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+    """
+    arguments: dict[str, Any] = {
+        "x": x,
+        "weight": weight,
+        "group_sizes": group_sizes,
+        "bias": bias,
+        "row_indices": row_indices,
+        "activation": activation,
+        "gate_layout": gate_layout,
+        "transpose_weight": transpose_weight,
+        "out_dtype": out_dtype,
+        "tiling": tiling,
+        "implementation": implementation,
+    }
+    if x_scale is None and weight_scale is None:
+        return frontend.call(GROUPED_GEMM, **arguments)[0]
+    # As in scaled_gemm, the kernels take [E, N, K]. A wrong shape stays, for the error to quote.
+    if not transpose_weight and shape_of(weight)[1:-1] == shape_of(x)[1:] != ():
+        arguments |= {"weight": arguments["weight"].mT, "transpose_weight": True}
+    return frontend.call(
+        GROUPED_GEMM_SCALED,
+        **arguments,
+        x_scale=x_scale,
+        weight_scale=weight_scale,
+        transpose_weight_scale=transpose_weight,
+    )[0]
+
+
+def grouped_outer(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    y: Array,
+    group_sizes: Array,
+    *,
+    row_indices: Array | None = None,
+    out_dtype: Any = None,
+    tiling: str | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """x[rows].T @ y[rows] for the rows of each group, as [E, K, N]. An empty group gives zeros.
+
+    Args:
+        x: [M, K] in bfloat16, float16 or float32.
+        y: [M, N] in x's dtype.
+        group_sizes, row_indices: as in `grouped_gemm`. The indices apply to x alone.
+        out_dtype: any of x's possible dtypes; by default x's.
         tiling: a tile in place of the kernel's own choice, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
     return frontend.call(
-        GROUPED_GEMM,
+        GROUPED_OUTER,
         x=x,
-        weight=weight,
+        y=y,
         group_sizes=group_sizes,
-        bias=bias,
         row_indices=row_indices,
-        activation=activation,
-        gate_layout=gate_layout,
-        transpose_weight=transpose_weight,
+        out_dtype=out_dtype,
         tiling=tiling,
         implementation=implementation,
     )[0]
@@ -143,9 +265,11 @@ def moe(
     weights: Array,
     *,
     activation: Activation | None = "silu",
+    gate_up_scale: Array | None = None,
+    down_scale: Array | None = None,
     implementation: str | None = None,
 ) -> Array:
-    """For each token, the weighted sum of its experts' gated MLPs. CPU only so far.
+    """For each token, the weighted sum of its experts' gated MLPs.
 
     Args:
         x: [..., D] in bfloat16, float16 or float32.
@@ -154,15 +278,22 @@ def moe(
         expert_ids: [..., K] in int32 or int64. A slot whose id is negative is dropped.
         weights: [..., K], in any of x's possible dtypes.
         activation: None is the identity.
+        gate_up_scale, down_scale: for gate_up and down in float8_e4m3fn, a float32 for each block
+            of 128 x 128. I is then a multiple of 128, x and the hidden layer are quantised with a
+            scale for each 128 of a row, and there is no gradient.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
+    arguments = {
+        "x": x,
+        "gate_up": gate_up,
+        "down": down,
+        "expert_ids": expert_ids,
+        "weights": weights,
+        "activation": "identity" if activation is None else activation,
+        "implementation": implementation,
+    }
+    if gate_up_scale is None and down_scale is None:
+        return frontend.call(MOE, **arguments)[0]
     return frontend.call(
-        MOE,
-        x=x,
-        gate_up=gate_up,
-        down=down,
-        expert_ids=expert_ids,
-        weights=weights,
-        activation="identity" if activation is None else activation,
-        implementation=implementation,
+        MOE_SCALED, **arguments, gate_up_scale=gate_up_scale, down_scale=down_scale
     )[0]

@@ -4,13 +4,17 @@ The options that only steer QuACK's scheduling are accepted and not read: `batch
 `dynamic_scheduler`, `tuned`, `config`, `split_k` and `split_k_mode`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import merganser.torch as mg
+from merganser.ops.experts import GROUPED_GEMM
 from merganser.ops.gemm import Activation, GateLayout
+from merganser.torch._frontend import FRONTEND
+from merganser.torch._library import dispatch
 
 __all__ = [
     "gemm",
@@ -70,12 +74,21 @@ def gemm(
         out_quant_dim=None if out_quant_dim == -1 else out_quant_dim,
         out_transposed=out_transposed or None,
         out_per_tensor_scale=out_per_tensor_scale,
-        cu_seqlens_m=cu_seqlens_m,
-        cu_seqlens_k=cu_seqlens_k,
-        A_idx=A_idx,
         rounding_mode=rounding_mode or None,
         concat_layout=concat_layout or None,
     )
+    dtype = _dtype(out, out_dtype)
+    if cu_seqlens_k is not None:
+        _refuse_in_groups(alpha, bias=bias, cu_seqlens_m=cu_seqlens_m)
+        with torch.no_grad():
+            sums = mg.grouped_outer(
+                A.mT, B, cu_seqlens_k.diff(), row_indices=A_idx, out_dtype=dtype
+            )
+        return _fill("out", out, sums)
+    if cu_seqlens_m is not None:
+        _refuse_in_groups(alpha)
+        return _fill("out", out, _multiply_groups(A, B, bias, cu_seqlens_m, A_idx, dtype)[0])
+    _refuse(A_idx=A_idx)
     result: Tensor = _multiply(A, B, None, bias, alpha, out, out_dtype)
     return result
 
@@ -167,7 +180,6 @@ def gemm_act(
     split_k_mode: int = 0,
 ) -> tuple[Tensor | None, Tensor]:
     """alpha * A @ B + C + bias, if it is stored, and its activation."""
-    _refuse(cu_seqlens_m=cu_seqlens_m, A_idx=A_idx)
     function, layout = _activation(activation)
     stores = store_preact or preact_out is not None
     if concat_layout:
@@ -180,6 +192,16 @@ def gemm_act(
             )
         layout = "concat"
     options: dict[str, Any] = {"activation": function, "gate_layout": layout}
+    if cu_seqlens_m is not None:
+        other_dtype = stores and _dtype(preact_out, out_dtype) not in (None, A.dtype)
+        _refuse_in_groups(alpha, C=C, out_dtype=other_dtype or None)
+        dtype = _dtype(postact_out, postact_dtype)
+        postact, *kept = _multiply_groups(A, B, bias, cu_seqlens_m, A_idx, dtype, stores, **options)
+        if not stores:
+            return None, _fill("postact_out", postact_out, postact)
+        preact = kept[0] if kept else postact.to(A.dtype, copy=True)  # The identity keeps none.
+        return _fill("preact_out", preact_out, preact), _fill("postact_out", postact_out, postact)
+    _refuse(A_idx=A_idx)
     if not stores:
         return None, _multiply(A, B, C, bias, alpha, postact_out, postact_dtype, **options)
     postact, preact = _multiply(
@@ -247,6 +269,13 @@ def _refuse(**options: Any) -> None:
             raise NotImplementedError(f"{name}: not supported")
 
 
+def _refuse_in_groups(alpha: float | Tensor, **options: Any) -> None:
+    options["alpha"] = alpha if isinstance(alpha, Tensor) or alpha != 1 else None
+    for name, value in options.items():
+        if value is not None:
+            raise NotImplementedError(f"{name}: not supported in this grouped product")
+
+
 def _activation(name: str | None) -> tuple[Activation, GateLayout | None]:
     if name in _GATED:
         return _GATED[name], "interleaved"
@@ -277,6 +306,35 @@ def _multiply(
         options["alpha"] = alpha
     with torch.no_grad():
         return mg.gemm(a, b, c=c, bias=bias, out=out, out_dtype=_dtype(out, out_dtype), **options)
+
+
+def _multiply_groups(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    boundaries: Tensor,
+    indices: Tensor | None,
+    out_dtype: torch.dtype | None,
+    keeps_pre_activation: bool = False,
+    **options: Any,
+) -> Sequence[Tensor]:
+    """The operator that mg.grouped_gemm calls, which gives a pre-activation if it is to train."""
+    arguments = (
+        dict.fromkeys(GROUPED_GEMM.names)
+        | options
+        | {
+            "x": a,
+            "weight": b,
+            "group_sizes": boundaries.diff(),
+            "bias": bias.expand(len(b), -1) if bias is not None and bias.ndim == 1 else bias,
+            "row_indices": indices,
+            "transpose_weight": False,
+            "out_dtype": out_dtype,
+            "wanted": "x" if keeps_pre_activation else "",
+        }
+    )
+    with torch.no_grad():
+        return dispatch(GROUPED_GEMM, GROUPED_GEMM.checked(FRONTEND, arguments))
 
 
 def _dtype(out: Tensor | None, dtype: torch.dtype | None) -> torch.dtype | None:

@@ -8,7 +8,7 @@ from merganser.compat.tokamax._paged_attention import (
     multi_head_latent_attention,
     ragged_paged_attention,
 )
-from merganser.compat.tokamax._ragged_dot import ragged_dot
+from merganser.compat.tokamax._ragged_dot import ragged_dot, ragged_dot_general
 from merganser.compat.tokamax._ragged_gather import ragged_gather, ragged_gather_reduce
 from merganser.compat.tokamax._top_k import router_topk, top_k
 
@@ -19,6 +19,7 @@ __all__ = [
     "linear_softmax_cross_entropy_loss",
     "multi_head_latent_attention",
     "ragged_dot",
+    "ragged_dot_general",
     "ragged_gather",
     "ragged_gather_reduce",
     "ragged_paged_attention",

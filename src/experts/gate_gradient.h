@@ -1,0 +1,47 @@
+#pragma once
+
+#include "core/variant.h"
+#include "core/view.h"
+#include "merganser/gemm.h"
+
+namespace merganser::experts {
+
+// The one element-wise pass of moe_backward. A slot with the weight w adds w down h to its token,
+// where h = gate(z) up(z). With g = down^T grad_out, which leaves w out:
+//
+//   grad_weights = the sum of g h,  (grad_gate, grad_up) = the gradient of z given w g,
+//   weighted_hidden = w h, from which a product with grad_out makes the gradient of down.
+//
+// So neither the experts' outputs nor their gradients are needed, as in SonicMoE.
+struct GateGradient {
+  int slots = 0;
+  int width = 0;
+  Activation activation = Activation::identity;
+  View<1> row_of_slot{};  // -1 for a dropped slot, whose grad_weights is 0
+  View<1> weights{};
+
+  // Each is [slots, width] in one dtype, and only the rows that a slot names are touched.
+  View<2> gate{};
+  View<2> up{};
+  View<2> g{};          // absent if only weighted_hidden is wanted
+  View<2> grad_gate{};  // both or neither
+  View<2> grad_up{};
+  View<2> weighted_hidden{};  // optional, and it may be g itself
+
+  View<1> grad_weights{};  // optional
+
+  template <Tier kTier>
+  void run(const Context& context) const {
+    if constexpr (kTier == Tier::cpu) {
+      run_on_cpu();
+    } else {
+      launch(context);
+    }
+  }
+
+ private:
+  void run_on_cpu() const;
+  void launch(const Context& context) const;
+};
+
+}  // namespace merganser::experts
