@@ -111,6 +111,8 @@ def test_bench_writes_a_table_and_json(device, tmp_path, capsys):
     cases += [f"gemm{kind}/40x136x264" for kind in ("", "_dx", "_dw", "_gelu", "_swiglu", "_fp8")]
     cases += ["linear_cross_entropy/9x16x70"]
     cases += [f"moe_{op}/9x2x24" for op in ("sort", "gather", "scatter", "combine", "combine_bwd")]
+    cases += [f"grouped_gemm{kind}/E5_K144_N136_M40_skewed" for kind in ("", "_train", "_fp8")]
+    cases += [f"moe{kind}/D144_E5_K2_I128_T9" for kind in ("", "_train", "_fp8")]
     options = ["--device", device, "--no-peers", "--rounds", "2", "--json", str(report)]
     assert cli.main(["bench", *cases, *options]) == 0
     assert cases[0] in capsys.readouterr().out

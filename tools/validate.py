@@ -32,7 +32,7 @@ BENCH_FAMILIES = {
     "gemm": "gemm",
     "linear": "gemm",
     **dict.fromkeys(("moe_sort", "moe_gather", "moe_scatter", "moe_combine"), "routing"),
-    **dict.fromkeys(("grouped", "moe/*", "moe_train"), "experts"),
+    **dict.fromkeys(("grouped", "moe/*", "moe_train", "moe_fp8"), "experts"),
 }
 # The weights of real layers, as outputs x inputs.
 LAYERS = {

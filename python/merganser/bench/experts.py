@@ -1,4 +1,4 @@
-"""The products of a mixture-of-experts layer, and the whole layer, in bfloat16.
+"""The products of a mixture-of-experts layer, and the whole layer, in bfloat16 or float8.
 
 A product's shape is E<experts>_K<depth>_N<columns>_M<rows>, with the rows spread at random: evenly,
 or with "_skewed" by Zipf's law. A layer's is <model>_T<tokens>, where the model is a name or
@@ -23,6 +23,7 @@ import merganser.torch as mg
 from merganser.bench import timing
 from merganser.bench.case import Family, Outputs, Workload
 
+_BLOCK = 128
 _ROUNDING = 2**-8
 _CHECKED_EXPERTS = 8  # of a weight's gradient, which in float32 might not fit
 _MODELS = {
@@ -81,6 +82,12 @@ def _checked(experts: int) -> slice:
 
 def _comparable(outputs: Outputs) -> Outputs:
     return tuple(x[_checked(len(x))] if x.ndim == 3 else x for x in outputs)
+
+
+def _unscaled(values: torch.Tensor, scales: torch.Tensor, rows: int = _BLOCK) -> torch.Tensor:
+    """A matrix in float32, from float8 with a scale for each `rows` x 128."""
+    spread = scales.repeat_interleave(rows, 0).repeat_interleave(_BLOCK, 1)
+    return values.float() * spread[: values.shape[0], : values.shape[1]]
 
 
 @dataclass(frozen=True)
@@ -145,6 +152,36 @@ def _product(
         least_bytes=2 * forward_bytes if trains else forward_bytes,
         flops=(6 if trains else 2) * case.m * case.n * case.k,
         comparable=_comparable,
+    )
+
+
+def _scaled_product(case: _Product, device: torch.device, implementation: str | None) -> Workload:
+    """PyTorch has no grouped product with blocks of scales, so there is no peer."""
+    source = _Source(device)
+    sizes = source.group_sizes(case.experts, case.m, case.skewed)
+    x, x_scale = mg.quantize_fp8(source.normal(case.m, case.k), granularity="group")
+    weight, scale = mg.quantize_fp8(
+        source.weight(case.experts, case.n, case.k), granularity="block"
+    )
+    weight_bytes = int(sizes.count_nonzero()) * weight[0].nbytes
+    ours = partial(
+        mg.grouped_gemm,
+        x,
+        weight.mT,
+        sizes,
+        implementation=implementation,
+        x_scale=x_scale,
+        weight_scale=scale.mT,
+    )
+    return Workload(
+        ours=lambda: (ours(),),
+        peers={},
+        expected=_expected_product(
+            _unscaled(x, x_scale, 1), map(_unscaled, weight, scale), sizes, None
+        ),
+        tolerance=_ROUNDING,
+        least_bytes=x.nbytes + 2 * case.m * case.n + weight_bytes,
+        flops=case.m * case.n * case.k,  # Tensor cores take float8 at twice the rate.
     )
 
 
@@ -278,6 +315,26 @@ def _layer(
     )
 
 
+def _scaled_layer(case: _Layer, device: torch.device, implementation: str | None) -> Workload:
+    ids, _, (x, gate_up, down, weights) = case.make(device, trains=False)
+    gate_up, gate_up_scale = mg.quantize_fp8(gate_up, granularity="block")
+    down, down_scale = mg.quantize_fp8(down, granularity="block")
+    ours = partial(
+        mg.moe, gate_up_scale=gate_up_scale, down_scale=down_scale, implementation=implementation
+    )
+    matrices = zip(
+        map(_unscaled, gate_up, gate_up_scale), map(_unscaled, down, down_scale), strict=True
+    )
+    return Workload(
+        ours=lambda: (ours(x, gate_up, down, ids, weights),),
+        peers={},
+        expected=_expected_layer(ids, None, x, matrices, weights, case.experts),
+        tolerance=2**-4,  # What is expected rounds neither x nor the hidden layer to float8.
+        least_bytes=2 * x.nbytes + len(ids.unique()) * (gate_up[0].nbytes + down[0].nbytes),
+        flops=3 * ids.numel() * case.hidden * case.width,
+    )
+
+
 def _family(
     name: str, kind: type[_Product | _Layer], make: Callable[..., Workload], *shapes: str
 ) -> Family:
@@ -301,12 +358,14 @@ FAMILIES = [
         _FEW_ROWS,
     ),
     _family("grouped_gemm_train", _Product, partial(_product, trains=True), _MANY_ROWS, _DEEP),
+    _family("grouped_gemm_fp8", _Product, _scaled_product, _DEEP, _FEW_ROWS),
     _family(
         "moe",
         _Layer,
         partial(_layer, trains=False),
         *(f"{model}_T{tokens}" for model in _MODELS for tokens in (64, 8192)),
     ),
+    _family("moe_fp8", _Layer, _scaled_layer, "deepseek_v3_T64", "deepseek_v3_T8192"),
     # The others' weights, with two contenders' gradients, do not fit in 80 GB.
     _family(
         "moe_train", _Layer, partial(_layer, trains=True), "qwen3_next_T8192", "kimi_linear_T8192"
