@@ -114,7 +114,9 @@ class TorchFrontend:
         self, description: str, queries: int, keys: int, beside: torch.Tensor
     ) -> Sequence[torch.Tensor]:
         # A compiled mask fits one pair of lengths, so a tracer's symbols become numbers here.
-        return _masks.block_mask(description, index(queries), index(keys), beside.device)
+        tensors = _masks.block_mask(description, index(queries), index(keys), beside.device)
+        # Dynamo cannot read the attributes of a constant tensor, but can those of a view.
+        return [x.detach() for x in tensors] if is_dynamo_compiling() else tensors
 
     def wants_determinism(self) -> bool:
         return torch.are_deterministic_algorithms_enabled()

@@ -1,5 +1,6 @@
 """Operators of the `tokamax` package for JAX, on any device that Merganser runs on."""
 
+from merganser.compat.tokamax._attention import dot_product_attention
 from merganser.compat.tokamax._gated_linear_unit import gated_linear_unit
 from merganser.compat.tokamax._layer_norm import layer_norm
 from merganser.compat.tokamax._loss import linear_softmax_cross_entropy_loss
@@ -14,6 +15,7 @@ from merganser.compat.tokamax._top_k import router_topk, top_k
 
 __all__ = [
     "batched_ragged_paged_attention",
+    "dot_product_attention",
     "gated_linear_unit",
     "layer_norm",
     "linear_softmax_cross_entropy_loss",

@@ -1,0 +1,85 @@
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import merganser.jax as mg
+from merganser.compat.tokamax._options import Implementation, check_implementation, check_precision
+
+
+def dot_product_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: jax.Array | None = None,
+    key_value_seq_lengths: jax.Array | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    logits_soft_cap: float | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: Implementation = None,
+    q_sharding: Any = None,
+) -> jax.Array:
+    """Attention of [..., T, N, H] queries, whose first lies at the first key."""
+    check_implementation(implementation, ("xla", "xla_chunked", "cudnn", "triton", "mosaic"))
+    check_precision(precision, query.dtype)
+    if q_sharding is not None:
+        raise NotImplementedError("q_sharding: only None is supported; use jax.shard_map")
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, jax.Array | np.ndarray):
+            raise NotImplementedError(f"{name}: only arrays are supported, got {type(x).__name__}")
+        if x.ndim < 3:
+            raise ValueError(f"{name}: expected shape [..., T, N, H], got {list(x.shape)}")
+    before, after = _reach(local_window_size, is_causal)
+    queries, keys = query.shape[-3], key.shape[-3]
+    if key_value_seq_lengths is not None:
+        inside = jnp.arange(keys) < key_value_seq_lengths[..., None, None, None]
+        mask = inside if mask is None else mask & inside
+
+    # Merganser's window is about the diagonal that ends in the last query and key. Without the rows
+    # and columns that the window never reaches, that diagonal lies inside it.
+    rows = queries if before is None else min(queries, keys + before)
+    columns = keys if after is None else min(keys, queries + after)
+    shift = columns - rows
+    out: jax.Array = mg.attention(
+        _first(query, -3, rows, queries),
+        _first(key, -3, columns, keys),
+        _first(value, -3, columns, keys),
+        scale=scale,
+        window=(
+            None if before is None else before + shift,
+            None if after is None else after - shift,
+        ),
+        mask=_first(_first(mask, -2, rows, queries), -1, columns, keys),
+        bias=_first(_first(bias, -2, rows, queries), -1, columns, keys),
+        softcap=logits_soft_cap,
+        deterministic=True,
+    )
+    if rows < queries:
+        out = jnp.pad(out, [(0, 0)] * (out.ndim - 3) + [(0, queries - rows), (0, 0), (0, 0)])
+    if query_seq_lengths is not None:
+        inside = jnp.arange(queries) < query_seq_lengths[..., None]
+        out = jnp.where(inside[..., None, None], out, 0)
+    return out
+
+
+def _reach(size: int | tuple[int, int] | None, is_causal: bool) -> tuple[int | None, int | None]:
+    """How many keys a query sees before and after its own."""
+    if size is None:
+        return None, 0 if is_causal else None
+    before, after = (size, size) if isinstance(size, int) else size
+    if min(before, after) < 0:
+        raise NotImplementedError(f"local_window_size: it may not be negative, got {size}")
+    return before, 0 if is_causal else after
+
+
+def _first(x: Any, axis: int, count: int, length: int) -> Any:
+    """The start of an axis, unless `x` is broadcast along it."""
+    if x is None or count == length or x.ndim < -axis or x.shape[axis] != length:
+        return x
+    return jax.lax.slice_in_dim(x, 0, count, axis=axis)
