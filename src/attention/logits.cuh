@@ -48,7 +48,11 @@ __device__ __forceinline__ void apply_softcap(device::Tile (&tiles)[kTiles], flo
   });
 }
 
-// Positions past the operands read the last row or column, and are masked afterwards.
+// Positions outside the operands, on either side, read the last one and are masked afterwards.
+__device__ inline int inside(int position, int last) {
+  return static_cast<int>(min(static_cast<unsigned>(position), static_cast<unsigned>(last)));
+}
+
 template <Rows kRows, int kTiles>
 __device__ __forceinline__ void add_bias(device::Tile (&tiles)[kTiles], const View<4>& bias,
                                          const Masks& masks, const Patch& patch) {
@@ -67,7 +71,7 @@ __device__ __forceinline__ void add_bias(device::Tile (&tiles)[kTiles], const Vi
   flat.stride[0] = 1;
   const int first = patch.first_column + device::tile_column(0);
   change_each(tiles, [&](float x, int half, int offset) {
-    const int column = min(first + offset, last_column);
+    const int column = inside(first + offset, last_column);
     return x + device::load_float(flat, starts[half] + column * bias.stride[5 - kRowAxis]);
   });
 }
@@ -76,11 +80,17 @@ __device__ __forceinline__ void add_bias(device::Tile (&tiles)[kTiles], const Vi
 template <int kTiles>
 __device__ __forceinline__ void keep_ranges(device::Tile (&tiles)[kTiles], const Range (&kept)[2],
                                             int first_column) {
-  const int first = first_column + device::tile_column(0);
-  const Range mine[2] = {{kept[0].begin - first, kept[0].end - first},
-                         {kept[1].begin - first, kept[1].end - first}};
+  static_assert(kTiles <= 8);
+  // A bit for each of a lane's elements, which come two in every eight columns. Testing bits takes
+  // a third of the instructions that comparing columns would.
+  const auto bits_before = [&](int column) {
+    const unsigned distance = max(column - first_column - device::tile_column(0), 0);
+    return __funnelshift_lc(~0U, 0, distance / 8 * 2 + min(distance % 8, 2U));
+  };
+  const unsigned bits[2] = {bits_before(kept[0].end) & ~bits_before(kept[0].begin),
+                            bits_before(kept[1].end) & ~bits_before(kept[1].begin)};
   change_each(tiles, [&](float x, int half, int offset) {
-    return mine[half].contains(offset) ? x : -INFINITY;
+    return (bits[half] & 1U << (offset / 8 * 2 + offset % 2)) != 0 ? x : -INFINITY;
   });
 }
 
@@ -123,7 +133,7 @@ struct LaneBits {
   template <Rows kRows>
   __device__ __forceinline__ static LaneBits of_segments(const Masks& masks, const Patch& patch) {
     const auto id = [&](Rows side, int position) {
-      return masks.segment(side, patch.batch, min(position, masks.length(side) - 1));
+      return masks.segment(side, patch.batch, inside(position, masks.length(side) - 1));
     };
     const std::int64_t own[2] = {id(kRows, patch.first_row + device::tile_row(0)),
                                  id(kRows, patch.first_row + device::tile_row(1))};

@@ -45,6 +45,26 @@ class OnlineSoftmax {
     return factors;
   }
 
+  // Whether any lane is `forced`, or has a score far above its row's maximum. If none, raise_maxima
+  // may be left out: weights are then at most 2^8, and no sums need scaling. Scores that are not
+  // negative order like integers, of which Hopper compares three at once.
+  template <int kTiles>
+  __device__ __forceinline__ bool is_outgrown_by(const device::Tile (&tiles)[kTiles], float scale,
+                                                 bool forced) const {
+    constexpr float kHeadroom = 8;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int largest = 0;
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; i += 2) {
+        largest = __vimax3_s32(largest, __float_as_int(tiles[i / 4](half, i % 4)),
+                               __float_as_int(tiles[i / 4](half, i % 4 + 1)));
+      }
+      forced |= !(fmaf(__int_as_float(largest), scale, -maximum_.x[half]) <= kHeadroom);
+    }
+    return __any_sync(device::kAllLanes, forced);
+  }
+
   // The two halves of `update`, for a kernel that has work to put between them.
   template <int kTiles>
   __device__ __forceinline__ RowValues raise_maxima(const device::Tile (&tiles)[kTiles],

@@ -28,9 +28,9 @@ class Mailbox {
    public:
     __device__ explicit Cursor(Mailbox& mailbox) : at_(mailbox.slots_) {}
 
-    __device__ Message receive() {
+    __device__ const Message& receive() {
       at_->posted.wait(at_.lap());
-      const Message message = at_->message;
+      const Message& message = at_->message;
       at_.advance();
       return message;
     }

@@ -1,0 +1,153 @@
+#include <cstdlib>
+#include "attention/dense/hopper/forward/consumer.cuh"
+#include "attention/dense/hopper/forward/producers.cuh"
+#include "core/tensor_map.h"
+#include "device/cluster.cuh"
+#include "device/launch.cuh"
+
+namespace merganser::attention::dense::hopper {
+namespace forward {
+namespace {
+
+int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }
+
+// The first that fits is taken; TMA fills smaller heads with zeros.
+constexpr auto kShapes = std::to_array<Shape>({
+#ifdef SHAPES
+#include SHAPES
+#else
+    {.head_size = 64, .value_size = 64, .groups = 3, .keys = 128},
+    {.head_size = 128, .value_size = 128, .groups = 2, .keys = 128, .holds_queries = true},
+    {.head_size = 192, .value_size = 128, .groups = 2, .keys = 128},
+    {.head_size = 256, .value_size = 256, .groups = 2, .keys = 80},
+    {.head_size = 64, .value_size = 64, .groups = 2, .keys = 128, .general = true},
+    {.head_size = 128, .value_size = 128, .groups = 2, .keys = 128, .general = true},
+    {.head_size = 192, .value_size = 128, .groups = 2, .keys = 128, .general = true},
+    {.head_size = 256, .value_size = 256, .groups = 2, .keys = 64, .general = true},
+#endif
+});
+
+// By one warp.
+template <typename B>
+__device__ void set_up(typename B::Shared& shared, int blocks) {
+  shared.tasks.init();
+  const int lane = device::lane_index();
+  if (lane == 0) shared.wanted.init_for_threads(1);
+  const auto init = [&]<typename Signal, int kCount>(Signal(&signals)[kCount], int releases) {
+    if (lane >= kCount) return;
+    signals[lane].filled.init_for_threads(1);
+    signals[lane].emptied.init_for_threads(releases);
+  };
+  init(shared.q_signals, kGroupThreads);
+  init(shared.k_signals, B::kConsumerWarps * blocks);
+  init(shared.v_signals, B::kConsumerWarps * blocks);
+}
+
+template <typename T, std::size_t kIndex>
+__global__ void __launch_bounds__(Block<kShapes[kIndex]>::kThreads, 1)
+    attention_hopper_kernel(const __grid_constant__ Parameters parameters) {
+  constexpr Shape kShape = kShapes[kIndex];
+  using B = Block<kShape>;
+  constexpr int kAtLaunch = (64 << 10) / B::kThreads / 8 * 8;
+  constexpr int kProducer = kShape.groups == 2 ? 40 : 32;
+  constexpr int kConsumer = kAtLaunch + (kAtLaunch - kProducer) / kShape.groups;
+  auto& shared = device::shared_storage<typename B::Shared>();
+  const int warp = device::warp_index();
+  const int rank = static_cast<int>(blockIdx.x) & parameters.paired;
+  const auto sync_pair = [&] {
+    if (!parameters.paired) return;
+    device::cluster::arrive();
+    device::cluster::wait();
+  };
+
+  if (warp == 0) set_up<B>(shared, 1 + parameters.paired);
+  if (warp == 1 && device::elect_one()) {
+    for (const CUtensorMap* map : {&parameters.q, &parameters.k, &parameters.v})
+      tma::prefetch_map(*map);
+  }
+  __syncthreads();
+  sync_pair();
+  if (warp >= kGroupWarps) {
+    wgmma::set_register_limit<kConsumer, kAtLaunch>();
+    Consumer<T, kShape>(parameters, shared, warp - kGroupWarps).run();
+    sync_pair();  // No block may leave while the other can still reach into it.
+  } else {
+    wgmma::set_register_limit<kProducer, kAtLaunch>();
+    if (warp == 0 && device::elect_one()) Dealer<kShape>(parameters, shared, rank).run();
+    if (warp == 1 && device::elect_one()) Loader<kShape>(parameters, shared, rank).run();
+  }
+}
+
+// With heads before rows, as the kernel gives its corners.
+CUtensorMap map_of(View<4> view, std::array<std::int64_t, 4> shape, int box_rows) {
+  std::swap(view.stride[1], view.stride[2]);
+  return gpu::make_tensor_map(view, shape, {1, 1, box_rows, kBoxColumns},
+                              gpu::Swizzle::rows_of_128_bytes, gpu::Fetch::bytes_256);
+}
+
+CUtensorMap key_map(const ForwardProblem& p, View<4> view, int width, int box_rows) {
+  const Masks& masks = p.masks;
+  // Every box then lies outside, so any memory will do.
+  if (masks.keys == 0) return map_of(p.q, {1, 1, 1, 8}, box_rows);
+  if (!masks.is_packed()) return map_of(view, {masks.batches, p.kv_heads, masks.keys, width}, box_rows);
+  view.stride[0] = view.stride[1];
+  return map_of(view, {masks.keys, p.kv_heads, std::min(masks.keys, box_rows), width}, box_rows);
+}
+
+template <typename T, std::size_t kIndex>
+void launch(const ForwardProblem& p, const Context& context) {
+  constexpr Shape kShape = kShapes[kIndex];
+  using B = Block<kShape>;
+  const Masks& masks = p.masks;
+  const int multiprocessors = device_info(context.device).multiprocessors;
+  const bool paired = p.group() % 2 == 0 && masks.blocks.heads == 1 && knob("PAIR", 1);
+  const int cluster_blocks = paired ? 2 : 1;
+  const Order order(p, kShape.queries(), cluster_blocks);
+  const int clusters = std::min(order.size(), multiprocessors / cluster_blocks);
+  int* const claimed = clusters < order.size() ? static_cast<int*>(context.workspace) : nullptr;
+  if (claimed != nullptr) {
+    gpu::check(cudaMemsetAsync(claimed, 0, sizeof(int), static_cast<cudaStream_t>(context.stream)),
+               "clearing a counter");
+  }
+  const Parameters parameters{
+      .q = map_of(p.q, {masks.batches, p.heads, masks.queries, p.head_size}, kGroupRows),
+      .k = key_map(p, p.k, p.head_size, kShape.keys),
+      .v = key_map(p, p.v, p.value_size, kShape.keys),
+      .problem = p,
+      .order = order,
+      .logit_scale = p.scoring.scale * device::kLog2E,
+      .paired = paired,
+      .clusters = clusters,
+      .claimed = claimed};
+  device::launch(attention_hopper_kernel<T, kIndex>,
+                 {.blocks = static_cast<unsigned>(clusters * cluster_blocks),
+                  .threads = B::kThreads,
+                  .shared_bytes = sizeof(typename B::Shared),
+                  .cluster_blocks = cluster_blocks},
+                 context, parameters);
+}
+
+template <std::size_t kIndex = 0>
+void launch_first_that_fits(const ForwardProblem& p, const Context& context) {
+  constexpr Shape kShape = kShapes[kIndex];
+  const bool is_plain = !has_extras(p.scoring, p.masks) && !p.masks.blocks;
+  if (p.head_size <= kShape.head_size && p.value_size <= kShape.value_size &&
+      (kShape.general || is_plain) && knob("FROM", 0) <= int{kIndex}) {
+#ifndef BF16_ONLY
+    if (p.q.dtype == DType::float16) return launch<device::fp16, kIndex>(p, context);
+#endif
+    launch<device::bf16, kIndex>(p, context);
+  } else if constexpr (kIndex + 1 < kShapes.size()) {
+    launch_first_that_fits<kIndex + 1>(p, context);
+  }
+}
+
+}  // namespace
+}  // namespace forward
+
+void run(const ForwardProblem& problem, const Context& context) {
+  if (problem.masks.batches == 0 || problem.masks.queries == 0) return;
+  forward::launch_first_that_fits(problem, context);
+}
+
+}  // namespace merganser::attention::dense::hopper
