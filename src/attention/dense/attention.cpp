@@ -41,6 +41,8 @@ struct Attention {
       kCommonFields,
       std::tuple{field(Role::output, "out", &Args::out), field(Role::output, "lse", &Args::lse)});
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
+      {"sm90", Tier::sm90, "persistent TMA and wgmma, with the softmax under the products",
+       hopper::refusal, MERGANSER_IF_SM90(hopper::run)},
       {"cpu", Tier::cpu, "a query at a time", kNoRefusal, cpu_tier::run},
   });
 
@@ -53,6 +55,7 @@ struct Attention {
   static std::size_t workspace_size([[maybe_unused]] const Problem& problem) {
     return std::max({
         std::size_t{0},  // the CPU's
+        hopper::workspace_size(problem),
     });
   }
 };
