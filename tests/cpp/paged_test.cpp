@@ -1,0 +1,164 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <random>
+#include <set>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "attention/paged/schedule.h"
+
+namespace merganser::attention::paged {
+namespace {
+
+// Packed requests of 8 query heads on 2 key heads.
+class Requests {
+ public:
+  Requests(std::vector<int> keys, const std::vector<int>& queries) : keys_(std::move(keys)) {
+    for (const int count : queries) boundaries_.push_back(boundaries_.back() + count);
+  }
+
+  Problem problem(int window = kMaxCount, bool batch_invariant = false) {
+    Problem problem;
+    problem.kv_lens = view(keys_);
+    problem.cu_seqlens_q = view(boundaries_);
+    problem.packed = true;
+    problem.requests = static_cast<int>(keys_.size());
+    problem.tokens = boundaries_.back();
+    problem.max_keys = std::ranges::max(keys_);
+    problem.heads = 8;
+    problem.key_heads = 2;
+    problem.group = 4;
+    problem.by_group = Divisor(4);
+    problem.value_size = 128;
+    problem.window = window;
+    problem.batch_invariant = batch_invariant;
+    return problem;
+  }
+
+ private:
+  static View<1> view(std::vector<int>& values) {
+    return View<1>(Tensor(values.data(), DType::int32, Device::cpu(), {std::ssize(values)}));
+  }
+
+  std::vector<int> keys_;
+  std::vector<int> boundaries_{0};
+};
+
+Plan plan_for(const Problem& problem, int workers, int heads = 1) {
+  static std::vector<std::byte> workspace(64 << 20);
+  const Tiling tiling{
+      .rows = 64, .heads = heads, .keys = 64, .workers = workers, .piece_cost = 1, .split_cost = 2};
+  return make_plan(problem, tiling, {.device = Device::cpu(), .workspace = workspace.data()});
+}
+
+// Each worker's pieces. The search for its start is the serial form of start_walk.
+std::vector<std::vector<Piece>> pieces_of(const Problem& problem, const Plan& plan) {
+  std::vector<std::int64_t> starts{0};
+  std::set<int> lengths;
+  for (int entry = 0; entry < problem.entries(); ++entry) {
+    const Load load = plan.load(problem, problem.request(entry));
+    starts.push_back(starts.back() + load.total());
+    if (load.units > 0) lengths.insert(load.length);
+  }
+  const std::int64_t share = plan.share(starts.back(), lengths.size() == 1 ? *lengths.begin() : 0);
+  std::vector<std::vector<Piece>> pieces(plan.tiling.workers);
+  for (int worker = 0; worker < plan.tiling.workers; ++worker) {
+    const auto start = std::ranges::upper_bound(starts, worker * share) - 1;
+    Walk walk(problem, plan, worker, share, worker * share,
+              static_cast<int>(start - starts.begin()), *start);
+    for (Piece piece{}; walk.next(problem, plan, piece);) pieces[worker].push_back(piece);
+  }
+  return pieces;
+}
+
+void expect_exact_cover(const Problem& problem, const Plan& plan) {
+  std::map<std::tuple<int, int, int>, std::vector<Piece>> tiles;
+  for (const auto& own : pieces_of(problem, plan)) {
+    for (const Piece& piece : own)
+      tiles[{piece.request.index, piece.first_head, piece.first_row}].push_back(piece);
+  }
+  const auto capacity =
+      static_cast<std::int64_t>(workspace_size(problem) / sizeof(float) / (problem.value_size + 1));
+  std::set<std::int64_t> partials;
+  int rows = 0;
+  for (const auto& [_, pieces] : tiles) {
+    const Piece& first = pieces.front();
+    const Range keys = plan.tile_keys(problem, first.request, first.first_row / plan.tiling.rows);
+    const int tile_rows = first.rows * plan.tiling.heads;
+    rows += tile_rows;
+    int next_key = keys.begin;
+    for (int part = 0; const Piece& piece : pieces) {
+      ASSERT_EQ(piece.part, part++);
+      ASSERT_EQ(piece.parts, std::ssize(pieces));
+      if (!piece.keys.empty()) {
+        ASSERT_EQ(std::exchange(next_key, piece.keys.end), piece.keys.begin);
+      }
+      for (int i = 0; i < tile_rows && !piece.whole(); ++i) {
+        const std::int64_t partial =
+            plan.partial(piece, piece.part, i / piece.rows, i % piece.rows);
+        ASSERT_LT(partial, capacity);
+        ASSERT_TRUE(partials.insert(partial).second);
+      }
+    }
+    ASSERT_EQ(next_key, keys.end);
+  }
+  ASSERT_EQ(rows, problem.tokens * problem.heads);
+}
+
+TEST(PagedSchedule, CoversEveryKeyOnceAndKeepsPartialsApart) {
+  std::mt19937 random(0);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  const auto up_to_2_to_the = [&](int bits) {
+    const unsigned limit = 1U << random() % (bits + 1);
+    return static_cast<int>(random() % (limit + 1));
+  };
+  for (int trial = 0; trial < 600; ++trial) {
+    std::vector<int> keys(1 + up_to_2_to_the(6));
+    std::vector<int> queries(keys.size());
+    std::ranges::generate(keys, [&] { return up_to_2_to_the(16); });
+    std::ranges::generate(queries, [&] { return up_to_2_to_the(7); });
+    Requests requests(keys, queries);
+    const Problem problem =
+        requests.problem(trial % 5 == 0 ? up_to_2_to_the(12) : kMaxCount, trial % 3 == 0);
+    if (problem.empty()) continue;
+    SCOPED_TRACE(trial);
+    expect_exact_cover(problem, plan_for(problem, 1 + up_to_2_to_the(9), 1 + trial % 2));
+  }
+}
+
+int most_blocks(const Problem& problem, int workers) {
+  int most = 0;
+  for (const auto& own : pieces_of(problem, plan_for(problem, workers))) {
+    int blocks = 0;
+    for (const Piece& piece : own) blocks += piece.blocks.size();
+    most = std::max(most, blocks);
+  }
+  return most;
+}
+
+TEST(PagedSchedule, BalancesVeryUnequalLengths) {
+  std::vector<int> keys(64, 128);
+  keys[17] = 1 << 20;
+  Requests requests(keys, std::vector<int>(64, 1));
+  constexpr int kBlocks = 2 * (16384 + 63 * 2);
+  EXPECT_LE(most_blocks(requests.problem(), 132), 1.02 * kBlocks / 132);
+}
+
+TEST(PagedSchedule, BalancesACausalPrefill) {
+  Requests requests({16384}, {16384});
+  constexpr int kBlocks = 2 * 4 * 256 * 257 / 2;
+  EXPECT_LE(most_blocks(requests.problem(), 132), 1.07 * kBlocks / 132);
+}
+
+TEST(PagedSchedule, LeavesEqualTilesWholeWhereThatCostsLittle) {
+  Requests requests(std::vector<int>(130, 4096), std::vector<int>(130, 1));
+  const Problem problem = requests.problem();
+  for (const auto& own : pieces_of(problem, plan_for(problem, 132)))
+    EXPECT_TRUE(std::ranges::all_of(own, &Piece::whole));
+}
+
+}  // namespace
+}  // namespace merganser::attention::paged
