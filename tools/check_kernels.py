@@ -71,6 +71,10 @@ RULES = (
     Rule("gemm_gradient_pass_kernel", ("LDG.E", "STG.E"), tuned=True),
     Rule("attention_row_terms_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("attention_sinks_kernel", ()),
+    *(
+        Rule(f"attention_{name}_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS"))
+        for name in ("portable_forward", "portable_backward", "bias_gradient")
+    ),
     *(Rule(f"mask_{name}_kernel", ("VOTE",)) for name in ("bitmaps", "lists", "schedule")),
     Rule("moe_gate_gradient_kernel", ("LDG.E", "STG.E", "SHFL"), tuned=True),
     Rule("conv_forward_kernel", ("STG.E",), tuned=True),
