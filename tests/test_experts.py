@@ -340,6 +340,20 @@ def test_quacks_grouped_activations(name, options, device):
     assert_same_bits([again], [postact])
 
 
+def test_quacks_grouped_gradient_of_a_gate(device):
+    arguments = experts.carried_inputs(sources=11, activation="silu", gate_layout="interleaved")
+    given, groups = as_quack(arguments, device)
+    operands = given["x"], given["weight"], given["pre_activation"], "swiglu"
+    results = quack.gemm_dgated(
+        *operands, colvec_scale=given["row_scale"], colvec_reduce=True, **groups
+    )
+    assert_close(results, experts.carried_reference(**arguments), 2 * TOLERANCES[BF16])
+    unscaled = experts.carried_reference(**arguments | {"row_scale": None})[:2]
+    assert_close(quack.gemm_dgated(*operands, **groups), unscaled, 2 * TOLERANCES[BF16])
+    with pytest.raises(NotImplementedError, match=r"^postact_dtype: not supported in this grouped"):
+        quack.gemm_dgated(*operands, postact_dtype=FP32, **groups)
+
+
 @pytest.mark.parametrize(
     ("function", "boundaries", "name", "value"),
     [

@@ -71,6 +71,29 @@ MERGANSER_API std::size_t grouped_gemm_backward_workspace_size(const GroupedGemm
 MERGANSER_API void grouped_gemm_backward(const GroupedGemmBackwardArgs& args,
                                          const Context& context);
 
+/// A piece of a backward pass. With g = the grouped product and s = row_scale, it takes s g as the
+/// gradient of h = activation(pre_activation). The matrices are in x's dtype. Past the last group,
+/// g is zero.
+struct GroupedGemmActivationGradientArgs : GroupedRowsArgs {
+  Tensor weight;                      ///< [E, K, N], or with transpose_weight [E, N, K]
+  Tensor pre_activation;              ///< [M, N], or with a gate [M, 2N]
+  std::optional<Tensor> row_scale{};  ///< [M], of any floating dtype; 1 if absent
+
+  std::optional<Activation> activation{};
+  std::optional<GateLayout> gate_layout{};
+  bool transpose_weight = false;
+  std::optional<std::string_view> implementation{};
+
+  Tensor grad_pre_activation;
+  Tensor activated;                        ///< [M, N]: s h
+  std::optional<Tensor> grad_row_scale{};  ///< [M]: each row's sum of g h
+};
+
+MERGANSER_API std::size_t grouped_gemm_activation_gradient_workspace_size(
+    const GroupedGemmActivationGradientArgs& args);
+MERGANSER_API void grouped_gemm_activation_gradient(const GroupedGemmActivationGradientArgs& args,
+                                                    const Context& context);
+
 /// out[e] = the sum of x[i]^T y[i] over the rows i of group e, as in a weight's gradient.
 struct GroupedOuterArgs : GroupedRowsArgs {
   Tensor y;    ///< [M, N] in x's dtype

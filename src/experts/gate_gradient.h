@@ -17,15 +17,15 @@ struct GateGradient {
   int slots = 0;
   int width = 0;
   Activation activation = Activation::identity;
-  View<1> row_of_slot{};  // -1 for a dropped slot, whose grad_weights is 0
-  View<1> weights{};
+  View<1> row_of_slot{};  // -1 for a dropped slot, whose grad_weights is 0; if absent, the slot
+  View<1> weights{};      // 1 if absent
 
   // Each is [slots, width] in one dtype, and only the rows that a slot names are touched.
   View<2> gate{};
-  View<2> up{};
-  View<2> g{};          // absent if only weighted_hidden is wanted
-  View<2> grad_gate{};  // both or neither
-  View<2> grad_up{};
+  View<2> up{};               // 1 if absent
+  View<2> g{};                // absent if only weighted_hidden is wanted
+  View<2> grad_gate{};        // optional
+  View<2> grad_up{};          // likewise
   View<2> weighted_hidden{};  // optional, and it may be g itself
 
   View<1> grad_weights{};  // optional

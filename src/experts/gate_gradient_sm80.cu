@@ -18,7 +18,7 @@ __device__ void differentiate_span(const GateGradient& p, int row, int first, fl
   Piece up;
   Piece g;
   gate.load(p.gate, row, first, p.width);
-  up.load(p.up, row, first, p.width);
+  up.load(p.up, row_of(p.up), first, p.width);
   g.load(p.g, row_of(p.g), first, p.width);
 
   float hidden[Piece::kWidth];
@@ -28,7 +28,7 @@ __device__ void differentiate_span(const GateGradient& p, int row, int first, fl
 #pragma unroll
     for (int i = 0; i < Piece::kWidth; ++i) {
       const matmul::Point of_gate = function.gate(gate[i]);
-      const matmul::Point of_up = function.up(up[i]);
+      const matmul::Point of_up = function.up(p.up ? up[i] : 1);
       hidden[i] = of_gate.value * of_up.value;
       grad_gate[i] = of_gate.pass(weight * g[i] * of_up.value);
       grad_up[i] = weight * g[i] * of_gate.value * of_up.slope;
@@ -50,8 +50,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     moe_gate_gradient_kernel(const __grid_constant__ GateGradient p) {
   const int slot = static_cast<int>(blockIdx.x) * kWarps + device::warp_index();
   if (slot >= p.slots) return;
-  const int row = routing::index_below(p.slots, p.row_of_slot, slot);
-  const float weight = device::load_float(p.weights, slot);
+  const int row = p.row_of_slot ? routing::index_below(p.slots, p.row_of_slot, slot) : slot;
+  const float weight = p.weights ? device::load_float(p.weights, slot) : 1;
   float dot = 0;
 #pragma unroll 1
   for (int first = 0; row >= 0 && first < p.width; first += Piece::kSpan)

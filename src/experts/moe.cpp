@@ -203,16 +203,6 @@ struct MoeScaled : PlannedDefinition<MoeScaled, MoeScaledArgs> {
   }
 };
 
-// The gates and the ups of a matrix that has both, or two absent views if it has no memory.
-std::array<View<2>, 2> halves_of(const Tensor& matrix) {
-  if (matrix.data == nullptr) return {};
-  const View<2> gates(matrix);
-  View<2> ups = gates;
-  ups.data =
-      static_cast<std::byte*>(ups.data) + ups.offset(0, matrix.shape[1] / 2) * size_of(ups.dtype);
-  return {gates, ups};
-}
-
 // GateGradient has the maths.
 struct MoeBackward : PlannedDefinition<MoeBackward, MoeBackwardArgs> {
   static constexpr std::string_view kName = "moe_backward";
@@ -259,8 +249,8 @@ struct MoeBackward : PlannedDefinition<MoeBackward, MoeBackwardArgs> {
     const bool needs_g = args.grad_x || args.grad_gate_up || args.grad_weights;
     if (needs_g) plan.add(plain(layer, grad_out, transposed(args.down), hidden));
 
-    const auto [gate, up] = halves_of(args.pre_activation);
-    const auto [grad_gate, grad_up] = halves_of(grad_sums);
+    const auto [gate, up] = gates_and_ups(args.pre_activation, GateLayout::concat);
+    const auto [grad_gate, grad_up] = gates_and_ups(grad_sums, GateLayout::concat);
     plan.add(GateGradient{
         .slots = layer.groups.rows,
         .width = static_cast<int>(layer.width),

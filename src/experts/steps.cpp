@@ -19,6 +19,17 @@ matmul::Matrix matrix_of(const std::optional<Tensor>& tensor) {
   return matrix;
 }
 
+std::array<View<2>, 2> gates_and_ups(const Tensor& matrix, std::optional<GateLayout> layout) {
+  View<2> gates(matrix);
+  if (!gates || !layout) return {gates, {}};
+  const bool interleaved = layout == GateLayout::interleaved;
+  const std::int64_t to_ups = gates.offset(0, interleaved ? 1 : matrix.shape[1] / 2);
+  if (interleaved) gates.stride[1] *= 2;
+  View<2> ups = gates;
+  ups.data = static_cast<std::byte*>(ups.data) + to_ups * size_of(ups.dtype);
+  return {gates, ups};
+}
+
 Multiplication Multiplication::of_rows(const Groups& groups, const Rows& rows, const Tensor& weight,
                                        const matmul::Fusion& fusion) {
   return {.grouped = {.product = fusion.arrange({.m = groups.rows,

@@ -12,6 +12,10 @@ namespace merganser::experts {
 // [rows, columns], or [E, rows, columns] with a matrix for each group.
 matmul::Matrix matrix_of(const std::optional<Tensor>& tensor);
 
+// The gates and the ups of a matrix. With no layout, it is all gates. Both are absent if it has no
+// memory.
+std::array<View<2>, 2> gates_and_ups(const Tensor& matrix, std::optional<GateLayout> layout);
+
 // The rows that the groups divide: those of a matrix, or those of it that the indices name.
 struct Rows {
   Tensor matrix;

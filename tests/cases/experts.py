@@ -3,7 +3,7 @@ from functools import partial
 import torch
 
 from cases.fp8 import BLOCK, E4M3, blocks_in, spread
-from cases.gemm import activate
+from cases.gemm import activate, through_activation
 from cases.record import Mistake, Record, Sample, changed, gradients_of, misaligned, transposed
 from cases.routing import INT32, INT64, apart, draw, named, nan_except, sort_reference
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
@@ -69,6 +69,13 @@ def unscaled(values, scales):
 
 def grouped_scaled_reference(x, weight, x_scale, weight_scale, **options):
     return grouped_reference(unscaled(x, x_scale), unscaled(weight, weight_scale), **options)[:1]
+
+
+def carried_reference(pre_activation, row_scale=None, activation=None, gate_layout=None, **product):
+    [g] = grouped_reference(**product)
+    scale = 1 if row_scale is None else row_scale.double()[:, None]
+    gradient, h = through_activation(pre_activation, scale * g, activation, gate_layout)
+    return gradient, scale * h, (g * h).sum(1)
 
 
 def outer_reference(x, y, group_sizes, row_indices=None, **_):
@@ -161,6 +168,16 @@ def grouped_scaled_inputs(sizes=(7, 0, 12, 1), m=24, k=272, n=256, dtype=BF16, *
         "weight_scale": scale,
         **({} if dtype == BF16 else {"out_dtype": str(dtype).removeprefix("torch.")}),
     }
+
+
+def carried_inputs(*shape, scale=FP32, **options):
+    arguments = grouped_inputs(*shape, bias=None, **options)
+    x, weight = arguments["x"], arguments["weight"]
+    rows = len(arguments.get("row_indices", x))
+    columns = weight.shape[1 if options.get("transpose_weight") else 2]
+    columns *= 2 if options.get("gate_layout") else 1
+    arguments["pre_activation"] = normal((rows, columns), x.dtype, 3)
+    return arguments | ({"row_scale": normal((rows,), scale, 4)} if scale else {})
 
 
 def outer_inputs(*shape, **options):
@@ -272,6 +289,21 @@ def grouped_scaled_samples():
         finer("float16", partial(grouped_scaled_inputs, dtype=FP16)),
         finer("float32", partial(grouped_scaled_inputs, dtype=FP32)),
         *cut_samples(one),
+    ]
+
+
+def carried_samples():
+    one = partial(sample, carried_inputs, 2)
+    return [
+        one("default", sources=11, **GATED),
+        one("interleaved", dtype=FP16, scale=FP16, activation="situ", gate_layout="interleaved"),
+        one("one_pair", n=1, activation="silu", gate_layout="interleaved"),
+        one("no_gate", scale=None, activation="gelu", transpose_weight=True),
+        one("no_gate_odd", k=131, n=33, activation="sigmoid"),
+        one("identity", changes={"pre_activation": transposed(0, 1)}),
+        one("skewed", SKEWED, 3000, 144, 264, small=False, sources=500, **GATED),
+        one("no_rows", (0, 0), 0, **GATED),
+        one("no_columns", n=0, **GATED),
     ]
 
 
@@ -399,6 +431,18 @@ GROUPED_GEMM_SCALED = Record(
         ),
     ],
 )
+GROUPED_GEMM_ACTIVATION_GRADIENT = Record(
+    "experts",
+    experts.GROUPED_GEMM_ACTIVATION_GRADIENT,
+    carried_reference,
+    carried_samples(),
+    mistakes(
+        partial(carried_inputs, **GATED),
+        ("pre_activation", lambda x: x[:, :48], r"shape \[M, 2N\] = \[24, 96\]"),
+        ("pre_activation", torch.Tensor.float, "dtype bfloat16"),
+        ("row_scale", lambda x: x[1:], r"shape \[M\] = \[24\]"),
+    ),
+)
 GROUPED_OUTER = Record(
     "experts",
     experts.GROUPED_OUTER,
@@ -463,6 +507,7 @@ RECORDS = [
     GROUPED_GEMM,
     GROUPED_GEMM_SCALED,
     GROUPED_GEMM_BACKWARD,
+    GROUPED_GEMM_ACTIVATION_GRADIENT,
     GROUPED_OUTER,
     MOE,
     MOE_SCALED,

@@ -69,6 +69,16 @@ def _grouped_outputs(call: Arguments) -> dict[str, Output]:
     return outputs
 
 
+def _carried_outputs(call: Arguments) -> dict[str, Output]:
+    dtype = call["x"].dtype
+    product = _grouped_out({**call, "gate_layout": None, "out_dtype": None}, dtype)
+    return {
+        "grad_pre_activation": Output(tuple(call["pre_activation"].shape), dtype),
+        "activated": product,
+        "grad_row_scale": Output(product.shape[:1], "float32"),
+    }
+
+
 def _outer_outputs(call: Arguments) -> dict[str, Output]:
     shape = _size(call["group_sizes"], 0), _size(call["x"], 1), _size(call["y"], 1)
     return {"out": Output(shape, call["out_dtype"] or call["x"].dtype)}
@@ -126,6 +136,11 @@ GROUPED_GEMM_SCALED = Operator(
     lambda call: {"out": _grouped_out(call, "bfloat16")},
     dtype_options=("out_dtype",),
     dense_rows=("x", "weight"),
+)
+GROUPED_GEMM_ACTIVATION_GRADIENT = Operator(
+    "grouped_gemm_activation_gradient",
+    _carried_outputs,
+    autocast=("x", "weight", "pre_activation"),
 )
 GROUPED_OUTER = Operator(
     "grouped_outer",
@@ -219,6 +234,51 @@ def grouped_gemm(
         weight_scale=weight_scale,
         transpose_weight_scale=transpose_weight,
     )[0]
+
+
+def grouped_gemm_activation_gradient(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    weight: Array,
+    group_sizes: Array,
+    pre_activation: Array,
+    *,
+    activation: Activation | None = None,
+    gate_layout: GateLayout | None = None,
+    row_scale: Array | None = None,
+    row_indices: Array | None = None,
+    transpose_weight: bool = False,
+    implementation: str | None = None,
+) -> tuple[Array, Array, Array]:
+    """Takes the grouped product as the gradient of row_scale * activation(pre_activation), and
+    carries it back. It is a piece of a backward pass, and has none itself.
+
+    Args:
+        x, weight, group_sizes, row_indices, transpose_weight: as in `grouped_gemm`.
+        pre_activation: [M, N] in x's dtype, or with a gate_layout [M, 2N].
+        activation, gate_layout: as in `gemm`.
+        row_scale: [M], in any of x's possible dtypes; 1 by default.
+        implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Returns:
+        The gradient of pre_activation, row_scale * activation(pre_activation), and in float32 the
+        gradient of row_scale.
+    """
+    gradient, activated, grad_row_scale = frontend.call(
+        GROUPED_GEMM_ACTIVATION_GRADIENT,
+        x=x,
+        weight=weight,
+        group_sizes=group_sizes,
+        pre_activation=pre_activation,
+        activation=activation,
+        gate_layout=gate_layout,
+        row_scale=row_scale,
+        row_indices=row_indices,
+        transpose_weight=transpose_weight,
+        implementation=implementation,
+    )
+    return gradient, activated, grad_row_scale
 
 
 def grouped_outer(

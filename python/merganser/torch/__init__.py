@@ -36,6 +36,7 @@ __all__ = [
     "gemm",
     "gemm_activation_gradient",
     "grouped_gemm",
+    "grouped_gemm_activation_gradient",
     "grouped_outer",
     "kda",
     "kda_decode",
@@ -90,6 +91,9 @@ gemm_activation_gradient = export(
 )
 grouped_gemm = export(
     _FRONTEND, _experts.grouped_gemm, _experts.GROUPED_GEMM, _experts.GROUPED_GEMM_SCALED
+)
+grouped_gemm_activation_gradient = export(
+    _FRONTEND, _experts.grouped_gemm_activation_gradient, _experts.GROUPED_GEMM_ACTIVATION_GRADIENT
 )
 grouped_outer = export(_FRONTEND, _experts.grouped_outer, _experts.GROUPED_OUTER)
 kda = export(_FRONTEND, _kda.kda, _kda.KDA)

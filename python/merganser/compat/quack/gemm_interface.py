@@ -237,15 +237,30 @@ def gemm_dact(
     config: Any = None,
     split_k: int | None = 1,
     split_k_mode: int = 0,
-) -> tuple[Tensor, Tensor]:
-    """The gradient of PreAct, given that of its activation as A @ B, and that activation."""
-    _refuse(
-        colvec_scale=colvec_scale,
-        colvec_reduce=colvec_reduce or None,
-        cu_seqlens_m=cu_seqlens_m,
-        A_idx=A_idx,
-    )
+) -> tuple[Tensor, ...]:
+    """The gradient of PreAct, given that of colvec_scale times its activation as A @ B; that scaled
+    activation; and with `colvec_reduce`, the scale's gradient."""
     function, layout = _activation(activation)
+    if cu_seqlens_m is not None:
+        other = [
+            _dtype(*each) not in (None, A.dtype) or None
+            for each in ((dx_out, out_dtype), (postact_out, postact_dtype))
+        ]
+        _refuse_in_groups(1, out_dtype=other[0], postact_dtype=other[1])
+        with torch.no_grad():
+            dx, postact, reduced = mg.grouped_gemm_activation_gradient(
+                A,
+                B,
+                cu_seqlens_m.diff(),
+                PreAct,
+                activation=function,
+                gate_layout=layout,
+                row_scale=colvec_scale,
+                row_indices=A_idx,
+            )
+        filled = _fill("dx_out", dx_out, dx), _fill("postact_out", postact_out, postact)
+        return (*filled, reduced) if colvec_reduce else filled
+    _refuse(colvec_scale=colvec_scale, colvec_reduce=colvec_reduce or None, A_idx=A_idx)
     with torch.no_grad():
         dx, postact = mg.gemm_activation_gradient(
             A,
