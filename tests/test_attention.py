@@ -15,19 +15,23 @@ from cases.attention import (
     BACKWARD,
     PACKED,
     RECORD,
+    bias,
     blocky,
     coin,
     exact,
     inputs,
     normal,
     packed,
+    runs,
+    sinks,
     with_upstream,
 )
 from cases.record import assert_close, assert_same_bits, gradients_of, moved
 from harness import Call, device_of, variants
-from merganser.compat import tokamax
+from merganser import masks
 from merganser.ops import attention as spec
 from merganser.torch._frontend import FRONTEND
+from test_jax import split, to_torch
 
 each_variant = pytest.mark.parametrize("variant", variants(RECORD))
 each_backward_variant = pytest.mark.parametrize("variant", variants(BACKWARD))
@@ -271,43 +275,40 @@ def test_jax_differentiates_lse_and_takes_a_pair_of_segment_ids(device):
     assert_close(got, wanted, 2e-3)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(40, 40), (20, 50), (50, 20)])
 @pytest.mark.parametrize(
-    "options",
+    ("options", "loops"),
     [
-        {"is_causal": True},
-        {"local_window_size": 4, "scale": 0.3},
-        {"is_causal": True, "local_window_size": (7, 3)},
-        {"query_seq_lengths": np.array([9, 18]), "key_value_seq_lengths": np.array([15, 3])},
-    ],
-    ids=["causal", "window", "causal_window", "lengths"],
-)
-def test_the_tokamax_adapter_aligns_the_first_query_with_the_first_key(
-    queries, keys, options, device
-):
-    given = inputs(queries, keys, dtype=torch.float16, bias=normal(1, 4, queries, keys))
-    mask, i, j = coin(2, 1, 1, keys, heads=0.9), torch.arange(queries)[:, None], torch.arange(keys)
-    before, after = np.broadcast_to(options.get("local_window_size", 99), 2)
-    seen = mask & (j >= i - before) & (j <= i + (0 if options.get("is_causal") else after))
-    for name, positions in (("query_seq_lengths", i), ("key_value_seq_lengths", j)):
-        seen &= positions < torch.tensor(options.get(name, [99])).view(-1, 1, 1, 1)
-    wanted, _ = exact(**given, mask=seen, scale=options.get("scale"), softcap=5.0)
-
-    arrays = [*(given[name] for name in ("q", "k", "v", "bias")), mask]
-    arrays = [jax.device_put(x.numpy(), jax.devices(device)[0]) for x in arrays]
-    got = jax.jit(partial(tokamax.dot_product_attention, logits_soft_cap=5.0, **options))(*arrays)
-    assert_close([torch.tensor(np.asarray(got))], [wanted], 1e-3)
-
-
-@pytest.mark.parametrize(
-    ("options", "error"),
-    [
-        ({"q_sharding": "heads"}, NotImplementedError),
-        ({"local_window_size": (3, -1)}, NotImplementedError),
-        ({"implementation": "flash"}, ValueError),
+        ({"segment_ids": runs(2, 20, 7), "bias": bias(4, 20, 20), "sinks": sinks()}, False),
+        ({"mask": masks.Chunked(8)}, False),
+        ({"bias": bias(2, 1, 20, 20)}, True),
+        ({"mask": partial(coin, 2, 1, 20, 20)}, True),
     ],
 )
-def test_the_tokamax_adapter_names_what_it_lacks(options, error):
-    x = jnp.zeros((1, 8, 2, 64))
-    with pytest.raises(error, match=f"^{next(iter(options))}: "):
-        tokamax.dot_product_attention(x, x, x, **options)
+def test_vmap_joins_the_batch_unless_a_bias_or_a_mask_has_one(options, loops, device):
+    arrays, rest = split(inputs(20, dtype=torch.float16, **options), device)
+    queries = jnp.stack([arrays["q"] * scale for scale in (1, -1, 0.5)])
+
+    def results(q):
+        out, pull_back = jax.vjp(
+            lambda q, k: merganser.jax.attention(**arrays | {"q": q, "k": k}, **rest),
+            q,
+            arrays["k"],
+        )
+        return out, *pull_back(out)
+
+    assert ("scan" in str(jax.make_jaxpr(jax.vmap(results))(queries))) == loops
+    looped = [jnp.stack(each) for each in zip(*map(results, queries), strict=True)]
+    assert_close(to_torch(jax.vmap(results)(queries)), to_torch(looped), 1e-3)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_torch_export_keeps_a_mask_and_the_gradients(strict, device):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return mg.attention(q, k, v, mask=masks.Chunked(50), deterministic=True)
+
+    given = moved(inputs(140), device)
+    operands = tuple(given[name].requires_grad_() for name in "qkv")
+    exported = torch.export.export(Layer(), operands, strict=strict).module()
+    outputs = [layer(*operands) for layer in (exported, Layer())]
+    assert_same_bits(*([out, *torch.autograd.grad(out, operands, out)] for out in outputs))

@@ -1,9 +1,11 @@
 """What the general suites leave out, of the experts' operators."""
 
 from functools import cache, partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 
@@ -17,6 +19,7 @@ from merganser.compat import tokamax
 from merganser.compat.quack import gemm_interface as quack
 from test_jax import split, to_torch
 from test_tokamax import assert_same_function
+from test_tokamax import normal as normal_arrays
 
 RECORD = experts.MOE
 SCALED = [experts.GROUPED_GEMM_SCALED, experts.MOE_SCALED]
@@ -389,6 +392,16 @@ def test_tokamaxs_ragged_dot(options, finish):
             lambda lhs, rhs: finish(jax.lax.ragged_dot(lhs, rhs, sizes)),
             [jnp.asarray(normal(shape, FP32, 0).numpy()) for shape in ((24, 16), (4, 16, 24))],
             2e-6,
+        )
+
+
+def test_tokamaxs_ragged_dot_takes_any_activation_and_wrapped_unsigned_sizes():
+    sizes = np.array([7, 0, 12, 1], "uint32")
+    ours = partial(tokamax.ragged_dot, group_sizes=SimpleNamespace(value=sizes), activation=jnp.cos)
+    operands = [x / 2 for x in normal_arrays("cpu", jnp.float32, (24, 16), (4, 16, 24))]
+    with pytest.warns(UserWarning, match="^activation: .* runs after the product"):
+        assert_same_function(
+            ours, lambda *x: jnp.cos(jax.lax.ragged_dot(*x, sizes)), operands, 2e-6
         )
 
 

@@ -50,9 +50,15 @@ def expressions(queries, keys):
     i, j = np.arange(keys - queries, keys)[:, None], np.arange(keys)
     reach = st.none() | st.sampled_from([0, 1, 127, 128, 129, 300, 2**70])
 
-    def local(left, right):
+    offsets = st.sampled_from([0, 0, -200, -1, 3, 128])
+
+    def local(left, right, offset):
         before, after = (999 if x is None else min(x, 999) for x in (left, right))
-        return masks.Local(left, right), (i - before <= j) & (j <= i + after)
+        own = i + offset
+        return masks.Local(left, right, offset=offset), (own - before <= j) & (j <= own + after)
+
+    def chunked(size, offset):
+        return masks.Chunked(size, offset=offset), (i + offset) // size == j // size
 
     def dense(planes, block, broadcast, density):
         rows = 1 if broadcast else -(-queries // block)
@@ -67,10 +73,8 @@ def expressions(queries, keys):
         return masks.PerHead([mask for mask, _ in heads]), np.stack(every, 1)
 
     leaves = (
-        st.builds(local, reach, reach)
-        | st.sampled_from([1, 50, 128, 200, 256]).map(
-            lambda n: (masks.Chunked(n), i // n == j // n)
-        )
+        st.builds(local, reach, reach, offsets)
+        | st.builds(chunked, st.sampled_from([1, 50, 128, 200, 256]), offsets)
         | st.builds(
             dense,
             st.sampled_from([(), (2,), (3, 1)]),
@@ -133,6 +137,7 @@ def test_a_dense_mask_keeps_its_own_copy_and_survives_pickling():
         (lambda: masks.Local(-1), ValueError, r"\[Local\] left: expected at least 0"),
         (lambda: masks.Local(1.5), TypeError, r"\[Local\] left: expected int"),
         (lambda: masks.Chunked(0), ValueError, r"\[Chunked\] size: expected at least 1"),
+        (lambda: masks.Causal(offset=2**70), ValueError, "offset: expected at most"),
         (lambda: masks.Dense(np.ones((4, 4))), ValueError, "expected dtype bool"),
         (lambda: masks.PerHead([]), TypeError, "expected one or more masks"),
         (lambda: masks.Causal() & coin(4, 4).numpy().tolist(), TypeError, "unsupported operand"),

@@ -58,6 +58,16 @@ def test_gated_linear_unit(activation, device):
     )
 
 
+def test_gated_linear_unit_warns_of_an_activation_that_it_cannot_fuse(device):
+    def plain(x, weights):
+        gate, up = jnp.einsum("mk,kjn->jmn", x, weights, precision="highest")
+        return jax.nn.mish(gate) * up
+
+    ours = partial(tokamax.gated_linear_unit, activation=jax.nn.mish)
+    with pytest.warns(UserWarning, match="^activation: .* runs after the product"):
+        assert_same_function(ours, plain, normal(device, jnp.float16, (5, 8), (8, 2, 24)), 2**-10)
+
+
 def test_gated_linear_unit_takes_a_pair_of_weights(device):
     x, weights = normal(device, jnp.bfloat16, (5, 8), (8, 2, 24))
     unit = partial(tokamax.gated_linear_unit, x, activation=jax.nn.silu)
@@ -68,7 +78,6 @@ def test_gated_linear_unit_takes_a_pair_of_weights(device):
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ({"activation": jax.nn.mish}, NotImplementedError),
         ({"precision": jax.lax.DotAlgorithmPreset.F16_F16_F16}, NotImplementedError),
         ({"implementation": "cublas"}, ValueError),
         ({"implementation": ()}, ValueError),

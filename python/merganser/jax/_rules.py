@@ -99,7 +99,7 @@ def differentiate(function: Bind, primals: Any, tangents: Any, *, call: Call) ->
 def batch(
     bind: Bind, arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call
 ) -> tuple[Sequence[jax.Array], list[int]]:
-    """Folds the mapped axis into the rows where it can, and otherwise loops over it."""
+    """Folds the mapped axis into the rows or the batch where it can, and otherwise loops."""
     given = dict(zip(call.names, arrays, strict=True))
     mapped = {
         name: jnp.moveaxis(given[name], axis, 0)
@@ -129,6 +129,21 @@ def batch(
             if name in broadcast
         }
         results = bind(call, *(given | spread | mapped | aligned).values())
+    elif {*mapped, *outputs} <= set(batched := call.operator.batched(call.arguments(one))):
+        jax.eval_shape(lambda *each: bind(call, *each), *one)
+        joined = {
+            name: jax.lax.collapse(
+                mapped[name] if name in mapped else jax.lax.broadcast(x, [size]), 0, 2
+            )
+            for name, x in given.items()
+            if name in batched
+        }
+        results = [
+            x.reshape(size, *output.shape)
+            for x, output in zip(
+                bind(call, *(given | joined).values()), outputs.values(), strict=True
+            )
+        ]
     else:
         results = jax.lax.map(lambda each: bind(call, *(given | each).values()), mapped)
     return results, [0] * len(results)

@@ -4,7 +4,7 @@
     out = mg.attention(q, k, v, mask=mask)
 
 A mask has no length of its own, but for `Dense`. As with `causal=True`, the last query lies at the
-last key, so query i has position i + Tk - Tq.
+last key, so query i has position i + Tk - Tq. A mask's `offset` is added to that.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ from merganser.masks._booleans import Booleans
 __all__ = ["Causal", "Chunked", "CompiledMask", "Dense", "Local", "Mask", "PerHead"]
 
 Window = tuple[int | None, int | None]
+
+_FURTHEST_OFFSET = 1 << 31
 
 
 class Mask:
@@ -62,25 +64,29 @@ class Mask:
 class Local(Mask):
     """A query sees its own key, `left` keys before it and `right` after it. None is no limit."""
 
-    def __init__(self, left: int | None, right: int | None = 0) -> None:
-        left = None if left is None else _whole("Local", "left", left)
-        right = None if right is None else _whole("Local", "right", right)
+    def __init__(self, left: int | None, right: int | None = 0, *, offset: int = 0) -> None:
+        offset = _offset("Local", offset)
+        left = None if left is None else _whole("Local", "left", left) - offset
+        right = None if right is None else _whole("Local", "right", right) + offset
         ends = ["null" if end is None else str(end) for end in (left, right)]
-        super().__init__(f'["local", {ends[0]}, {ends[1]}]', window=(left, right))
+        holds_own_key = all(end is None or end >= 0 for end in (left, right))
+        window = (left, right) if holds_own_key else None
+        super().__init__(f'["local", {ends[0]}, {ends[1]}]', window=window)
 
 
 class Causal(Local):
     """A query sees its own key and all before it."""
 
-    def __init__(self) -> None:
-        super().__init__(None, 0)
+    def __init__(self, *, offset: int = 0) -> None:
+        super().__init__(None, 0, offset=offset)
 
 
 class Chunked(Mask):
     """Keys are cut into chunks of `size`, and a query sees all of its own key's chunk."""
 
-    def __init__(self, size: int) -> None:
-        super().__init__(f'["chunked", {_whole("Chunked", "size", size, lowest=1)}]')
+    def __init__(self, size: int, *, offset: int = 0) -> None:
+        size = _whole("Chunked", "size", size, lowest=1)
+        super().__init__(f'["chunked", {size}, {_offset("Chunked", offset)}]')
 
 
 class Dense(Mask):
@@ -114,6 +120,13 @@ def common_window(first: Window, second: Window) -> Window:
         for a, b in zip(first, second, strict=True)
     )
     return left, right
+
+
+def _offset(owner: str, value: Any) -> int:
+    offset = _whole(owner, "offset", value, lowest=-_FURTHEST_OFFSET)
+    if offset > _FURTHEST_OFFSET:
+        raise ValueError(f"[{owner}] offset: expected at most {_FURTHEST_OFFSET}, got {offset}")
+    return offset
 
 
 def _whole(owner: str, name: str, value: Any, lowest: int = 0) -> int:

@@ -106,10 +106,11 @@ class Band(_Interval):
 @dataclass(frozen=True)
 class Chunks(_Interval):
     size: int
+    offset: int
 
     def seen_from(self, positions: Integers) -> tuple[Integers, Integers]:
         size = min(self.size, _FAR)
-        begin = positions // size * size
+        begin = (positions + self.offset) // size * size
         return begin, begin + size
 
 

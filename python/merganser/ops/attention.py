@@ -35,10 +35,20 @@ def _gradients(arguments: Arguments) -> dict[str, Output]:
     return {f"grad_{name}": Output.like(arguments[name]) for name in (*_QKV, *optional)}
 
 
+def _batched(arguments: Arguments) -> tuple[str, ...]:
+    shapes = [shape_of(arguments[name]) for name in ("bias", "mask_lists")]
+    differs = any(len(shape) == 4 and shape[0] != 1 for shape in shapes)
+    if differs or arguments["cu_seqlens_q"] is not None:
+        return ()
+    floating = (*_QKV, "out", "lse")
+    return (*floating, *(f"grad_{name}" for name in floating), "segment_ids_q", "segment_ids_k")
+
+
 _BACKWARD = Operator(
     "attention_backward",
     _gradients,
     selective=True,
+    batched=_batched,
     aligned_rows=(*_QKV, "out", "grad_out"),
 )
 
@@ -63,6 +73,7 @@ ATTENTION: Operator = Operator(
     gradient=Gradient((_BACKWARD,), _save, _backward),
     switches=("return_lse", "deterministic"),
     selective=True,
+    batched=_batched,
     aligned_rows=_QKV,
     autocast=_QKV,
 )

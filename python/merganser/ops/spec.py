@@ -90,6 +90,9 @@ class Operator:
     """Small inputs that are copied unless they are contiguous."""
     rowwise: tuple[str, ...] = ()
     """Inputs and outputs that may all gain the same leading axis, which is how they are batched."""
+    batched: Callable[[Arguments], tuple[str, ...]] = lambda arguments: ()
+    """A call's inputs and outputs whose first axis is the batch, if nothing else depends on its
+    size. A mapped axis then joins that one."""
     broadcast: tuple[str, ...] = ()
     """Inputs whose leading axes broadcast together to the outputs'. Batching spreads none."""
     autocast: tuple[str, ...] = ()

@@ -2,6 +2,7 @@
 
 from merganser.compat.tokamax._attention import dot_product_attention
 from merganser.compat.tokamax._gated_linear_unit import gated_linear_unit
+from merganser.compat.tokamax._kda import kimi_delta_attention
 from merganser.compat.tokamax._layer_norm import layer_norm
 from merganser.compat.tokamax._loss import linear_softmax_cross_entropy_loss
 from merganser.compat.tokamax._paged_attention import (
@@ -11,12 +12,14 @@ from merganser.compat.tokamax._paged_attention import (
 )
 from merganser.compat.tokamax._ragged_dot import ragged_dot, ragged_dot_general
 from merganser.compat.tokamax._ragged_gather import ragged_gather, ragged_gather_reduce
+from merganser.compat.tokamax._splash_attention import splash_attention
 from merganser.compat.tokamax._top_k import router_topk, top_k
 
 __all__ = [
     "batched_ragged_paged_attention",
     "dot_product_attention",
     "gated_linear_unit",
+    "kimi_delta_attention",
     "layer_norm",
     "linear_softmax_cross_entropy_loss",
     "multi_head_latent_attention",
@@ -26,5 +29,6 @@ __all__ = [
     "ragged_gather_reduce",
     "ragged_paged_attention",
     "router_topk",
+    "splash_attention",
     "top_k",
 ]

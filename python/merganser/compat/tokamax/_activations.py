@@ -1,5 +1,6 @@
 """JAX's activation functions, by Merganser's names."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -21,13 +22,21 @@ _ACTIVATIONS: tuple[tuple[Function | None, Activation], ...] = (
 )
 
 
-def name_of(activation: Function | None) -> Activation:
+def name_of(activation: Function | None) -> Activation | None:
     if isinstance(activation, partial) and activation.func is jax.nn.gelu:
         return "gelu_tanh" if activation.keywords.get("approximate", True) else "gelu"
     for function, name in _ACTIVATIONS:
         if activation is function:
             return name
-    raise NotImplementedError(
-        "activation: only jax.nn's identity, silu, swish, gelu, relu, sigmoid and tanh are "
-        f"supported, got {activation!r}"
+    return None
+
+
+def apply_unfused(activation: Function | None, sums: jax.Array) -> jax.Array:
+    """For a function that has no name."""
+    assert activation is not None
+    warnings.warn(
+        f"activation: {activation!r} runs after the product, on its float32 result. Only jax.nn's "
+        "identity, silu, swish, gelu, relu, sigmoid and tanh are fused",
+        stacklevel=3,
     )
+    return activation(sums)

@@ -2,10 +2,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import merganser.jax as mg
-from merganser.compat.tokamax._options import Implementation, check_implementation, check_precision
+from merganser.compat.tokamax._options import (
+    Implementation,
+    check_arrays,
+    check_implementation,
+    check_precision,
+)
 
 
 def dot_product_attention(
@@ -27,12 +31,11 @@ def dot_product_attention(
 ) -> jax.Array:
     """Attention of [..., T, N, H] queries, whose first lies at the first key."""
     check_implementation(implementation, ("xla", "xla_chunked", "cudnn", "triton", "mosaic"))
+    check_arrays(query=query, key=key, value=value)
     check_precision(precision, query.dtype)
     if q_sharding is not None:
         raise NotImplementedError("q_sharding: only None is supported; use jax.shard_map")
     for name, x in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(x, jax.Array | np.ndarray):
-            raise NotImplementedError(f"{name}: only arrays are supported, got {type(x).__name__}")
         if x.ndim < 3:
             raise ValueError(f"{name}: expected shape [..., T, N, H], got {list(x.shape)}")
     before, after = _reach(local_window_size, is_causal)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 
 import merganser.jax as mg
-from merganser.compat.tokamax._activations import Function, name_of
+from merganser.compat.tokamax._activations import Function, apply_unfused, name_of
 from merganser.compat.tokamax._options import Implementation, check_implementation, check_precision
 
 
@@ -21,7 +21,9 @@ def gated_linear_unit(
     fused = jnp.stack(weights, axis=1) if isinstance(weights, tuple | list) else weights
     if fused.ndim != 3 or fused.shape[1] != 2:
         raise ValueError(f"weights: expected shape [K, 2, N], got {list(fused.shape)}")
-    out: jax.Array = mg.gemm(
-        x, jax.lax.collapse(fused, 1), activation=name_of(activation), gate_layout="concat"
-    )
-    return out
+    matrix = jax.lax.collapse(fused, 1)
+    if name := name_of(activation):
+        out: jax.Array = mg.gemm(x, matrix, activation=name, gate_layout="concat")
+        return out
+    gate, up = jnp.split(mg.gemm(x, matrix, out_dtype=jnp.float32), 2, axis=-1)
+    return (apply_unfused(activation, gate) * up).astype(x.dtype)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 Implementation = str | Sequence[str] | None
 
@@ -17,6 +18,19 @@ def check_implementation(implementation: Implementation, known: tuple[str, ...])
         raise ValueError(
             f"implementation: expected one or more of {', '.join(known)}, got {implementation!r}"
         )
+
+
+def refuse(case: str = "", /, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise NotImplementedError(f"{name}: only None is supported{case}")
+
+
+def check_arrays(**operands: Any) -> None:
+    """Tokamax also takes quantised ones."""
+    for name, x in operands.items():
+        if not isinstance(x, jax.Array | np.ndarray):
+            raise NotImplementedError(f"{name}: only arrays are supported, got {type(x).__name__}")
 
 
 def check_precision(precision: Any, dtype: Any) -> None:

@@ -1,10 +1,18 @@
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import merganser.jax as mg
-from merganser.compat.tokamax._activations import Function, name_of
-from merganser.compat.tokamax._options import Implementation, check_implementation, check_precision
+from merganser.compat.tokamax._activations import Function, apply_unfused, name_of
+from merganser.compat.tokamax._options import (
+    Implementation,
+    check_arrays,
+    check_implementation,
+    check_precision,
+    refuse,
+)
 from merganser.ops.gemm import Activation
 
 _GATES: dict[str, Activation] = {"silu": "silu", "gelu": "gelu_tanh", "gelu_tanh": "gelu_tanh"}
@@ -14,7 +22,7 @@ _ROWS_TIMES_MATRICES = jax.lax.RaggedDotDimensionNumbers((([1], [1]), ([], [])),
 def ragged_dot(
     lhs: jax.Array,
     rhs: jax.Array,
-    group_sizes: jax.Array,
+    group_sizes: Any,
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: jax.typing.DTypeLike | None = None,
     group_offset: jax.Array | None = None,
@@ -45,7 +53,7 @@ def ragged_dot(
 def ragged_dot_general(
     lhs: jax.Array,
     rhs: jax.Array,
-    group_sizes: jax.Array,
+    group_sizes: Any,
     ragged_dot_dimension_numbers: jax.lax.RaggedDotDimensionNumbers,
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: jax.typing.DTypeLike | None = None,
@@ -60,46 +68,44 @@ def ragged_dot_general(
 ) -> jax.Array:
     """`ragged_dot` with `rhs` in either layout, or a sum over each group of the rows of both."""
     check_implementation(implementation, ("xla", "triton", "mosaic", "mosaic_tpu_v2"))
+    check_arrays(lhs=lhs, rhs=rhs)
     check_precision(precision, lhs.dtype)
-    _refuse("", group_offset=group_offset, manual_axis_type=manual_axis_type)
+    refuse(group_offset=group_offset, manual_axis_type=manual_axis_type)
+    sizes = jnp.asarray(getattr(group_sizes, "value", group_sizes))  # Tokamax may wrap them.
+    if jnp.issubdtype(sizes.dtype, jnp.integer):
+        sizes = sizes.astype(jnp.int32)
     numbers = ragged_dot_dimension_numbers
     contracted, batched = numbers.dot_dimension_numbers
     axes = *contracted, *batched, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
     match [list(each) for each in axes]:
         case [[1], [1 | 2 as depth], [], [], [0], [0]]:
-            return mg.grouped_gemm(
-                lhs,
-                rhs,
-                group_sizes,
-                transpose_weight=depth == 2,
-                out_dtype=preferred_element_type,
-                **_epilogue(activation, fuse_gateup_activation),
-            )
+            product = partial(mg.grouped_gemm, lhs, rhs, sizes, transpose_weight=depth == 2)
+            if fuse_gateup_activation is not None:
+                refuse(" with fuse_gateup_activation", activation=activation)
+                gate = _gate(fuse_gateup_activation)
+                return product(
+                    activation=gate, gate_layout="concat", out_dtype=preferred_element_type
+                )
+            if name := name_of(activation):
+                return product(activation=name, out_dtype=preferred_element_type)
+            out = apply_unfused(activation, product(out_dtype=jnp.float32))
+            return out.astype(preferred_element_type or lhs.dtype)
         case [[0], [0], [], [], [0], []]:
-            _refuse(
+            refuse(
                 " with a ragged contraction",
                 activation=activation,
                 fuse_gateup_activation=fuse_gateup_activation,
             )
-            return mg.grouped_outer(lhs, rhs, group_sizes, out_dtype=preferred_element_type)
+            return mg.grouped_outer(lhs, rhs, sizes, out_dtype=preferred_element_type)
     raise NotImplementedError(
         "ragged_dot_dimension_numbers: only [M, K] with [G, K, N], [G, N, K] or [M, N] is "
         f"supported, where M is ragged, got {numbers}"
     )
 
 
-def _refuse(case: str, **options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise NotImplementedError(f"{name}: only None is supported{case}")
-
-
-def _epilogue(activation: Function | None, gate: str | None) -> dict[str, Any]:
-    if gate is None:
-        return {"activation": name_of(activation)}
-    if gate not in _GATES or activation is not None:
+def _gate(name: str) -> Activation:
+    if name not in _GATES:
         raise NotImplementedError(
-            "fuse_gateup_activation: only silu, gelu and gelu_tanh are supported, and not together "
-            "with activation"
+            f"fuse_gateup_activation: only {', '.join(_GATES)} are supported, got {name!r}"
         )
-    return {"activation": _GATES[gate], "gate_layout": "concat"}
+    return _GATES[name]

@@ -1,0 +1,132 @@
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import merganser.jax as mg
+from merganser.compat.tokamax._options import Implementation, check_implementation
+
+
+def kimi_delta_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    gate: jax.Array,
+    beta: jax.Array,
+    *,
+    a_log: jax.Array | None = None,
+    delta_time_bias: jax.Array | None = None,
+    scale: float | None = None,
+    initial_state: jax.Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm: bool = False,
+    use_gate_in_kernel: bool = False,
+    per_channel_gate: bool = True,
+    chunk_size: int | None = None,
+    segment_ids: jax.Array | None = None,
+    lower_bound: float | None = None,
+    context_parallel_metadata: Any = None,
+    max_num_segments: int | None = None,
+    conv_weight_q: jax.Array | None = None,
+    conv_weight_k: jax.Array | None = None,
+    conv_weight_v: jax.Array | None = None,
+    conv_bias_q: jax.Array | None = None,
+    conv_bias_k: jax.Array | None = None,
+    conv_bias_v: jax.Array | None = None,
+    use_conv1d_in_kernel: bool = False,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array | None]:
+    """KDA of [H, B, T, K] queries, with states of [B, N, H, K, V] for N segments in each batch."""
+    check_implementation(implementation, ("xla", "xla_chunked", "mosaic"))
+    if getattr(context_parallel_metadata, "is_cp_enabled", False):
+        raise NotImplementedError("context_parallel_metadata: only one device is supported")
+    if query.ndim != 4:
+        raise ValueError(f"query: expected shape [H, B, T, K], got {list(query.shape)}")
+    heads, batches, tokens, _ = query.shape
+    if not per_channel_gate and (gate.shape[-1] != 1 or use_gate_in_kernel):
+        raise ValueError("gate: expected log decays of [H, B, T, 1] without per_channel_gate")
+    segments = _segment_count(segment_ids, initial_state, max_num_segments)
+
+    options: dict[str, Any] = {}
+    if use_gate_in_kernel:
+        bias = None if delta_time_bias is None else delta_time_bias.reshape(heads, -1)
+        options = {"gate": "softplus", "a_log": a_log, "dt_bias": bias}
+        if lower_bound is not None:
+            options |= {"gate": "bounded", "lower_bound": lower_bound}
+    if initial_state is not None:
+        options["initial_state"] = jax.lax.collapse(initial_state, 0, 2)
+
+    given = query, key, value, gate if per_channel_gate else gate[..., 0], beta
+    operands = [jnp.moveaxis(x, 0, 2) for x in given]
+    order = boundaries = None
+    if segment_ids is not None:
+        if segment_ids.shape != (batches, tokens):
+            raise ValueError(
+                f"segment_ids: expected shape [B, T] = {[batches, tokens]}, got "
+                f"{list(segment_ids.shape)}"
+            )
+        order, boundaries = _packing(segment_ids, segments)
+        operands = [_permuted(jax.lax.collapse(x, 0, 2), order)[None] for x in operands]
+    if use_conv1d_in_kernel:
+        weights = conv_weight_q, conv_weight_k, conv_weight_v
+        biases = conv_bias_q, conv_bias_k, conv_bias_v
+        for i, name in enumerate("qkv"):
+            operands[i] = _convolved(name, operands[i], weights[i], biases[i], boundaries)
+
+    rule = mg.kda if per_channel_gate else mg.gated_delta_rule
+    out, state = rule(
+        *operands, scale=scale, l2norm=use_qk_l2norm, cu_seqlens=boundaries, **options
+    )
+    if order is not None:
+        out = _permuted(out[0], jnp.argsort(order)).reshape(batches, tokens, *out.shape[2:])
+    state = state.reshape(batches, segments, *state.shape[1:])
+    return jnp.moveaxis(out, 2, 0), state if output_final_state else None
+
+
+def _segment_count(ids: jax.Array | None, state: jax.Array | None, most: int | None) -> int:
+    if state is not None:
+        if state.ndim != 5:
+            raise ValueError(f"initial_state: expected [B, N, H, K, V], got {list(state.shape)}")
+        if most not in (None, state.shape[1]):
+            raise ValueError(
+                f"max_num_segments: it must match initial_state's {state.shape[1]}, got {most}"
+            )
+        return state.shape[1]
+    if ids is None:
+        return 1
+    if most is None:
+        raise ValueError("max_num_segments: expected it with segment_ids and no initial_state")
+    return most
+
+
+def _packing(ids: jax.Array, segments: int) -> tuple[jax.Array, jax.Array]:
+    """The order that lays all segments end to end with the padding last, and their boundaries."""
+    count = len(ids) * segments
+    own = ids.astype(jnp.int32) - 1
+    sequences = own + segments * jnp.arange(len(ids))[:, None]
+    sequences = jnp.where((own >= 0) & (own < segments), sequences, count).ravel()
+    order = jnp.argsort(sequences, stable=True)
+    return order, jnp.searchsorted(sequences[order], jnp.arange(count + 1))
+
+
+def _permuted(rows: jax.Array, order: jax.Array) -> jax.Array:
+    return rows.at[order].get(unique_indices=True, mode="promise_in_bounds")
+
+
+def _convolved(
+    name: str,
+    x: jax.Array,
+    weight: jax.Array | None,
+    bias: jax.Array | None,
+    boundaries: jax.Array | None,
+) -> jax.Array:
+    if weight is None or weight.ndim != 3:
+        raise ValueError(f"conv_weight_{name}: expected [H, W, K] with use_conv1d_in_kernel")
+    out, _ = mg.causal_conv1d(
+        jax.lax.collapse(x, 2),
+        jax.lax.collapse(weight.mT, 0, 2),
+        None if bias is None else bias.ravel(),
+        activation="silu",
+        cu_seqlens=boundaries,
+    )
+    return out.reshape(x.shape)
