@@ -97,6 +97,22 @@ class OnlineSoftmax {
     }
   }
 
+  // Whether any of the warp's logits is more than `slack` above its row's maximum. Until one is, a
+  // kernel may leave out raise_maxima, and gets weights of up to 2^slack.
+  template <int kTiles>
+  __device__ __forceinline__ bool exceeds_maxima(const device::Tile (&logits)[kTiles],
+                                                 float slack) const {
+    bool exceeds = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float largest = logits[0](half, 0);
+#pragma unroll
+      for (int i = 1; i < 4 * kTiles; ++i) largest = fmaxf(largest, logits[i / 4](half, i % 4));
+      exceeds |= largest > maximum_.x[half] + slack;
+    }
+    return __any_sync(device::kAllLanes, exceeds) != 0;
+  }
+
   // A sink is one more logit of its row, in natural units, whose value is zero. -inf is no sink.
   [[nodiscard]] __device__ __forceinline__ Result finish(RowValues sinks) const {
     Result result;

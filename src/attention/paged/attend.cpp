@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "attention/latent/hopper.h"
 #include "attention/paged/checks.h"
 #include "attention/paged/schedule.h"
 #include "core/operator.h"
@@ -194,6 +195,15 @@ struct MlaAttention {
   };
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
+      {.name = "sm90",
+       .tier = Tier::sm90,
+       .summary = "TMA and wgmma; D = 576, value_dim = 512, pages of a multiple of 8 slots",
+       .refusal =
+           [](const Problem& problem) {
+             const Refusal refusal = latent_refusal(problem);
+             return refusal ? refusal : latent::hopper_refusal(problem);
+           },
+       .launch = MERGANSER_IF_SM90(unless_empty<latent::attend_sm90>)},
       {.name = "sm80",
        .tier = Tier::sm80,
        .summary = "mma.sync, with the keys divided evenly on the device; D = 576, value_dim = 512",
