@@ -52,11 +52,13 @@ struct AttentionArgs : AttentionCommon {
   std::optional<Tensor> lse{};
 };
 
-// It is called as merganser::attention. Inside the library, that also names the family's namespace.
-inline namespace api {
+// It is called as merganser::attention. Inside the library, that also names the family's namespace,
+// which Clang could not reopen if this one were inline.
+namespace api {
 /// softmax(softcap(scale q k^T + bias)) v, in memory that is linear in the lengths.
 MERGANSER_API void attention(const AttentionArgs& args, const Context& context);
 }  // namespace api
+using namespace api;
 
 /// Bytes of workspace that the call needs on a GPU. It reads shapes, never data.
 MERGANSER_API std::size_t attention_workspace_size(const AttentionArgs& args);

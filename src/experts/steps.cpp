@@ -71,8 +71,12 @@ Multiplication& Multiplication::leaving_spare_rows(bool leaves) {
 }
 
 Multiplication& Multiplication::scaled(const Tensor& row_scales, const Tensor& weight_scales) {
-  // A product takes both or neither, and if one is empty, so is every sum.
-  if (row_scales.numel() == 0 || weight_scales.numel() == 0) return *this;
+  // If either is empty, so is every sum. With no depth, a kernel then reads neither.
+  if (row_scales.numel() == 0 || weight_scales.numel() == 0) {
+    grouped.product.k = 0;
+    grouped.row_indices = {};
+    return *this;
+  }
   grouped.product.a_block_scale = matrix_of(row_scales);
   grouped.product.b_block_scale = matrix_of(weight_scales);
   return *this;

@@ -145,5 +145,39 @@ TEST(Attention, AveragesTheValuesThatEachQuerySees) {
   EXPECT_FLOAT_EQ(lse[2], std::log(3.0F));
 }
 
+TEST(Attention, TakesACompiledMaskInBothPasses) {
+  const auto view = [](auto& data, DType dtype, std::initializer_list<std::int64_t> shape) {
+    return Tensor(data.data(), dtype, Device::cpu(), shape);
+  };
+  std::array<std::uint8_t, 3> seen{1, 0, 1};
+  std::array<std::int32_t, 6> lists{};
+  std::array<std::int32_t, 4> entries{};
+  std::vector<std::int32_t> bitmaps(std::size_t{2} * kBitmapWords);
+  const CompileMaskArgs mask{.mask = view(seen, DType::float8_e4m3fn, {1, 1, 1, 3}),
+                             .queries = 3,
+                             .keys = 3,
+                             .lists = view(lists, DType::int32, {1, 1, 2, 3}),
+                             .entries = view(entries, DType::int32, {2, 2}),
+                             .bitmaps = view(bitmaps, DType::int32, {1, 2, 128, 4})};
+  compile_mask(mask, {});
+
+  using Tokens = std::array<float, 3>;
+  const auto tokens = [&](Tokens& data) { return view(data, DType::float32, {1, 3, 1, 1}); };
+  Tokens zeros{}, values{1, 3, 9}, out{}, lse{}, grad_q{}, grad_k{}, grad_v{};
+  AttentionCommon common{.q = tokens(zeros), .k = tokens(zeros), .v = tokens(values)};
+  common.mask_lists = mask.lists;
+  common.mask_entries = mask.entries;
+  common.mask_bitmaps = mask.bitmaps;
+  const Tensor sums = view(lse, DType::float32, {1, 3, 1});
+  api::attention({common, tokens(out), sums}, {});
+  EXPECT_EQ(out, (Tokens{5, 5, 5}));
+
+  attention_backward({common, tokens(out), sums, tokens(out), std::nullopt, true, tokens(grad_q),
+                      tokens(grad_k), tokens(grad_v)},
+                     {});
+  EXPECT_FLOAT_EQ(grad_v[0], 7.5F);
+  EXPECT_EQ(grad_v[1], 0);
+}
+
 }  // namespace
 }  // namespace merganser::attention

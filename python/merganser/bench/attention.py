@@ -120,7 +120,8 @@ def _expected(seen: torch.Tensor, upstream: torch.Tensor | None, *inputs: torch.
     """In float32, for the last batch and the last head of keys, which is what is checked."""
 
     def one_head(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        return (q * q.shape[-1] ** -0.5 @ k.T).masked_fill_(~seen, -torch.inf).softmax(-1) @ v
+        logits: torch.Tensor = q * q.shape[-1] ** -0.5 @ k.T
+        return logits.masked_fill_(~seen, -torch.inf).softmax(-1) @ v
 
     q, k, v = (x[-1] for x in inputs)
     group = range(-q.shape[1] // k.shape[1], 0) if upstream is not None else [-1]

@@ -70,8 +70,8 @@ def compiled(description: str, queries: int, keys: int) -> CompiledMask:
     for plane, shape in zip(np.ndindex(batches, heads), planes, strict=True):
         all_lists[plane] = lists[shape]
     for side in sides:
-        counts = all_lists[:, :, side, 1]
-        all_lists[:, :, side, 2] = np.argsort(-counts.ravel(), kind="stable").reshape(counts.shape)
+        sizes = all_lists[:, :, side, 1]
+        all_lists[:, :, side, 2] = np.argsort(-sizes.ravel(), kind="stable").reshape(sizes.shape)
 
     result = CompiledMask(all_lists, np.concatenate(entries), _bitmaps(known.blocks()[used[1:]]))
     for array in result:

@@ -52,7 +52,8 @@ class Grid:
 
     def rows(self, blocks: Integers) -> Integers:
         """[blocks, 128] queries. The last goes on past the edge."""
-        return np.minimum(blocks[:, np.newaxis] * BLOCK + np.arange(BLOCK), self.queries - 1)
+        rows: Integers = blocks[:, np.newaxis] * BLOCK + np.arange(BLOCK)
+        return rows.clip(max=self.queries - 1)
 
 
 class Shape(Protocol):

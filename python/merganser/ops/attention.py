@@ -166,7 +166,7 @@ def operands(
     window = _window(window)
     # A window needs no blocks. Packed sequences would each have their own, though.
     if isinstance(mask, Mask) and mask.window is not None and given["cu_seqlens_q"] is None:
-        mask, window = None, common_window(window, mask.window)
+        window, mask = common_window(window, mask.window), None
 
     lead = shape_of(q)[:-3]
     if len(shape_of(q)) >= 3 and len(lead) != 1:

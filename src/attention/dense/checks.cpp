@@ -80,8 +80,8 @@ Window checked_window(const Check& check, const AttentionCommon& args) {
 }
 
 // The keys' half of a pair of index tensors, which defaults to the queries'.
-const Tensor& of_keys(const Check& check, std::string_view name, const Tensor& of_queries,
-                      const std::optional<Tensor>& given, const Masks& masks) {
+Tensor of_keys(const Check& check, std::string_view name, const Tensor& of_queries,
+               const std::optional<Tensor>& given, const Masks& masks) {
   check.that(given || masks.queries == masks.keys, name,
              "expected one for the keys, since Tq = ", masks.queries, " and Tk = ", masks.keys,
              " differ, got none");
@@ -98,7 +98,7 @@ void add_boundaries(const Check& check, const AttentionCommon& args, Masks& mask
   check.dtype("cu_seqlens_q", queries, kIndexTypes);
   check.that(masks.batches == 1, "cu_seqlens_q", "expected B = 1 with it, got ", masks.batches);
   masks.packed_sequences = count(check, "cu_seqlens_q", "boundaries", queries.shape[0], 1) + 1;
-  const Tensor& keys = of_keys(check, "cu_seqlens_k", queries, args.cu_seqlens_k, masks);
+  const Tensor keys = of_keys(check, "cu_seqlens_k", queries, args.cu_seqlens_k, masks);
   check.shape("cu_seqlens_k", keys, {queries.shape[0]}, "N + 1");
   check.dtype("cu_seqlens_k", keys, kIndexTypes);
   masks.cu_seqlens_q = View<1>(queries);
@@ -114,7 +114,7 @@ void add_segments(const Check& check, const AttentionCommon& args, Masks& masks)
   const Tensor& queries = *args.segment_ids_q;
   check.shape(kName, queries, {masks.batches, masks.queries}, "B, Tq");
   check.dtype(kName, queries, kIndexTypes);
-  const Tensor& keys = of_keys(check, kName, queries, args.segment_ids_k, masks);
+  const Tensor keys = of_keys(check, kName, queries, args.segment_ids_k, masks);
   check.shape(kName, keys, {masks.batches, masks.keys}, "B, Tk");
   check.dtype(kName, keys, kIndexTypes);
   masks.query_segments = View<2>(queries);

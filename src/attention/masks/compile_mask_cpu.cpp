@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "attention/masks/problem.h"
@@ -46,7 +47,7 @@ void write_lists(const Problem& p, Rows side, const std::vector<Kind>& kinds) {
     p.list(side, row)[0] = start;
     p.list(side, row)[1] = count;
   }
-  std::ranges::stable_sort(order, std::greater(), [&](int row) { return p.list(side, row)[1]; });
+  std::ranges::sort(order, {}, [&](int row) { return std::pair(-p.list(side, row)[1], row); });
   for (int rank = 0; const int row : order) p.list(side, rank++)[2] = row;
 }
 
