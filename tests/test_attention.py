@@ -15,9 +15,12 @@ from cases.attention import (
     BACKWARD,
     PACKED,
     RECORD,
+    TOLERANCES,
+    backward_reference,
     bias,
     blocky,
     coin,
+    everything,
     exact,
     inputs,
     normal,
@@ -55,6 +58,27 @@ def test_lse_has_the_precision_of_float32(sample, variant):
 def test_gradients_summed_in_any_order_match_float64(sample, variant):
     outputs = Call(BACKWARD, variant, sample.make() | {"deterministic": False}).run()
     assert_close(outputs, expected(BACKWARD, sample), sample.tolerance)
+
+
+LONG_ROWS = {
+    "causal": partial(inputs, 200, 900, causal=True, batch=1),
+    "packed": partial(packed, [2, 140, 141, 400], [3, 1200, 1270, 2400], dtype=torch.float16),
+    "everything": partial(inputs, 130, 4200, batch=1, **everything(130, 4200) | {"window": None}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128)], ids=str)
+@pytest.mark.parametrize(
+    "rows", ["causal", pytest.param("packed", marks=pytest.mark.sanitize), "everything"]
+)
+def test_hoppers_blocks_of_keys_add_up_grad_q_where_rows_are_long(rows, sizes):
+    heads = (4, 2) if rows == "everything" else (2, 1)
+    given = with_upstream(partial(LONG_ROWS[rows], heads=heads, sizes=sizes), of_lse=True)()
+    fused, apart = (Call(BACKWARD, "sm90", given | {"deterministic": d}) for d in (False, True))
+    # Only the fused pass needs room for grad_q in float32.
+    assert len(fused.buffers[-1].tensor) > len(apart.buffers[-1].tensor) + given["q"].nbytes
+    assert_close(fused.run(), backward_reference(**given), 2 * TOLERANCES[given["q"].dtype])
 
 
 @each_backward_variant

@@ -71,6 +71,9 @@ RULES = (
     Rule("gemm_gradient_pass_kernel", ("LDG.E", "STG.E"), tuned=True),
     Rule("attention_row_terms_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("attention_sinks_kernel", ()),
+    Rule("attention_hopper_backward_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), SM90, tuned=True),
+    Rule("attention_sort_strips_kernel", ("MATCH",), SM90),
+    Rule("attention_finish_sums_kernel", ("LDG.E", "STG.E.128"), SM90, tuned=True),
     *(
         Rule(f"attention_{name}_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS"))
         for name in ("portable_forward", "portable_backward", "bias_gradient")

@@ -82,6 +82,8 @@ struct AttentionBackward {
                                         field(Role::output, "grad_sinks", &Args::grad_sinks),
                                     });
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
+      {"sm90", Tier::sm90, "persistent TMA and wgmma, with blocks that own keys", hopper::refusal,
+       MERGANSER_IF_SM90(hopper::run)},
       {"sm80", Tier::sm80, "mma.sync: one kernel for keys, one for queries", portable::refusal,
        MERGANSER_IF_SM80(portable::run)},
       {"cpu", Tier::cpu, "a query at a time, then a key at a time", kNoRefusal, cpu_tier::run},
@@ -96,6 +98,7 @@ struct AttentionBackward {
   static std::size_t workspace_size([[maybe_unused]] const Problem& problem) {
     return std::max({
         std::size_t{0},  // the CPU's
+        hopper::workspace_size(problem),
         portable::workspace_size(problem),
     });
   }

@@ -1,0 +1,86 @@
+#include "attention/dense/hopper/backward/plan.h"
+#include "device/launch.cuh"
+#include "device/warp.cuh"
+
+namespace merganser::attention::dense::hopper::backward {
+namespace {
+
+constexpr int kSortThreads = 256;
+constexpr int kSpare = -1;
+
+// About how many blocks of the other side a strip meets.
+__device__ int length_of(const Masks& masks, const Queue& queue, int index) {
+  const Rows side = queue.side;
+  const Strip strip = masks.strip(side, queue.height, index);
+  if (strip.own.empty()) return kSpare;
+  const auto [batch, band] = masks.sequence(strip.sequence);
+  const Range seen = side == Rows::keys ? band.queries_of(strip.own) : band.keys_of(strip.own);
+  const int length = ceil_div(seen.size(), kMaskBlock);
+  if (!masks.blocks) return length;
+  int listed = 0;
+  for (int head = 0; head < masks.blocks.heads; ++head)
+    listed = max(listed, masks.blocks.list(side, batch, head, strip.first / kMaskBlock).size());
+  return min(length, listed);
+}
+
+// One block for each side. The order within a class varies from run to run, but no result does.
+__global__ void __launch_bounds__(kSortThreads, 1)
+    attention_sort_strips_kernel(const __grid_constant__ Masks masks, Queue keys, Queue queries,
+                                 int multiprocessors) {
+  __shared__ int sizes[Queue::kClasses];
+  __shared__ int longest;
+  __shared__ float total;
+  const Queue queue = blockIdx.x == 0 ? keys : queries;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int lane = device::lane_index();
+  if (thread < Queue::kClasses) sizes[thread] = 0;
+  if (thread == 0) queue.counts->taken = 0, longest = 0, total = 0;
+  __syncthreads();
+
+  // Under a causal mask the first keys and the last queries are the longest.
+  const auto for_each_strip = [&](auto&& visit) {
+    for (int i = thread; i - lane < queue.strips; i += kSortThreads) {
+      const int index = queue.side == Rows::keys ? i : queue.strips - 1 - i;
+      visit(index, i < queue.strips ? length_of(masks, queue, index) : kSpare);
+    }
+  };
+  for_each_strip([&](int, int length) {
+    const int most = __reduce_max_sync(device::kAllLanes, length);
+    const int sum = __reduce_add_sync(device::kAllLanes, max(length, 0));
+    if (lane != 0) return;
+    atomicMax(&longest, most);
+    atomicAdd(&total, static_cast<float>(sum));
+  });
+  __syncthreads();
+
+  // Wide classes keep the jobs of a head together, for L2, and narrow ones end at the same time.
+  const float share =
+      total * static_cast<float>(queue.slices) / static_cast<float>(multiprocessors);
+  const int widest = ceil_div(longest, 4);
+  const int width = max(static_cast<int>(fminf(share / 8 + 0.5F, static_cast<float>(widest))),
+                        longest / Queue::kClasses + 1);
+  for_each_strip([&](int index, int length) {
+    const int rank = length == kSpare ? kSpare : (longest - length) / width;
+    const unsigned peers = __match_any_sync(device::kAllLanes, rank);
+    if (rank == kSpare) return;
+    const int before = __popc(peers & ((1U << lane) - 1));
+    const int start = before == 0 ? atomicAdd(&sizes[rank], __popc(peers)) : 0;
+    const int place = __shfl_sync(peers, start, __ffs(static_cast<int>(peers)) - 1) + before;
+    queue.lists[std::int64_t{rank} * queue.strips + place] = index;
+  });
+  __syncthreads();
+
+  if (thread >= Queue::kClasses) return;
+  int end = 0;
+  for (int rank = 0; rank <= thread; ++rank) end += sizes[rank];
+  queue.counts->ends[thread] = end;
+}
+
+}  // namespace
+
+void sort_strips(const Masks& masks, const Plan& plan, const Context& context) {
+  device::launch(attention_sort_strips_kernel, {plan.fused ? 1U : 2U, kSortThreads}, context, masks,
+                 plan.key_queue, plan.query_queue, device_info(context.device).multiprocessors);
+}
+
+}  // namespace merganser::attention::dense::hopper::backward
