@@ -19,13 +19,14 @@ namespace {
 template <int kSize, Rows kRows>
 struct Shape {
   static constexpr bool kOfKeys = kRows == Rows::keys;
-  static constexpr int kDown = !kOfKeys && kSize <= 128 ? 2 : 1;
+  static constexpr int kDown = kSize <= (kOfKeys ? 64 : 128) ? 2 : 1;
   static constexpr int kHeight = kWarps * kDown * kTile;
-  static constexpr int kWidth = kOfKeys && kSize <= 128 ? 64 : 32;
+  static constexpr int kWidth = kSize == (kOfKeys ? 128 : 64) ? 64 : 32;
   // The columns that a block sums. The widest keys take two blocks, which both form the scores.
   static constexpr int kSummed = kOfKeys ? std::min(kSize, 128) : kSize;
   // With one, their factors load during the first product and their payloads during the last.
-  static constexpr int kStages = kSize <= (kOfKeys ? 128 : 64) ? 2 : 1;
+  // A second stage at 128 would leave an A100 room for only one block.
+  static constexpr int kStages = kSize == 64 ? 2 : 1;
 };
 
 template <typename T, int kSize, Rows kRows>
