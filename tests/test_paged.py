@@ -113,13 +113,22 @@ def test_65536_requests(record, variant):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_every_finite_float8_value_is_read_exactly(dtype, device):
+@pytest.mark.parametrize("variant", variants(PAGED))
+def test_every_finite_float8_value_is_read_exactly(dtype, variant):
+    device = device_of(variant)
     cache = torch.arange(256, dtype=torch.uint8).view(2, 1, 1, 128)
     cache = cache.masked_fill(cache % 128 == 127, 0).view(E4M3).to(device)
     table = torch.arange(2, device=device)[:, None]
     q = torch.eye(128, dtype=dtype, device=device).expand(2, 1, -1, -1)
     out, lse = mg.paged_attention(
-        q, cache, cache, table, torch.ones_like(table[:, 0]), scale=1.0, return_lse=True
+        q,
+        cache,
+        cache,
+        table,
+        torch.ones_like(table[:, 0]),
+        scale=1.0,
+        return_lse=True,
+        implementation=variant,
     )
     assert (out == cache.to(dtype)).all()
     torch.testing.assert_close(lse.flatten(), cache.float().flatten(), rtol=1e-6, atol=1e-6)

@@ -103,6 +103,7 @@ RULES = (
     Rule("route_backward_kernel", ("MUFU.EX2",)),
     Rule("paged_attention_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS")),
     Rule("latent_hopper_kernel", ("HGMMA", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
+    Rule("paged_hopper_kernel", ("HGMMA", "LDGSTS", "USETMAXREG"), SM90, tuned=True),
     Rule("merge_pieces_kernel", ("LDG.E.128",), tuned=True),
     Rule("merge_attention_kernel", ("STG.E.128",), tuned=True),
     Rule("append_to_cache_kernel", ("LDG.E",), tuned=True),

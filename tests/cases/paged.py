@@ -154,6 +154,11 @@ def within_wider_rows(x):
     return torch.cat([x, x], dim=-1)[..., x.shape[-1] :]
 
 
+def rising(cache):
+    """Later slots give larger logits, so that a row's maximum keeps moving."""
+    return cache * torch.linspace(0.1, 12, cache.shape[1]).to(cache.dtype)[:, None, None]
+
+
 def with_entries(*entries):
     def change(tensor):
         for *index, value in entries:
@@ -257,6 +262,7 @@ def common_mistakes(base, tokens, cache):
 
 CACHES = ("k_cache", "v_cache")
 HEAD_SIZES = ((8, 8), (56, 56), (72, 64), (96, 96), (128, 128), (136, 136), (192, 128), (256, 256))
+SHORT = [i * 37 % 7 if i % 90 else 400 for i in range(600)]
 FLOAT8 = {"cache_dtype": E4M3, "k_scale": 0.7, "v_scale": 3.0}
 _sample = sampler(inputs)
 _big = partial(_sample, small=False)
@@ -280,7 +286,29 @@ PAGED = Record(
         _big("window_batch_invariant", (5000, 70), 2, window=2500, batch_invariant=True),
         *(
             _big(f"heads_{heads}_of_{key_heads}", (400, 65), 1, heads, key_heads)
-            for heads, key_heads in ((3, 3), (32, 8), (14, 2), (16, 1), (17, 1), (64, 1), (65, 1))
+            for heads, key_heads in (
+                (3, 3),
+                (32, 8),
+                (14, 2),
+                *((rows, 1) for rows in (16, 17, 64, 65, 128, 129)),
+            )
+        ),
+        _big("prefill_of_many_tiles", (700, 200), [420, 45], 12, 4, 16, return_lse=True),
+        _big("prefill_with_window", (600,), 400, 4, 4, 16, window=150),
+        *(
+            _big(
+                f"rising_logits_{name}",
+                (1500,),
+                40,
+                dtype=dtype,
+                page_size=1500,
+                changes={"k_cache": rising},
+            )
+            for name, dtype in (("bfloat16", BF16), ("float16", FP16))
+        ),
+        *(
+            _big(f"e4m3_many_short_{size}", SHORT, 1, 2, 1, size, page_size=4, **FLOAT8)
+            for size in (64, 128, 256)
         ),
         *(
             _big(f"size_{size}_{value_size}", **MIXED, size=size, value_size=value_size)

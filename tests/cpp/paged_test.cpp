@@ -48,14 +48,18 @@ class Requests {
   std::vector<int> boundaries_{0};
 };
 
-Plan plan_for(const Problem& problem, int workers, int heads = 1) {
+Plan plan_for(const Problem& problem, int workers, int members = 1) {
   static std::vector<std::byte> workspace(64 << 20);
-  const Tiling tiling{
-      .rows = 64, .heads = heads, .keys = 64, .workers = workers, .piece_cost = 1, .split_cost = 2};
+  const Tiling tiling{.rows = 64,
+                      .members = members,
+                      .keys = 64,
+                      .workers = workers,
+                      .piece_cost = 1,
+                      .split_cost = 2};
   return make_plan(problem, tiling, {.device = Device::cpu(), .workspace = workspace.data()});
 }
 
-// Each worker's pieces. The search for its start is the serial form of start_walk.
+// Each member's pieces. The search for its start is the serial form of start_walk.
 std::vector<std::vector<Piece>> pieces_of(const Problem& problem, const Plan& plan) {
   std::vector<std::int64_t> starts{0};
   std::set<int> lengths;
@@ -65,12 +69,14 @@ std::vector<std::vector<Piece>> pieces_of(const Problem& problem, const Plan& pl
     if (load.units > 0) lengths.insert(load.length);
   }
   const std::int64_t share = plan.share(starts.back(), lengths.size() == 1 ? *lengths.begin() : 0);
-  std::vector<std::vector<Piece>> pieces(plan.tiling.workers);
-  for (int worker = 0; worker < plan.tiling.workers; ++worker) {
+  std::vector<std::vector<Piece>> pieces;
+  for (int i = 0; i < plan.tiling.workers * plan.tiling.members; ++i) {
+    const int worker = i / plan.tiling.members;
     const auto start = std::ranges::upper_bound(starts, worker * share) - 1;
-    Walk walk(problem, plan, worker, share, worker * share,
+    Walk walk(worker, i % plan.tiling.members, share, worker * share,
               static_cast<int>(start - starts.begin()), *start);
-    for (Piece piece{}; walk.next(problem, plan, piece);) pieces[worker].push_back(piece);
+    auto& own = pieces.emplace_back();
+    for (Piece piece{}; walk.next(problem, plan, piece);) own.push_back(piece);
   }
   return pieces;
 }
@@ -88,8 +94,7 @@ void expect_exact_cover(const Problem& problem, const Plan& plan) {
   for (const auto& [_, pieces] : tiles) {
     const Piece& first = pieces.front();
     const Range keys = plan.tile_keys(problem, first.request, first.first_row / plan.tiling.rows);
-    const int tile_rows = first.rows * plan.tiling.heads;
-    rows += tile_rows;
+    rows += first.rows;
     int next_key = keys.begin;
     for (int part = 0; const Piece& piece : pieces) {
       ASSERT_EQ(piece.part, part++);
@@ -97,9 +102,8 @@ void expect_exact_cover(const Problem& problem, const Plan& plan) {
       if (!piece.keys.empty()) {
         ASSERT_EQ(std::exchange(next_key, piece.keys.end), piece.keys.begin);
       }
-      for (int i = 0; i < tile_rows && !piece.whole(); ++i) {
-        const std::int64_t partial =
-            plan.partial(piece, piece.part, i / piece.rows, i % piece.rows);
+      for (int i = 0; i < piece.rows && !piece.whole(); ++i) {
+        const std::int64_t partial = plan.partial(piece, piece.part, 0, i);
         ASSERT_LT(partial, capacity);
         ASSERT_TRUE(partials.insert(partial).second);
       }
@@ -148,9 +152,11 @@ TEST(PagedSchedule, BalancesVeryUnequalLengths) {
 }
 
 TEST(PagedSchedule, BalancesACausalPrefill) {
-  Requests requests({16384}, {16384});
-  constexpr int kBlocks = 2 * 4 * 256 * 257 / 2;
-  EXPECT_LE(most_blocks(requests.problem(), 132), 1.07 * kBlocks / 132);
+  for (const int blocks : {64, 256}) {
+    Requests requests({64 * blocks}, {64 * blocks});
+    const double mean = 2.0 * 4 * blocks * (blocks + 1) / 2 / 132;
+    EXPECT_LE(most_blocks(requests.problem(), 132), 1.01 * mean + 3);
+  }
 }
 
 TEST(PagedSchedule, LeavesEqualTilesWholeWhereThatCostsLittle) {

@@ -1,7 +1,8 @@
 """Attention on caches of shuffled pages, in bfloat16.
 
 Unless a shape says otherwise, paged attention has 32 query heads and 8 key heads of 128 in pages of
-16, latent attention has pages of 64, and each request has one query.
+16, latent attention has pages of 64, and each request has one query. With `_chunk<n>` the batch is
+packed, and its longest request has n queries.
 """
 
 import re
@@ -16,6 +17,7 @@ from merganser.bench.case import Family, Workload
 _SIZE = r"[1-9]\d*"
 _SHAPE = re.compile(
     rf"B(?P<requests>{_SIZE})_ctx(?P<keys>{_SIZE})(_T(?P<queries>{_SIZE}))?"
+    rf"(_chunk(?P<chunk>{_SIZE}))?"
     rf"(_H(?P<heads>{_SIZE}))?(_HK(?P<key_heads>{_SIZE}))?(_D(?P<size>{_SIZE}))?"
     rf"(_page(?P<page_size>{_SIZE}))?(?P<e4m3>_e4m3)?(?P<unequal>_unequal)?(?P<invariant>_invariant)?"
 )
@@ -53,19 +55,26 @@ def _workload(
     page_size = int(shape["page_size"] or (64 if latent else 16))
 
     lengths = _lengths(shape, queries)
+    counts = torch.full_like(lengths, queries)
+    if shape["chunk"]:
+        counts[lengths.argmax()] = int(shape["chunk"])
+        lengths = lengths.maximum(counts)
     needed = (-(-lengths // page_size)).tolist()
     generator = torch.Generator(device).manual_seed(0)
     pages = torch.randperm(sum(needed), generator=generator, device=device).int().split(needed)
     normal = partial(torch.randn, generator=generator, device=device, dtype=torch.bfloat16)
-    q = normal(len(lengths), queries, heads, size)
+    q = normal(int(counts.sum()), heads, size)
+    batches = 1 if shape["chunk"] else len(lengths)
+    boundaries = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int().to(device)
     stored = torch.float8_e4m3fn if shape["e4m3"] else q.dtype
     caches = [normal(sum(needed), page_size, key_heads, size).to(stored) for _ in range(2 - latent)]
     attend = partial(
         mg.mla_attention if latent else mg.paged_attention,
-        q,
+        q.unflatten(0, (batches, -1)),
         *([caches[0][:, :, 0]] if latent else caches),
         torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True),
         lengths.to(device),
+        cu_seqlens_q=boundaries if shape["chunk"] else None,
         scale=scale,
         batch_invariant=bool(shape["invariant"]),
         implementation=implementation,
@@ -73,15 +82,15 @@ def _workload(
     attend()  # A bad shape is named here, and not by the reference.
 
     expected = []
-    for rows, own, length in zip(q, pages, lengths.tolist(), strict=True):
+    for rows, own, length in zip(q.split(counts.tolist()), pages, lengths.tolist(), strict=True):
         gathered = [cache[own].flatten(0, 1)[:length].float() for cache in caches]
         expected.append(_plain(rows, gathered[0], gathered[-1][..., :value_size], scale))
     keys = int(lengths.sum())
-    pairs = queries * keys - len(lengths) * queries * (queries - 1) // 2
+    pairs = int((counts * (2 * lengths.long() - counts + 1)).sum()) // 2
     return Workload(
         ours=lambda: (attend(),),
         peers={},
-        expected=(torch.stack(expected),),
+        expected=(torch.cat(expected).unflatten(0, (batches, -1)),),
         tolerance=2**-8,
         least_bytes=keys * sum(x[0, 0].nbytes for x in caches)
         + q.nbytes * (size + value_size) // size,
@@ -94,8 +103,8 @@ def _parse(latent: bool, shape: str) -> Callable[[torch.device, str | None], Wor
     if match is None or (latent and (match["key_heads"] or match["size"] or match["e4m3"])):
         own = "_page<size>" if latent else "_HK<key heads>, _D<size>, _page<size>, _e4m3"
         raise ValueError(
-            f"expected B<requests>_ctx<keys>, then optionally _T<queries>, _H<heads>, {own}, "
-            "_unequal and _invariant"
+            f"expected B<requests>_ctx<keys>, then optionally _T<queries>, _chunk<queries>, "
+            f"_H<heads>, {own}, _unequal and _invariant"
         )
     return partial(_workload, latent, match)
 
@@ -115,8 +124,8 @@ FAMILIES = [
     ),
     Family(
         "paged_prefill",
-        standard_shapes=("B1_ctx8192_T2048",),
-        cpu_shapes=("B1_ctx128_T16",),
+        standard_shapes=("B1_ctx8192_T2048", "B64_ctx4096_chunk2048"),
+        cpu_shapes=("B3_ctx128_chunk16",),
         parse=partial(_parse, False),
     ),
     Family(

@@ -96,7 +96,7 @@ Refusal gpu_refusal(const Problem& problem, std::string_view keys, std::string_v
   return {};
 }
 
-Refusal portable_refusal(const Problem& problem) {
+Refusal paged_refusal(const Problem& problem) {
   const int size = std::max(problem.key_size, problem.value_size);
   if (size > kMaxHeadSize) return concat("needs head sizes up to ", kMaxHeadSize, ", got ", size);
   return gpu_refusal(problem, "k_cache", "v_cache");
@@ -148,10 +148,15 @@ struct PagedAttention {
   };
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
+      {.name = "sm90",
+       .tier = Tier::sm90,
+       .summary = "wgmma on tiles of 128 rows, fed by a warpgroup; head sizes up to 256",
+       .refusal = paged_refusal,
+       .launch = MERGANSER_IF_SM90(unless_empty<attend_sm90>)},
       {.name = "sm80",
        .tier = Tier::sm80,
        .summary = "mma.sync, with the keys divided evenly on the device; head sizes up to 256",
-       .refusal = portable_refusal,
+       .refusal = paged_refusal,
        .launch = MERGANSER_IF_SM80(unless_empty<attend_sm80>)},
       kCpuVariant,
   });

@@ -67,10 +67,11 @@ __global__ void __launch_bounds__(kMergeThreads)
   const bool cut_by_shares = plan.fixed_parts == 0;
   const bool first_parts = blockIdx.x % 2 == 1;
   Walk walk = start_walk(problem, plan, static_cast<int>(blockIdx.x / 2),
-                         cut_by_shares && first_parts ? From::last_unit : From::first_unit);
+                         cut_by_shares && first_parts ? From::last_unit : From::first_unit,
+                         static_cast<int>(blockIdx.y));
   for (Piece piece; walk.next(problem, plan, piece);) {
     if (!piece.whole() && (piece.part == 0) == first_parts) {
-      merge_share(problem, plan, piece, static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.z),
+      merge_share(problem, plan, piece, 0, static_cast<int>(blockIdx.z),
                   static_cast<int>(gridDim.z));
     }
     if (cut_by_shares) break;
@@ -82,7 +83,7 @@ device::LaunchShape merge_shape(const Problem& problem, const Plan& plan) {
   constexpr int kRounds = 2;
   const int vectors =
       std::min(plan.tiling.rows, plan.head_stride) * problem.value_size / kVectorWidth;
-  return {.blocks = dim3(2 * plan.tiling.workers, plan.tiling.heads,
+  return {.blocks = dim3(2 * plan.tiling.workers, plan.tiling.members,
                          ceil_div(vectors, 2 * kRounds * kMergeThreads)),
           .threads = kMergeThreads};
 }

@@ -55,6 +55,7 @@ struct Problem : Batch {
 // None of these is called with an empty problem.
 void attend_cpu(const Problem& problem, const Context& context);
 void attend_sm80(const Problem& problem, const Context& context);
+void attend_sm90(const Problem& problem, const Context& context);
 void attend_latent_sm80(const Problem& problem, const Context& context);
 
 }  // namespace merganser::attention::paged

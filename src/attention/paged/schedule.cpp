@@ -51,7 +51,7 @@ Plan make_plan(const Problem& problem, Tiling tiling, const Context& context) {
   const std::int64_t rows = partial_rows(problem);
   const int head_stride =
       parts == 0 ? std::min(tiling.rows, problem.tokens * problem.group) : rows_to_cut(problem);
-  const int part_stride = head_stride * (parts == 0 ? tiling.heads : problem.key_heads);
+  const int part_stride = head_stride * (parts == 0 ? tiling.members : problem.key_heads);
   if (parts == 0)
     tiling.workers =
         static_cast<int>(std::clamp<std::int64_t>(rows / 2 / part_stride, 1, tiling.workers));
@@ -59,7 +59,8 @@ Plan make_plan(const Problem& problem, Tiling tiling, const Context& context) {
   return {.tiling = tiling,
           .by_rows = Divisor(tiling.rows),
           .by_keys = Divisor(tiling.keys),
-          .head_groups = problem.key_heads / tiling.heads,
+          .by_members = Divisor(tiling.members),
+          .head_groups = problem.key_heads / tiling.members,
           .fixed_parts = parts,
           .partial_out = partial_out,
           .partial_lse = partial_out + rows * problem.value_size,

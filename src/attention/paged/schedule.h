@@ -14,15 +14,21 @@
 // lies in one share goes straight to `out`. The pieces of any other go to the workspace, for
 // merge_pieces.
 //
+// A worker's members, each a thread block or a cluster, go through neighbouring tiles side by side.
+// In decoding those are heads that share lines of memory, and in prefill rows that share keys.
+//
 // Under batch_invariant, a tile is cut where its own length says, and workers take whole pieces.
 namespace merganser::attention::paged {
 
+// More would leave too many multiprocessors over.
+inline constexpr int kMostMembers = 8;
+
 // A kernel's choices. Under batch_invariant, `rows` and `keys` may not depend on the batch.
 struct Tiling {
-  int rows;        // of a tile
-  int heads = 1;   // key heads of a tile; it divides key_heads
-  int keys;        // of a block; blocks start at its multiples
-  int workers;     // each is one thread block, or several that share a tile's rows or heads
+  int rows;         // of a tile
+  int members = 1;  // of a worker; it divides key_heads
+  int keys;         // of a block; blocks start at its multiples
+  int workers;
   int piece_cost;  // to start and end a piece takes as long as so many blocks; at least 1
   int split_cost;  // equal tiles stay whole if that lengthens a share by at most so many blocks
 };
@@ -55,12 +61,12 @@ struct Piece {
   }
 };
 
-// What a request puts on the line: so many units of one length.
+// What a request puts on the line: so many units, each a tile or a fixed part for every member.
 struct Load {
   int row_tiles;
   int parts;  // units for each tile: 1 unless Plan::fixed_parts says otherwise
   int units;
-  int length;
+  int length;  // their mean
 
   [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t total() const {
     return std::int64_t{units} * length;
@@ -74,7 +80,7 @@ inline constexpr int kKeysOfFixedPart = 1024;
 
 struct Plan {
   Tiling tiling;  // launch tiling.workers workers, which may be fewer than were asked for
-  Divisor by_rows, by_keys;
+  Divisor by_rows, by_keys, by_members;
   int head_groups;
   int fixed_parts;  // 0 if shares cut tiles; else the most parts that a tile's own length gives
 
@@ -104,7 +110,35 @@ struct Plan {
     return {quotient(by_keys, keys.begin), quotient(by_keys, keys.end + tiling.keys - 1)};
   }
 
-  // Every tile counts as long as the middle one. Walk pairs long tiles with short ones.
+  // A member's tile in a unit. Units take the last tiles of a head, the first, the last that are
+  // left, and so on: each pair has the same causal work.
+  struct Tile {
+    int head;
+    int index;
+  };
+  [[nodiscard]] MERGANSER_HOST_DEVICE Tile tile(const Load& load, int unit, int member) const {
+    const auto place = static_cast<unsigned>(unit * tiling.members + member);
+    const auto head = static_cast<int>(place / load.row_tiles);
+    const int turn = static_cast<int>(place) - head * load.row_tiles;
+    const int round = quotient(by_members, turn);
+    const int taken = turn - (round + 1) / 2 * tiling.members;
+    return {head, round % 2 == 0 ? load.row_tiles - 1 - taken : taken};
+  }
+
+  // The units of a pair divide its length as their tiles do.
+  [[nodiscard]] MERGANSER_HOST_DEVICE int length(const Problem& problem, const Request& request,
+                                                 const Load& load, int unit) const {
+    if (load.row_tiles <= tiling.members || load.parts > 1 || (unit | 1) >= load.units)
+      return load.length;
+    const auto blocks = [&](int of) {
+      return blocks_of(tile_keys(problem, request, tile(load, of, tiling.members / 2).index))
+          .size();
+    };
+    const int most = load.length - 1;
+    return load.length + std::clamp((blocks(unit) - blocks(unit ^ 1)) / 2, -most, most);
+  }
+
+  // The mean tile is taken to be the middle one.
   [[nodiscard]] MERGANSER_HOST_DEVICE Load load(const Problem& problem,
                                                 const Request& request) const {
     const int row_tiles = quotient(by_rows, request.queries * problem.group + tiling.rows - 1);
@@ -140,15 +174,14 @@ struct Plan {
 class Walk {
  public:
   // Begins with the unit at `position`, which is in request `entry`. That starts at `start`.
-  MERGANSER_HOST_DEVICE Walk(const Problem& problem, const Plan& plan, int worker,
-                             std::int64_t share, std::int64_t position, int entry,
-                             std::int64_t start)
-      : share_(share), start_(start), worker_(worker), entry_(entry) {
-    if (entry >= problem.entries()) return;
-    const Load load = plan.load(problem, problem.request(entry));
-    unit_ = static_cast<int>((position - start) / load.length);
-    start_ += std::int64_t{unit_} * load.length;
-  }
+  MERGANSER_HOST_DEVICE Walk(int worker, int member, std::int64_t share, std::int64_t position,
+                             int entry, std::int64_t start)
+      : share_(share),
+        position_(position),
+        start_(start),
+        worker_(worker),
+        member_(member),
+        entry_(entry) {}
 
   // Moves on to the next piece. Returns false, then and ever after, if there is none.
   MERGANSER_HOST_DEVICE bool next(const Problem& problem, const Plan& plan, Piece& piece) {
@@ -156,21 +189,27 @@ class Walk {
     while (entry_ < problem.entries() && start_ < begin + share_) {
       const Request request = problem.request(entry_);
       const Load load = plan.load(problem, request);
+      if (unit_ == 0 && start_ < position_) {
+        unit_ = static_cast<int>((position_ - start_) / load.length) & ~1;
+        start_ += std::int64_t{unit_} * load.length;
+      }
       const int unit = unit_++;
       const std::int64_t start = start_;
       if (unit_ >= load.units) ++entry_, unit_ = 0;
       if (unit >= load.units) continue;
-      start_ += load.length;
+      const int length = plan.length(problem, request, load, unit);
+      start_ += length;
+      if (start_ <= position_) continue;
 
       // A share that ends near an end of the unit does not cut it.
       const bool cut_by_shares = plan.fixed_parts == 0;
-      const int middle = (load.length - 1) / 2;
+      const int middle = (length - 1) / 2;
       const int margin = cut_by_shares ? std::min(plan.tiling.piece_cost, middle) : middle;
       const int first = worker_at(start + margin);
       const int last = cut_by_shares ? worker_at(start_ - 1 - margin) : first;
       if (worker_ < first || worker_ > last) continue;
 
-      piece = tile(problem, plan, request, load, unit / load.parts);
+      piece = whole(problem, plan, request, plan.tile(load, unit / load.parts, member_));
       if (load.parts > 1) {
         piece.part = unit % load.parts;
         piece.parts = load.parts;
@@ -181,9 +220,10 @@ class Walk {
         piece.part = worker_ - first;
         piece.parts = last - first + 1;
         // The next tile to be cut starts with worker `last` or later, so the two cannot overlap.
-        piece.first_partial = std::int64_t{2} * first * plan.part_stride;
+        piece.first_partial =
+            std::int64_t{2} * first * plan.part_stride + member_ * plan.head_stride;
         cut(plan, piece, worker_ == first ? 0 : begin - start,
-            worker_ == last ? load.length : begin + share_ - start, load.length);
+            worker_ == last ? length : begin + share_ - start, length);
       }
       return true;
     }
@@ -196,15 +236,12 @@ class Walk {
     return within >= 0 && within < share_ ? worker_ : static_cast<int>(position / share_);
   }
 
-  MERGANSER_HOST_DEVICE static Piece tile(const Problem& problem, const Plan& plan,
-                                          const Request& request, const Load& load, int index) {
-    // The last tile, the first, the last but one, and so on: each pair has the same causal work.
-    const int turn = index % load.row_tiles;
-    const int row_tile = turn % 2 == 0 ? load.row_tiles - 1 - turn / 2 : turn / 2;
-    const int first_row = row_tile * plan.tiling.rows;
-    const Range keys = plan.tile_keys(problem, request, row_tile);
+  MERGANSER_HOST_DEVICE static Piece whole(const Problem& problem, const Plan& plan,
+                                           const Request& request, Plan::Tile tile) {
+    const int first_row = tile.index * plan.tiling.rows;
+    const Range keys = plan.tile_keys(problem, request, tile.index);
     return {.request = request,
-            .first_head = index / load.row_tiles * plan.tiling.heads,
+            .first_head = tile.head,
             .first_row = first_row,
             .rows = std::min(plan.tiling.rows, request.queries * problem.group - first_row),
             .keys = keys,
@@ -226,8 +263,10 @@ class Walk {
   }
 
   std::int64_t share_;
+  std::int64_t position_;
   std::int64_t start_;  // of the next unit
   int worker_;
+  int member_;
   int entry_;
   int unit_ = 0;
 };

@@ -8,13 +8,12 @@
 #include "attention/paged/schedule.cuh"
 #include "device/dependent_launch.cuh"
 
-// Paged and latent attention on mma.sync. Each thread block has one key head of its worker's
-// pieces.
+// Paged and latent attention on mma.sync. Each thread block is one member of a worker.
 namespace merganser::attention::paged::portable {
 
 // Blends the teams' results and the sinks, and writes eight channels for each thread.
 template <typename L>
-__device__ void write_piece(const Problem& problem, const Plan& plan, const Piece& piece, int head,
+__device__ void write_piece(const Problem& problem, const Plan& plan, const Piece& piece,
                             const typename L::Results& results) {
   constexpr int kRowVectors = L::kValueSize / kVectorWidth;
   const int channel = static_cast<int>(threadIdx.x) % kRowVectors * kVectorWidth;
@@ -23,7 +22,7 @@ __device__ void write_piece(const Problem& problem, const Plan& plan, const Piec
 #pragma unroll 1
   for (int row = static_cast<int>(threadIdx.x) / kRowVectors; row < piece.rows;
        row += L::kThreads / kRowVectors) {
-    const Piece::Place place = piece.place(problem, head, row);
+    const Piece::Place place = piece.place(problem, 0, row);
     Blend blend;
     if (piece.part == 0 && problem.has_sinks(piece.request))
       blend.add(device::load_float(problem.sinks, place.head), device::Vector<float>{});
@@ -38,7 +37,7 @@ __device__ void write_piece(const Problem& problem, const Plan& plan, const Piec
       blend.store<typename L::T>(problem.out, problem.lse, piece.request.batch, place.token,
                                  place.head, channel);
     } else {
-      const std::int64_t partial = plan.partial(piece, piece.part, head, row);
+      const std::int64_t partial = plan.partial(piece, piece.part, 0, row);
       device::store_aligned_if(true, blend.values<float>(),
                                plan.partial_out + partial * problem.value_size + channel);
       if (channel == 0) plan.partial_lse[partial] = blend.lse();
@@ -52,12 +51,12 @@ __global__ void __launch_bounds__(L::kThreads, L::kBlocksPerSm)
                            const __grid_constant__ Plan plan) {
   auto& storage = device::shared_storage<typename L::Storage>();
   const std::uint32_t stages = device::shared_address(storage.stages);
-  const auto head = static_cast<int>(blockIdx.x);
   device::allow_dependent_launch();
 
   Agenda& agenda = storage.agenda;
   if (device::warp_index() == 0) {
-    const Walk walk = start_walk(problem, plan, static_cast<int>(blockIdx.y));
+    const Walk walk = start_walk(problem, plan, static_cast<int>(blockIdx.y), From::first_unit,
+                                 static_cast<int>(blockIdx.x));
     if (threadIdx.x == 0) agenda.walk = walk;
     agenda.find(problem, plan, 0);
   }
@@ -66,8 +65,8 @@ __global__ void __launch_bounds__(L::kThreads, L::kBlocksPerSm)
   for (int turn = 0; agenda.found[turn]; turn ^= 1) {
     const Piece& piece = agenda.pieces[turn];
     const Range blocks = piece.blocks;
-    Loader<L> loader(problem, piece, piece.first_head + head);
-    TeamMember<L> member(problem, piece, head, storage);
+    Loader<L> loader(problem, piece);
+    TeamMember<L> member(problem, piece, storage);
     const auto refill = [&](int stage, int block) {
       if (block < blocks.end) loader.start_next_block(stages + stage * L::kStageBytes);
       device::async_copy::commit();
@@ -88,7 +87,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kBlocksPerSm)
     }
     member.store_results();
     __syncthreads();
-    write_piece<L>(problem, plan, piece, head, storage.results);
+    write_piece<L>(problem, plan, piece, storage.results);
     __syncthreads();
   }
 }

@@ -12,17 +12,16 @@ void launch(const Problem& problem, const Context& context) {
   constexpr auto kKernel = paged_attention_kernel<L>;
   device::LaunchShape shape{.threads = L::kThreads, .shared_bytes = sizeof(typename L::Storage)};
   const int blocks = device::resident_clusters(kKernel, shape, context);
-  // Neighbouring heads lie side by side in a page, so their thread blocks read it together.
-  const int heads = std::gcd(problem.key_heads, blocks);
+  const int members = std::gcd(problem.key_heads, kMostMembers);
   const Plan plan = make_plan(problem,
                               {.rows = L::kRows,
-                               .heads = heads,
+                               .members = members,
                                .keys = L::kKeys,
-                               .workers = blocks / heads,
+                               .workers = std::max(blocks / members, 1),
                                .piece_cost = 1,
                                .split_cost = 2},
                               context);
-  shape.blocks = dim3(heads, plan.tiling.workers);
+  shape.blocks = dim3(members, plan.tiling.workers);
   device::launch(kKernel, shape, context, problem, plan);
   merge_pieces(problem, plan, context);
 }

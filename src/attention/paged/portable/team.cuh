@@ -2,10 +2,9 @@
 
 #include <cstdint>
 
-#include "attention/logits.cuh"
 #include "attention/paged/portable/layout.cuh"
 #include "attention/paged/portable/operands.cuh"
-#include "attention/paged/schedule.h"
+#include "attention/paged/sight.cuh"
 #include "attention/softmax.cuh"
 #include "device/mma.cuh"
 
@@ -23,24 +22,18 @@ class TeamMember {
   using Tile = device::Tile;
 
  public:
-  __device__ TeamMember(const Problem& problem, const Piece& piece, int head, L::Storage& storage)
+  __device__ TeamMember(const Problem& problem, const Piece& piece, L::Storage& storage)
       : problem_(problem),
         storage_(storage),
         team_(device::warp_index() / L::kTeamWarps),
         member_(device::warp_index() % L::kTeamWarps),
         shares_rows_(teams_share_rows(piece)),
-        idle_(first_row() >= piece.rows) {
-    const auto visible = [&](int row) {
-      const auto query = static_cast<int>(problem.by_group.quotient(piece.first_row + row));
-      return problem.visible(piece.request, query, query);
-    };
-    const int last_row = min(first_row() + kTile, piece.rows) - 1;
-    seen_by_all_ = visible(first_row()) & visible(last_row);
+        idle_(first_row() >= piece.rows),
+        sight_(problem, piece, first_row()) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = min(first_row() + device::tile_row(half), last_row);
-      seen_[half] = visible(row);
-      const auto [token, query_head] = piece.place(problem, head, row);
+      const int row = min(first_row() + device::tile_row(half), piece.rows - 1);
+      const auto [token, query_head] = piece.place(problem, 0, row);
       const int first = member_ * L::kKeyTiles * kTile;
       const T* query = problem.q.at<T>(piece.request.batch, token, query_head) + first;
       const int channels = (L::kLatent ? L::kKeySize : problem.key_size) - first;
@@ -145,13 +138,9 @@ class TeamMember {
   template <int kTiles>
   __device__ __forceinline__ float to_logits(Tile (&scores)[kTiles], int first_key) const {
     const Scoring scoring{.scale = problem_.scale * Cache::kScale, .softcap = problem_.softcap};
-    if (scoring.is_plain() && seen_by_all_.begin <= first_key &&
-        first_key + kTiles * kTile <= seen_by_all_.end) {
+    if (scoring.is_plain() && sight_.sees_all(first_key, kTiles * kTile))
       return scoring.scale * device::kLog2E;
-    }
-    scale_scores(scores, scoring.scale * (scoring.softcap > 0 ? 1 : device::kLog2E));
-    if (scoring.softcap > 0) apply_softcap(scores, scoring.softcap);
-    keep_ranges(scores, seen_, first_key);
+    sight_.to_logits(scores, scoring, first_key);
     return 1;
   }
 
@@ -176,8 +165,7 @@ class TeamMember {
   int member_;
   bool shares_rows_;
   bool idle_;
-  Range seen_[2];  // by each of the lane's rows
-  Range seen_by_all_;
+  Sight sight_;
   device::PackedTile<T> queries_[L::kKeyTiles];
   Tile sums_[L::kValueTiles]{};
   OnlineSoftmax softmax_;

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "attention/paged/schedule.h"
+#include "device/async_copy.cuh"
+
+// From scattered rows to shared memory. Each lane of a warp finds one row, and then the warp copies
+// them all together, so any page size costs the same.
+namespace merganser::attention::paged {
+
+inline constexpr int kCopyBytes = 16;
+inline constexpr std::uint64_t kNoRow = 0;
+
+// The global addresses of one key and its value. A key outside the piece has kNoRow.
+struct KeyRows {
+  std::uint64_t key;
+  std::uint64_t value;
+};
+
+// A lane's key in each block of a piece. Its page is looked up a block ahead.
+template <int kBlockKeys>
+class KeyFinder {
+ public:
+  __device__ KeyFinder(const Problem& problem, const Piece& piece, int key_in_block)
+      : problem_(problem),
+        keys_(piece.keys),
+        request_(piece.request.index),
+        key_head_(piece.first_head),
+        key_(piece.blocks.begin * kBlockKeys + key_in_block) {
+    look_up();
+  }
+
+  __device__ KeyRows next(int element_bytes) {
+    const int page = problem_.checked_page(std::int64_t{entry_[1]} << 32 | entry_[0]);
+    const unsigned slot = problem_.by_page_size.remainder(key_);
+    const auto row = [&](const View<4>& cache) -> std::uint64_t {
+      const std::int64_t offset = cache.offset(page, slot, key_head_) * element_bytes;
+      return page == kNoPage ? kNoRow : __cvta_generic_to_global(cache.data) + offset;
+    };
+    const KeyRows rows{row(problem_.k_cache), row(problem_.v_cache)};
+    key_ += kBlockKeys;
+    look_up();
+    return rows;
+  }
+
+ private:
+  // The entry stays in two halves, for widening it here would wait for the load.
+  __device__ void look_up() {
+    const View<2>& table = problem_.page_table;
+    const bool wide = table.dtype == DType::int64;
+    const auto* entry =
+        static_cast<const std::uint32_t*>(table.data) +
+        table.offset(request_, problem_.by_page_size.quotient(key_)) * (wide ? 2 : 1);
+    entry_[0] = keys_.contains(key_) ? __ldg(entry) : ~0U;
+    entry_[1] = keys_.contains(key_) && wide ? __ldg(entry + 1) : 0;
+  }
+
+  const Problem& problem_;
+  Range keys_;
+  int request_;
+  int key_head_;
+  int key_;
+  std::uint32_t entry_[2];
+};
+
+// How rows lie in shared memory, in runs of 128 bytes.
+struct Placement {
+  unsigned row_pitch;
+  unsigned run_pitch = 128;
+  unsigned twist = 0;
+
+  // Neighbouring SwizzledMatrix blocks.
+  static constexpr Placement swizzled(unsigned rows) { return {128, rows * 128, 16}; }
+
+  // The offset for a multiple of 8 rows, or of 128 bytes, is a term of its own.
+  [[nodiscard]] __device__ constexpr unsigned offset(unsigned row, unsigned byte) const {
+    return row * row_pitch + byte / 128 * run_pitch + (byte % 128 ^ row % 8 * twist);
+  }
+};
+
+// So many neighbouring lanes copy one row at a time.
+template <int kRowBytes>
+inline constexpr unsigned kLanesOfRow = std::min(kRowBytes, 128) / kCopyBytes;
+
+// Which of its warp's kRows rows this lane must find: one that it and its neighbours copy.
+template <int kRows, int kRowBytes>
+__device__ int row_to_find() {
+  constexpr unsigned kLanes = kLanesOfRow<kRowBytes>;
+  const unsigned lane = device::lane_index();
+  return static_cast<int>((lane % kLanes * (kWarpSize / kLanes) + lane / kLanes) % kRows);
+}
+
+// Starts to copy the rows that the warp's lanes found. Zeros stand for kNoRow and for
+// what follows a row's first `bytes`.
+template <int kRows, int kRowBytes, Placement kTo>
+__device__ __forceinline__ void gather_rows(std::uint32_t matrix, std::uint64_t own_row,
+                                            int bytes) {
+  constexpr int kRowLanes = kLanesOfRow<kRowBytes>;
+  constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
+  const unsigned first_row = static_cast<unsigned>(device::lane_index()) / kRowLanes;
+  const int first_byte = static_cast<unsigned>(device::lane_index()) % kRowLanes * kCopyBytes;
+#pragma unroll
+  for (int row = 0; row < kRows; row += kRowsAtOnce) {
+    const std::uint64_t source =
+        __shfl_sync(device::kAllLanes, own_row, row / kRowsAtOnce, kRowLanes);
+    const std::uint32_t to = matrix + kTo.offset(first_row + row % 8, first_byte);
+#pragma unroll
+    for (int byte = 0; byte < kRowBytes; byte += kRowLanes * kCopyBytes) {
+      const bool real = source != kNoRow && first_byte + byte < bytes;
+      device::async_copy::start<kCopyBytes>(to + kTo.offset(row / 8 * 8, byte),
+                                            source + first_byte + byte, real ? kCopyBytes : 0);
+    }
+  }
+}
+
+}  // namespace merganser::attention::paged

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "attention/logits.cuh"
+#include "attention/paged/schedule.h"
+
+namespace merganser::attention::paged {
+
+// The keys that a warp's 16 rows of a piece see. Rows past the piece's last see what that one does.
+class Sight {
+ public:
+  __device__ Sight(const Problem& problem, const Piece& piece, int first_row) {
+    const auto visible = [&](int row) {
+      const int own = piece.first_row + min(first_row + row, piece.rows - 1);
+      const auto query = static_cast<int>(problem.by_group.quotient(own));
+      return problem.visible(piece.request, query, query) & piece.keys;
+    };
+    of_all_ = visible(0) & visible(device::kTile - 1);
+    own_[0] = visible(device::tile_row(0));
+    own_[1] = visible(device::tile_row(1));
+  }
+
+  [[nodiscard]] __device__ bool sees_all(int first_key, int keys) const {
+    return of_all_.begin <= first_key && first_key + keys <= of_all_.end;
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void to_logits(device::Tile (&scores)[kTiles], const Scoring& scoring,
+                                            int first_key) const {
+    scale_scores(scores, scoring.scale * (scoring.softcap > 0 ? 1 : device::kLog2E));
+    if (scoring.softcap > 0) apply_softcap(scores, scoring.softcap);
+    if (!sees_all(first_key, kTiles * device::kTile)) keep_ranges(scores, own_, first_key);
+  }
+
+ private:
+  Range own_[2];  // of each of the lane's rows
+  Range of_all_;
+};
+
+}  // namespace merganser::attention::paged
