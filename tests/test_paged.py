@@ -88,7 +88,7 @@ def test_bad_boundaries_lead_nowhere_else(record, variant, boundaries):
 def test_pages_beyond_32_bit_offsets(record, variant):
     low = moved(INPUTS[record.name]((700, 33), 2, page_size=32), "cuda")
     caches = [name for name in low if name.endswith("cache")]
-    first = 2**32 // low[caches[0]][0].numel()
+    first = max(2**32 // low[caches[0]][0].numel(), 2**18)
     if torch.cuda.mem_get_info()[0] < 10 << 30:
         pytest.skip("needs 10 GB")
     used = len(low[caches[0]])

@@ -307,7 +307,17 @@ PAGED = Record(
             for name, dtype in (("bfloat16", BF16), ("float16", FP16))
         ),
         *(
-            _big(f"e4m3_many_short_{size}", SHORT, 1, 2, 1, size, page_size=4, **FLOAT8)
+            _big(
+                f"e4m3_many_short_{size}",
+                SHORT,
+                1,
+                2,
+                1,
+                size,
+                page_size=4,
+                **FLOAT8,
+                batch_invariant=True,
+            )
             for size in (64, 128, 256)
         ),
         *(
@@ -320,6 +330,7 @@ PAGED = Record(
             for size in (48, 64, 112, 256)
             for name, dtype in (("bfloat16", BF16), ("float16", FP16))
         ),
+        _big("e4m3_long_speculation", UNEQUAL, 9, size=128, **FLOAT8),
         _big("e4m3_long", UNEQUAL, size=128, **FLOAT8, changes=dict.fromkeys(CACHES, with_gaps)),
     ],
     mistakes=[

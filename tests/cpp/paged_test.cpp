@@ -85,7 +85,7 @@ void expect_exact_cover(const Problem& problem, const Plan& plan) {
   std::map<std::tuple<int, int, int>, std::vector<Piece>> tiles;
   for (const auto& own : pieces_of(problem, plan)) {
     for (const Piece& piece : own)
-      tiles[{piece.request.index, piece.first_head, piece.first_row}].push_back(piece);
+      tiles[{piece.request.index, piece.key_head, piece.first_row}].push_back(piece);
   }
   const auto capacity =
       static_cast<std::int64_t>(workspace_size(problem) / sizeof(float) / (problem.value_size + 1));
@@ -103,7 +103,7 @@ void expect_exact_cover(const Problem& problem, const Plan& plan) {
         ASSERT_EQ(std::exchange(next_key, piece.keys.end), piece.keys.begin);
       }
       for (int i = 0; i < piece.rows && !piece.whole(); ++i) {
-        const std::int64_t partial = plan.partial(piece, piece.part, 0, i);
+        const std::int64_t partial = plan.partial(piece, piece.part, i);
         ASSERT_LT(partial, capacity);
         ASSERT_TRUE(partials.insert(partial).second);
       }

@@ -50,7 +50,7 @@ class Loader {
     if (device::elect_one()) cursor_->filled.arrive_expecting(rows * kRowBytes);
     __syncwarp();
     if (lane < rows) {
-      const auto [token, head] = piece.place(p_.problem, 0, first_row + lane);
+      const auto [token, head] = piece.place(p_.problem, first_row + lane);
       device::tma::load_bytes(shared_.stages[cursor_.index()].queries[warp_ * kBoxKeys + lane],
                               p_.problem.q.at<std::uint16_t>(piece.request.batch, token, head),
                               kRowBytes, barrier);

@@ -88,9 +88,9 @@ class Summer {
     if (first_channel_ > 0 || half >= 2 || row(half) >= piece.rows) return;
     const float value = half == 0 ? lse.x[0] : lse.x[1];
     if (!piece.whole()) {
-      p_.plan.partial_lse[p_.plan.partial(piece, piece.part, 0, row(half))] = value;
+      p_.plan.partial_lse[p_.plan.partial(piece, piece.part, row(half))] = value;
     } else if (p_.problem.lse) {
-      const auto [token, head] = piece.place(p_.problem, 0, row(half));
+      const auto [token, head] = piece.place(p_.problem, row(half));
       *p_.problem.lse.at<float>(piece.request.batch, token, head) = value;
     }
   }
@@ -108,7 +108,7 @@ class Summer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const bool exists = row(half) < piece.rows;
-      const auto [token, head] = piece.place(p_.problem, 0, row(half));
+      const auto [token, head] = piece.place(p_.problem, row(half));
       T* out = p_.problem.out.at<T>(piece.request.batch, token, head) + first_channel_ +
                device::lane_index() % 4 * kVectorWidth;
 #pragma unroll
@@ -136,7 +136,7 @@ class Summer {
       const bool odd = device::lane_index() % 2 == 1;
       // Neighbours swap pairs, so that each has four channels in a row.
       float* out = p_.plan.partial_out +
-                   p_.plan.partial(piece, piece.part, 0, row(half)) * kLatentValueSize +
+                   p_.plan.partial(piece, piece.part, row(half)) * kLatentValueSize +
                    first_channel_ + (odd ? device::tile_column(2) - 2 : device::tile_column(0));
 #pragma unroll
       for (int i = 0; i < kChannels / kTile; ++i) {

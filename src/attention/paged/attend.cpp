@@ -102,6 +102,20 @@ Refusal paged_refusal(const Problem& problem) {
   return gpu_refusal(problem, "k_cache", "v_cache");
 }
 
+// The Hopper kernel widens float8 in shared memory, which pays only if many rows use the result.
+// Under batch_invariant, the choice may not depend on the batch.
+Refusal hopper_refusal(const Problem& problem) {
+  constexpr int kFewRows = 16;
+  const int rows =
+      problem.tokens * problem.group / (problem.packed ? std::max(problem.requests, 1) : 1);
+  if (problem.k_cache.dtype == DType::float8_e4m3fn && !problem.batch_invariant &&
+      rows <= kFewRows) {
+    return concat("needs more than ", kFewRows,
+                  " rows for each key head of a mean request with a float8 cache, got ", rows);
+  }
+  return paged_refusal(problem);
+}
+
 Refusal latent_refusal(const Problem& problem) {
   if (problem.key_size != kLatentKeySize || problem.value_size != kLatentValueSize) {
     return concat("needs D = ", kLatentKeySize, " and value_dim = ", kLatentValueSize, ", got ",
@@ -151,7 +165,7 @@ struct PagedAttention {
       {.name = "sm90",
        .tier = Tier::sm90,
        .summary = "wgmma on tiles of 128 rows, fed by a warpgroup; head sizes up to 256",
-       .refusal = paged_refusal,
+       .refusal = hopper_refusal,
        .launch = MERGANSER_IF_SM90(unless_empty<attend_sm90>)},
       {.name = "sm80",
        .tier = Tier::sm80,

@@ -27,7 +27,7 @@ class KeyFinder {
       : problem_(problem),
         keys_(piece.keys),
         request_(piece.request.index),
-        key_head_(piece.first_head),
+        key_head_(piece.key_head),
         key_(piece.blocks.begin * kBlockKeys + key_in_block) {
     look_up();
   }

@@ -7,28 +7,32 @@
 #include "attention/paged/schedule.cuh"
 #include "device/dependent_launch.cuh"
 
-// The pass that combines the pieces of cut tiles. It walks the schedule again, which it can do
-// before the attention kernel has ended. The workers that shared a tile's keys now share its rows,
-// so each reads about as much as it wrote.
+// The pass that combines the pieces of cut tiles. Its blocks find their work from the lengths,
+// which they can do before the attention kernel has ended.
 namespace merganser::attention::paged {
 namespace {
 
 constexpr int kMergeThreads = 128;
 constexpr int kPartsAtOnce = 4;  // of one thread
 
-// `slice` of `slices` of this piece's share of one head's vectors.
-__device__ void merge_share(const Problem& problem, const Plan& plan, const Piece& piece, int head,
-                            int slice, int slices) {
+__device__ int vectors_of(const Problem& problem, const Piece& piece) {
+  return piece.rows * (problem.value_size / kVectorWidth);
+}
+
+// The blocks along the grid's z divide these vectors of a tile.
+__device__ void merge_vectors(const Problem& problem, const Plan& plan, const Piece& piece,
+                              Range vectors) {
   const int row_vectors = problem.value_size / kVectorWidth;
-  const int share = ceil_div(piece.rows * row_vectors, piece.parts);
-  const int end = min((piece.part + 1) * share, piece.rows * row_vectors);
+  const int end = vectors.end;
+  const auto slice = static_cast<int>(blockIdx.z);
+  const auto slices = static_cast<int>(gridDim.z);
   // So many lanes divide a vector's parts among them.
   const int lanes = min(1 << (32 - __clz(ceil_div(piece.parts, kPartsAtOnce) - 1)), kWarpSize);
   const int own = static_cast<int>(threadIdx.x) % lanes;
   const int step = kMergeThreads / lanes;
 
   device::wait_for_previous_kernel();
-  for (int first = piece.part * share + slice * step; first < end; first += slices * step) {
+  for (int first = vectors.begin + slice * step; first < end; first += slices * step) {
     const int vector = first + static_cast<int>(threadIdx.x) / lanes;
     const int row = vector / row_vectors;
     const int channel = vector % row_vectors * kVectorWidth;
@@ -39,7 +43,7 @@ __device__ void merge_share(const Problem& problem, const Plan& plan, const Piec
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         const bool real = vector < end && part + i * lanes < piece.parts;
-        const std::int64_t partial = plan.partial(piece, part + i * lanes, head, row);
+        const std::int64_t partial = plan.partial(piece, part + i * lanes, row);
         lse[i] = real ? __ldcg(plan.partial_lse + partial) : -INFINITY;
         device::load_aligned_if<device::Reuse::none>(
             real, values[i], plan.partial_out + partial * problem.value_size + channel);
@@ -50,7 +54,7 @@ __device__ void merge_share(const Problem& problem, const Plan& plan, const Piec
     for (int distance = lanes / 2; distance > 0; distance /= 2) blend.add_from_lane_above(distance);
     if (own != 0 || vector >= end) continue;
 
-    const auto [token, query_head] = piece.place(problem, head, row);
+    const auto [token, query_head] = piece.place(problem, row);
     const int batch = piece.request.batch;
     if (problem.out.dtype == DType::bfloat16) {
       blend.store<device::bf16>(problem.out, problem.lse, batch, token, query_head, channel);
@@ -60,21 +64,39 @@ __device__ void merge_share(const Problem& problem, const Plan& plan, const Piec
   }
 }
 
-// Shares cut only a worker's first tile and its last, and those get blocks of their own.
+// The workers that shared a tile's keys now share its rows, so each reads about as much as it
+// wrote. Only a worker's first tile and its last can be cut, and each of the two has blocks of its
+// own.
+__device__ void merge_shares(const Problem& problem, const Plan& plan) {
+  const bool last = blockIdx.x % 2 == 1;
+  Walk walk = start_walk(problem, plan, static_cast<int>(blockIdx.x / 2),
+                         last ? From::last_unit : From::first_unit, static_cast<int>(blockIdx.y));
+  Piece piece;
+  if (!walk.next(problem, plan, piece) || piece.whole() || (piece.part == 0) != last) return;
+  const int vectors = vectors_of(problem, piece);
+  const int share = ceil_div(vectors, piece.parts);
+  merge_vectors(problem, plan, piece, {piece.part * share, min((piece.part + 1) * share, vectors)});
+}
+
+// Each key head of each request has blocks of its own.
+__device__ void merge_fixed_parts(const Problem& problem, const Plan& plan) {
+  const Request request = problem.request(static_cast<int>(blockIdx.x / problem.key_heads));
+  Piece all_rows{.request = request,
+                 .key_head = static_cast<int>(blockIdx.x % problem.key_heads),
+                 .rows = request.queries * problem.group,
+                 .parts = plan.load(problem, request).parts};
+  if (all_rows.whole()) return;
+  all_rows.first_partial = plan.first_fixed_partial(all_rows);
+  merge_vectors(problem, plan, all_rows, {0, vectors_of(problem, all_rows)});
+}
+
 __global__ void __launch_bounds__(kMergeThreads)
     merge_pieces_kernel(const __grid_constant__ Problem problem,
                         const __grid_constant__ Plan plan) {
-  const bool cut_by_shares = plan.fixed_parts == 0;
-  const bool first_parts = blockIdx.x % 2 == 1;
-  Walk walk = start_walk(problem, plan, static_cast<int>(blockIdx.x / 2),
-                         cut_by_shares && first_parts ? From::last_unit : From::first_unit,
-                         static_cast<int>(blockIdx.y));
-  for (Piece piece; walk.next(problem, plan, piece);) {
-    if (!piece.whole() && (piece.part == 0) == first_parts) {
-      merge_share(problem, plan, piece, 0, static_cast<int>(blockIdx.z),
-                  static_cast<int>(gridDim.z));
-    }
-    if (cut_by_shares) break;
+  if (plan.fixed_parts == 0) {
+    merge_shares(problem, plan);
+  } else {
+    merge_fixed_parts(problem, plan);
   }
   if (blockIdx.x == 0) device::wait_for_previous_kernel();
 }
@@ -83,9 +105,11 @@ device::LaunchShape merge_shape(const Problem& problem, const Plan& plan) {
   constexpr int kRounds = 2;
   const int vectors =
       std::min(plan.tiling.rows, plan.head_stride) * problem.value_size / kVectorWidth;
-  return {.blocks = dim3(2 * plan.tiling.workers, plan.tiling.members,
-                         ceil_div(vectors, 2 * kRounds * kMergeThreads)),
-          .threads = kMergeThreads};
+  const dim3 for_shares(2 * plan.tiling.workers, plan.tiling.members,
+                        ceil_div(vectors, 2 * kRounds * kMergeThreads));
+  const dim3 for_fixed_parts(std::max(problem.requests, 1) * problem.key_heads, 1,
+                             ceil_div(vectors, kMergeThreads));
+  return {.blocks = plan.fixed_parts == 0 ? for_shares : for_fixed_parts, .threads = kMergeThreads};
 }
 
 }  // namespace

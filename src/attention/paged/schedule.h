@@ -36,7 +36,7 @@ struct Tiling {
 // Some keys of one tile.
 struct Piece {
   Request request;
-  int first_head;  // key head
+  int key_head;
   int first_row;
   int rows;
   // Row r sees those of these keys that Problem::visible gives it. Slots of the cache and entries
@@ -49,15 +49,14 @@ struct Piece {
 
   [[nodiscard]] MERGANSER_HOST_DEVICE bool whole() const { return parts == 1; }
 
-  // Where a row is in q, `out` and `lse`. `head` and `row` count from the piece's first.
+  // Where a row is in q, `out` and `lse`. `row` counts from the piece's first.
   struct Place {
     int token;
     int head;
   };
-  [[nodiscard]] MERGANSER_HOST_DEVICE Place place(const Problem& problem, int head, int row) const {
+  [[nodiscard]] MERGANSER_HOST_DEVICE Place place(const Problem& problem, int row) const {
     const auto query = static_cast<int>(problem.by_group.quotient(first_row + row));
-    return {request.first_token + query,
-            (first_head + head - query) * problem.group + first_row + row};
+    return {request.first_token + query, (key_head - query) * problem.group + first_row + row};
   }
 };
 
@@ -93,10 +92,16 @@ struct Plan {
 
   [[nodiscard]] bool may_split() const { return fixed_parts != 1; }
 
-  // `head` and `row` count from the piece's first.
-  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t partial(const Piece& piece, int part, int head,
+  // `row` counts from the piece's first.
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t partial(const Piece& piece, int part,
                                                            int row) const {
-    return piece.first_partial + std::int64_t{part} * part_stride + head * head_stride + row;
+    return piece.first_partial + std::int64_t{part} * part_stride + row;
+  }
+
+  // With fixed parts, every row of every request has a place of its own.
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t first_fixed_partial(const Piece& piece) const {
+    return std::int64_t{piece.request.index} * fixed_parts * part_stride +
+           piece.key_head * head_stride + piece.first_row;
   }
 
   [[nodiscard]] MERGANSER_HOST_DEVICE Range tile_keys(const Problem& problem,
@@ -213,8 +218,7 @@ class Walk {
       if (load.parts > 1) {
         piece.part = unit % load.parts;
         piece.parts = load.parts;
-        piece.first_partial = std::int64_t{request.index} * plan.fixed_parts * plan.part_stride +
-                              piece.first_head * plan.head_stride + piece.first_row;
+        piece.first_partial = plan.first_fixed_partial(piece);
         cut(plan, piece, piece.part, piece.part + 1, piece.parts);
       } else if (first < last) {
         piece.part = worker_ - first;
@@ -241,7 +245,7 @@ class Walk {
     const int first_row = tile.index * plan.tiling.rows;
     const Range keys = plan.tile_keys(problem, request, tile.index);
     return {.request = request,
-            .first_head = tile.head,
+            .key_head = tile.head,
             .first_row = first_row,
             .rows = std::min(plan.tiling.rows, request.queries * problem.group - first_row),
             .keys = keys,

@@ -82,37 +82,31 @@ class Consumer {
     int first_key = piece.blocks.begin * B::kKeys;
     OnlineSoftmax softmax;
     Scores scores{};
-    Weights weights;
+    Weights weights{};
     Sums sums{};
 
     query_signal().filled.wait(lap);
-    int keys = take();
-    device::fence_async_proxy();
-    if (!alone) await_turn();
-    start_scores(scores, keys);
-    if (!alone) pass_turn();
-    wgmma::wait<0>(scores);
-    release(keys);
-    if (steps == 1) query_signal().emptied.signal();
-    sight.to_logits(scores, scoring, first_key);
-    softmax.update(scores, 1);
-    round(weights, scores);
-    int values = take();
+    int values = 0;
 
+    // The first step has no code of its own, for cold instructions take longer to fetch than to
+    // run.
 #pragma unroll 1
-    for (int left = steps - 1; left > 0; --left) {
-      first_key += B::kKeys;
-      keys = take();
+    for (int step = 0; step < steps; ++step, first_key += B::kKeys) {
+      const int keys = take();
       device::fence_async_proxy();
       if (!alone) await_turn();
       start_scores(scores, keys);
-      start_sums(sums, weights, values);
-      if (!alone) pass_turn();
-
-      const bool plain = scoring.is_plain() && sight.sees_all(first_key, B::kKeys);
-      wgmma::wait<1>(scores);
+      if (step > 0) {
+        start_sums(sums, weights, values);
+        if (!alone) pass_turn();
+        wgmma::wait<1>(scores);
+      } else {
+        if (!alone) pass_turn();
+        wgmma::wait<0>(scores);
+      }
       release(keys);
-      if (left == 1) query_signal().emptied.signal();
+      if (step + 1 == steps) query_signal().emptied.signal();
+      const bool plain = scoring.is_plain() && sight.sees_all(first_key, B::kKeys);
       const bool raises = softmax.is_outgrown_by(scores, logit_scale, !plain);
       RowValues factors{};
       if (raises) [[unlikely]] {
@@ -124,7 +118,7 @@ class Consumer {
       // This wait also keeps ptxas from moving the next one up before the exponentials.
       const int next_values = take();
       wgmma::wait<0>(sums);
-      release(values);
+      if (step > 0) release(values);
       values = next_values;
       round(weights, scores);
       if (raises) [[unlikely]] {
@@ -184,7 +178,7 @@ class Consumer {
   [[nodiscard]] __device__ RowValues sinks_of(const Piece& piece) const {
     if (piece.part != 0 || !p_.problem.has_sinks(piece.request)) return {{-INFINITY, -INFINITY}};
     const auto sink = [&](int half) {
-      return device::load_float(p_.problem.sinks, piece.place(p_.problem, 0, row_of(half)).head);
+      return device::load_float(p_.problem.sinks, piece.place(p_.problem, row_of(half)).head);
     };
     return {{sink(0), sink(1)}};
   }
@@ -201,13 +195,13 @@ class Consumer {
       const int columns = real ? problem.value_size : 0;
       const bool stores_lse = real && device::tile_column(0) == 0;
       if (piece.whole()) {
-        const auto [token, head] = piece.place(problem, 0, row_of(half));
+        const auto [token, head] = piece.place(problem, row_of(half));
         const int batch = piece.request.batch;
         device::store_row<T>(sums, half, problem.out.at<T>(batch, token, head), columns);
         if (stores_lse && problem.lse)
           *problem.lse.at<float>(batch, token, head) = result.lse.x[half];
       } else {
-        const std::int64_t partial = p_.plan.partial(piece, piece.part, 0, row_of(half));
+        const std::int64_t partial = p_.plan.partial(piece, piece.part, row_of(half));
         auto* pairs = reinterpret_cast<float2*>(p_.plan.partial_out + partial * problem.value_size +
                                                 device::tile_column(0));
 #pragma unroll

@@ -82,7 +82,7 @@ class Producer {
   // Null for a row past the piece's last.
   [[nodiscard]] __device__ const T* own_query(const Piece& piece) const {
     const int row = warp_ * kWarpSize + row_to_find<kWarpSize, 2 * kSize>();
-    const auto [token, head] = piece.place(p_.problem, 0, row);
+    const auto [token, head] = piece.place(p_.problem, row);
     return row < piece.rows ? p_.problem.q.at<T>(piece.request.batch, token, head) : nullptr;
   }
 

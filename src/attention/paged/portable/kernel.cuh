@@ -22,7 +22,7 @@ __device__ void write_piece(const Problem& problem, const Plan& plan, const Piec
 #pragma unroll 1
   for (int row = static_cast<int>(threadIdx.x) / kRowVectors; row < piece.rows;
        row += L::kThreads / kRowVectors) {
-    const Piece::Place place = piece.place(problem, 0, row);
+    const Piece::Place place = piece.place(problem, row);
     Blend blend;
     if (piece.part == 0 && problem.has_sinks(piece.request))
       blend.add(device::load_float(problem.sinks, place.head), device::Vector<float>{});
@@ -37,7 +37,7 @@ __device__ void write_piece(const Problem& problem, const Plan& plan, const Piec
       blend.store<typename L::T>(problem.out, problem.lse, piece.request.batch, place.token,
                                  place.head, channel);
     } else {
-      const std::int64_t partial = plan.partial(piece, piece.part, 0, row);
+      const std::int64_t partial = plan.partial(piece, piece.part, row);
       device::store_aligned_if(true, blend.values<float>(),
                                plan.partial_out + partial * problem.value_size + channel);
       if (channel == 0) plan.partial_lse[partial] = blend.lse();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <numeric>
 
 #include "attention/paged/portable/kernel.cuh"
@@ -11,7 +12,8 @@ template <typename L>
 void launch(const Problem& problem, const Context& context) {
   constexpr auto kKernel = paged_attention_kernel<L>;
   device::LaunchShape shape{.threads = L::kThreads, .shared_bytes = sizeof(typename L::Storage)};
-  const int blocks = device::resident_clusters(kKernel, shape, context);
+  const int blocks = std::min(device::resident_clusters(kKernel, shape, context),
+                              L::kBlocksPerSm * device_info(context.device).multiprocessors);
   const int members = std::gcd(problem.key_heads, kMostMembers);
   const Plan plan = make_plan(problem,
                               {.rows = L::kRows,
@@ -19,7 +21,7 @@ void launch(const Problem& problem, const Context& context) {
                                .keys = L::kKeys,
                                .workers = std::max(blocks / members, 1),
                                .piece_cost = 1,
-                               .split_cost = 2},
+                               .split_cost = 4},
                               context);
   shape.blocks = dim3(members, plan.tiling.workers);
   device::launch(kKernel, shape, context, problem, plan);

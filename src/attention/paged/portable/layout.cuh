@@ -58,10 +58,10 @@ struct Layout {
   static constexpr int kExchangedTiles = kTeamWarps > 1 ? kWarps * kTeams : 0;
   static constexpr int kExchangeBytes = kExchangedTiles * kTile * kTile * sizeof(float);
 
-  // Three thread blocks share one of Hopper's SMs, so that two stream while one starts or ends.
-  static constexpr int kBlocksPerSm = kLatent ? 1 : 3;
-  static constexpr int kThirdOfSm = 75 << 10;
-  static constexpr int kStages = std::clamp((kThirdOfSm - kExchangeBytes) / kStageBytes, 2, 4);
+  // Two thread blocks share an SM where they fit, so that one streams while one starts or ends.
+  static constexpr int kBlocksPerSm = kLatent ? 1 : 2;
+  static constexpr int kMostBytes = 75 << 10;
+  static constexpr int kStages = std::clamp((kMostBytes - kExchangeBytes) / kStageBytes, 2, 4);
 
   // Each team's attention over its keys, on the way out.
   struct Results {

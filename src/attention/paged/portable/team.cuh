@@ -33,7 +33,7 @@ class TeamMember {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = min(first_row() + device::tile_row(half), piece.rows - 1);
-      const auto [token, query_head] = piece.place(problem, 0, row);
+      const auto [token, query_head] = piece.place(problem, row);
       const int first = member_ * L::kKeyTiles * kTile;
       const T* query = problem.q.at<T>(piece.request.batch, token, query_head) + first;
       const int channels = (L::kLatent ? L::kKeySize : problem.key_size) - first;
