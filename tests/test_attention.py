@@ -63,6 +63,9 @@ def test_gradients_summed_in_any_order_match_float64(sample, variant):
 LONG_ROWS = {
     "causal": partial(inputs, 200, 900, causal=True, batch=1),
     "packed": partial(packed, [2, 140, 141, 400], [3, 1200, 1270, 2400], dtype=torch.float16),
+    "segments": partial(
+        inputs, 400, 1100, batch=1, segment_ids=lambda: (runs(1, 400, 300)(), runs(1, 1100, 400)())
+    ),
     "everything": partial(inputs, 130, 4200, batch=1, **everything(130, 4200) | {"window": None}),
 }
 
@@ -70,7 +73,7 @@ LONG_ROWS = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128)], ids=str)
 @pytest.mark.parametrize(
-    "rows", ["causal", pytest.param("packed", marks=pytest.mark.sanitize), "everything"]
+    "rows", ["causal", pytest.param("packed", marks=pytest.mark.sanitize), "segments", "everything"]
 )
 def test_hoppers_blocks_of_keys_add_up_grad_q_where_rows_are_long(rows, sizes):
     heads = (4, 2) if rows == "everything" else (2, 1)

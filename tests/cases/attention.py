@@ -387,6 +387,17 @@ SAMPLES = [
         5e-3,
         False,
     ),
+    # Whole tiles lie inside a segment, and others between two.
+    sample("long_segments", inputs, 900, heads=(2, 1), causal=True, segment_ids=runs(2, 900, 385)),
+    sample(
+        "long_wide_segments",
+        inputs,
+        600,
+        heads=(2, 1),
+        sizes=(128, 128),
+        batch=1,
+        segment_ids=lambda: runs(1, 600, 256, torch.int64)() << 32,
+    ),
 ]
 
 

@@ -31,7 +31,6 @@ struct Parameters {
   Output grad_q, grad_k, grad_v;
   int group;
   bool has_grad_lse;
-  bool has_extras;
 };
 
 struct Job {

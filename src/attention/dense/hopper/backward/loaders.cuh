@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/dense/hopper/backward/block.cuh"
+#include "attention/dense/hopper/backward/segments.cuh"
 #include "device/bulk_copy.cuh"
 
 // The three warps that load. One claims jobs and streams the head operand, one streams the value
@@ -27,10 +28,11 @@ class Loader {
       slot->filled.signal();
       if (job.own.empty()) return;
 
-      for_each_step(job, [&](int first, int head, int bitmap) {
+      for_each_step(job, [&](int first, int head, int bitmap, Match match) {
         stage->emptied.wait(stage.lap().previous());
         if (device::elect_one())
-          announce(job, first, head, bitmap, shared_.notes[stage.index()], stage->filled);
+          announce(job, {kind_of(job, first, bitmap, match), 0, first, head, bitmap},
+                   shared_.notes[stage.index()], stage->filled);
         load_streamed(shared_.heads[stage.index()], p_.streamed_head, job, first, head, *stage);
         stage.advance();
       });
@@ -48,7 +50,7 @@ class Loader {
   __device__ __forceinline__ void stream_values() {
     device::RingCursor stage(shared_.value_signals);
     B::for_each_job(shared_, [&](const Job& job) {
-      for_each_step(job, [&](int first, int head, int /*bitmap*/) {
+      for_each_step(job, [&](int first, int head, int /*bitmap*/, Match /*match*/) {
         stage->emptied.wait(stage.lap().previous());
         load_streamed(shared_.values[stage.index()], p_.streamed_value, job, first, head, *stage);
         stage.advance();
@@ -118,12 +120,18 @@ class Loader {
     job.band = sequence.band;
   }
 
-  // Calls visit(first row, query head, bitmap).
+  // Calls visit(first row, query head, bitmap, how the segment ids match).
   template <typename Visit>
   __device__ __forceinline__ void for_each_step(const Job& job, Visit&& visit) const {
     const Band band = B::from_owner(job.band);
     const Range seen = band.keys_of(job.own);
     if (seen.empty()) return;
+    const auto own_ids = SegmentBounds::of(p_.masks, B::kSide, job.batch, job.own);
+    const auto match_at = [&](int first) {
+      const Range rows = seen & Range{first, first + B::kStep};
+      if (rows.empty()) return Match::none;
+      return own_ids.match(SegmentBounds::of(p_.masks, other(B::kSide), job.batch, rows));
+    };
     if (const BlockMask& blocks = p_.masks.blocks) {
 #pragma unroll 1
       for (int head = job.query_heads.begin; head < job.query_heads.end; ++head) {
@@ -135,7 +143,8 @@ class Loader {
 #pragma unroll 1
           for (int first = block * kMaskBlock; first < (block + 1) * kMaskBlock;
                first += B::kStep) {
-            if (!(seen & Range{first, first + B::kStep}).empty()) visit(first, head, bitmap);
+            const Match match = match_at(first);
+            if (match != Match::none) visit(first, head, bitmap, match);
           }
         }
       }
@@ -151,9 +160,12 @@ class Loader {
     if (B::kSide == Rows::keys && seen.end < band.keys.end) tile -= highest % count;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
+      const int first = band.keys.begin + tile * B::kStep;
+      if (const Match match = match_at(first); match != Match::none) {
 #pragma unroll 1
-      for (int head = job.query_heads.begin; head < job.query_heads.end; ++head)
-        visit(band.keys.begin + tile * B::kStep, head, BlockMask::kFull);
+        for (int head = job.query_heads.begin; head < job.query_heads.end; ++head)
+          visit(first, head, BlockMask::kFull, match);
+      }
       if constexpr (B::kSide == Rows::keys) {
         tile = tile == lowest ? highest : tile - 1;
       } else {
@@ -162,7 +174,9 @@ class Loader {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ Step::Kind kind_of(const Job& job, int first) const {
+  [[nodiscard]] __device__ __forceinline__ Step::Kind kind_of(const Job& job, int first, int bitmap,
+                                                              Match match) const {
+    if (!p_.scoring.is_plain() || bitmap >= 0 || match != Match::all) return Step::general;
     const Range streamed{first, first + B::kStep};
     const Range owned =
         B::kSide == Rows::keys ? Range{job.first, job.first + B::kOwnedRows} : job.own;
@@ -171,17 +185,17 @@ class Loader {
     const Range queries = B::kSide == Rows::keys ? streamed & job.band.queries : job.own;
     const int fewest =
         min(job.band.keys_of(queries.begin).size(), job.band.keys_of(queries.end - 1).size());
-    return fewest > 1 && !p_.masks.blocks ? Step::banded : Step::general;
+    const bool has_only_band = !p_.masks.blocks && !p_.masks.query_segments;
+    return fewest > 1 && has_only_band ? Step::banded : Step::general;
   }
 
   // By one thread.
-  __device__ __forceinline__ void announce(const Job& job, int first, int head, int bitmap,
-                                           B::Notes& notes, device::Handover<>& filled) const {
-    const bool is_general = p_.has_extras || bitmap >= 0;
-    notes.step = {is_general ? Step::general : kind_of(job, first), 0, first, head, bitmap};
+  __device__ __forceinline__ void announce(const Job& job, Step step, B::Notes& notes,
+                                           device::Handover<>& filled) const {
+    notes.step = step;
     if constexpr (B::kSide == Rows::keys) {
-      const unsigned distance = first - p_.masks.origin(job.band.queries, B::kStep);
-      const int place = head * p_.terms.strips + job.first_terms + distance / B::kStep;
+      const unsigned distance = step.first - p_.masks.origin(job.band.queries, B::kStep);
+      const int place = step.head * p_.terms.strips + job.first_terms + distance / B::kStep;
       notes.step.place = place;
       const std::uint32_t barrier = filled.expect_bytes(2 * sizeof(notes.lse));
       const std::int64_t offset = std::int64_t{place} * B::kStep;

@@ -57,8 +57,7 @@ void launch(const BackwardProblem& p, const Plan& plan, const Context& context) 
                               .grad_k = plan.grad_k,
                               .grad_v = plan.grad_v,
                               .group = p.group(),
-                              .has_grad_lse = static_cast<bool>(p.grad_lse),
-                              .has_extras = has_extras(p.scoring, p.masks)};
+                              .has_grad_lse = static_cast<bool>(p.grad_lse)};
   const unsigned blocks = std::min(queue.most_jobs(), device_info(context.device).multiprocessors);
   device::launch(attention_hopper_backward_kernel<B>,
                  {blocks, kThreads, sizeof(typename B::Shared)}, context, parameters);
