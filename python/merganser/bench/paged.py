@@ -68,8 +68,9 @@ def _workload(
     boundaries = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int().to(device)
     stored = torch.float8_e4m3fn if shape["e4m3"] else q.dtype
     caches = [normal(sum(needed), page_size, key_heads, size).to(stored) for _ in range(2 - latent)]
+    operator: Callable[..., torch.Tensor] = mg.mla_attention if latent else mg.paged_attention
     attend = partial(
-        mg.mla_attention if latent else mg.paged_attention,
+        operator,
         q.unflatten(0, (batches, -1)),
         *([caches[0][:, :, 0]] if latent else caches),
         torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True),

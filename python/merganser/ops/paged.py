@@ -62,7 +62,7 @@ def _keys_before(window: Any) -> Any:
     if not isinstance(window, tuple | list):
         return window
     if len(window) != 2 or not (
-        window[1] is None or (isinstance(window[1], int | Integral) and window[1] >= 0)
+        window[1] is None or (isinstance(window[1], int | Integral) and int(window[1]) >= 0)
     ):
         raise ValueError(
             f"[paged_attention] window: expected (left, right) with right at least 0, got {window}"

@@ -17,12 +17,12 @@ namespace attention::paged {
 namespace {
 
 // Of arguments whose q and caches have been checked.
-Problem check_problem(const Check& check, const PagedAttentionArgs& args,
+Problem check_problem(const Check& check, const PagedAttentionArgs& args, const Tensor& v_cache,
                       std::string_view cache_name) {
   const auto& shape = args.q.shape;
   const std::int64_t heads = shape[2];
   const std::int64_t key_heads = args.k_cache.shape[2];
-  const std::int64_t value_size = args.v_cache->shape[3];
+  const std::int64_t value_size = v_cache.shape[3];
   check.that(key_heads > 0 ? heads % key_heads == 0 : heads == 0, "q", "expected a multiple of ",
              cache_name, "'s ", key_heads, " heads, got ", heads);
   Problem problem;
@@ -43,7 +43,7 @@ Problem check_problem(const Check& check, const PagedAttentionArgs& args,
 
   problem.q = View<4>(args.q);
   problem.k_cache = View<4>(args.k_cache);
-  problem.v_cache = View<4>(args.v_cache);
+  problem.v_cache = View<4>(v_cache);
   problem.sinks = View<1>(args.sinks);
   problem.out = View<4>(args.out);
   problem.lse = View<3>(args.lse);
@@ -68,7 +68,8 @@ void check_queries(const Check& check, const Tensor& q) {
   check.dtype("q", q, kFloatTypes);
 }
 
-PagedAttentionArgs with_caches_apart(const Check& check, PagedAttentionArgs args) {
+// Leaves only the keys in a k_cache that holds both.
+Tensor split_off_values(const Check& check, PagedAttentionArgs& args) {
   Tensor& keys = args.k_cache;
   constexpr std::string_view kAxes = "pages, page_size, HK, 2, D";
   check.rank("k_cache", keys, 5, kAxes);
@@ -77,10 +78,10 @@ PagedAttentionArgs with_caches_apart(const Check& check, PagedAttentionArgs args
   const std::int64_t distance = std::exchange(keys.strides[3], keys.strides[4]);
   keys.shape[3] = keys.shape[4];
   keys.rank = 4;
-  args.v_cache = keys;
+  Tensor values = keys;
   if (keys.data != nullptr)
-    args.v_cache->data = static_cast<std::byte*>(keys.data) + distance * size_of(keys.dtype);
-  return args;
+    values.data = static_cast<std::byte*>(keys.data) + distance * size_of(keys.dtype);
+  return values;
 }
 
 Refusal gpu_refusal(const Problem& problem, std::string_view keys, std::string_view values) {
@@ -178,9 +179,10 @@ struct PagedAttention {
   static Problem check(const Args& given) {
     const Check check(kName);
     check_queries(check, given.q);
-    const Args args = given.v_cache ? given : with_caches_apart(check, given);
-    check_caches(check, args.k_cache, *args.v_cache, args.q.dtype, args.q.shape[3]);
-    return check_problem(check, args, "k_cache");
+    Args args = given;
+    const Tensor values = args.v_cache ? *args.v_cache : split_off_values(check, args);
+    check_caches(check, args.k_cache, values, args.q.dtype, args.q.shape[3]);
+    return check_problem(check, args, values, "k_cache");
   }
 
   static void check_contents(const Args& args, const Context& context) {
@@ -247,7 +249,6 @@ struct MlaAttention {
     return check_problem(check,
                          {.q = args.q,
                           .k_cache = keys,
-                          .v_cache = values,
                           .page_table = args.page_table,
                           .kv_lens = args.kv_lens,
                           .cu_seqlens_q = args.cu_seqlens_q,
@@ -255,7 +256,7 @@ struct MlaAttention {
                           .lse = args.lse,
                           .scale = args.scale,
                           .batch_invariant = args.batch_invariant},
-                         "cache");
+                         values, "cache");
   }
 
   static void check_contents(const Args& args, const Context& context) {
