@@ -252,7 +252,10 @@ SMALL = [
     sample("packed", packed, [2, 2, 40, 41, 180], sizes=(128, 128), causal=True, sinks=sinks()),
     sample("packed_empty_sides", packed, [0, 0, 20, 50], [0, 30, 30, 170], index=torch.int64),
     sample("segments", segment_ids=runs(2, 70, 30), causal=True),
-    sample("bias_softcap_sinks", bias=bias(1, 4, 70, 70), softcap=2.0, sinks=sinks()),
+    # A sink's gradient is one sum that may cancel, so it takes many to give a relative error.
+    sample(
+        "bias_softcap_sinks", heads=(16, 2), bias=bias(1, 16, 70, 70), softcap=2.0, sinks=sinks(16)
+    ),
     sample("booleans", inputs, 140, 270, mask=partial(blocky, 2, 1, 140, 270)),
     sample("key_padding", mask=lambda: torch.arange(70) < torch.tensor([50, 3]).view(2, 1, 1, 1)),
     sample(
