@@ -62,7 +62,7 @@ union alignas(1024) Stage {
 struct StageSignals {
   device::Handover<> filled;
   device::Handover<> weighed;
-  device::Handover<> emptied;  // counts kSummerWarps for each block of the cluster
+  device::Handover<> emptied;  // by as many warps as there are summers, in each block
 };
 
 // For the two rows of each four lanes.
@@ -102,12 +102,12 @@ __device__ inline int box_shift(int first_key, int end) {
   return min(max(first_key + kBoxKeys - end, 0), kBoxKeys);
 }
 
-// By a whole warp, which is done with the stage and counts as `warps` warps.
-__device__ inline void release(const Parameters& p, StageSignals& signals, int warps = 1) {
-  const int lane = device::lane_index();
+// By a whole warp, which is done with the stage.
+__device__ inline void release(const Parameters& p, StageSignals& signals) {
+  signals.emptied.signal();
   __syncwarp();
-  signals.emptied.arrive_in_block_if(lane < warps * p.cluster_blocks,
-                                     lane & (p.cluster_blocks - 1));
+  signals.emptied.arrive_in_block_if(device::lane_index() + 1 < p.cluster_blocks,
+                                     block_rank(p) ^ 1);
 }
 
 // By whole warps: calls prepare(index) and then work(piece) for each piece of this block.

@@ -28,7 +28,8 @@ __device__ void set_up(const Parameters& p, Shared& shared) {
   if (lane < kStages) {
     shared.signals[lane].filled.init_for_threads(kGroupWarps);
     shared.signals[lane].weighed.init(kGroupWarps);
-    shared.signals[lane].emptied.init_for_threads(kSummerWarps * p.cluster_blocks);
+    shared.signals[lane].emptied.init_for_threads(kSummerWarps *
+                                                  (kWarpSize + p.cluster_blocks - 1));
   }
   if (lane < kPieceSlots) shared.pieces[lane].planned.init_for_threads(1);
 }
@@ -47,12 +48,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (device::elect_one()) device::tma::prefetch_map(p.cache);
     set_up(p, shared);
   }
+  if (warp == kPlannerWarp) start_planning(p, shared);
   device::allow_dependent_launch();
   __syncthreads();
   if (paired) cluster::arrive();
 
   if (warp >= kFirstSummerWarp) {
-    if (warp == kPlannerWarp) start_planning(p, shared);
     if (paired) cluster::wait();
     set_register_limit<kSummerRegisters, kRegistersAtLaunch>();
     Summer<T> summer(p, shared, warp - kFirstSummerWarp);
@@ -111,7 +112,7 @@ void attend_sm90(const paged::Problem& problem, const Context& context) {
                        {.rows = blocks * kBlockRows,
                         .keys = kStepKeys,
                         .workers = device_info(context.device).multiprocessors / blocks,
-                        .piece_cost = 3,
+                        .piece_cost = blocks == 1 ? 2 : 3,
                         .split_cost = 16},
                        context);
   const Parameters parameters{.problem = problem,

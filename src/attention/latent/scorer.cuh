@@ -118,10 +118,12 @@ class Scorer {
     for (int channel = 0; channel < kHeldChannels; channel += kTile)
       queries[channel / kTile] = load(channel);
     for (StageSignals* signals : {&*first, &*second}) {
-      signals->weighed.signal();  // only to complete its lap
-      release(p_, *signals, kSummerWarps / kGroupWarps);
+      signals->weighed.signal();
+      for (int i = 0; i < kSummerWarps / kGroupWarps; ++i) release(p_, *signals);
     }
-    device::sync_group(kBarrier, kGroupWarps * kWarpSize);
+    // The summers pass these stages by. To the scorers, `weighed` says that query_rest is complete.
+    first->weighed.wait(first.lap());
+    second->weighed.wait(second.lap());
   }
 
   // Calls between(channel) after it has started each channel's product.
