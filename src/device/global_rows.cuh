@@ -13,15 +13,16 @@ __device__ __forceinline__ void transpose_in_quad(std::uint32_t (&words)[4]) {
 #pragma unroll
     for (int low = 0; low < 4; ++low) {
       if ((low & bit) != 0) continue;
-      const std::uint32_t got = __shfl_xor_sync(kAllLanes, upper ? words[low] : words[low + bit], bit);
+      const std::uint32_t got =
+          __shfl_xor_sync(kAllLanes, upper ? words[low] : words[low + bit], bit);
       words[low] = upper ? got : words[low];
       words[low + bit] = upper ? words[low + bit] : got;
     }
   }
 }
 
-// Rounds one of a lane's two rows of Tiles to T, and writes its first `columns` (a multiple of 8) in
-// pieces of 16 bytes, with no shared memory. The whole warp calls it.
+// Rounds one of a lane's two rows of Tiles to T, and writes its first `columns` (a multiple of 8)
+// in pieces of 16 bytes, with no shared memory. The whole warp calls it.
 template <typename T, int kTiles>
 __device__ __forceinline__ void store_row(const Tile (&tiles)[kTiles], int half, T* row,
                                           int columns) {

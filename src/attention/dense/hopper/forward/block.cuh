@@ -23,7 +23,8 @@ struct Shape {
   bool holds_queries;
   // Whether it has the code for block masks, segments, bias and softcap.
   bool general;
-  bool late, no_turns;
+  // Taller strips waste more at the ends of a sequence, and pay only where a query has many keys.
+  int least_keys;
 
   [[nodiscard]] constexpr int queries() const { return groups * kGroupRows; }
 };

@@ -67,9 +67,9 @@ class Consumer {
   }
 
   // Warpgroups start their products in turn, which keeps their softmaxes apart.
-  __device__ void await_turn() const { if (!kShape.no_turns) device::sync_group(1 + group(), 2 * kGroupThreads); }
+  __device__ void await_turn() const { device::sync_group(1 + group(), 2 * kGroupThreads); }
   __device__ void pass_turn() const {
-    if (!kShape.no_turns) device::arrive_at_group(1 + (group() + 1) % kShape.groups, 2 * kGroupThreads);
+    device::arrive_at_group(1 + (group() + 1) % kShape.groups, 2 * kGroupThreads);
   }
 
   template <typename Cursor>
@@ -165,7 +165,6 @@ class Consumer {
     if (raises) [[unlikely]]
       factors = raise_maxima(task, step);
     softmax_.exponentiate(scores_, raises ? 1 : p_.logit_scale);
-    if (kShape.late) { for (Tile& tile : scores_) device::pin(tile); keys_->filled.wait(keys_.lap()); }
     take_sums();
     if (raises) [[unlikely]] {
       scale_rows(sums_, factors);

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include "attention/dense/hopper/forward/consumer.cuh"
 #include "attention/dense/hopper/forward/producers.cuh"
 #include "core/tensor_map.h"
@@ -9,22 +8,17 @@ namespace merganser::attention::dense::hopper {
 namespace forward {
 namespace {
 
-int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }
-
-// The first that fits is taken; TMA fills smaller heads with zeros.
+// The first that suits is taken; TMA fills smaller heads with zeros.
 constexpr auto kShapes = std::to_array<Shape>({
-#ifdef SHAPES
-#include SHAPES
-#else
-    {.head_size = 64, .value_size = 64, .groups = 3, .keys = 128},
-    {.head_size = 128, .value_size = 128, .groups = 2, .keys = 128, .holds_queries = true},
-    {.head_size = 192, .value_size = 128, .groups = 2, .keys = 128},
-    {.head_size = 256, .value_size = 256, .groups = 2, .keys = 80},
+    {.head_size = 64, .value_size = 64, .groups = 3, .keys = 128, .least_keys = 2048},
+    {.head_size = 64, .value_size = 64, .groups = 2, .keys = 128, .holds_queries = true},
     {.head_size = 64, .value_size = 64, .groups = 2, .keys = 128, .general = true},
+    {.head_size = 128, .value_size = 128, .groups = 3, .keys = 80, .least_keys = 6144},
+    {.head_size = 128, .value_size = 128, .groups = 2, .keys = 128, .holds_queries = true},
     {.head_size = 128, .value_size = 128, .groups = 2, .keys = 128, .general = true},
     {.head_size = 192, .value_size = 128, .groups = 2, .keys = 128, .general = true},
+    {.head_size = 256, .value_size = 256, .groups = 2, .keys = 64},
     {.head_size = 256, .value_size = 256, .groups = 2, .keys = 64, .general = true},
-#endif
 });
 
 // By one warp.
@@ -89,7 +83,8 @@ CUtensorMap key_map(const ForwardProblem& p, View<4> view, int width, int box_ro
   const Masks& masks = p.masks;
   // Every box then lies outside, so any memory will do.
   if (masks.keys == 0) return map_of(p.q, {1, 1, 1, 8}, box_rows);
-  if (!masks.is_packed()) return map_of(view, {masks.batches, p.kv_heads, masks.keys, width}, box_rows);
+  if (!masks.is_packed())
+    return map_of(view, {masks.batches, p.kv_heads, masks.keys, width}, box_rows);
   view.stride[0] = view.stride[1];
   return map_of(view, {masks.keys, p.kv_heads, std::min(masks.keys, box_rows), width}, box_rows);
 }
@@ -100,7 +95,7 @@ void launch(const ForwardProblem& p, const Context& context) {
   using B = Block<kShape>;
   const Masks& masks = p.masks;
   const int multiprocessors = device_info(context.device).multiprocessors;
-  const bool paired = p.group() % 2 == 0 && masks.blocks.heads == 1 && knob("PAIR", 1);
+  const bool paired = p.group() % 2 == 0 && masks.blocks.heads == 1;
   const int cluster_blocks = paired ? 2 : 1;
   const Order order(p, kShape.queries(), cluster_blocks);
   const int clusters = std::min(order.size(), multiprocessors / cluster_blocks);
@@ -127,18 +122,27 @@ void launch(const ForwardProblem& p, const Context& context) {
                  context, parameters);
 }
 
+bool suits(const Shape& shape, const ForwardProblem& p) {
+  if (p.head_size > shape.head_size || p.value_size > shape.value_size) return false;
+  if (shape.general) return true;
+  const Masks& masks = p.masks;
+  if (has_extras(p.scoring, masks) || masks.blocks) return false;
+  // By the mean lengths. Packed sequences count the rows before and after them too.
+  const int sequences = std::max(masks.packed_sequences - 2, 1);
+  const int queries = masks.queries / sequences;
+  const std::int64_t reach = std::int64_t{1} + masks.window.left + masks.window.right;
+  const auto padded = [&](int height) { return std::int64_t{ceil_div(queries, height)} * height; };
+  return std::min<std::int64_t>(masks.keys / sequences, reach) >= shape.least_keys &&
+         padded(shape.queries()) * 15 <= padded(2 * kGroupRows) * 16;
+}
+
 template <std::size_t kIndex = 0>
-void launch_first_that_fits(const ForwardProblem& p, const Context& context) {
-  constexpr Shape kShape = kShapes[kIndex];
-  const bool is_plain = !has_extras(p.scoring, p.masks) && !p.masks.blocks;
-  if (p.head_size <= kShape.head_size && p.value_size <= kShape.value_size &&
-      (kShape.general || is_plain) && knob("FROM", 0) <= int{kIndex}) {
-#ifndef BF16_ONLY
+void launch_first_that_suits(const ForwardProblem& p, const Context& context) {
+  if (suits(kShapes[kIndex], p)) {
     if (p.q.dtype == DType::float16) return launch<device::fp16, kIndex>(p, context);
-#endif
     launch<device::bf16, kIndex>(p, context);
   } else if constexpr (kIndex + 1 < kShapes.size()) {
-    launch_first_that_fits<kIndex + 1>(p, context);
+    launch_first_that_suits<kIndex + 1>(p, context);
   }
 }
 
@@ -147,7 +151,7 @@ void launch_first_that_fits(const ForwardProblem& p, const Context& context) {
 
 void run(const ForwardProblem& problem, const Context& context) {
   if (problem.masks.batches == 0 || problem.masks.queries == 0) return;
-  forward::launch_first_that_fits(problem, context);
+  forward::launch_first_that_suits(problem, context);
 }
 
 }  // namespace merganser::attention::dense::hopper

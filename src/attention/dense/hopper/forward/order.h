@@ -38,7 +38,8 @@ class Order {
   [[nodiscard]] MERGANSER_HOST_DEVICE Item operator[](int rank) const {
     const int later = rank - first_section_ * batch_strips_;
     const int section = later < 0 ? first_section_ : section_;
-    const int start = later < 0 ? 0 : first_section_ + later / (section_ * batch_strips_) * section_;
+    const int start =
+        later < 0 ? 0 : first_section_ + later / (section_ * batch_strips_) * section_;
     const int place = rank - start * batch_strips_;
     const int plane = start + place % section;
     return {plane % heads_ * together_, (plane / heads_ + 1) * batch_strips_ - 1 - place / section};

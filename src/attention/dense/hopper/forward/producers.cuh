@@ -127,7 +127,8 @@ class Dealer {
 };
 
 // Each step takes its own keys and the values of the step before, across tasks too. So that the
-// consumers have no special case, the first values and the last keys are stages with nothing in them.
+// consumers have no special case, the first values and the last keys are stages with nothing in
+// them.
 template <Shape kShape>
 class Loader {
   using B = Block<kShape>;
@@ -170,7 +171,8 @@ class Loader {
     if constexpr (kShape.general) {
       if (const BlockMask& mask = p_.problem.masks.blocks) {
         constexpr int kParts = kMaskBlock / kShape.keys;
-        const BlockMask::Entry entry = mask.entry(Rows::queries, task.walk.end - 1 - index / kParts);
+        const BlockMask::Entry entry =
+            mask.entry(Rows::queries, task.walk.end - 1 - index / kParts);
         step = {(entry.block + 1) * kMaskBlock - (index % kParts + 1) * kShape.keys,
                 max(entry.bitmap, BlockMask::kFull)};
       }
