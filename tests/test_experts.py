@@ -116,11 +116,37 @@ def test_each_hopper_tiling(kind, sources, tiling):
         pytest.skip("needs a Hopper GPU")
     record, arguments, expected = hopper_case(kind, sources)
     arguments = arguments | {"tiling": tiling}
-    if kind == "scaled" and "x256" not in tiling:
+    if "x256" not in tiling if kind == "scaled" else tiling == "64x256":
         with pytest.raises(NotImplementedError, match="sm90"):
             mg.grouped_gemm(**moved(arguments, "cuda"), implementation="sm90")
     else:
         assert_close(Call(record, "sm90", arguments).run(), expected, TOLERANCES[BF16])
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tiling", ["160x256", "160x256:2x1x1"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": FP16, "sources": 70, "transpose_weight": True},
+        {"sources": 70, **experts.GATED},
+        {"dtype": FP16, "transpose_weight": True, **experts.GATED},
+    ],
+)
+def test_the_fitted_tile_takes_each_height(options, tiling):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    sizes = (0, 1, 16, *range(17, 360, 31), 700)
+    arguments = experts.grouped_inputs(sizes, sum(sizes) + 5, 328, 400, bias=None, **options)
+    outputs = Call(experts.GROUPED_GEMM, "sm90", arguments | {"tiling": tiling}).run()
+    assert_close(
+        outputs, experts.GROUPED_GEMM.reference(**arguments), TOLERANCES[arguments["x"].dtype]
+    )
+    biased = moved(arguments | {"bias": arguments["x"].new_zeros(len(sizes), 400)}, "cuda")
+    with pytest.raises(NotImplementedError, match="no bias"):
+        mg.grouped_gemm(**biased, tiling=tiling, implementation="sm90")
 
 
 def test_the_cpu_takes_no_tiling():

@@ -33,6 +33,7 @@ BENCH_FAMILIES = {
     "linear": "gemm",
     **dict.fromkeys(("moe_sort", "moe_gather", "moe_scatter", "moe_combine"), "routing"),
     **dict.fromkeys(("grouped", "moe/*", "moe_train", "moe_fp8"), "experts"),
+    **dict.fromkeys(("attention", "paged", "mla"), "attention"),
 }
 # The weights of real layers, as outputs x inputs.
 LAYERS = {
@@ -73,7 +74,7 @@ MORE_BENCH_RUNS = {
     },
 }
 # The peers of the others take minutes to tune, or are far behind.
-ALWAYS_WITH_PEERS = ("gemm", "routing", "experts")
+ALWAYS_WITH_PEERS = ("gemm", "routing", "experts", "attention")
 # Powers of two, the lengths just past them, where teams grow, and those halfway.
 SWEEP_LENGTHS = [
     *(

@@ -349,6 +349,7 @@ def moe_samples(make):
         one("situ", i=264, activation="situ"),
         one("strided", changes={"gate_up": transposed(1, 2), "down": transposed(0, 2)}),
         one("many_experts", (300, 10), 512, 16, 8, small=False),
+        one("fitted_tiles", (2000, 8), 280, 136, 72, small=False),
         one("over_1024_experts", (300, 8), 1100, 8, 8, small=False),
     ]
 

@@ -1,27 +1,9 @@
 #pragma once
 
 #include "experts/directory.cuh"
-#include "experts/hopper/division.h"
+#include "experts/hopper/task.cuh"
 
 namespace merganser::experts::hopper {
-
-using matmul::hopper::kGroupRows;
-using matmul::hopper::kStepBytes;
-
-// A block's next tile.
-struct Task {
-  static constexpr int kNoMore = -1;
-
-  int group;  // or kNoMore, and then `row` is where the last group ends
-  int row;
-  int rows;  // how many of the tile's lie inside
-  int column;
-  int steps;
-  // With Cut::depth, the first step takes `lead` places of zeros and then those from `first` on.
-  int first;
-  int lead;
-  Sharing sharing;
-};
 
 // Hands out the units of work in order, each when a cluster asks. Units differ in length, so fixed
 // turns would drift apart until those that read the same weights no longer met in L2.
@@ -31,9 +13,8 @@ struct Dealing {
   bool cuts_depth;
   int m;
   int steps;  // with Cut::rows
-  int tile_rows;
   int clusters;
-  int* claimed;  // zero at first; null if clusters take fixed turns after all
+  int* claimed;  // zero at first; null if there is a cluster for each unit
 
   __device__ int operator()(int group_rows) const {
     return division.units(cuts_depth ? m : group_rows);
@@ -55,7 +36,7 @@ class Dealer {
     const int steps = d_.cuts_depth ? ceil_div(entry.rows, kGroupRows) : d_.steps;
     return {.group = entry.group,
             .row = place.row + (d_.cuts_depth ? 0 : entry.first_row),
-            .rows = min(rows - place.row, d_.tile_rows),
+            .rows = place.rows,
             .column = place.column,
             .steps = steps,
             .first = entry.first_row,

@@ -14,16 +14,22 @@ using matmul::Tiling;
 // Which operand the two blocks of a cluster have in common.
 enum class Sharing : int { none, a, b };
 
+// The tile of at most this many rows is as tall as it needs to be, in slices.
+inline constexpr int kFittedRows = 160;
+inline constexpr int kFittedColumns = 256;
+inline constexpr int kSliceRows = 16;
+
 struct TilePlace {
-  int row;  // within the group
+  int row;   // within the group
+  int rows;  // how many lie inside it; none, for the second block of a very short fitted stack
   int column;
   Sharing sharing;
 };
 
-// Two blocks take tiles one above the other, which share the larger operand. The rows that do not
-// fill such a stack go to pairs of tiles side by side, so a group costs less than a warpgroup's
-// rows of padding. Units are numbered down the columns of a band, so that those which run at once
-// read the same weights.
+// Two blocks take tiles one above the other, which share the larger operand. Fitted tiles divide a
+// group's rows evenly. With others, a last row of tiles that makes no stack goes to pairs side by
+// side. Units are numbered down the columns of a band, so that those which run at once read the
+// same weights.
 class Division {
  public:
   // Without `stacks`, all pairs lie side by side.
@@ -34,8 +40,7 @@ class Division {
         paired_(tiling.sharers() > 1),
         stacks_(stacks || !paired_),
         stack_rows_(tiling.rows * tiling.sharers()),
-        // Side by side, a short tile costs half a unit; in a stack, its block waits for the other.
-        most_padding_(paired_ ? matmul::hopper::kGroupRows - 1 : tiling.rows - 1),
+        fitted_(tiling.rows == kFittedRows),
         band_stacks_(kBandRows / stack_rows_),
         by_stack_rows_(stack_rows_),
         by_tile_rows_(tile_rows_) {}
@@ -58,13 +63,24 @@ class Division {
     const int left = in_band / per_column_pair * 2;
     const int index = in_band % per_column_pair;
     const int stacked = left + 1 < across_ ? 2 * height : height;
-    if (index >= stacked) {
-      return {stacks * stack_rows_ + (index - stacked) * tile_rows_, (left + rank) * tile_columns_,
-              Sharing::a};
-    }
+    const auto tile = [&](int row, int tile_rows, int column, Sharing sharing) {
+      return TilePlace{row, std::max(std::min(rows - row, tile_rows), 0), column * tile_columns_,
+                       sharing};
+    };
+    if (index >= stacked)
+      return tile(stacks * stack_rows_ + (index - stacked) * tile_rows_, tile_rows_, left + rank,
+                  Sharing::a);
     const int right = index >= height ? 1 : 0;
-    return {(first_stack + index - right * height) * stack_rows_ + rank * tile_rows_,
-            (left + right) * tile_columns_, paired_ ? Sharing::b : Sharing::none};
+    const int stack = first_stack + index - right * height;
+    const Sharing sharing = paired_ ? Sharing::b : Sharing::none;
+    if (!fitted_)
+      return tile(stack * stack_rows_ + rank * tile_rows_, tile_rows_, left + right, sharing);
+    const int blocks = paired_ ? 2 : 1;
+    const int slices = ceil_div(rows, blocks * kSliceRows);  // for each block
+    const int own = slices / stacks + (stack < slices % stacks ? 1 : 0);
+    const int above = slices / stacks * stack + std::min(stack, slices % stacks);
+    return tile((above * blocks + rank * own) * kSliceRows, own * kSliceRows, left + right,
+                sharing);
   }
 
  private:
@@ -76,8 +92,8 @@ class Division {
   };
 
   [[nodiscard]] MERGANSER_HOST_DEVICE RowsOfTiles rows_of_tiles(int rows) const {
-    const int stacks =
-        stacks_ ? static_cast<int>(by_stack_rows_.quotient(rows + most_padding_)) : 0;
+    const int most_padding = (fitted_ ? stack_rows_ : tile_rows_) - 1;
+    const int stacks = stacks_ ? static_cast<int>(by_stack_rows_.quotient(rows + most_padding)) : 0;
     const int rest = std::max(rows - stacks * stack_rows_, 0);
     return {stacks, static_cast<int>(by_tile_rows_.quotient(rest + tile_rows_ - 1))};
   }
@@ -88,7 +104,7 @@ class Division {
   bool paired_;
   bool stacks_;
   int stack_rows_;
-  int most_padding_;
+  bool fitted_;
   int band_stacks_;
   Divisor by_stack_rows_;
   Divisor by_tile_rows_;

@@ -1,67 +1,46 @@
 #pragma once
 
 #include "device/cluster.cuh"
-#include "device/mailbox.cuh"
+#include "device/wgmma.cuh"
+#include "experts/hopper/dealer.cuh"
 #include "experts/hopper/gather.cuh"
 #include "experts/spare_rows.cuh"
-#include "gemm/epilogue/fused.cuh"
-#include "gemm/hopper/main_loops.cuh"
 
-// The dense kernel's ring, main loops and epilogue, under a dealer and loaders that know of groups.
-// See docs/grouped-kernel.md.
+// The roles of a block. `B` is a FixedTile or a FittedTile, which has the shared memory and makes
+// and writes the sums. See docs/grouped-kernel.md.
 namespace merganser::experts::hopper {
 
 namespace dense = matmul::hopper;
 using dense::kGroupWarps;
-using matmul::Strip;
 
-template <int kRows, int kColumns, typename Extra>
-struct Block : dense::Block<kRows, kColumns, Extra> {
-  using Dense = dense::Block<kRows, kColumns, Extra>;
-  // The next task is dealt once the loader has a stage for this one. Each task takes a stage, so
-  // no role can then be more than a ring of them behind.
-  using Tasks = device::Mailbox<Task, Dense::kStages + 1>;
-
-  struct Shared {
-    Dense::Stage stages[Dense::kStages];
-    matmul::Slot slots[Dense::kConsumerWarps][Dense::kSlots];
-    Dense::Signals signals[Dense::kStages];
-    Extra extras[Dense::kStages];
-    Tasks tasks;
-    device::Handover<> wanted;
-  };
-  static_assert(sizeof(Shared) <= Dense::kBytes);
-};
-
-template <typename Loop>
+template <typename B>
 struct Parameters {
   Tiling tiling;
   Dealing dealing;
-  int lead_steps;
-  int columns;  // of the product, or of each half
-  bool pairs_halves;
   Gather gather;
   dense::Boxes weights;  // b, with Cut::rows
-  Loop loop;
   CUtensorMap maps[2];
-  matmul::ForwardEpilogue epilogue;
+  B::Options options;
   BlockScales scales;
   SpareRows spare_rows;
 };
 
-template <typename B, typename Loop>
+template <typename B>
 class Roles {
-  static constexpr bool kScaled = !std::is_empty_v<typename Loop::Extra>;
+  using Tasks = hopper::Tasks<B::kStages>;
+  using Windows = hopper::Windows<B::kBoxRows>;
+  static constexpr int kLeadSteps = 4;  // which cover dealing a task
+  static constexpr int kRowBoxes = ceil_div(B::kRows, kGroupRows);
   static constexpr int kColumnBoxes = B::kColumns / kGroupRows;
 
  public:
-  __device__ explicit Roles(const Parameters<Loop>& parameters)
+  __device__ explicit Roles(const Parameters<B>& parameters)
       : p_(parameters),
         shared_(device::shared_storage<typename B::Shared>()),
         seat_(p_.tiling, blockIdx.x & (p_.tiling.sharers() - 1)) {}
 
   [[nodiscard]] __device__ bool gathers() const {
-    return kScaled || p_.gather.operand != Gathered::neither;
+    return B::kScaled || p_.gather.operand != Gathered::neither;
   }
 
   // By one warp.
@@ -87,7 +66,7 @@ class Roles {
     Dealer dealer(p_.dealing, static_cast<int>(blockIdx.x >> (paired() ? 1 : 0)));
     wait_for_set_up();
     if (seat_.sharer != 0) return;
-    typename B::Tasks::Cursor tasks(shared_.tasks);
+    typename Tasks::Cursor tasks(shared_.tasks);
     const int rank = device::lane_index();
 #pragma unroll 1
     for (device::Lap lap;; lap = lap.next()) {
@@ -100,11 +79,58 @@ class Roles {
     }
   }
 
-  // By one thread, with Cut::rows.
+  // By one thread.
+  __device__ __forceinline__ void load() const {
+    if constexpr (B::kMayCutDepth) {
+      if (p_.dealing.cuts_depth) return load_depth();
+    }
+    load_rows();
+  }
+
+  // By each of the gathering warps.
+  __device__ __forceinline__ void gather(int warp) const {
+    if constexpr (B::kMayCutDepth) {
+      if (p_.dealing.cuts_depth) return gather_depth(warp);
+    }
+    gather_rows(warp);
+  }
+
+  __device__ __forceinline__ void consume(int warp) const {
+    dense::Consumer<B> ring(shared_.signals, p_.tiling, seat_);
+    typename B::Multiplier multiplier(p_.options, shared_, warp);
+    typename Tasks::Cursor tasks(shared_.tasks);
+    Task task = tasks.receive();
+#pragma unroll 1
+    for (; device::uniform(task.group) != Task::kNoMore; task = tasks.receive()) {
+      const int steps = device::uniform(task.steps);
+      if (device::uniform(multiplier.takes_part(task))) {
+        multiplier.run(task, steps, ring);
+        continue;
+      }
+#pragma unroll 1
+      for (int step = 0; step < max(steps, 1); ++step) {
+        ring.take();
+        __syncwarp();
+        ring.release();
+      }
+    }
+    p_.spare_rows.clear(task.row, blockIdx.x * B::kConsumerWarps + warp,
+                        gridDim.x * B::kConsumerWarps);
+    // No block may leave while the other can still reach into it.
+    if (paired()) {
+      device::cluster::arrive();
+      device::cluster::wait();
+    }
+    multiplier.finish();
+  }
+
+ private:
+  [[nodiscard]] __device__ bool paired() const { return p_.tiling.sharers() > 1; }
+
   __device__ __forceinline__ void load_rows() const {
     for_each_task([&](const Task& task, B::Cursor& ring) {
       const bool by_tma = p_.gather.operand == Gathered::neither;
-      const Windows a(p_.maps[0], by_tma ? ceil_div(task.rows, kGroupRows) : 0,
+      const Windows a(p_.maps[0], by_tma ? ceil_div(task.rows, B::kBoxRows) : 0,
                       task.sharing == Sharing::a, seat_.sharer);
       dense::Boxes boxes = p_.weights;
       boxes.shared = task.sharing == Sharing::b;
@@ -117,10 +143,9 @@ class Roles {
     });
   }
 
-  // Likewise with Cut::depth.
   __device__ __forceinline__ void load_depth() const {
     for_each_task([&](const Task& task, B::Cursor& ring) {
-      const Windows a(p_.maps[0], p_.gather.operand == Gathered::a ? 0 : B::kGroups,
+      const Windows a(p_.maps[0], p_.gather.operand == Gathered::a ? 0 : kRowBoxes,
                       task.sharing == Sharing::a, seat_.sharer);
       const Windows b(p_.maps[1], p_.gather.operand == Gathered::b ? 0 : kColumnBoxes,
                       task.sharing == Sharing::b, seat_.sharer);
@@ -132,22 +157,21 @@ class Roles {
     });
   }
 
-  // By each of the gathering warps, with Cut::rows.
   __device__ __forceinline__ void gather_rows(int warp) const {
     const int line = warp * kWarpSize + device::lane_index();
     for_each_task([&](const Task& task, B::Cursor& ring) {
-      int rows[B::kGroups];
+      int rows[kRowBoxes];
 #pragma unroll
-      for (int box = 0; box < B::kGroups; ++box) {
+      for (int box = 0; box < kRowBoxes; ++box) {
         const int row = box * kGroupRows + line;
         rows[box] = p_.gather.checked(p_.gather.request(task.row + row, row < task.rows));
       }
       gather_steps(task, ring, [&](int stage, int step) {
-        if constexpr (kScaled) p_.scales.copy(shared_.extras[stage], line, rows, task, step);
+        if constexpr (B::kScaled) p_.scales.copy(shared_.extras[stage], line, rows, task, step);
         if (p_.gather.operand == Gathered::neither) return;
 #pragma unroll
-        for (int box = 0; box < B::kGroups; ++box) {
-          if (box * kGroupRows >= task.rows) break;
+        for (int box = 0; box < kRowBoxes; ++box) {
+          if (box * kGroupRows + warp * kWarpSize >= task.rows) break;
           p_.gather.template copy<1>(shared_.stages[stage].a + box * kGroupRows, warp, rows[box],
                                      step * kStepBytes);
         }
@@ -155,7 +179,7 @@ class Roles {
     });
   }
 
-  // Likewise with Cut::depth, where each step has other rows.
+  // Each step has other rows.
   __device__ __forceinline__ void gather_depth(int warp) const {
     const int line = warp * kWarpSize + device::lane_index();
     for_each_task([&](const Task& task, B::Cursor& ring) {
@@ -169,7 +193,7 @@ class Roles {
         next = request(step + 1);
         auto& [a, b] = shared_.stages[stage];
         if (p_.gather.operand == Gathered::a) {
-          p_.gather.template copy<B::kGroups>(a, warp, row, 2 * task.row);
+          p_.gather.template copy<kRowBoxes>(a, warp, row, 2 * task.row);
         } else {
           p_.gather.template copy<kColumnBoxes>(b, warp, row, 2 * task.column);
         }
@@ -177,65 +201,10 @@ class Roles {
     });
   }
 
-  __device__ __forceinline__ void consume(int warp) const {
-    dense::Consumer<B> ring(shared_.signals, p_.tiling, seat_);
-    typename B::Io io(shared_.slots[warp]);
-    typename B::Tasks::Cursor tasks(shared_.tasks);
-    if (warp == 0 && device::elect_one()) p_.epilogue.prefetch_maps();
-    const int group = warp / kGroupWarps;
-    Task task = tasks.receive();
-#pragma unroll 1
-    for (; device::uniform(task.group) != Task::kNoMore; task = tasks.receive()) {
-      const int steps = device::uniform(task.steps);
-      // A warpgroup without rows leaves the tensor cores to the other.
-      if (device::uniform(task.rows <= group * kGroupRows || task.column >= p_.columns)) {
-#pragma unroll 1
-        for (int step = 0; step < max(steps, 1); ++step) {
-          ring.take();
-          __syncwarp();
-          ring.release();
-        }
-        continue;
-      }
-      matmul::Sheet<B::kStrips> sheet;
-      p_.loop.start(sheet.strips, shared_, ring, group, steps);
-
-      const matmul::Place area = area_of(task, warp);
-      sheet.cover(area, p_.pairs_halves ? p_.columns : 0);
-      using Loaded = decltype(p_.epilogue.load_ahead(sheet));
-      const Loaded loaded = area.rows > 0 ? p_.epilogue.load_ahead(sheet) : Loaded{};
-
-      p_.loop.finish(sheet.strips, ring);
-      if (steps == 0) [[unlikely]]
-        clear(sheet.strips);
-      if (area.rows > 0) p_.epilogue(sheet, io, loaded);
-    }
-    p_.spare_rows.clear(task.row, blockIdx.x * B::kConsumerWarps + warp,
-                        gridDim.x * B::kConsumerWarps);
-    // No block may leave while the other can still reach into it.
-    if (paired()) {
-      device::cluster::arrive();
-      device::cluster::wait();
-    }
-    io.finish();
-  }
-
- private:
-  [[nodiscard]] __device__ bool paired() const { return p_.tiling.sharers() > 1; }
-
-  [[nodiscard]] __device__ matmul::Place area_of(const Task& task, int warp) const {
-    return {
-        .batch = {0, task.group},
-        .row = task.row + warp * Strip::kRows,
-        .column = task.column,
-        .rows = min(task.rows - warp * Strip::kRows, Strip::kRows),
-        .columns = min(p_.columns - task.column, p_.pairs_halves ? B::kColumns / 2 : B::kColumns)};
-  }
-
   template <typename Visit>
   __device__ __forceinline__ void for_each_task(Visit&& visit) const {
     typename B::Cursor ring(shared_.signals);
-    typename B::Tasks::Cursor tasks(shared_.tasks);
+    typename Tasks::Cursor tasks(shared_.tasks);
 #pragma unroll 1
     for (Task task = tasks.receive(); task.group != Task::kNoMore; task = tasks.receive())
       visit(task, ring);
@@ -257,7 +226,7 @@ class Roles {
   template <typename Load>
   __device__ __forceinline__ void load_steps(const Task& task, B::Cursor& ring, int bytes,
                                              Load&& load) const {
-    const int asks_at = seat_.sharer == 0 ? max(task.steps - p_.lead_steps, 0) : -1;
+    const int asks_at = seat_.sharer == 0 ? max(task.steps - kLeadSteps, 0) : -1;
     for_each_free_stage(task, ring, [&](int step, bool loads) {
       const std::uint32_t barrier = ring->filled.arrive_expecting(loads ? bytes : 0);
       if (loads) load(shared_.stages[ring.index()], step, barrier);
@@ -274,21 +243,21 @@ class Roles {
     });
   }
 
-  const Parameters<Loop>& p_;
+  const Parameters<B>& p_;
   B::Shared& shared_;
   dense::Seat seat_;
 };
 
-template <typename B, typename Loop>
+template <typename B>
 __global__ void __launch_bounds__(B::kThreads, 1)
-    grouped_hopper_kernel(const __grid_constant__ Parameters<Loop> parameters) {
+    grouped_hopper_kernel(const __grid_constant__ Parameters<B> parameters) {
   constexpr int kLoaderWarp = 0;
   constexpr int kDealerWarp = 1;
   constexpr int kFirstGatherWarp = 2;
   // With one consumer warpgroup, every thread has the most registers already.
   constexpr bool kTrades = B::kGroups > 1;
   constexpr int kAtLaunch = 168;
-  const Roles<B, Loop> roles(parameters);
+  const Roles<B> roles(parameters);
   const int warp = device::warp_index();
   if (warp >= kGroupWarps) {
     if (warp == kGroupWarps) roles.set_up();
@@ -299,15 +268,13 @@ __global__ void __launch_bounds__(B::kThreads, 1)
   }
   if constexpr (kTrades) device::wgmma::set_register_limit<40, kAtLaunch>();
   if (warp == kDealerWarp) return roles.deal();
-  const bool cuts_depth = std::is_same_v<Loop, dense::Loop16Bit> && parameters.dealing.cuts_depth;
   if (warp == kLoaderWarp && device::lane_index() < 2)
     device::tma::prefetch_map(parameters.maps[device::lane_index()]);
   roles.wait_for_set_up();
   if (warp == kLoaderWarp) {
-    if (device::elect_one()) cuts_depth ? roles.load_depth() : roles.load_rows();
+    if (device::elect_one()) roles.load();
   } else if (roles.gathers()) {
-    cuts_depth ? roles.gather_depth(warp - kFirstGatherWarp)
-               : roles.gather_rows(warp - kFirstGatherWarp);
+    roles.gather(warp - kFirstGatherWarp);
     device::async_copy::wait_all();
   }
 }

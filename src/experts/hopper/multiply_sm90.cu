@@ -1,7 +1,8 @@
-#include <cstdlib>
 #include <utility>
 
 #include "device/launch.cuh"
+#include "experts/hopper/fitted_tile.cuh"
+#include "experts/hopper/fixed_tile.cuh"
 #include "experts/hopper/kernel.cuh"
 #include "experts/hopper/tilings.h"
 
@@ -12,11 +13,6 @@ namespace {
 using matmul::Major;
 using matmul::Matrix;
 using matmul::Product;
-
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
-}
 
 // An operand that the groups cut, as it lies in memory.
 struct GroupedRows {
@@ -45,9 +41,9 @@ Gather gather_for(const GroupedProduct& grouped) {
       .row_bytes = columns * size_of(stored.dtype)};
 }
 
-template <typename B, typename Loop>
-void launch_tiled(const GroupedProduct& grouped, const matmul::Fusion& fusion, const Tiling& tiling,
-                  const Context& context) {
+template <typename B>
+void launch(const GroupedProduct& grouped, const matmul::Fusion& fusion, const Tiling& tiling,
+            const Context& context) {
   Product p = grouped.product;
   p.batches[kGroupAxis] = std::max(grouped.groups.count, 1);
   const bool cuts_depth = grouped.cut == GroupedProduct::Cut::depth;
@@ -61,44 +57,38 @@ void launch_tiled(const GroupedProduct& grouped, const matmul::Fusion& fusion, c
     if (p.k == 0 || grouped.groups.count == 0 || operand == gather.operand) return {};
     if (operand == Gathered::b && !cuts_depth) return weights.map(p, p.b, p.n);
     const auto [stored, columns] = grouped_rows(grouped, operand);
-    return window_map(stored, grouped.groups.rows, columns);
+    return window_map(stored, grouped.groups.rows, columns, B::kBoxRows);
   };
 
   const int resident = device_info(context.device).multiprocessors / tiling.sharers();
   const std::int64_t units = most_units(grouped, tiling);
-  // Short tiles all take the time of their weights, and spare the counter's launch.
-  const bool claims = units > resident && knob("CLAIMS", B::kRows > kGroupRows || cuts_depth);
+  const bool claims = units > resident;
   if (claims) {
     gpu::check(cudaMemsetAsync(context.workspace, 0, sizeof(int),
                                static_cast<cudaStream_t>(context.stream)),
                "clearing a counter");
   }
   const int clusters = static_cast<int>(std::clamp<std::int64_t>(units, 1, resident));
-  const Parameters<Loop> parameters{
+  const Parameters<B> parameters{
       .tiling = tiling,
       .dealing = {.groups = grouped.groups,
                   .division = divide(grouped, tiling),
                   .cuts_depth = cuts_depth,
                   .m = p.m,
                   .steps = ceil_div(p.k, weights.depth),
-                  .tile_rows = B::kRows,
                   .clusters = clusters,
                   .claimed = claims ? static_cast<int*>(context.workspace) : nullptr},
-      .lead_steps = knob("LEAD", 4),
-      .columns = p.pairs_halves ? p.n / 2 : p.n,
-      .pairs_halves = p.pairs_halves,
       .gather = gather,
       .weights = weights,
-      .loop = Loop(p),
       .maps = {map(Gathered::a), map(Gathered::b)},
-      .epilogue = {p, fusion, Tier::sm90},
+      .options = {p, fusion},
       .scales = {.a = p.a_block_scale,
                  .b = p.b_block_scale,
                  .second_block = p.pairs_halves ? p.n / 2 : matmul::kScaleBlock,
                  .n = p.n},
       .spare_rows = {grouped, fusion},
   };
-  device::launch(grouped_hopper_kernel<B, Loop>,
+  device::launch(grouped_hopper_kernel<B>,
                  {.blocks = static_cast<unsigned>(clusters * tiling.sharers()),
                   .threads = B::kThreads,
                   .shared_bytes = sizeof(typename B::Shared),
@@ -107,16 +97,14 @@ void launch_tiled(const GroupedProduct& grouped, const matmul::Fusion& fusion, c
 }
 
 template <const auto& kShapes, typename Loop>
-void launch(const GroupedProduct& grouped, const matmul::Fusion& fusion, const Context& context) {
-  const Tiling tiling = choose_tiling(grouped, device_info(context.device).multiprocessors);
-  const auto launch_if_chosen = [&]<typename B>(B /*block*/) {
+void launch_fixed(const GroupedProduct& grouped, const matmul::Fusion& fusion, const Tiling& tiling,
+                  const Context& context) {
+  const auto launch_if_chosen = [&]<typename B>(B /*tile*/) {
     if (tiling.rows == B::kRows && tiling.columns == B::kColumns)
-      launch_tiled<B, Loop>(grouped, fusion, tiling, context);
+      launch<B>(grouped, fusion, tiling, context);
   };
   [&]<std::size_t... kIndices>(std::index_sequence<kIndices...>) {
-    (launch_if_chosen(
-         Block<kShapes[kIndices].rows, kShapes[kIndices].columns, typename Loop::Extra>{}),
-     ...);
+    (launch_if_chosen(FixedTile<kShapes[kIndices].rows, kShapes[kIndices].columns, Loop>{}), ...);
   }(std::make_index_sequence<kShapes.size()>{});
 }
 
@@ -129,10 +117,13 @@ void multiply<Tier::sm90>(const GroupedProduct& grouped, const matmul::Fusion& f
   using namespace hopper;
   const bool has_no_output = grouped.cut == GroupedProduct::Cut::depth && grouped.groups.count == 0;
   if (grouped.product.empty() || has_no_output) return;
-  if (grouped.product.a.dtype == DType::float8_e4m3fn) {
-    launch<kFloat8Tiles, dense::LoopFloat8>(grouped, fusion, context);
+  const Tiling tiling = choose_tiling(grouped, fusion, device_info(context.device).multiprocessors);
+  if (tiling.rows == kFittedRows) {
+    launch<FittedTile>(grouped, fusion, tiling, context);
+  } else if (grouped.product.a.dtype == DType::float8_e4m3fn) {
+    launch_fixed<kFloat8Tiles, dense::LoopFloat8>(grouped, fusion, tiling, context);
   } else {
-    launch<kTiles, dense::Loop16Bit>(grouped, fusion, context);
+    launch_fixed<kTiles, dense::Loop16Bit>(grouped, fusion, tiling, context);
   }
 }
 

@@ -10,12 +10,13 @@ namespace merganser::experts::hopper {
 using matmul::hopper::TileShape;
 
 inline constexpr auto kTiles =
-    std::to_array<TileShape>({{128, 256}, {128, 128}, {64, 256}, {64, 128}, {64, 64}});
+    std::to_array<TileShape>({{128, 256}, {128, 128}, {64, 128}, {64, 64}});
 // A block of 128 columns has one scale, so a tile with a gate and an up is 256 wide.
 inline constexpr auto kFloat8Tiles = std::to_array<TileShape>({{128, 256}, {64, 256}});
 
 // product.tiling if that is set. The host cannot see the groups, so it goes by their mean size.
-MERGANSER_API Tiling choose_tiling(const GroupedProduct& grouped, int multiprocessors);
+MERGANSER_API Tiling choose_tiling(const GroupedProduct& grouped, const matmul::Fusion& fusion,
+                                   int multiprocessors);
 
 MERGANSER_API Division divide(const GroupedProduct& grouped, const Tiling& tiling);
 
