@@ -24,7 +24,7 @@ Band typical_band(const Masks& masks) {
 
 // Fusing saves two products of seven, but clears, adds to and reads a float32 copy of grad_q.
 bool fusing_pays(const Masks& masks, const Shape& shape) {
-  constexpr int kLeastKeys = 768;
+  constexpr int kLeastKeys = 800;
   // Scattered blocks meet those sums at different times, and so seldom in L2.
   constexpr int kLeastBlocks = 32;
   const BlockMask& blocks = masks.blocks;

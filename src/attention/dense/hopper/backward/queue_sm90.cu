@@ -53,14 +53,19 @@ __global__ void __launch_bounds__(kSortThreads, 1)
   });
   __syncthreads();
 
-  // Wide classes keep the jobs of a head together, for L2, and narrow ones end at the same time.
+  // Wide classes keep the jobs of a head together, for L2, but end raggedly. So the lengths in a
+  // class span the ratio that leaves each block a longest job's worth of shorter ones.
+  constexpr float kFewestOctaves = 0.42F;
+  const auto octaves = [](int length) { return __log2f(static_cast<float>(length + 1)); };
   const float share =
       total * static_cast<float>(queue.slices) / static_cast<float>(multiprocessors);
-  const int widest = ceil_div(longest, 4);
-  const int width = max(static_cast<int>(fminf(share / 8 + 0.5F, static_cast<float>(widest))),
-                        longest / Queue::kClasses + 1);
+  const float width = fmaxf((__log2f(share) - octaves(longest)) / 2, kFewestOctaves);
+  const auto rank_of = [&](int length) {
+    const auto rank = static_cast<int>((octaves(longest) - octaves(length)) / width);
+    return min(max(rank, 0), Queue::kClasses - 1);
+  };
   for_each_strip([&](int index, int length) {
-    const int rank = length == kSpare ? kSpare : (longest - length) / width;
+    const int rank = length == kSpare ? kSpare : rank_of(length);
     const unsigned peers = __match_any_sync(device::kAllLanes, rank);
     if (rank == kSpare) return;
     const int before = __popc(peers & ((1U << lane) - 1));
