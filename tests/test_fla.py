@@ -73,6 +73,13 @@ def test_lower_bound_alone_chooses_the_bounded_gate(function, device):
     assert_close(got, reference(**arguments), TOLERANCE)
 
 
+@pytest.mark.parametrize("function", KDA)
+def test_kda_takes_a_missing_a_log_as_zeros(function, device):
+    arguments = sample(function)
+    got = function(**in_fla_terms(moved(arguments, device)) | {"A_log": None})
+    assert_close(got, reference(**arguments | {"a_log": torch.zeros(4)}), TOLERANCE)
+
+
 @each_function
 def test_defaults(function, device):
     arguments = sample(function, **PLAIN)
@@ -100,6 +107,9 @@ def test_options_that_change_nothing(function, device):
         "safe_gate": True,
         "disable_recompute": True,
         "cu_seqlens_cpu": call["cu_seqlens"].cpu(),
+        "use_graph": True,
+        "max_num_seqs": 2,
+        "chunk_indices": torch.tensor([[0, 0], [1, 0]]),
         "head_first": False,
         "use_cache": True,
         # Without use_gate_in_kernel.
@@ -126,6 +136,7 @@ def test_old_name_of_state_v_first(function):
     [
         *((f, name, True) for f in FUNCTIONS for name in ("allow_neg_eigval", "head_first")),
         (chunk_kda, "return_intermediate_states", True),
+        (chunk_gated_delta_rule, "return_intermediate_states", True),
         (chunk_kda, "cp_context", object()),
         (chunk_gated_delta_rule, "cp_context", object()),
         (fused_recurrent_kda, "ssm_state_indices", torch.zeros(1, dtype=torch.int32)),
@@ -143,7 +154,7 @@ def test_an_unsupported_option_names_itself(function, name, value):
 @pytest.mark.parametrize(
     ("function", "change", "message"),
     [
-        *((f, {"A_log": None}, "A_log: .* needs it") for f in FUNCTIONS),
+        *((f, {"A_log": None}, "A_log: .* needs it") for f in FUNCTIONS if f not in KDA),
         *((f, {"dt_bias": torch.ones(3)}, "dt_bias: expected shape") for f in FUNCTIONS),
         (chunk_kda, {"safe_gate": True}, "lower_bound: .* needs it"),
         (fused_recurrent_gated_delta_rule, {"g": None}, "g: .* needs it"),

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 __all__ = ["cross_entropy", "rmsnorm", "softmax"]
 
+__version__ = "0.6.5"
+"""The release whose interface this is."""
+
 
 class _Package(ModuleType):
     """Loads each function when it is first wanted, so that `softmax_jax` needs no PyTorch."""

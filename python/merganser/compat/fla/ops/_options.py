@@ -45,6 +45,8 @@ def gate(
 ) -> dict[str, Any]:
     if not fused:
         return {}  # FLA then ignores the parameters, which Merganser would refuse
+    if a_log is None and function.endswith("_kda"):
+        a_log = g.new_zeros(g.shape[2:3])
     if a_log is None:
         raise ValueError(f"[{function}] A_log: use_gate_in_kernel needs it")
     # FLA reads both as flat memory: models hold A_log as [1, 1, HV, 1] and dt_bias as [HV * K].

@@ -33,7 +33,12 @@ def chunk_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
     cp_context: object = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     *,
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
@@ -44,10 +49,17 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """`merganser.torch.gated_delta_rule`: the output, and the final states if `output_final_state`.
 
-    `cu_seqlens_cpu` and `chunk_size` only tune FLA's kernels.
+    `cu_seqlens_cpu`, `chunk_indices`, `disable_recompute`, `use_graph`, `max_num_seqs` and
+    `chunk_size` only tune FLA's kernels.
     """
     name = "chunk_gated_delta_rule"
-    _options.refuse(name, kwargs, allow_neg_eigval=allow_neg_eigval, cp_context=cp_context)
+    _options.refuse(
+        name,
+        kwargs,
+        allow_neg_eigval=allow_neg_eigval,
+        return_intermediate_states=return_intermediate_states,
+        cp_context=cp_context,
+    )
     out, state = mg.gated_delta_rule(
         q,
         k,

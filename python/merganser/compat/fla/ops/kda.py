@@ -34,6 +34,8 @@ def chunk_kda(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     *,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
@@ -43,7 +45,8 @@ def chunk_kda(
 ) -> tuple[Tensor, Tensor | None]:
     """`merganser.torch.kda`: the output, and the final states if `output_final_state`.
 
-    `safe_gate`, `disable_recompute`, `cu_seqlens_cpu` and `chunk_size` only tune FLA's kernels.
+    `safe_gate`, `disable_recompute`, `cu_seqlens_cpu`, `use_graph`, `max_num_seqs` and `chunk_size`
+    only tune FLA's kernels.
     """
     name = "chunk_kda"
     _options.refuse(
