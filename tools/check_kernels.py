@@ -77,6 +77,8 @@ RULES = (
     Rule("conv_backward_kernel", ("STG.E",), tuned=True),
     Rule("conv_decode_kernel", ("STG.E",), tuned=True),
     Rule("conv_filter_sum_kernel", ()),
+    Rule("rotary_vector_kernel", ("LDG.E", "STG.E.128"), tuned=True),
+    Rule("rotary_scalar_kernel", ()),
     Rule("gather_rows_kernel", ("LDG.E", "STG.E.EF"), tuned=True),
     Rule("sum_rows_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("combine_backward_kernel", ("LDG.E", "SHFL"), tuned=True),

@@ -18,7 +18,8 @@ from xml.etree import ElementTree
 BUNDLE = Path(__file__).parent
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 STEPS = ("tests", *SANITIZERS, "bench", "sweep", "profile")
-# The family of a benchmark's cases, by the first word of their names.
+# The family of a benchmark's cases, by the start of their names. One that is not here has
+# cases that start with its own name.
 BENCH_FAMILIES = {
     "kda": "delta",
     "gdn": "delta",
@@ -33,6 +34,7 @@ BENCH_FAMILIES = {
     "linear": "gemm",
     **dict.fromkeys(("moe_sort", "moe_gather", "moe_scatter", "moe_combine"), "routing"),
     **dict.fromkeys(("grouped", "moe/*", "moe_train", "moe_fp8"), "experts"),
+    **dict.fromkeys(("attention", "paged", "mla"), "attention"),
 }
 # The weights of real layers, as outputs x inputs.
 LAYERS = {
@@ -126,7 +128,7 @@ print(json.dumps(host))
 
 def bench_runs(family: str) -> dict[str, list[str]]:
     standard = [word for word, owner in BENCH_FAMILIES.items() if owner == family]
-    return {"default": standard, **MORE_BENCH_RUNS.get(family, {})}
+    return {"default": standard or [family], **MORE_BENCH_RUNS.get(family, {})}
 
 
 class Runner:
@@ -135,8 +137,7 @@ class Runner:
         self.scratch = site
         self.environment = os.environ | {"PYTHONPATH": str(site), "PYTHONUNBUFFERED": "1"}
         self.sources: dict[str, str] = json.loads((BUNDLE / "sources.json").read_text())
-        # A family with no benchmarks has no kernels either.
-        self.families = options.families or sorted(set(BENCH_FAMILIES.values()))
+        self.families = options.families or sorted(self.sources)
         self.logs: dict[str, str] = {}
 
     def run(self, step: str, *command: str | Path, **variables: str) -> bool:

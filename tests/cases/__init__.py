@@ -1,46 +1,18 @@
+import importlib
+import pkgutil
 from functools import cache
 
 import pytest
 import torch
 
 import merganser.torch
-from cases import (
-    attention,
-    convolution,
-    cross_entropy,
-    decode,
-    decode_step,
-    delta_training,
-    experts,
-    fp8,
-    gemm,
-    kda,
-    linear_cross_entropy,
-    paged,
-    prefill,
-    routing,
-    rowwise,
-    select,
-)
 from cases.record import assert_close, gradients_of, relative_error
 
+# A module of this package adds operators to every suite by having a list of this name.
 RECORDS = [
-    kda.RECORD,
-    *delta_training.RECORDS,
-    *prefill.RECORDS,
-    *decode.RECORDS,
-    *decode_step.RECORDS,
-    *convolution.RECORDS,
-    *rowwise.RECORDS,
-    *cross_entropy.RECORDS,
-    *linear_cross_entropy.RECORDS,
-    *gemm.RECORDS,
-    *fp8.RECORDS,
-    *routing.RECORDS,
-    *select.RECORDS,
-    *experts.RECORDS,
-    *attention.RECORDS,
-    *paged.RECORDS,
+    record
+    for module in pkgutil.iter_modules(__path__)
+    for record in getattr(importlib.import_module(f"{__name__}.{module.name}"), "RECORDS", ())
 ]
 # The others are reached through differentiation.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]

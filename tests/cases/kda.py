@@ -417,3 +417,4 @@ MISTAKES = [
 ]
 
 RECORD = Record("delta", KDA, reference, SAMPLES, MISTAKES, loose=GATE_PARAMETERS)
+RECORDS = [RECORD]

@@ -207,6 +207,11 @@ def export(
     return cast(Callable[_Parameters, _Result], public)
 
 
+def exported(namespace: Mapping[str, Any]) -> list[str]:
+    """The names in a front end's module that `export` made."""
+    return sorted(name for name, value in namespace.items() if isinstance(value, MethodType))
+
+
 def wants(arguments: Arguments, *names: str) -> bool:
     """Whether a call of a selective operator wants the gradient of any of these inputs.
 

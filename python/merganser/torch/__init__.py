@@ -13,51 +13,12 @@ from merganser.ops import linear_cross_entropy as _linear_loss
 from merganser.ops import norm as _norm
 from merganser.ops import paged as _paged
 from merganser.ops import prefill as _prefill
+from merganser.ops import rotary as _rotary
 from merganser.ops import routing as _routing
 from merganser.ops import select as _select
 from merganser.ops import softmax as _softmax
-from merganser.ops.spec import export
+from merganser.ops.spec import export, exported
 from merganser.torch._frontend import FRONTEND as _FRONTEND
-
-__all__ = [
-    "append_to_cache",
-    "append_to_latent_cache",
-    "attention",
-    "causal_conv1d",
-    "causal_conv1d_decode",
-    "combine_rows",
-    "cross_entropy",
-    "gated_delta_rule",
-    "gated_delta_rule_decode",
-    "gated_delta_rule_decode_step",
-    "gated_delta_rule_prefill",
-    "gated_linear",
-    "gather_rows",
-    "gemm",
-    "gemm_activation_gradient",
-    "grouped_gemm",
-    "grouped_outer",
-    "kda",
-    "kda_decode",
-    "kda_decode_step",
-    "kda_prefill",
-    "layer_norm",
-    "linear",
-    "linear_cross_entropy",
-    "merge_attention",
-    "mla_attention",
-    "mlp",
-    "moe",
-    "paged_attention",
-    "quantize_fp8",
-    "rms_norm",
-    "route",
-    "scaled_gemm",
-    "scatter_rows",
-    "softmax",
-    "sort_by_expert",
-    "top_k",
-]
 
 append_to_cache = export(_FRONTEND, _paged.append_to_cache, _paged.APPEND_TO_CACHE)
 append_to_latent_cache = export(
@@ -108,9 +69,12 @@ moe = export(_FRONTEND, _experts.moe, _experts.MOE, _experts.MOE_SCALED)
 paged_attention = export(_FRONTEND, _paged.paged_attention, _paged.PAGED_ATTENTION)
 quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
+rotary_embedding = export(_FRONTEND, _rotary.rotary_embedding, _rotary.ROTARY_EMBEDDING)
 route = export(_FRONTEND, _select.route, _select.ROUTE)
 scaled_gemm = export(_FRONTEND, _fp8.scaled_gemm, _fp8.SCALED_GEMM)
 scatter_rows = export(_FRONTEND, _routing.scatter_rows, _routing.SCATTER_ROWS)
 softmax = export(_FRONTEND, _softmax.softmax, _softmax.SOFTMAX)
 sort_by_expert = export(_FRONTEND, _routing.sort_by_expert, _routing.SORT_BY_EXPERT)
 top_k = export(_FRONTEND, _select.top_k, _select.TOP_K)
+
+__all__ = exported(globals())
