@@ -1,10 +1,15 @@
 """The checks that stand in for a GPU must themselves catch what they are for."""
 
+import re
+
 import pytest
+
+from merganser.bench import command, report
 
 check_kernels = pytest.importorskip("check_kernels", reason="the tools are not in a GPU bundle")
 build_backend = pytest.importorskip("build_backend")
 families = pytest.importorskip("families")
+validate = pytest.importorskip("validate")
 
 TUNED = check_kernels.Rule("fast", ("HGMMA", "UTMALDG"), check_kernels.SM90, tuned=True)
 GOOD = "UTMALDG.4D [UR8];\nHGMMA R1, gdesc[UR4];\nHGMMA R1, gdesc[UR4], gsb0;\n"
@@ -106,3 +111,34 @@ def test_cutlass_is_fetched_only_for_its_cards(archs, folder, needed, monkeypatc
     monkeypatch.setenv("MERGANSER_ARCHS", archs)
     monkeypatch.setenv("MERGANSER_CUTLASS_DIR", folder)
     assert (build_backend.CUTLASS_WHEEL in build_backend.cuda_requirements()) == needed
+
+
+def test_validation_times_each_standard_case_once():
+    patterns = [
+        x for name in families.source_hashes() for x in validate.bench_runs(name)["default"]
+    ]
+    timed = [case for pattern in patterns for case in report.matching(command.STANDARD, pattern)]
+    assert sorted(timed) == sorted(command.STANDARD)
+
+
+def test_the_worked_example_names_every_file_and_quotes_it_truly():
+    page = (families.ROOT / "docs" / "adding-an-operator.md").read_text(encoding="utf-8")
+    linked = {
+        name: (families.ROOT / name).read_text() for name in re.findall(r"\(\.\./(\S+)\)", page)
+    }
+    folders = ("cmake", "include", "python", "src", "tools", "tests/cases")
+    touched = {
+        str(path.relative_to(families.ROOT))
+        for folder in folders
+        for path in (families.ROOT / folder).rglob("*")
+        if path.is_file() and path.suffix != ".pyc" and b"rotary" in path.read_bytes()
+    }
+    assert touched == linked.keys()
+
+    def words(text):
+        return " ".join(text.split())
+
+    quotations = re.findall(r"```(?:cpp|python)\n(.*?)```", page, re.DOTALL)
+    assert quotations
+    for quotation in quotations:
+        assert any(words(quotation) in words(text) for text in linked.values()), quotation

@@ -3,12 +3,17 @@
 The operators are in `merganser.torch` and `merganser.jax`, under the same names.
 """
 
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-__all__ = ["__version__", "install_prefix"]
+from merganser.bench.function import Benchmark, benchmark
 
-__version__ = version("merganser")
+__all__ = ["Benchmark", "__version__", "benchmark", "install_prefix"]
+
+try:
+    __version__ = version("merganser")
+except PackageNotFoundError:  # The project's tools use what needs no library from the source tree.
+    __version__ = "unbuilt"
 
 
 def install_prefix() -> Path:

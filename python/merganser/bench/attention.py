@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import merganser.torch as mg
 from merganser import masks
-from merganser.bench.case import Contender, Family, Outputs, Workload
+from merganser.bench.case import Contender, Family, Outputs, Workload, step
 
 _BLOCK = 128
 _DOCUMENTS = (1300, 547, 2048, 963, 271, 3063)  # in each 8192 tokens
@@ -106,16 +106,6 @@ def _mask(shape: _Shape, device: torch.device) -> tuple[dict[str, Any], Rule]:
     )
 
 
-def _step(function: Function, upstream: torch.Tensor | None, *inputs: torch.Tensor) -> Outputs:
-    """The result, and with an upstream gradient those of the inputs."""
-    if upstream is None:
-        return (function(*inputs),)
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    with torch.enable_grad():
-        out = function(*leaves)
-    return out.detach(), *torch.autograd.grad(out, leaves, upstream)
-
-
 def _expected(seen: torch.Tensor, upstream: torch.Tensor | None, *inputs: torch.Tensor) -> Outputs:
     """In float32, for the last batch and the last head of keys, which is what is checked."""
 
@@ -125,7 +115,7 @@ def _expected(seen: torch.Tensor, upstream: torch.Tensor | None, *inputs: torch.
     q, k, v = (x[-1] for x in inputs)
     group = range(-q.shape[1] // k.shape[1], 0) if upstream is not None else [-1]
     heads = [
-        _step(
+        step(
             one_head,
             None if upstream is None else upstream[-1, :, head].float(),
             *(x.float() for x in (q[:, head], k[:, -1], v[:, -1])),
@@ -198,7 +188,7 @@ def _workload(
     seen = rule(positions[:, None], positions)
 
     def contender(function: Function) -> Contender:
-        return partial(_step, function, upstream, q, k, v)
+        return partial(step, function, upstream, q, k, v)
 
     def later(make: Callable[[], Function]) -> Callable[[], Contender]:
         return lambda: contender(make())

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 Outputs = tuple[torch.Tensor, ...]
 Contender = Callable[[], Outputs]
+Function = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,3 +50,58 @@ def parse_sizes(shape: str, count: int, expected: str) -> tuple[int, ...]:
     if match is None:
         raise ValueError(f"expected {expected}")
     return tuple(map(int, match.groups()))
+
+
+def sized_family(
+    name: str, form: str, make: Callable[..., Workload], *shapes: str, on_cpu: str
+) -> Family:
+    """Of shapes in a `form` such as "<rows>x<columns>". `make` takes the device, the variant and
+    then the sizes."""
+
+    def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
+        sizes = parse_sizes(shape, form.count("<"), form)
+        return lambda device, implementation: make(device, implementation, *sizes)
+
+    return Family(name, standard_shapes=shapes, cpu_shapes=(on_cpu,), parse=parse)
+
+
+def normal(device: torch.device, *shapes: tuple[int, ...]) -> list[torch.Tensor]:
+    """Seeded, in bfloat16."""
+    generator = torch.Generator(device).manual_seed(0)
+    return [
+        torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+        for shape in shapes
+    ]
+
+
+def step(function: Function, upstream: torch.Tensor | None, *inputs: torch.Tensor) -> Outputs:
+    """The result, and with an upstream gradient those of the inputs."""
+    if upstream is None:
+        return (function(*inputs),)
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        out = function(*leaves)
+    return out.detach(), *torch.autograd.grad(out, leaves, upstream)
+
+
+def against(
+    plain: Function,
+    ours: Function,
+    *inputs: torch.Tensor,
+    upstream: torch.Tensor | None = None,
+    flops: int = 0,
+    tolerance: float = 2**-8,
+) -> Workload:
+    """`plain` is the same function in PyTorch. It is the peer, and in float32 the reference."""
+    run = partial(step, ours, upstream, *inputs)
+    read = inputs if upstream is None else (*inputs, upstream)
+    least_bytes = sum(x.nbytes for x in (*read, *run()))
+    exact = None if upstream is None else upstream.float()
+    return Workload(
+        ours=run,
+        peers={"torch": lambda: partial(step, plain, upstream, *inputs)},
+        expected=step(plain, exact, *(x.float() for x in inputs)),
+        tolerance=tolerance,
+        least_bytes=least_bytes,
+        flops=flops,
+    )

@@ -21,7 +21,7 @@ import torch
 
 import merganser.torch as mg
 from merganser.bench import timing
-from merganser.bench.case import Family, Outputs, Workload
+from merganser.bench.case import Family, Outputs, Workload, step
 
 _BLOCK = 128
 _ROUNDING = 2**-8
@@ -66,16 +66,6 @@ class _Source:
         return ids.int(), best.softmax(-1)
 
 
-def _step(function: Function, upstream: torch.Tensor | None, *inputs: torch.Tensor) -> Outputs:
-    """The result, and with an upstream gradient those of the inputs."""
-    if upstream is None:
-        return (function(*inputs),)
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    with torch.enable_grad():
-        out = function(*leaves)
-    return out.detach(), *torch.autograd.grad(out, leaves, upstream)
-
-
 def _checked(experts: int) -> slice:
     return slice(None, None, max(experts // _CHECKED_EXPERTS, 1))
 
@@ -118,7 +108,7 @@ def _expected_product(
     rows = x.split(counts)
     gradients = [None] * len(counts) if upstream is None else upstream.float().split(counts)
     parts = [
-        _step(torch.nn.functional.linear, gradient, own.float(), weight.float())
+        step(torch.nn.functional.linear, gradient, own.float(), weight.float())
         for own, weight, gradient in zip(rows, weights, gradients, strict=True)
     ]
     results = list(zip(*parts, strict=True))
@@ -145,8 +135,8 @@ def _product(
 
     forward_bytes = x.nbytes + 2 * case.m * case.n + int(sizes.count_nonzero()) * weight[0].nbytes
     return Workload(
-        ours=partial(_step, ours, upstream, x, weight),
-        peers={"torch": lambda: partial(_step, plain, upstream, x, weight)},
+        ours=partial(step, ours, upstream, x, weight),
+        peers={"torch": lambda: partial(step, plain, upstream, x, weight)},
         expected=_expected_product(x, weight, sizes, upstream),
         tolerance=_ROUNDING,
         least_bytes=2 * forward_bytes if trains else forward_bytes,
@@ -275,7 +265,7 @@ def _expected_layer(
         tokens = slots // ids.shape[1]
         inputs = x[tokens], weights.flatten()[slots], *(matrix.float() for matrix in own)
         gradient = None if upstream is None else upstream[tokens].float()
-        y, *gradients = _step(_expert, gradient, *inputs)
+        y, *gradients = step(_expert, gradient, *inputs)
         out.index_add_(0, tokens, y)
         if gradients:
             grad_x.index_add_(0, tokens, gradients[0])
@@ -300,12 +290,12 @@ def _layer(
 
     def peer() -> Callable[[], Outputs]:
         plain = _compiled_layer(ids) if device.type == "cuda" else partial(_plain_layer, ids)
-        return partial(_step, plain, upstream, *inputs)
+        return partial(step, plain, upstream, *inputs)
 
     matrices = zip(gate_up, down, strict=True)
     forward_bytes = 2 * x.nbytes + len(ids.unique()) * (gate_up[0].nbytes + down[0].nbytes)
     return Workload(
-        ours=partial(_step, ours, upstream, *inputs),
+        ours=partial(step, ours, upstream, *inputs),
         peers={"torch": peer},
         expected=_expected_layer(ids, upstream, x, matrices, weights, case.experts),
         tolerance=2 * _ROUNDING,
@@ -380,7 +370,7 @@ def _compile_peer(name: str) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     few_experts = replace(case, experts=case.k + 3)
     ids, upstream, inputs = few_experts.make(device, trains=family == "moe_train")
-    _step(_compiled_layer(ids), upstream, *inputs)
+    step(_compiled_layer(ids), upstream, *inputs)
 
 
 if __name__ == "__main__":

@@ -6,21 +6,13 @@ from functools import partial
 import torch
 
 import merganser.torch as mg
-from merganser.bench.case import Family, Outputs, Workload, parse_sizes
+from merganser.bench.case import Family, Outputs, Workload, normal, parse_sizes
 
 _F = torch.nn.functional
 _BLOCK = 128
 _ROUNDING = 2**-8
 
 Sizes = tuple[int, int, int]
-
-
-def _normal(device: torch.device, *shapes: tuple[int, ...]) -> list[torch.Tensor]:
-    generator = torch.Generator(device).manual_seed(0)
-    return [
-        torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
-        for shape in shapes
-    ]
 
 
 def _one_product(
@@ -50,7 +42,7 @@ def _plain(which: str, sizes: Sizes, device: torch.device, implementation: str |
     """A layer's output, or the gradient of its input or of its weight."""
     m, n, k = sizes
     shapes = {"y": ((m, k), (n, k)), "dx": ((m, n), (n, k)), "dw": ((m, n), (m, k))}[which]
-    a, b = _normal(device, *shapes)
+    a, b = normal(device, *shapes)
     a, b = (a.T if which == "dw" else a), (b.T if which == "y" else b)
     ours = partial(mg.gemm, a, b, implementation=implementation)
     return _one_product(ours, {"torch": lambda: a @ b}, a.float() @ b.float(), a, b)
@@ -61,7 +53,7 @@ def _gelu(
 ) -> Workload:
     """With a bias. The peer's fused GELU is the tanh one."""
     m, n, k = sizes
-    x, weight, bias = _normal(device, (m, k), (n, k), (n,))
+    x, weight, bias = normal(device, (m, k), (n, k), (n,))
     weight *= k**-0.5
     sums = _F.linear(x.float(), weight.float(), bias.float())
     return _one_product(
@@ -81,7 +73,7 @@ def _swiglu_of(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 def _swiglu(sizes: Sizes, device: torch.device, implementation: str | None) -> Workload:
     """N counts gates and ups together."""
     m, n, k = sizes
-    x, weight = _normal(device, (m, k), (n, k))
+    x, weight = normal(device, (m, k), (n, k))
     weight *= k**-0.5
     peer = torch.compile(_swiglu_of) if device.type == "cuda" else _swiglu_of
     return _one_product(
@@ -96,7 +88,7 @@ def _swiglu(sizes: Sizes, device: torch.device, implementation: str | None) -> W
 def _fp8(sizes: Sizes, device: torch.device, implementation: str | None) -> Workload:
     """With 1 x 128 and 128 x 128 scales, the first contiguous along M."""
     m, n, k = sizes
-    x, weight = _normal(device, (m, k), (n, k))
+    x, weight = normal(device, (m, k), (n, k))
     a, a_scale = mg.quantize_fp8(x, granularity="group")
     b, b_scale = mg.quantize_fp8(weight, granularity="block")
     a_scale = a_scale.T.contiguous().T
@@ -118,7 +110,7 @@ def _fp8(sizes: Sizes, device: torch.device, implementation: str | None) -> Work
 def _loss(sizes: Sizes, device: torch.device, implementation: str | None) -> Workload:
     """<tokens>x<hidden>x<vocabulary>: the mean loss and both gradients."""
     tokens, hidden, classes = sizes
-    x, weight = _normal(device, (tokens, hidden), (classes, hidden))
+    x, weight = normal(device, (tokens, hidden), (classes, hidden))
     weight *= hidden**-0.5
     generator = torch.Generator(device).manual_seed(1)
     target = torch.randint(classes, (tokens,), generator=generator, device=device)

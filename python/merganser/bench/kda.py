@@ -4,13 +4,14 @@ import importlib.util
 import itertools
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from merganser.bench.case import Contender, Family, Outputs, Workload
-from merganser.torch import gated_delta_rule, kda
+from merganser.torch import gated_delta_rule, gated_delta_rule_prefill, kda, kda_prefill
 
 _SIZE = 128
 _PACKED_LENGTHS = (1300, 547, 2048, 963, 271, 3063)
@@ -169,6 +170,25 @@ def _workload(
     )
 
 
+def _on_pool(
+    head_gates: bool, shape: re.Match[str], device: torch.device, implementation: str | None
+) -> Workload:
+    """The sequences take the pool's slots in reverse."""
+    whole = _workload(head_gates, False, shape, device, implementation)
+    arguments = _inputs(head_gates, shape, device)
+    before = arguments.pop("initial_state").flip(0)
+    pool, slots = before.clone(), torch.arange(len(before), device=device).flip(0)
+    function = gated_delta_rule_prefill if head_gates else kda_prefill
+    arguments |= {"state": pool, "state_indices": slots, "implementation": implementation}
+    return replace(
+        whole,
+        ours=lambda: (function(**arguments), pool),
+        peers={},
+        restore=lambda: pool.copy_(before),
+        comparable=lambda outputs: (outputs[0], outputs[1][slots]),
+    )
+
+
 def _family(name: str, *shapes: str) -> Family:
     def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
         match = _SHAPE.fullmatch(shape)
@@ -177,6 +197,8 @@ def _family(name: str, *shapes: str) -> Family:
                 "expected T<tokens>, B<batch>_T<tokens>, <batch>x<tokens> or varlen, "
                 "then optionally _H<heads>, _softplus or _log, and _fp32"
             )
+        if name.endswith("prefill"):
+            return partial(_on_pool, name.startswith("gdn"), match)
         return partial(_workload, name.startswith("gdn"), name.endswith("train"), match)
 
     return Family(
@@ -203,6 +225,8 @@ FAMILIES = [
         "T8192_H96_fp32",
     ),
     _family("kda_train", "B1_T8192_H32", "B4_T4096_H32", "varlen_H32"),
+    _family("kda_prefill", "varlen_H32"),
     _family("gdn_fwd", "T8192", "T32768"),
     _family("gdn_train", "T8192"),
+    _family("gdn_prefill", "varlen"),
 ]

@@ -1,6 +1,7 @@
 """Cases of top_k and route: <rows>x<columns>_k<k>, in float32 unless _bf16 follows.
 
-top_k is unsorted unless _sorted. route is Qwen3-Next's, or with _groups DeepSeek-V3's."""
+top_k is unsorted unless _sorted. route is Qwen3-Next's, or with _groups DeepSeek-V3's. The _train
+cases are the values or weights, and their gradient."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from functools import partial
 import torch
 
 import merganser.torch as mg
-from merganser.bench.case import Family, Outputs, Workload
+from merganser.bench.case import Family, Outputs, Workload, against, normal
 
 _GROUPS, _TOP_GROUPS, _SCALE = 8, 4, 2.5
 
@@ -62,16 +63,36 @@ def _route(logits: torch.Tensor, k: int, grouped: bool, implementation: str | No
     )
 
 
+def _top_k_training(x: torch.Tensor, k: int, _: bool, implementation: str | None) -> Workload:
+    return against(
+        lambda x: x.topk(k).values,
+        lambda x: mg.top_k(x, k, implementation=implementation)[0],
+        x,
+        upstream=normal(x.device, (len(x), k))[0].to(x.dtype),
+    )
+
+
+def _route_training(x: torch.Tensor, k: int, _: bool, implementation: str | None) -> Workload:
+    return against(
+        lambda logits: _plain_route(logits, k, None)[0],
+        lambda logits: mg.route(logits, k, implementation=implementation)[0],
+        x,
+        upstream=normal(x.device, (len(x), k))[0].float(),
+    )
+
+
 def _family(
     name: str,
     make: Callable[[torch.Tensor, int, bool, str | None], Workload],
-    option: str,
+    option: str | None,
     shapes: tuple[str, ...],
 ) -> Family:
     def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
         match = re.fullmatch(rf"([1-9]\d*)x([1-9]\d*)_k([1-9]\d*)(_bf16)?(_{option})?", shape)
-        if match is None:
-            raise ValueError(f"expected <rows>x<columns>_k<k>[_bf16][_{option}]")
+        # In bfloat16 there are ties, and PyTorch would send a gradient to any of the tied.
+        if match is None or (option is None and (match[4] or match[5])):
+            suffixes = f"[_bf16][_{option}]" if option else ""
+            raise ValueError(f"expected <rows>x<columns>_k<k>{suffixes}")
         rows, columns, k = map(int, match.groups()[:3])
         if k > columns:
             raise ValueError(f"expected a k of at most {columns}, got {k}")
@@ -96,4 +117,6 @@ FAMILIES = [
         "groups",
         ("64x512_k10", "8192x512_k10", "64x256_k8_groups", "8192x256_k8_groups"),
     ),
+    _family("top_k_train", _top_k_training, None, ("16384x256_k8",)),
+    _family("route_train", _route_training, None, ("8192x512_k10",)),
 ]

@@ -1,4 +1,4 @@
-"""Times contenders against each other."""
+"""Times PyTorch contenders against each other."""
 
 import statistics
 import time
@@ -7,27 +7,10 @@ from functools import cache
 
 import torch
 
-from merganser.bench.case import Contender, Outputs
+from merganser.bench.case import Contender
+from merganser.bench.rounds import FLUSH_BYTES, LEAST_ROUNDS, Timer, sample_seconds
 
-_FLUSH_BYTES = 256 << 20  # five times an H100's L2
 _CLEARED_BYTES_PER_SECOND = 100e9  # on the low side
-_SECONDS_PER_CASE = 0.5
-_LEAST_ROUNDS, _MOST_ROUNDS = 7, 200
-
-
-class Timer:
-    """Runs one contender on the CPU, by the wall clock."""
-
-    peak_bytes: int | None = None
-
-    def __init__(self, contender: Contender) -> None:
-        self._contender = contender
-        self.outputs: Outputs = contender()
-
-    def seconds(self) -> float:
-        start = time.perf_counter()
-        self.outputs = self._contender()
-        return time.perf_counter() - start
 
 
 def release_cached_memory() -> None:
@@ -50,7 +33,7 @@ class GraphTimer(Timer):
         with torch.cuda.graph(self._graph):
             self.outputs = contender()
         self.peak_bytes = torch.cuda.max_memory_allocated() - before
-        self._flush = torch.ones(_FLUSH_BYTES // 4, device="cuda")
+        self._flush = torch.ones(FLUSH_BYTES // 4, device="cuda")
 
     def seconds(self) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -72,23 +55,15 @@ def median_seconds(
     rounds: int | None = None,
     restore: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
-    """Interleaves the timers, so that all meet the same clocks and temperature."""
-
-    def seconds(timer: Timer) -> float:
-        restore()
-        return timer.seconds()
-
-    one_round = sum(seconds(timer) for timer in timers.values())
-    rounds = rounds or min(max(int(_SECONDS_PER_CASE / one_round), _LEAST_ROUNDS), _MOST_ROUNDS)
-    samples = [{name: seconds(timer) for name, timer in timers.items()} for _ in range(rounds)]
-    return {name: statistics.median(sample[name] for sample in samples) for name in timers}
+    samples = sample_seconds(timers, rounds, restore)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def read_bandwidth(device: torch.device) -> float:
     """Bytes a second at which the device reads its memory."""
-    data = torch.ones((2 << 30 if device.type == "cuda" else _FLUSH_BYTES) // 4, device=device)
+    data = torch.ones((2 << 30 if device.type == "cuda" else FLUSH_BYTES) // 4, device=device)
     timer = make_timer(lambda: (data.sum(),), device)
-    return data.nbytes / median_seconds({"read": timer}, _LEAST_ROUNDS)["read"]
+    return data.nbytes / median_seconds({"read": timer}, LEAST_ROUNDS)["read"]
 
 
 @cache
@@ -97,4 +72,4 @@ def product_rate(device: torch.device) -> float:
     size, dtype = (4096, torch.bfloat16) if device.type == "cuda" else (512, torch.float32)
     a = torch.randn(size, size, device=device, dtype=dtype)
     timer = make_timer(lambda: (a @ a.T,), device)
-    return 2 * size**3 / median_seconds({"product": timer}, _LEAST_ROUNDS)["product"]
+    return 2 * size**3 / median_seconds({"product": timer}, LEAST_ROUNDS)["product"]

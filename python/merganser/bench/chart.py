@@ -1,0 +1,64 @@
+"""Draws a run: for each case ours and the peers, against the floor."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from merganser.bench.results import OURS, Run
+
+_OUR_COLOUR = "#0b6e4f"
+_PEER_COLOURS = ("#a7b1bd", "#e0a458", "#7fa6d6", "#c88ea7", "#b5c689")
+_INCHES_PER_BAR = 0.17
+_GAP = 0.7  # between cases, in bars
+# Text stays text, and the same run gives the same file.
+STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "merganser", "font.size": 9}
+
+
+def save(figure: Figure, path: Path) -> None:
+    undated = {"Date": None, "Creator": None} if path.suffix.lower() == ".svg" else None
+    figure.savefig(path, metadata=undated, dpi=150)
+
+
+def _add_bars(axes: Axes, run: Run) -> float:
+    """Returns their height, in bars. Times differ a thousandfold, so a bar shows a speed."""
+    peers = sorted({name for result in run.cases.values() for name in result.contenders} - {OURS})
+    colours = {OURS: _OUR_COLOUR}
+    colours |= {name: _PEER_COLOURS[i % len(_PEER_COLOURS)] for i, name in enumerate(peers)}
+    position, centres = 0.0, []
+    in_legend: dict[str, Any] = {}
+    for result in run.cases.values():
+        names = [name for name in colours if name in result.contenders]
+        centres.append(position + (len(names) - 1) / 2)
+        for name in names:
+            time, right = result.contenders[name].microseconds, result.contenders[name].right
+            speed = 100 * result.floor_microseconds / time
+            bar = axes.barh(position, speed, 0.9, color=colours[name], hatch="" if right else "//")
+            label = f"{time:,.{int(time < 100)}f} µs{'' if right else ', wrong'}"
+            behind = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+            axes.bar_label(bar, [label], padding=3, fontsize=8, bbox=behind)
+            in_legend.setdefault(name, bar)
+            position += 1
+        position += _GAP
+    in_legend["floor"] = axes.axvline(100, color="black", linestyle="--", linewidth=0.8, zorder=0)
+    axes.set_yticks(centres, list(run.cases), parse_math=False)
+    axes.set_ylim(position - _GAP, -1)
+    axes.figure.legend(
+        in_legend.values(), list(in_legend), loc="outside lower center", ncols=6, frameon=False
+    )
+    return position
+
+
+def draw(run: Run, path: Path) -> None:
+    with rc_context(STYLE):
+        figure = Figure(layout="constrained")
+        axes = figure.subplots()
+        figure.set_size_inches(8, 1.3 + _INCHES_PER_BAR * _add_bars(axes, run))
+        axes.set_xlim(0, axes.get_xlim()[1] + 12)
+        axes.set_xlabel("Speed, in percent of the floor's (longer is faster)")
+        axes.set_title(run.device, parse_math=False)
+        axes.tick_params(axis="y", length=0)
+        axes.spines[["top", "right"]].set_visible(False)
+        save(figure, path)
