@@ -3,7 +3,7 @@ PYTHON ?= python3
 ARCHS ?= all
 HOST_PYTHON ?= 3.12
 
-.PHONY: demo test lint format wheel gpu-bundle validation-status figures clean
+.PHONY: demo test lint format build-env wheel dist release-check gpu-bundle validation-status figures clean
 
 # Three environments: the wheel's build pins an old jaxlib, and the demo should not wait for PyTorch.
 BUILD_ENV := build/env/build
@@ -25,9 +25,11 @@ $(TEST_ENV)/ready: pyproject.toml | $(TEST_ENV)/bin/python
 	$(TEST_ENV)/bin/python $(PIP) install --no-compile --group test --group lint
 	touch $@
 
-wheel: | $(BUILD_ENV)/bin/python
+build-env: | $(BUILD_ENV)/bin/python
 	$(BUILD_ENV)/bin/python tools/build_backend.py > $(BUILD_ENV)/requirements.txt
 	$(BUILD_ENV)/bin/python $(PIP) install --no-compile -r $(BUILD_ENV)/requirements.txt
+
+wheel: build-env
 	rm -rf $(WHEELS)
 	PATH="$(abspath $(BUILD_ENV))/bin:$$PATH" $(BUILD_ENV)/bin/python $(PIP) wheel . --no-deps --no-build-isolation \
 	  --wheel-dir $(WHEELS) --config-settings=build-dir=$(TREE) \
@@ -59,11 +61,23 @@ lint: wheel $(TEST_ENV)/ready
 	$(TEST_ENV)/bin/python tools/check_kernels.py $(TREE)
 	$(TEST_ENV)/bin/python tools/tidy.py $(TREE)
 	$(TEST_ENV)/bin/python tools/figures.py --check
+	$(TEST_ENV)/bin/python tools/charts.py --check
 
 format: $(TEST_ENV)/ready
 	@$(TEST_ENV)/bin/clang-format -i $(CXX_FILES)
 	$(TEST_ENV)/bin/ruff check --fix-only
 	$(TEST_ENV)/bin/ruff format
+
+dist: build-env
+	$(BUILD_ENV)/bin/python $(PIP) install 'auditwheel>=6.4' patchelf
+	PATH="$(abspath $(BUILD_ENV))/bin:$$PATH" $(BUILD_ENV)/bin/python tools/dist.py \
+	  $(if $(PROCESSORS),--processors $(PROCESSORS)) $(if $(AARCH64_PYTHON),--aarch64-python '$(AARCH64_PYTHON)')
+
+release-check: WHEEL ?= $(wildcard dist/*_$(shell uname -m).whl)
+release-check: $(TEST_ENV)/ready
+	$(if $(PREVIOUS),,$(error name the last release: make release-check PREVIOUS=<wheel>))
+	$(if $(WHEEL),,$(error there is no wheel in dist/: run make dist, or set WHEEL))
+	$(TEST_ENV)/bin/python tools/release_check.py "$(PREVIOUS)" "$(WHEEL)" $(if $(CHANGED),--changed $(CHANGED))
 
 gpu-bundle: wheel
 	$(BUILD_ENV)/bin/python tools/gpu_bundle.py $(WHEELS)/*.whl --python $(HOST_PYTHON)
@@ -73,7 +87,7 @@ validation-status:
 
 figures: $(TEST_ENV)/ready
 	$(PYTHON) tools/figures.py
-	$(TEST_ENV)/bin/python tools/plot_sweep.py
+	$(TEST_ENV)/bin/python tools/charts.py
 
 clean:
-	rm -rf build
+	rm -rf build dist

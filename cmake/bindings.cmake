@@ -1,6 +1,10 @@
 # Neither binding links Python or a framework, so one wheel serves every version of them.
 
-merganser_locate_package(tvm_ffi tvm_ffi_root)
+set(MERGANSER_TVM_FFI_DIR "" CACHE PATH "In a cross build, the target's tvm_ffi package")
+set(tvm_ffi_root ${MERGANSER_TVM_FFI_DIR})
+if(NOT tvm_ffi_root)
+  merganser_locate_package(tvm_ffi tvm_ffi_root)
+endif()
 add_library(merganser_tvm_ffi MODULE src/bindings/tvm_ffi.cpp)
 target_include_directories(merganser_tvm_ffi SYSTEM PRIVATE ${tvm_ffi_root}/include)
 # `import tvm_ffi` has loaded this library by the time the binding needs it.

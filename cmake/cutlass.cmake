@@ -3,7 +3,7 @@
 set(MERGANSER_CUTLASS_DIR "" CACHE PATH
     "A checkout of CUTLASS 4.2, or 4.4 or later, for the sm100 tier (or the environment's variable)")
 
-block(PROPAGATE MERGANSER_CUTLASS_INCLUDE)
+block(PROPAGATE MERGANSER_CUTLASS_INCLUDE MERGANSER_CUTLASS_VERSION)
   if(MERGANSER_CUTLASS_DIR)
     set(root ${MERGANSER_CUTLASS_DIR})
   elseif(NOT "$ENV{MERGANSER_CUTLASS_DIR}" STREQUAL "")
@@ -29,4 +29,5 @@ block(PROPAGATE MERGANSER_CUTLASS_INCLUDE)
   endif()
   message(STATUS "Merganser uses CUTLASS ${release} from ${root}")
   set(MERGANSER_CUTLASS_INCLUDE ${root}/include)
+  set(MERGANSER_CUTLASS_VERSION ${release})
 endblock()

@@ -1,4 +1,5 @@
 """scikit-build-core, plus nvcc and CUTLASS from PyPI for a build that needs them and has none.
+What it builds is stamped with its provenance.
 
 Run as a script, it prints everything that a build needs.
 """
@@ -10,6 +11,8 @@ import subprocess
 import tomllib
 from pathlib import Path
 from typing import Any
+
+import provenance
 
 # These must come from one release, or ptxas meets PTX that is newer than itself.
 CUDA_WHEELS = [
@@ -41,6 +44,18 @@ def cuda_requirements() -> list[str]:
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
     return [*__getattr__("get_requires_for_build_wheel")(config_settings), *cuda_requirements()]
+
+
+def build_wheel(wheel_directory: str, *arguments: Any, **options: Any) -> str:
+    name: str = __getattr__("build_wheel")(wheel_directory, *arguments, **options)
+    provenance.stamp_wheel(Path(wheel_directory) / name)
+    return name
+
+
+def build_sdist(sdist_directory: str, *arguments: Any, **options: Any) -> str:
+    name: str = __getattr__("build_sdist")(sdist_directory, *arguments, **options)
+    provenance.stamp_sdist(Path(sdist_directory) / name)
+    return name
 
 
 def __getattr__(hook: str) -> Any:

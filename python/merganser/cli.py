@@ -21,6 +21,10 @@ def _info(options: argparse.Namespace) -> int:
     if options.prefix:
         print(install_prefix())
         return 0
+    if options.verify:
+        from merganser import _provenance
+
+        return _provenance.verify(install_prefix())
     from merganser import _native
 
     console = Console(markup=False, highlight=False)
@@ -53,6 +57,13 @@ def _info(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
+    if options.compare or options.show:
+        from merganser.bench import report
+
+        if options.json or (options.compare and options.plot):
+            flag = "--json" if options.json else "--plot"
+            raise ValueError(f"{flag} does not go with --{'show' if options.show else 'compare'}")
+        return report.compare(options) if options.compare else report.show_saved(options)
     if importlib.util.find_spec("torch") is None:
         raise ValueError("bench needs PyTorch: pip install torch")
     from merganser.bench import command
@@ -64,6 +75,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
     return int(text)
+
+
+def _percent(text: str) -> float:
+    if not text.removesuffix("%").replace(".", "", 1).isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a percentage such as 2.5, got {text!r}")
+    return float(text.removesuffix("%"))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,6 +97,9 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument(
         "--prefix", action="store_true", help="print only the path for CMAKE_PREFIX_PATH"
     )
+    info.add_argument(
+        "--verify", action="store_true", help="check the installed files against PROVENANCE.json"
+    )
     info.set_defaults(handler=_info)
 
     bench = commands.add_parser("bench", help="time named cases beside the installed peers")
@@ -89,7 +109,19 @@ def _parser() -> argparse.ArgumentParser:
         metavar="case",
         help="a name such as kda_fwd/T4096_H16, or a prefix or wildcard over the standard cases",
     )
-    bench.add_argument("--list", action="store_true", help="list the standard cases and stop")
+    instead = bench.add_mutually_exclusive_group()
+    instead.add_argument("--list", action="store_true", help="list the standard cases and stop")
+    instead.add_argument("--show", type=Path, metavar="FILE", help="show saved results")
+    instead.add_argument(
+        "--compare", type=Path, nargs=2, metavar=("OLD", "NEW"), help="compare two saved results"
+    )
+    bench.add_argument(
+        "--threshold",
+        type=_percent,
+        default=5.0,
+        metavar="PERCENT",
+        help="--compare fails if a case has slowed by more than this (default: 5)",
+    )
     bench.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     bench.add_argument("--implementation", help="the variant to time (default: the chosen one)")
     bench.add_argument(
@@ -97,6 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--rounds", type=_positive, help="default: 7 to 200, by the time they take")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart: .svg, .png or .pdf")
     bench.set_defaults(handler=_bench)
     return parser
 
