@@ -44,6 +44,7 @@ target_link_libraries(merganser_host PUBLIC merganser_internal)
 list(JOIN MERGANSER_GPUS "," gpu_list)
 set_source_files_properties(src/core/registry.cpp src/core/gpu_cuda.cpp PROPERTIES COMPILE_DEFINITIONS
   "MERGANSER_VERSION=\"${PROJECT_VERSION}\";MERGANSER_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\";MERGANSER_CUDA_VERSION=\"${CMAKE_CUDA_COMPILER_VERSION}\";MERGANSER_ARCHITECTURES=${gpu_list};MERGANSER_ARCHITECTURE_NAMES=\"${gpu_list}\"")
+include(cmake/tuning.cmake)
 
 set(objects merganser_host)
 if(MERGANSER_GPUS)
@@ -98,6 +99,9 @@ install(FILES ${PROJECT_BINARY_DIR}/merganser-config-version.cmake DESTINATION l
 
 if(SKBUILD)
   include(cmake/bindings.cmake)
+  # `merganser selftest` runs the test suite's own records.
+  install(DIRECTORY tests/cases DESTINATION share/selftest FILES_MATCHING PATTERN *.py
+          PATTERN __pycache__ EXCLUDE)
 endif()
 if(SKBUILD_STATE STREQUAL "wheel")
   include(cmake/provenance.cmake)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 ARCHS ?= all
 HOST_PYTHON ?= 3.12
 
-.PHONY: demo test lint format build-env wheel dist release-check gpu-bundle validation-status figures clean
+.PHONY: demo test lint format build-env wheel dist release-check gpu-bundle validation-status shipped-tuning figures clean
 
 # Three environments: the wheel's build pins an old jaxlib, and the demo should not wait for PyTorch.
 BUILD_ENV := build/env/build
@@ -81,6 +81,10 @@ release-check: $(TEST_ENV)/ready
 
 gpu-bundle: wheel
 	$(BUILD_ENV)/bin/python tools/gpu_bundle.py $(WHEELS)/*.whl --python $(HOST_PYTHON)
+
+shipped-tuning: wheel $(TEST_ENV)/ready
+	$(call install_wheel,$(TEST_ENV))
+	$(TEST_ENV)/bin/python tools/ship_tuning.py
 
 validation-status:
 	@$(PYTHON) tools/families.py

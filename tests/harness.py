@@ -1,19 +1,34 @@
-"""Runs one variant directly on the library, with everything around its outputs poisoned."""
+"""Joins the records in `cases` to pytest."""
 
-import inspect
-import re
 from contextlib import contextmanager
 
 import pytest
-import torch
-import tvm_ffi
 
-import merganser.torch as mg
-from cases.record import moved
+from cases import PUBLIC, direct
+from cases.direct import Guarded, device_of, with_defaults
 from merganser import _native
 
-GUARD_BYTES = 4096
-POISON = 0xFF  # a NaN in every floating type
+__all__ = ["Guarded", "with_defaults"]
+
+
+def _parameters(choose):
+    return [
+        pytest.param(record, item, id=f"{record.name}-{item.name}")
+        for record in PUBLIC
+        for item in choose(record)
+    ]
+
+
+SMALL_SAMPLES = _parameters(lambda record: [sample for sample in record.samples if sample.small])
+FIRST_SAMPLES = _parameters(lambda record: record.samples[:1])
+# Without the operators that take nothing but indices.
+FIRST_FLOATING_SAMPLES = _parameters(lambda record: [] if record.integral else record.samples[:1])
+DIFFERENTIABLE_SAMPLES = _parameters(
+    lambda record: [
+        s for s in record.samples if s.small and s.differentiable and record.operator.gradient
+    ]
+)
+MISTAKES = _parameters(lambda record: record.mistakes)
 
 
 def variants(record):
@@ -31,10 +46,6 @@ def variant_for_other_hardware(record, device):
     return variant
 
 
-def device_of(variant):
-    return "cpu" if variant == "cpu" else "cuda"
-
-
 @contextmanager
 def skipped_if_refused(device):
     """The CPU tier takes everything, but a GPU may have no variant for a call."""
@@ -46,77 +57,11 @@ def skipped_if_refused(device):
         pytest.skip(str(refusal))
 
 
-def with_defaults(record, arguments):
-    """A backward operator has the defaults of its forward one."""
-    public = re.sub("_(backward|in_place|into|scaled)$", "", record.name)
-    signature = inspect.signature(getattr(mg, public))
-    defaults = {
-        name: p.default for name, p in signature.parameters.items() if p.default is not p.empty
-    }
-    given = record.lowered(defaults | arguments)
-    return {p.name: given.get(p.name) for p in record.operator.parameters}
-
-
-class Guarded:
-    """Memory between two guard bands."""
-
-    def __init__(self, shape, dtype, device):
-        size = torch.Size(shape).numel() * dtype.itemsize
-        self.bytes = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=device)
-        self.tensor = self.bytes[GUARD_BYTES:-GUARD_BYTES].view(dtype).view(shape)
-
-    def intact(self):
-        return bool(
-            (torch.cat([self.bytes[:GUARD_BYTES], self.bytes[-GUARD_BYTES:]]) == POISON).all()
-        )
-
-
-class Call:
+class Call(direct.Call):
     """Skips the test if the variant refuses the arguments."""
 
     def __init__(self, record, variant, arguments):
-        self.name = record.name
-        self.device = device_of(variant)
-        self.arguments = moved(
-            with_defaults(record, arguments) | {"implementation": variant}, self.device
-        )
-        self.outputs_by_name = {}
-        self.buffers = []
-        for name, output in record.operator.outputs(self.arguments).items():
-            shape, dtype = output.shape, output.dtype
-            self.buffers.append(
-                Guarded(
-                    shape, getattr(torch, dtype) if isinstance(dtype, str) else dtype, self.device
-                )
-            )
-            self.outputs_by_name[name] = self.buffers[-1].tensor
-        self.updated = [self.arguments[name] for name in record.operator.updated]
-        self.before = [x.clone() for x in self.updated]
-        self.outputs = [*self.outputs_by_name.values(), *self.updated]
-        self.values = record.operator.values(self.arguments, self.outputs_by_name)
         try:
-            _native.select(self.name, tvm_ffi.device(self.device, 0), *self.values)
+            super().__init__(record, variant, arguments)
         except NotImplementedError as refusal:
             pytest.skip(str(refusal))
-        size = _native.workspace_size(self.name, *self.values)
-        self.buffers.append(Guarded((size,), torch.uint8, self.device))
-
-    def launch(self):
-        for tensor, before in zip(self.updated, self.before, strict=True):
-            tensor.copy_(before)
-        _native.run(self.name, self.buffers[-1].tensor, *self.values)
-
-    def run(self, launch=None):
-        """Copies of the outputs."""
-        for buffer in self.buffers:
-            buffer.bytes.fill_(POISON)
-        (launch or self.launch)()
-        assert all(buffer.intact() for buffer in self.buffers), "wrote outside its memory"
-        return [output.clone() for output in self.outputs]
-
-    def capture(self):
-        self.launch()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self.launch()
-        return graph

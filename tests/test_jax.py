@@ -13,11 +13,6 @@ import torch
 import merganser.jax as mg
 import merganser.torch
 from cases import (
-    DIFFERENTIABLE_SAMPLES,
-    FIRST_FLOATING_SAMPLES,
-    FIRST_SAMPLES,
-    MISTAKES,
-    SMALL_SAMPLES,
     assert_right_gradients,
     cross_entropy,
     differentiable,
@@ -26,7 +21,15 @@ from cases import (
     public_results,
 )
 from cases.record import assert_close
-from harness import skipped_if_refused, variant_for_other_hardware
+from harness import (
+    DIFFERENTIABLE_SAMPLES,
+    FIRST_FLOATING_SAMPLES,
+    FIRST_SAMPLES,
+    MISTAKES,
+    SMALL_SAMPLES,
+    skipped_if_refused,
+    variant_for_other_hardware,
+)
 
 public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)

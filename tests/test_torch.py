@@ -8,18 +8,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import merganser.torch as mg
 from cases import (
-    DIFFERENTIABLE_SAMPLES,
-    FIRST_FLOATING_SAMPLES,
-    FIRST_SAMPLES,
-    MISTAKES,
-    SMALL_SAMPLES,
     assert_right_gradients,
     differentiable,
     public_function,
     public_results,
 )
 from cases.record import assert_close, assert_same_bits, moved
-from harness import skipped_if_refused, variant_for_other_hardware, with_defaults
+from harness import (
+    DIFFERENTIABLE_SAMPLES,
+    FIRST_FLOATING_SAMPLES,
+    FIRST_SAMPLES,
+    MISTAKES,
+    SMALL_SAMPLES,
+    skipped_if_refused,
+    variant_for_other_hardware,
+    with_defaults,
+)
 
 public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)

@@ -21,6 +21,7 @@ CUDA_WHEELS = [
     "nvidia-cuda-crt==13.0.88",
     "nvidia-cuda-runtime==13.0.96",
     "nvidia-cuda-cccl==13.0.85",
+    "nvidia-nvtx==13.0.85",
 ]
 CUTLASS_WHEEL = "nvidia-cutlass==4.2.0.0"
 

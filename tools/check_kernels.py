@@ -102,6 +102,7 @@ RULES = (
     Rule("append_to_cache_kernel", ("LDG.E",), tuned=True),
     Rule("loss_sum_kernel", ()),
     Rule("loss_total_kernel", ()),
+    Rule("cache_sweep_kernel", ("LDG.E.128",)),
 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 # Every other folder of src is a family.
-NOT_FAMILIES = ("core", "device", "bindings", "demo")
+NOT_FAMILIES = ("core", "device", "bindings", "demo", "autotune")
 _INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 
@@ -27,7 +27,11 @@ def _with_includes(paths: Iterable[Path]) -> set[Path]:
 
 def source_hashes() -> dict[str, str]:
     """Of each family's files, the code that every call runs through, and what those include."""
-    shared = [*ROOT.glob("src/core/*.cpp"), *ROOT.glob("src/bindings/*")]
+    shared = [
+        *ROOT.glob("src/core/*.cpp"),
+        *ROOT.glob("src/core/*.json"),
+        *ROOT.glob("src/bindings/*"),
+    ]
     hashes = {}
     for family in sorted((ROOT / "src").iterdir()):
         if family.name in NOT_FAMILIES:

@@ -7,8 +7,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from merganser.bench.function import Benchmark, benchmark
+from merganser.tuning import Tuning, autotune
 
-__all__ = ["Benchmark", "__version__", "benchmark", "install_prefix"]
+__all__ = ["Benchmark", "Tuning", "__version__", "autotune", "benchmark", "install_prefix"]
 
 try:
     __version__ = version("merganser")

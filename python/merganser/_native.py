@@ -80,3 +80,28 @@ def build() -> dict[str, str]:
 def devices() -> list[Device]:
     """The CPU, and then each GPU."""
     return [Device(**record) for record in _plain(_library["describe_devices"]())]
+
+
+Findings = tuple[list[dict[str, Any]], list[str]]
+"""Entries with the keys of a tuning file, and warnings about them."""
+
+
+def _findings(record: Any) -> Findings:
+    return _plain(record["entries"]), _plain(record["warnings"])
+
+
+def read_tuning(path: str) -> Findings:
+    return _findings(_library["read_tuning"](path))
+
+
+def apply_tuning(text: str) -> None:
+    """Puts the text of a tuning file in force, in place of the last."""
+    _library["apply_tuning"](text)
+
+
+def start_autotune() -> None:
+    _library["start_autotune"]()
+
+
+def finish_autotune() -> Findings:
+    return _findings(_library["finish_autotune"]())

@@ -64,9 +64,27 @@ def _bench(options: argparse.Namespace) -> int:
             flag = "--json" if options.json else "--plot"
             raise ValueError(f"{flag} does not go with --{'show' if options.show else 'compare'}")
         return report.compare(options) if options.compare else report.show_saved(options)
-    if importlib.util.find_spec("torch") is None:
-        raise ValueError("bench needs PyTorch: pip install torch")
+    _need_torch("bench")
     from merganser.bench import command
+
+    return command.run(options)
+
+
+def _need_torch(command: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise ValueError(f"{command} needs PyTorch: pip install torch")
+
+
+def _tune(options: argparse.Namespace) -> int:
+    _need_torch("tune")
+    from merganser.tuning import command
+
+    return command.run(options)
+
+
+def _selftest(options: argparse.Namespace) -> int:
+    _need_torch("selftest")
+    from merganser.selftest import command
 
     return command.run(options)
 
@@ -131,6 +149,32 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart: .svg, .png or .pdf")
     bench.set_defaults(handler=_bench)
+
+    tune = commands.add_parser("tune", help="find the fastest way to run named cases")
+    tune.add_argument("cases", nargs="+", metavar="case", help="as for bench")
+    tune.add_argument("--device", help="as for bench")
+    tune.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="the tuning file to write or add to"
+    )
+    tune.add_argument(
+        "--least-gain",
+        type=_percent,
+        default=0.0,
+        metavar="PERCENT",
+        help="write only entries that beat the heuristics by this much",
+    )
+    tune.set_defaults(handler=_tune)
+
+    selftest = commands.add_parser("selftest", help="check every variant that can run here")
+    selftest.add_argument("operators", nargs="*", metavar="operator", help="a name or a wildcard")
+    selftest.add_argument("--device", help="as for bench")
+    selftest.add_argument(
+        "--enable",
+        type=Path,
+        metavar="FILE",
+        help="a tuning file to write or add to, which enables the opt-in variants that pass",
+    )
+    selftest.set_defaults(handler=_selftest)
     return parser
 
 

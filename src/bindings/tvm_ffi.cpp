@@ -13,8 +13,10 @@
 #include <string>
 #include <vector>
 
+#include "autotune/session.h"
 #include "core/check.h"
 #include "core/registry.h"
+#include "core/tuning.h"
 
 namespace merganser {
 namespace {
@@ -191,6 +193,61 @@ ffi::Any describe_devices(Arguments /*arguments*/) {
   return records;
 }
 
+// With the keys of a tuning file.
+Record describe_tuning(std::span<const tuning::Entry> entries,
+                       std::span<const std::string> warnings) {
+  const auto time = [](std::optional<double> given) {
+    return given ? ffi::Any(*given) : ffi::Any();
+  };
+  ffi::Array<Record> records;
+  for (const tuning::Entry& entry : entries) {
+    Record choice;
+    for (const auto& [option, value] : entry.choice) choice.Set(option, text(value));
+    records.push_back({{"card", text(entry.card)},
+                       {"operator", text(entry.op)},
+                       {"shape", text(entry.shape)},
+                       {"choice", choice},
+                       {"microseconds", time(entry.microseconds)},
+                       {"untuned_microseconds", time(entry.untuned_microseconds)}});
+  }
+  ffi::Array<ffi::String> notes;
+  for (const std::string& warning : warnings) notes.push_back(text(warning));
+  return {{"entries", records}, {"warnings", notes}};
+}
+
+std::string only_string(Arguments arguments) {
+  const auto string = arguments.size() == 1 ? string_in(arguments[0]) : std::nullopt;
+  if (!string) throw InvalidArgument("expected one string");
+  return std::string(*string);
+}
+
+// (path)
+ffi::Any read_tuning(Arguments arguments) {
+  const std::string path = only_string(arguments);
+  const std::vector<tuning::Entry> entries = tuning::read_file(path);
+  std::vector<std::string> warnings;
+  if (const auto warning = tuning::warning_about(entries, path)) warnings.push_back(*warning);
+  return describe_tuning(entries, warnings);
+}
+
+// (the text of a tuning file)
+ffi::Any apply_tuning(Arguments arguments) {
+  tuning::apply(tuning::parse(only_string(arguments), "Tuning"));
+  return nullptr;
+}
+
+// ()
+ffi::Any start_autotune(Arguments /*arguments*/) {
+  autotune::start();
+  return nullptr;
+}
+
+// ()
+ffi::Any finish_autotune(Arguments /*arguments*/) {
+  const autotune::Findings findings = autotune::finish();
+  return describe_tuning(findings.entries, findings.warnings);
+}
+
 int raise(const char* kind, const std::exception& error) {
   TVMFFIErrorSetRaisedFromCStr(kind, error.what());
   return -1;
@@ -229,3 +286,7 @@ MERGANSER_EXPORT(select)
 MERGANSER_EXPORT(describe_operators)
 MERGANSER_EXPORT(describe_build)
 MERGANSER_EXPORT(describe_devices)
+MERGANSER_EXPORT(read_tuning)
+MERGANSER_EXPORT(apply_tuning)
+MERGANSER_EXPORT(start_autotune)
+MERGANSER_EXPORT(finish_autotune)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <ranges>
 #include <span>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "core/dispatch.h"
 #include "core/registry.h"
 #include "core/variant.h"
 
@@ -84,6 +86,35 @@ Operator::FieldInfo describe_field(std::string_view name, Role role,
   return info;
 }
 
+template <typename T>
+Value value_of(const T& member) {
+  if constexpr (std::is_enum_v<T>) {
+    const auto number = static_cast<std::size_t>(member);
+    return number < kEnumNames<T>.size() ? kEnumNames<T>[number] : std::string_view("?");
+  } else {
+    return member;
+  }
+}
+
+template <typename T>
+Value value_of(const std::optional<T>& member) {
+  return member ? value_of(*member) : Value();
+}
+
+template <typename T>
+Value unless_default(const T& member, const T& usual) {
+  if constexpr (std::is_scalar_v<T>) {
+    if (member == usual) return {};
+  }
+  return value_of(member);
+}
+
+inline void choose(std::optional<std::string_view>& member, std::string_view name,
+                   const dispatch::Choice& choice) {
+  if (const auto found = choice.find(name); found != choice.end()) member = found->second;
+}
+void choose(auto& /*no text*/, std::string_view /*name*/, const dispatch::Choice& /*choice*/) {}
+
 inline const Tensor* tensor_in(const Tensor& member) { return &member; }
 inline const Tensor* tensor_in(const std::optional<Tensor>& member) {
   return member ? &*member : nullptr;
@@ -101,24 +132,11 @@ class Contract {
   static std::size_t workspace_size(const Args& args) { return workspace_size(check(args)); }
 
   static void run(const Args& args, const Context& context) {
+    if (switch_.diverts(Definition::kName)) [[unlikely]]
+      return dispatch::run(Request(args), context);
     const Problem problem = check(args);
-    std::array<Operand, std::tuple_size_v<decltype(Definition::kFields)>> operands;
-    std::size_t count = 0;
-    const Tensor* in_place = nullptr;
-    if constexpr (requires { Definition::input_in_place; })
-      in_place = Definition::input_in_place(args);
-    for_each_field([&](const auto& field) {
-      const Tensor* tensor = detail::tensor_in(args.*field.member);
-      if (tensor != nullptr && tensor != in_place)
-        operands[count++] = {field.name, tensor, field.role != Role::input};
-    });
-    kCheck.memory(std::span(operands).first(count), context.device);
-    const auto& variant = select(args, problem, device_info(context.device));
-    if (variant.tier != Tier::cpu) kCheck.workspace(context, workspace_size(problem));
-    const gpu::DeviceGuard guard(context.device);
-    if constexpr (requires { Definition::check_contents; })
-      Definition::check_contents(args, context);
-    variant.launch(problem, context);
+    check_memory(args, context.device);
+    launch(select(args, problem, device_info(context.device)), args, problem, context);
   }
 
   // The operator with its types erased, for the bindings.
@@ -130,6 +148,8 @@ class Contract {
         .select =
             [](Values values, const DeviceInfo& device) {
               const Args args = parse(values);
+              if (switch_.diverts(Definition::kName))
+                return dispatch::select(Request(args), device);
               return select(args, check(args), device).name;
             },
         .run = [](Values values, const Context& context) { run(parse(values), context); },
@@ -147,6 +167,7 @@ class Contract {
  private:
   static constexpr Check kCheck{Definition::kName};
   static constexpr bool kUsesWorkspace = requires { Definition::workspace_size; };
+  static inline constinit dispatch::Switch switch_{};
 
   static std::size_t workspace_size(const Problem& problem) {
     if constexpr (kUsesWorkspace) return Definition::workspace_size(problem);
@@ -186,6 +207,85 @@ class Contract {
     return select_variant<Problem>(Definition::kName, Definition::kVariants, args.implementation,
                                    problem, device);
   }
+
+  static void check_memory(const Args& args, Device device) {
+    std::array<Operand, std::tuple_size_v<decltype(Definition::kFields)>> operands;
+    std::size_t count = 0;
+    const Tensor* in_place = nullptr;
+    if constexpr (requires { Definition::input_in_place; })
+      in_place = Definition::input_in_place(args);
+    for_each_field([&](const auto& field) {
+      const Tensor* tensor = detail::tensor_in(args.*field.member);
+      if (tensor != nullptr && tensor != in_place)
+        operands[count++] = {field.name, tensor, field.role != Role::input};
+    });
+    kCheck.memory(std::span(operands).first(count), device);
+  }
+
+  static void launch(const Variant<Problem>& variant, [[maybe_unused]] const Args& args,
+                     const Problem& problem, const Context& context) {
+    if (variant.tier != Tier::cpu) kCheck.workspace(context, workspace_size(problem));
+    const gpu::DeviceGuard guard(context.device);
+    if constexpr (requires { Definition::check_contents; })
+      Definition::check_contents(args, context);
+    variant.launch(problem, context);
+  }
+
+  // The steps of `run`, for a call that takes the detour.
+  class CheckedCall final : public dispatch::CheckedCall {
+   public:
+    CheckedCall(const Args& args, const dispatch::Choice& choice)
+        : args_(with_choice(args, choice)), problem_(check(args_)) {}
+    CheckedCall(const CheckedCall&) = delete;  // A Problem may refer to its Args.
+
+    void check_memory(Device device) const override { Contract::check_memory(args_, device); }
+    std::size_t select(const DeviceInfo& device) const override {
+      return &Contract::select(args_, problem_, device) - Definition::kVariants.data();
+    }
+    Refusal refusal(std::size_t variant, const DeviceInfo& device) const override {
+      Refusal of_tier = tier_refusal(Definition::kVariants[variant].tier, device);
+      return of_tier ? of_tier : Definition::kVariants[variant].refusal(problem_);
+    }
+    std::size_t workspace_size() const override { return Contract::workspace_size(problem_); }
+    void launch(std::size_t variant, const Context& context) const override {
+      Contract::launch(Definition::kVariants[variant], args_, problem_, context);
+    }
+
+   private:
+    static Args with_choice(Args args, const dispatch::Choice& choice) {
+      for_each_field(
+          [&](const auto& field) { detail::choose(args.*field.member, field.name, choice); });
+      return args;
+    }
+
+    Args args_;
+    Problem problem_;
+  };
+
+  class Request final : public dispatch::Request {
+   public:
+    explicit Request(const Args& args) : args_(args) {}
+
+    const Operator& op() const override {
+      static const Operator& op = find_operator(Definition::kName);
+      return op;
+    }
+    std::vector<Value> values() const override {
+      const Args defaults{};
+      std::vector<Value> values(std::tuple_size_v<decltype(Definition::kFields)>);
+      Value* next = values.data();
+      for_each_field([&](const auto& field) {
+        *next++ = detail::unless_default(args_.*field.member, defaults.*field.member);
+      });
+      return values;
+    }
+    std::unique_ptr<dispatch::CheckedCall> checked(const dispatch::Choice& choice) const override {
+      return std::make_unique<CheckedCall>(args_, choice);
+    }
+
+   private:
+    const Args& args_;
+  };
 };
 
 }  // namespace merganser

@@ -1,8 +1,10 @@
+"""A record for each operator. The wheel holds this package for `merganser selftest`, so it may
+import nothing but PyTorch and Merganser."""
+
 import importlib
 import pkgutil
 from functools import cache
 
-import pytest
 import torch
 
 import merganser.torch
@@ -14,28 +16,8 @@ RECORDS = [
     for module in pkgutil.iter_modules(__path__)
     for record in getattr(importlib.import_module(f"{__name__}.{module.name}"), "RECORDS", ())
 ]
-# The others are reached through differentiation.
+# The others are reached through differentiation, or through an option.
 PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
-
-
-def _parameters(choose):
-    return [
-        pytest.param(record, item, id=f"{record.name}-{item.name}")
-        for record in PUBLIC
-        for item in choose(record)
-    ]
-
-
-SMALL_SAMPLES = _parameters(lambda record: [sample for sample in record.samples if sample.small])
-FIRST_SAMPLES = _parameters(lambda record: record.samples[:1])
-# Without the operators that take nothing but indices.
-FIRST_FLOATING_SAMPLES = _parameters(lambda record: [] if record.integral else record.samples[:1])
-DIFFERENTIABLE_SAMPLES = _parameters(
-    lambda record: [
-        s for s in record.samples if s.small and s.differentiable and record.operator.gradient
-    ]
-)
-MISTAKES = _parameters(lambda record: record.mistakes)
 
 
 @cache

@@ -122,7 +122,7 @@ def assert_close(outputs, expected, tolerance):
     for position, (got, wanted, tolerance) in enumerate(
         zip(outputs, expected, tolerances, strict=True)
     ):
-        assert got.shape == wanted.shape
+        assert got.shape == wanted.shape, f"output {position} has another shape"
         error = relative_error(got, wanted)
         assert error <= tolerance, f"output {position} is off by {error:.3%}"
 
@@ -130,4 +130,5 @@ def assert_close(outputs, expected, tolerance):
 def assert_same_bits(outputs, expected):
     for got, wanted in zip(outputs, expected, strict=True):
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-        assert torch.equal(got.flatten().view(torch.uint8), wanted.flatten().view(torch.uint8))
+        same = torch.equal(got.flatten().view(torch.uint8), wanted.flatten().view(torch.uint8))
+        assert same, "the bits of two runs differ"

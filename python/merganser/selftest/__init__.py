@@ -1,0 +1,1 @@
+"""`merganser selftest`: the test suite's samples, on the user's own machine."""
