@@ -179,7 +179,7 @@ def test_the_check_fails_on_planted_differences(tmp_path, monkeypatch, capsys):
         ),
         ("include/merganser/rotary.h", "bool inverse = false", "bool inverse = true"),
     )
-    operators = ["--operators", "softmax", "append_to_latent_cache", "rotary_embedding"]
+    operators = ["--operators", "softmax", "append_to_latent_cache", "attention"]
     monkeypatch.setattr(sys, "argv", ["release_check", str(previous), str(wheel), *operators])
     assert release_check.main() == 1
 
@@ -197,4 +197,4 @@ def test_the_check_fails_on_planted_differences(tmp_path, monkeypatch, capsys):
     ):
         assert expected in text
     assert text.count("gone or changed") == 2
-    assert "rotary_embedding/" not in text
+    assert "attention/" not in text

@@ -6,6 +6,7 @@ It must work with every earlier release, so the calls come in a file, and use on
 import argparse
 import importlib
 import inspect
+import io
 import pkgutil
 import re
 import sys
@@ -101,6 +102,15 @@ def describe_api() -> Api:
     return api
 
 
+def _saved(arguments: dict[str, Any]) -> bytes:
+    """Each call by itself, for an older release may lack the class of an argument."""
+    for value in arguments.values():
+        if hasattr(value, "rule"):  # The tests' own statement of a mask, which is a closure.
+            del value.rule
+    torch.save(arguments, file := io.BytesIO())
+    return file.getvalue()
+
+
 def small_samples(operators: list[str]) -> list[dict[str, Any]]:
     """Those of the test suite, which only the checkout's own release can import."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -113,16 +123,8 @@ def small_samples(operators: list[str]) -> list[dict[str, Any]]:
                 trains = record.operator.gradient and sample.differentiable
                 leaves = cases.differentiable(record, arguments) if trains else []
                 call = {"operator": record.name, "sample": sample.name, "leaves": leaves}
-                calls.append(call | {"arguments": arguments, "tolerance": sample.tolerance})
+                calls.append(call | {"arguments": _saved(arguments), "tolerance": sample.tolerance})
     return calls
-
-
-def _copied(x: Any, device: str) -> Any:
-    """With its strides and offset."""
-    if not isinstance(x, torch.Tensor):
-        return x
-    storage = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device, copy=True)
-    return storage.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def _results(call: dict[str, Any], arguments: dict[str, Any]) -> Tensors:
@@ -143,8 +145,8 @@ def _results(call: dict[str, Any], arguments: dict[str, Any]) -> Tensors:
 
 def compute(call: dict[str, Any], device: str, replay: bool = False) -> Tensors | str:
     """Or why it could not."""
-    arguments = {name: _copied(x, device) for name, x in call["arguments"].items()}
     try:
+        arguments = torch.load(io.BytesIO(call["arguments"]), device, weights_only=False)
         if replay:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
