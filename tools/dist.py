@@ -83,8 +83,9 @@ def test_with_python(wheel: Path, python: list[str]) -> None:
     ask = [*python, "-c", "import sys; print(*sys.version_info[:2], sep='.')"]
     version = subprocess.run(ask, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
     site = WORK / "aarch64" / "site"
-    # The last PyTorch whose aarch64 wheel on PyPI brings no CUDA with it.
-    install_for_aarch64(site, wheel, "torch==2.10.0", "pytest", python=version)
+    install_for_aarch64(site, wheel, "pytest", "sympy", "jinja2", "networkx", python=version)
+    # This release has no CUDA on aarch64, but pip would add that of the processor that it runs on.
+    install_for_aarch64(site, "--no-deps", "torch==2.10.0", python=version)
     run(*python, "-m", "merganser", "info", "--verify", PYTHONPATH=str(site))
     tests = ["tests/test_torch.py", "-k", "test_matches_float64", "-m", "not gpu"]
     run(*python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, PYTHONPATH=str(site))
