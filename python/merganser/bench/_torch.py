@@ -1,11 +1,10 @@
 """A PyTorch function, as `merganser.benchmark` sees it."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 from torch.utils._pytree import tree_leaves
 
 from merganser.bench import timing
@@ -59,10 +58,10 @@ class Call:
         return _OnDevice(self._function, self._gpus[0])
 
     def trace(self, rounds: int) -> Iterable[Activity]:
-        with torch.cuda.device(self._gpus[0]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*Profiler clears events")
+        with torch.cuda.device(self._gpus[0]):
             flush = torch.ones(FLUSH_BYTES // 4, device="cuda")
-            with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            # torch.profiler's wrapper of this would first import the compiler, which takes seconds.
+            with profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
                 for _ in range(rounds):
                     flush.sum()
                     torch.cuda._sleep(1)
@@ -72,7 +71,7 @@ class Call:
                 self._wait()
             return [
                 Activity(x.time_range.start / 1e6, x.time_range.end / 1e6, _MARKER in x.name)
-                for x in profiler.events()
+                for x in profiler.function_events
                 if x.device_type.name == "CUDA" and not x.is_user_annotation
             ]
 
