@@ -53,9 +53,9 @@ class Api:
         self.offers.add(name)
         if inspect.isroutine(value) or (inspect.isclass(value) and _is_ours(value.__init__)):
             self.add_function(name, value)
-        for member, item in vars(value).items() if inspect.isclass(value) else ():
+        for member in vars(value) if inspect.isclass(value) else ():
             if not member.startswith("_"):
-                self.add(f"{name}.{member}", item)
+                self.add(f"{name}.{member}", getattr(value, member))
 
     def add_header(self, path: Path) -> None:
         """Designated initialisers make the order of a struct's members part of the interface."""
