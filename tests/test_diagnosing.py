@@ -10,7 +10,7 @@ import torch
 
 from cases import direct
 from merganser import Tuning, _native, cli
-from merganser.selftest import command
+from merganser.selftest import checks, command
 from merganser.selftest.checks import Tally
 from merganser.tuning import Entry
 
@@ -126,16 +126,36 @@ def test_selftest_reports_a_planted_flaw(flaw, message, device, monkeypatch, cap
 
     def flawed(call):
         launch(call)
-        if (call.name, call.arguments["implementation"]) == ("softmax", variant):
+        if (call.name, call.arguments["implementation"]) == ("merge_attention", variant):
             flaw(call)
 
     monkeypatch.setattr(direct.Call, "launch", flawed)
-    assert cli.main(["selftest", "softmax", "gather_rows", "--device", device]) == 1
+    assert cli.main(["selftest", "merge_attention", "route", "--device", device]) == 1
     text = capsys.readouterr().out
     assert text.startswith("## merganser selftest: FAILED")
-    assert f"- `softmax`, `{variant}`, sample `" in text
+    assert f"- `merge_attention`, `{variant}`, sample `" in text
     assert message in text
     assert ("unfinished" in text) == (flaw is fault)
+
+
+@pytest.mark.parametrize("operator", ["softmax", "kda_decode"])
+def test_selftest_compares_a_variant_with_the_cpu_tier(operator, monkeypatch):
+    """The CPU stands in for a GPU."""
+    [record], tally, launch = command._records([operator]), Tally(2), direct.Call.launch
+    checks.check_variants(record, record.samples[0], {"cpu": tally})
+    assert (tally.passed, tally.failures) == (1, {})
+
+    flawed = []
+
+    def flawed_at_first(call):
+        launch(call)
+        flawed[:] = flawed or [call]
+        if call in flawed:
+            spoil_output(call)
+
+    monkeypatch.setattr(direct.Call, "launch", flawed_at_first)
+    checks.check_variants(record, record.samples[0], {"cpu": tally})
+    assert "output 0 is off by" in tally.failures[record.samples[0].name]
 
 
 @pytest.mark.filterwarnings("ignore:.*skipping")

@@ -4,7 +4,7 @@ import importlib
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -90,10 +90,13 @@ def check_cpu(record: Any, sample: Any, tally: Tally) -> None:
 
 
 def check_variants(record: Any, sample: Any, tallies: dict[str, Tally]) -> None:
-    on_cpu = cache(lambda: _results(record, sample, "cpu", twice=False)[0])
+    # Inputs are slow to make. A GPU gets a copy of them, but the CPU would update them.
+    shared = replace(sample, make=cache(sample.make))
+    own = sample if record.operator.updated else shared
+    on_cpu = cache(lambda: _results(record, own, "cpu", twice=False)[0])
 
     def check(variant: str) -> None:
-        got, tolerances = _results(record, sample, variant, twice=True)
+        got, tolerances = _results(record, shared, variant, twice=True)
         # Each of the two may be that far from the exact result.
         suite("record").assert_close(got, on_cpu(), [2 * each for each in tolerances])
 
