@@ -87,6 +87,8 @@ RULES = (
     Rule("conv_backward_kernel", ("STG.E",), tuned=True),
     Rule("conv_decode_kernel", ("STG.E",), tuned=True),
     Rule("conv_filter_sum_kernel", ()),
+    Rule("rotary_vector_kernel", ("LDG.E", "STG.E.128"), tuned=True),
+    Rule("rotary_scalar_kernel", ()),
     Rule("gather_rows_kernel", ("LDG.E", "STG.E.EF"), tuned=True),
     Rule("sum_rows_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("combine_backward_kernel", ("LDG.E", "SHFL"), tuned=True),
@@ -112,6 +114,7 @@ RULES = (
     Rule("append_to_cache_kernel", ("LDG.E",), tuned=True),
     Rule("loss_sum_kernel", ()),
     Rule("loss_total_kernel", ()),
+    Rule("cache_sweep_kernel", ("LDG.E.128",)),
 )
 
 
