@@ -50,6 +50,44 @@ def beside_torch(family: str) -> Callable[[Record], str]:
     return render
 
 
+def beside_peers(family: str, *patterns: str) -> Callable[[Record], str]:
+    """Each case has one peer at most."""
+
+    def row(name: str, case: Record) -> tuple[str, ...]:
+        ours, peer = (
+            microseconds(case),
+            min(case["contenders"].keys() - {"merganser"}, default=None),
+        )
+        figures = (f"`{name}`", f"{ours:.0f}", f"{case['floor_microseconds']:.0f}")
+        if peer is None:
+            return *figures, "", ""
+        theirs = microseconds(case, peer)
+        return *figures, f"{theirs:.0f} `{peer}`", f"{theirs / ours:.2f}"
+
+    def render(record: Record) -> str:
+        cases = record["families"][family]["timings"]["default"]
+        names = [name for pattern in patterns for name in fnmatch.filter(cases, pattern)]
+        header = "Case | Time (µs) | Floor (µs) | Peer (µs) | Peer / time"
+        return table(header, (row(name, cases[name]) for name in names))
+
+    return render
+
+
+def expert_layers(record: Record) -> str:
+    cases = record["families"]["experts"]["timings"]["default"]
+    rows, forward = [], []
+    for name in (*fnmatch.filter(cases, "moe/*"), *fnmatch.filter(cases, "moe_train/*")):
+        ours, peer = (cases[name]["contenders"][each] for each in ("merganser", "torch"))
+        ratio = peer["microseconds"] / ours["microseconds"]
+        forward += [ratio] if name.startswith("moe/") else []
+        times = ours["microseconds"], cases[name]["floor_microseconds"], peer["microseconds"]
+        memory = " / ".join(f"{each['peak_bytes'] / 1e6:.1f}" for each in (ours, peer))
+        rows.append((f"`{name}`", *(f"{time:.0f}" for time in times), f"{ratio:.2f}", memory))
+    header = "Case | Time (µs) | Floor (µs) | PyTorch (µs) | PyTorch / time | MB, ours / PyTorch"
+    mean = statistics.geometric_mean(forward)
+    return f"{table(header, rows)}\n\nThe geometric mean of the forward cases is {mean:.2f}."
+
+
 def layers(record: Record) -> str:
     cases = record["families"]["gemm"]["timings"]["layers"]
     ratios = {name: microseconds(x, "torch") / microseconds(x) for name, x in cases.items()}
@@ -147,6 +185,14 @@ FIGURES: dict[str, Callable[[Record], str]] = {
     "gemm-layers": layers,
     "gemm-portable": portable_products,
     "routing": timings("routing", "default"),
+    "grouped": beside_peers("experts", "grouped*", "moe_fp8/*"),
+    "experts": expert_layers,
+    "attention": beside_peers("attention", "attention_*"),
+    "attention-headline": beside_peers(
+        "attention", "attention_*/causal_D128", "attention_*/sparse*"
+    ),
+    "attention-portable": timings("attention", "sm80"),
+    "paged": timings("attention", "default", "paged_*", "mla_*"),
     "kda-accuracy": kda_accuracy,
 }
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -66,6 +66,14 @@ MORE_BENCH_RUNS = {
             for shape in ("1x131072", "16x131072", "64x131072")
         ]
     },
+    "attention": {
+        "sm80": [
+            *(f"attention_{way}/causal_D128" for way in ("fwd", "train")),
+            "paged_decode/B64_ctx4096",
+            "--implementation=sm80",
+            "--no-peers",
+        ]
+    },
     "gemm": {
         "layers": [*LAYER_CASES, "--rounds=15"],
         **{
