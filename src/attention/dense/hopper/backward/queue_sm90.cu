@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kSortThreads, 1)
 
   // Wide classes keep the jobs of a head together, for L2, but end raggedly. So the lengths in a
   // class span the ratio that leaves each block a longest job's worth of shorter ones.
-  constexpr float kFewestOctaves = 0.42F;
+  constexpr float kFewestOctaves = 0.9F;
   const auto octaves = [](int length) { return __log2f(static_cast<float>(length + 1)); };
   const float share =
       total * static_cast<float>(queue.slices) / static_cast<float>(multiprocessors);
