@@ -69,10 +69,17 @@ __device__ void merge_vectors(const Problem& problem, const Plan& plan, const Pi
 // own.
 __device__ void merge_shares(const Problem& problem, const Plan& plan) {
   const bool last = blockIdx.x % 2 == 1;
-  Walk walk = start_walk(problem, plan, static_cast<int>(blockIdx.x / 2),
-                         last ? From::last_unit : From::first_unit, static_cast<int>(blockIdx.y));
-  Piece piece;
-  if (!walk.next(problem, plan, piece) || piece.whole() || (piece.part == 0) != last) return;
+  // A walk takes more instructions than the rest, so one warp does it for all.
+  __shared__ Piece piece;
+  bool is_cut = false;
+  if (device::warp_index() == 0) {
+    Walk walk = start_walk(problem, plan, static_cast<int>(blockIdx.x / 2),
+                           last ? From::last_unit : From::first_unit, static_cast<int>(blockIdx.y));
+    Piece found;
+    is_cut = walk.next(problem, plan, found) && !found.whole() && (found.part == 0) == last;
+    if (is_cut && threadIdx.x == 0) piece = found;
+  }
+  if (__syncthreads_or(static_cast<int>(is_cut)) == 0) return;
   const int vectors = vectors_of(problem, piece);
   const int share = ceil_div(vectors, piece.parts);
   merge_vectors(problem, plan, piece, {piece.part * share, min((piece.part + 1) * share, vectors)});
@@ -103,10 +110,11 @@ __global__ void __launch_bounds__(kMergeThreads)
 
 device::LaunchShape merge_shape(const Problem& problem, const Plan& plan) {
   constexpr int kRounds = 2;
+  constexpr int kMostSlices = 8;  // for each pays for a walk
   const int vectors =
       std::min(plan.tiling.rows, plan.head_stride) * problem.value_size / kVectorWidth;
   const dim3 for_shares(2 * plan.tiling.workers, plan.tiling.members,
-                        ceil_div(vectors, 2 * kRounds * kMergeThreads));
+                        std::min(ceil_div(vectors, 2 * kRounds * kMergeThreads), kMostSlices));
   const dim3 for_fixed_parts(std::max(problem.requests, 1) * problem.key_heads, 1,
                              ceil_div(vectors, kMergeThreads));
   return {.blocks = plan.fixed_parts == 0 ? for_shares : for_fixed_parts, .threads = kMergeThreads};
