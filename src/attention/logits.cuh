@@ -65,15 +65,21 @@ __device__ __forceinline__ void add_bias(device::Tile (&tiles)[kTiles], const Vi
     const int row = min(patch.first_row + device::tile_row(half), last_row);
     starts[half] = bias.offset(patch.batch, patch.head) + row * bias.stride[kRowAxis];
   }
-  View<1> flat;
-  flat.data = bias.data;
-  flat.dtype = bias.dtype;
-  flat.stride[0] = 1;
   const int first = patch.first_column + device::tile_column(0);
-  change_each(tiles, [&](float x, int half, int offset) {
-    const int column = inside(first + offset, last_column);
-    return x + device::load_float(flat, starts[half] + column * bias.stride[5 - kRowAxis]);
-  });
+  // A branch on the dtype for each tile: its loads overlap, and no more than those hold registers.
+#pragma unroll
+  for (int t = 0; t < kTiles; ++t) {
+    device::dispatch_float(bias.dtype, [&]<typename T>(std::type_identity<T>) {
+      tiles[t] = device::Tile::from([&](int half, int slot) {
+        const unsigned column =
+            inside(first + t * device::kTile + device::slot_offset(slot), last_column);
+        const T* row = static_cast<const T*>(bias.data) + starts[half];
+        return tiles[t](half, slot) +
+               static_cast<float>(__ldg(row + column * bias.stride[5 - kRowAxis]));
+      });
+    });
+    device::pin(tiles[t]);
+  }
 }
 
 // Keeps, in each of a lane's rows, the columns of its range.
