@@ -70,7 +70,8 @@ __device__ void merge_vectors(const Problem& problem, const Plan& plan, const Pi
 __device__ void merge_shares(const Problem& problem, const Plan& plan) {
   const bool last = blockIdx.x % 2 == 1;
   // A walk takes more instructions than the rest, so one warp does it for all.
-  __shared__ Piece piece;
+  alignas(Piece) __shared__ char storage[sizeof(Piece)];
+  auto& piece = *reinterpret_cast<Piece*>(storage);
   bool is_cut = false;
   if (device::warp_index() == 0) {
     Walk walk = start_walk(problem, plan, static_cast<int>(blockIdx.x / 2),

@@ -12,7 +12,7 @@ namespace merganser::experts::hopper {
 using matmul::Tiling;
 
 // Which operand the two blocks of a cluster have in common.
-enum class Sharing : int { none, a, b };
+enum class Sharing : int { none, a, b };  // NOLINT(performance-enum-size): a word of a Task
 
 // The tile of at most this many rows is as tall as it needs to be, in slices.
 inline constexpr int kFittedRows = 160;
