@@ -26,11 +26,12 @@ void expect_each_strip_once_and_last_first(const Inputs& inputs, int together) {
 TEST(ForwardOrder, DealsEachStripOnceAndTheLongestFirst) {
   for (const int batches : {1, 3}) {
     for (const int tokens : {1, 1000, 20000, 100000}) {
-      const Inputs inputs{.heads = 28,
-                          .kv_heads = 7,
-                          .head_size = 128,
-                          .value_size = 128,
-                          .masks = {.batches = batches, .queries = tokens, .keys = tokens}};
+      Inputs inputs;
+      inputs.heads = 28;
+      inputs.kv_heads = 7;
+      inputs.head_size = inputs.value_size = 128;
+      inputs.masks.batches = batches;
+      inputs.masks.queries = inputs.masks.keys = tokens;
       expect_each_strip_once_and_last_first(inputs, 1);
       expect_each_strip_once_and_last_first(inputs, 2);
     }
