@@ -300,15 +300,6 @@ SAMPLES = [
     sample(
         "D128_bf16_causal_1025", inputs, 1025, heads=(2, 2), sizes=(128, 128), batch=1, causal=True
     ),
-    # Long enough for the Hopper kernel's taller strips.
-    *(
-        sample(f"D{d}_long_{name}", inputs, 370, keys, heads, (d, d), 1, **options)
-        for d, keys in [(64, 2100), (128, 6170)]
-        for name, heads, options in [
-            ("causal", (2, 1), {"causal": True, "differentiable": False}),
-            ("float16", (1, 1), {"dtype": FP16, "differentiable": False}),
-        ]
-    ),
     sample("D128_full_1000", inputs, 900, 1060, (2, 1), (128, 128), batch=1),
     sample("one_query", inputs, 1, 700, (8, 1), (128, 128), causal=True),
     sample("one_key", inputs, 200, 1),
@@ -409,6 +400,15 @@ SAMPLES = [
         sizes=(128, 128),
         batch=1,
         segment_ids=lambda: runs(1, 600, 256, torch.int64)() << 32,
+    ),
+    # Long enough for the Hopper kernel's taller strips.
+    *(
+        sample(f"D{d}_long_{name}", inputs, 370, keys, heads, (d, d), 1, **options)
+        for d, keys in [(64, 2100), (128, 6170)]
+        for name, heads, options in [
+            ("causal", (2, 1), {"causal": True, "differentiable": False}),
+            ("float16", (1, 1), {"dtype": FP16, "differentiable": False}),
+        ]
     ),
 ]
 
