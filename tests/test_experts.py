@@ -117,8 +117,9 @@ def test_each_hopper_tiling(kind, sources, tiling):
     record, arguments, expected = hopper_case(kind, sources)
     arguments = arguments | {"tiling": tiling}
     if "x256" not in tiling if kind == "scaled" else tiling == "64x256":
+        public = mg.grouped_outer if kind == "outer" else mg.grouped_gemm
         with pytest.raises(NotImplementedError, match="sm90"):
-            mg.grouped_gemm(**moved(arguments, "cuda"), implementation="sm90")
+            public(**moved(arguments, "cuda"), implementation="sm90")
     else:
         assert_close(Call(record, "sm90", arguments).run(), expected, TOLERANCES[BF16])
 

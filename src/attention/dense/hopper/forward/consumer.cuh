@@ -75,7 +75,8 @@ class Consumer {
   template <typename Cursor>
   __device__ void release(Cursor& ring) const {
     const int lane = device::lane_index();
-    ring->emptied.arrive_in_block_if(lane <= p_.paired, lane & p_.paired);
+    if (lane == 0) ring->emptied.signal();
+    ring->emptied.arrive_in_block_if(lane == 1 && p_.paired, ~blockIdx.x & p_.paired);
     ring.advance();
   }
 
@@ -125,8 +126,9 @@ class Consumer {
   }
 
   __device__ __forceinline__ Step take_scores(bool is_last) {
-    Step step = shared_.steps[keys_.index()];
-    step.bitmap = device::uniform(step.bitmap);
+    // Read by the lane that releases the stage, so that the release covers it.
+    const Step read = device::lane_index() == 0 ? shared_.steps[keys_.index()] : Step{};
+    const Step step{device::uniform(read.first_key), device::uniform(read.bitmap)};
     wgmma::wait<1>(scores_);
     release(keys_);
     if (!kShape.holds_queries && is_last) shared_.q_signals[group()].emptied.signal();
