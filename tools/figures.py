@@ -22,6 +22,11 @@ def microseconds(case: Record, contender: str = "merganser") -> float:
     return float(case["contenders"][contender]["microseconds"])
 
 
+def matching(cases: Record, patterns: Iterable[str]) -> list[str]:
+    """With no patterns, all."""
+    return [name for pattern in patterns or ["*"] for name in fnmatch.filter(cases, pattern)]
+
+
 def timing_rows(cases: Record, names: Iterable[str]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for name in names:
@@ -33,17 +38,17 @@ def timing_rows(cases: Record, names: Iterable[str]) -> list[tuple[str, ...]]:
 def timings(family: str, variant: str, *patterns: str) -> Callable[[Record], str]:
     def render(record: Record) -> str:
         cases = record["families"][family]["timings"][variant]
-        names = [name for pattern in patterns or ["*"] for name in fnmatch.filter(cases, pattern)]
-        return table("Case | Time (µs) | Floor (µs) | Floor / time", timing_rows(cases, names))
+        rows = timing_rows(cases, matching(cases, patterns))
+        return table("Case | Time (µs) | Floor (µs) | Floor / time", rows)
 
     return render
 
 
-def beside_torch(family: str) -> Callable[[Record], str]:
+def beside_torch(family: str, *patterns: str) -> Callable[[Record], str]:
     def render(record: Record) -> str:
-        rows = []
-        for name, case in record["families"][family]["timings"]["default"].items():
-            ours, peer = microseconds(case), microseconds(case, "torch")
+        cases, rows = record["families"][family]["timings"]["default"], []
+        for name in matching(cases, patterns):
+            ours, peer = microseconds(cases[name]), microseconds(cases[name], "torch")
             rows.append((f"`{name}`", f"{ours:.1f}", f"{peer:.1f}", f"{peer / ours:.2f}"))
         return table("Case | Time (µs) | PyTorch (µs) | PyTorch / time", rows)
 
@@ -66,9 +71,8 @@ def beside_peers(family: str, *patterns: str) -> Callable[[Record], str]:
 
     def render(record: Record) -> str:
         cases = record["families"][family]["timings"]["default"]
-        names = [name for pattern in patterns for name in fnmatch.filter(cases, pattern)]
         header = "Case | Time (µs) | Floor (µs) | Peer (µs) | Peer / time"
-        return table(header, (row(name, cases[name]) for name in names))
+        return table(header, (row(name, cases[name]) for name in matching(cases, patterns)))
 
     return render
 
@@ -76,7 +80,7 @@ def beside_peers(family: str, *patterns: str) -> Callable[[Record], str]:
 def expert_layers(record: Record) -> str:
     cases = record["families"]["experts"]["timings"]["default"]
     rows, forward = [], []
-    for name in (*fnmatch.filter(cases, "moe/*"), *fnmatch.filter(cases, "moe_train/*")):
+    for name in matching(cases, ("moe/*", "moe_train/*")):
         ours, peer = (cases[name]["contenders"][each] for each in ("merganser", "torch"))
         ratio = peer["microseconds"] / ours["microseconds"]
         forward += [ratio] if name.startswith("moe/") else []
@@ -182,12 +186,15 @@ FIGURES: dict[str, Callable[[Record], str]] = {
     "rowwise": timings("rowwise", "default"),
     "rowwise-few": timings("rowwise", "few_rows"),
     "gemm": beside_torch("gemm"),
+    "gemm-headline": beside_torch(
+        "gemm", "gemm/*", "gemm_gelu/*", "gemm_swiglu/*", "gemm_fp8/*", "linear_cross*"
+    ),
     "gemm-layers": layers,
     "gemm-portable": portable_products,
     "routing": timings("routing", "default"),
     "grouped": beside_peers("experts", "grouped*", "moe_fp8/*"),
     "experts": expert_layers,
-    "attention": beside_peers("attention", "attention_*"),
+    "attention": beside_peers("attention", "attention_fwd/*", "attention_train/*", "attention_m*"),
     "attention-headline": beside_peers(
         "attention", "attention_*/causal_D128", "attention_*/sparse*"
     ),
