@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 
 # Several test processes share one machine.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from merganser import _native
+from processes import Ranks
 
 NO_GPU = not torch.cuda.is_available()
 
@@ -18,9 +20,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--family", action="append", help="leave out the tests of other operator families"
     )
+    parser.addoption("--exhaustive", action="store_true", help="also the tests with that mark")
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         record = parameters.get("record") or getattr(item.module, "RECORD", None)
@@ -37,3 +42,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    with closing(Ranks(tmp_path_factory)) as processes:
+        yield processes

@@ -30,27 +30,11 @@ from harness import (
     skipped_if_refused,
     variant_for_other_hardware,
 )
+from in_jax import split, to_torch
 
 public = partial(public_function, mg)
 each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
 each_floating_operator = pytest.mark.parametrize(("record", "sample"), FIRST_FLOATING_SAMPLES)
-
-
-def split(arguments, device):
-    """The arrays, placed on `device`, and the options."""
-
-    def convert(x):
-        beyond_numpy = {torch.bfloat16: jnp.bfloat16, torch.float8_e4m3fn: jnp.float8_e4m3fn}
-        dtype = beyond_numpy.get(x.dtype)
-        array = x.float().numpy().astype(dtype) if dtype else x.numpy()
-        return jax.device_put(array, jax.devices(device)[0])
-
-    arrays = {name: convert(x) for name, x in arguments.items() if isinstance(x, torch.Tensor)}
-    return arrays, {name: x for name, x in arguments.items() if name not in arrays}
-
-
-def to_torch(outputs):
-    return [torch.tensor(np.asarray(x, dtype=np.float32)) for x in outputs]
 
 
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)

@@ -6,10 +6,19 @@ The operators are in `merganser.torch` and `merganser.jax`, under the same names
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from merganser._warnings import GatherWarning
 from merganser.bench.function import Benchmark, benchmark
 from merganser.tuning import Tuning, autotune
 
-__all__ = ["Benchmark", "Tuning", "__version__", "autotune", "benchmark", "install_prefix"]
+__all__ = [
+    "Benchmark",
+    "GatherWarning",
+    "Tuning",
+    "__version__",
+    "autotune",
+    "benchmark",
+    "install_prefix",
+]
 
 try:
     __version__ = version("merganser")

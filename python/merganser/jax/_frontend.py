@@ -1,6 +1,5 @@
-"""Turns an operator's spec into a JAX primitive that lowers to src/bindings/xla.cpp."""
+"""Turns an operator's spec into a JAX primitive."""
 
-import ctypes
 import os
 import re
 from collections.abc import Sequence
@@ -10,24 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tvm_ffi
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from merganser import _native, install_prefix
-from merganser.jax import _rules
+from merganser.jax import _lowering, _rules, _sharding
 from merganser.jax._rules import Call
 from merganser.masks._blocks import CACHED_MASKS, compiled
-from merganser.ops.spec import Operator
+from merganser.ops.spec import XLA, Operator
 
-_TARGET = "merganser"
 _DETERMINISM = re.compile(
     r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=true|=1)?(\s|$)", re.IGNORECASE
 )
-
-_handlers = ctypes.CDLL(str(install_prefix() / "lib" / "libmerganser_xla.so"))
-jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handlers.merganser_xla_cpu), "cpu")
-jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handlers.merganser_xla_cuda), "CUDA")
 
 
 class JaxFrontend:
@@ -37,6 +29,7 @@ class JaxFrontend:
 
     def __init__(self) -> None:
         self._jitted: dict[Operator, Any] = {}
+        self._operators: dict[str, Operator] = {}
 
     def __reduce__(self) -> str:
         return "FRONTEND"
@@ -56,6 +49,9 @@ class JaxFrontend:
 
     def trains_in_place(self, operator: Operator, array: jax.Array) -> bool:
         return True  # XLA makes a copy first if anything else needs the array.
+
+    def may_be_split(self, array: jax.Array) -> bool:
+        return _sharding.may_be_split(array)
 
     def dtype_name(self, dtype: Any) -> str:
         return str(np.dtype(dtype).name)
@@ -88,30 +84,39 @@ class JaxFrontend:
     def register(self, operator: Operator) -> None:
         if operator in self._jitted:
             return
-        primitive = Primitive(f"merganser_{operator.name}")
-        primitive.multiple_results = True
+        self._operators[operator.name] = operator
+        whole, shared = (Primitive(f"merganser_{operator.name}{end}") for end in ("", "_shared"))
 
         def bind(call: Call, *arrays: jax.Array) -> Any:
-            return primitive.bind(*arrays, call=call)
+            # The compiler knows by itself how to partition plain XLA.
+            is_shared = call.implementation != XLA and _sharding.is_left_to_compiler()
+            return (shared if is_shared else whole).bind(*arrays, call=call)
 
         def apply(call: Call, *arrays: jax.Array) -> Any:
-            return bind(call, *_varying_alike(arrays))
+            return _sharding.over_explicit_axes(
+                lambda *parts: bind(call, *_varying_alike(parts)), call, arrays
+            )
 
         def run_eagerly(*arrays: jax.Array, call: Call) -> Any:
             with jax.disable_jit(False):
                 return self._jitted[operator](call, *arrays)
 
-        apply.__name__ = primitive.name
+        apply.__name__ = whole.name
         self._jitted[operator] = jax.jit(apply, static_argnums=0)
-        primitive.def_impl(run_eagerly)
-        primitive.def_abstract_eval(_abstract_outputs)
-        ad.primitive_jvps[primitive] = partial(
-            _rules.differentiate, _rules.with_gradient(self, bind)
-        )
-        batching.primitive_batchers[primitive] = partial(_rules.batch, bind)
-        for platform in ("cpu", "cuda"):
-            rule = mlir.lower_fun(partial(_custom_call, platform), multiple_results=True)
-            mlir.register_lowering(primitive, rule, platform=platform)
+        _sharding.needs_devices(shared)
+        for primitive in (whole, shared):
+            primitive.multiple_results = True
+            primitive.def_impl(run_eagerly)
+            primitive.def_abstract_eval(_lowering.abstract_outputs)
+            ad.primitive_jvps[primitive] = partial(
+                _rules.differentiate, _rules.with_gradient(self, bind)
+            )
+            batching.primitive_batchers[primitive] = partial(_rules.batch, bind)
+            mlir.register_lowering(primitive, _lowering.rule_for(None))
+        for platform in _lowering.PLATFORMS:
+            mlir.register_lowering(whole, _lowering.rule_for(platform), platform=platform)
+            rule = partial(_sharding.lower, platform, self._operators)
+            mlir.register_lowering(shared, rule, platform=platform)
 
 
 @lru_cache(CACHED_MASKS)
@@ -131,50 +136,6 @@ def _varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return [
         jax.lax.pcast(x, tuple(axes - varying(x)), to="varying") if axes != varying(x) else x
         for x in arrays
-    ]
-
-
-def _values(call: Call, arrays: Sequence[Any]) -> list[Any]:
-    """The call's values for the library, with each tensor as a (dtype, shape)."""
-
-    def described(array: Any) -> tuple[str, tuple[int, ...]]:
-        if any(map(jax.export.is_symbolic_dim, array.shape)):
-            raise NotImplementedError(
-                f"[{call.operator.name}] needs fixed shapes, got {array.shape}"
-            )
-        return np.dtype(array.dtype).name, tuple(array.shape)
-
-    outputs = {name: described(output) for name, output in call.outputs(arrays).items()}
-    return call.operator.values(call.arguments([described(array) for array in arrays]), outputs)
-
-
-def _abstract_outputs(*arrays: Any, call: Call) -> list[jax.core.ShapedArray]:
-    _native.workspace_size(call.operator.name, *_values(call, arrays))  # Bad arguments raise here.
-    # Made from an input, so that inside shard_map they vary over the same axes.
-    whole = arrays[0].sharding.update(spec=jax.P())
-    return [
-        arrays[0].update(shape, np.dtype(dtype), weak_type=False, sharding=whole)
-        for shape, dtype in call.outputs(arrays).values()
-    ]
-
-
-def _custom_call(platform: str, *arrays: jax.Array, call: Call) -> Sequence[jax.Array]:
-    operator, values, outputs = call.operator, _values(call, arrays), call.outputs(arrays)
-    # Refuse now what would fail at run time. A program may be exported for a GPU that is not here.
-    if platform == "cpu" or len(_native.devices()) > 1:
-        _native.select(operator.name, tvm_ffi.device(platform, 0), *values)
-    workspace = _native.workspace_size(operator.name, *values) if platform == "cuda" else 0
-
-    results = [
-        jax.ShapeDtypeStruct(*output) for output in (*outputs.values(), ((workspace,), np.uint8))
-    ]
-    attributes = {
-        name: value for name, value in call.options if name not in operator.python_options
-    }
-    attributes |= {"op": operator.name, "operands": ",".join([*call.names, *outputs])}
-    aliases = {call.names.index(name): list(outputs).index(name) for name in operator.updated}
-    return jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)(*arrays, **attributes)[
-        :-1
     ]
 
 

@@ -25,6 +25,10 @@ class Call:
     def __repr__(self) -> str:
         return ", ".join([*self.names, *(f"{name}={value!r}" for name, value in self.options)])
 
+    @property
+    def implementation(self) -> str | None:
+        return dict(self.options).get("implementation")
+
     def arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
         absent = dict.fromkeys(self.operator.names)
         return absent | dict(self.options) | dict(zip(self.names, arrays, strict=True))

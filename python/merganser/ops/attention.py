@@ -6,15 +6,18 @@ from typing import Any
 
 from merganser.masks import Mask, Window, common_window
 from merganser.ops.spec import (
+    XLA,
     Arguments,
     Array,
     Frontend,
     Gradient,
     Operator,
     Output,
+    Split,
     shape_of,
     wants,
 )
+from merganser.ops.splits import along, unless_broadcast
 
 _BLOCK = 128
 _QKV = ("q", "k", "v")
@@ -44,11 +47,24 @@ def _batched(arguments: Arguments) -> tuple[str, ...]:
     return (*floating, *(f"grad_{name}" for name in floating), "segment_ids_q", "segment_ids_k")
 
 
+def _splits(call: Arguments) -> list[Split]:
+    """A compiled mask schedules its batches and heads together, so it cannot be cut."""
+    rows = ("q", "out", "lse")
+    batch = along(0, *rows, "k", "v", "segment_ids_q", "segment_ids_k")
+    heads = along(2, *rows) | along(0, "sinks") | unless_broadcast(call, -2, "k", "v")
+    return [
+        split | unless_broadcast(call, axis, "bias")
+        for axis, split in ((-4, batch), (-3, heads))
+        if not unless_broadcast(call, axis, "mask_lists")
+    ]
+
+
 _BACKWARD = Operator(
     "attention_backward",
     _gradients,
     selective=True,
     batched=_batched,
+    splits=_splits,
     aligned_rows=(*_QKV, "out", "grad_out"),
 )
 
@@ -74,6 +90,7 @@ ATTENTION: Operator = Operator(
     switches=("return_lse", "deterministic"),
     selective=True,
     batched=_batched,
+    splits=_splits,
     aligned_rows=_QKV,
     autocast=_QKV,
 )
@@ -110,7 +127,9 @@ def _window(window: Any) -> Window:
     return None if left == -1 else left, None if right == -1 else right
 
 
-def _block_mask(frontend: Frontend[Array], mask: Any, q: Array, k: Array) -> Sequence[Array | None]:
+def _block_mask(
+    frontend: Frontend[Array], mask: Any, q: Array, k: Array, implementation: str | None
+) -> Sequence[Array | None]:
     if mask is None or len(shape_of(q)) != 4 or len(shape_of(k)) != 4:
         return None, None, None  # The library reports a bad q or k.
     (batches, queries, heads, _), keys = shape_of(q), shape_of(k)[1]
@@ -131,7 +150,7 @@ def _block_mask(frontend: Frontend[Array], mask: Any, q: Array, k: Array) -> Seq
         )
     as_bytes = frontend.as_bytes(frontend.reshape(booleans, shape))
     return frontend.call(
-        COMPILE_MASK, mask=as_bytes, queries=queries, keys=keys, implementation=None
+        COMPILE_MASK, mask=as_bytes, queries=queries, keys=keys, implementation=implementation
     )
 
 
@@ -173,9 +192,10 @@ def operands(
         q, k, v = (_folded(frontend, x, lead, 3) for x in (q, k, v))
         segments = [_folded(frontend, x, lead, 1) for x in segments]
         mask, given["bias"] = (_folded_broadcast(frontend, x, lead) for x in (mask, given["bias"]))
+    compiler = XLA if given["implementation"] == XLA else None
     return {
         **dict(zip(_QKV, (q, k, v), strict=True)),
-        **dict(zip(_MASK, _block_mask(frontend, mask, q, k), strict=True)),
+        **dict(zip(_MASK, _block_mask(frontend, mask, q, k, compiler), strict=True)),
         **given,
         "segment_ids_q": segments[0],
         "segment_ids_k": segments[1],

@@ -10,9 +10,11 @@ from merganser.ops.spec import (
     Gradient,
     Operator,
     Output,
+    Split,
     served,
     shape_of,
 )
+from merganser.ops.splits import along, has_own_states
 
 Activation = Literal["silu", "swish"]
 
@@ -33,8 +35,18 @@ def _gradients(arguments: Arguments) -> dict[str, Output]:
     return {f"grad_{name}": Output.like(arguments[name]) for name in given}
 
 
+def _splits(call: Arguments) -> list[Split]:
+    rows = ("x", "out", "initial_state", "final_state", "state")
+    channels = along(2, *rows) | along(0, "weight", "bias")
+    return [along(0, *rows), channels] if has_own_states(call, "x") else [channels]
+
+
 _BACKWARD = Operator(
-    "causal_conv1d_backward", _gradients, dense_rows=("x", "grad_out"), merges_leading_axes=False
+    "causal_conv1d_backward",
+    _gradients,
+    splits=_splits,
+    dense_rows=("x", "grad_out"),
+    merges_leading_axes=False,
 )
 
 
@@ -54,12 +66,14 @@ CAUSAL_CONV1D: Operator = Operator(
     "causal_conv1d",
     _outputs,
     gradient=Gradient((_BACKWARD,), _save, _backward),
+    splits=_splits,
     dense_rows=("x",),
     merges_leading_axes=False,
 )
 CAUSAL_CONV1D_DECODE = Operator(
     "causal_conv1d_decode",
     lambda arguments: {"out": Output.like(arguments["x"])},
+    splits=_splits,
     dense_rows=("x",),
     merges_leading_axes=False,
 )

@@ -3,7 +3,17 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Gradient,
+    Operator,
+    Output,
+    Split,
+    shape_of,
+)
+from merganser.ops.splits import by_rows
 
 
 def _outputs(arguments: Arguments) -> dict[str, Output]:
@@ -20,10 +30,38 @@ def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
     return {name: value for name, value in call.items() if name != "loss"}
 
 
+def _splits(call: Arguments) -> list[Split]:
+    if call["reduction"] == "mean":
+        return []
+    per_row = ("loss",) if call["reduction"] == "none" else ()
+    rows = by_rows("logits", "target", "log_sum_exp", "row_weight", *per_row)
+    return [{**split, "divisors": None} for split in rows(call)]
+
+
+def reduced(
+    frontend: Frontend[Any], operator: Operator, rows: str, weight: str, /, **call: Any
+) -> Any:
+    """The loss. The parts of a split call cannot know the divisor of a mean, so they take a sum."""
+    weights, target = call[weight], call["target"]
+    one_divisor = weights is None or not call["z_loss"]
+    if not (call["reduction"] == "mean" and one_divisor and frontend.may_be_split(call[rows])):
+        return frontend.call(operator, **call)[0]
+    total = frontend.call(operator, **call | {"reduction": "sum"})[0]
+    counts = target != call["ignore_index"]
+    if weights is not None:
+        # One out of range has already made the total NaN.
+        own = target.clip(0, max(len(weights) - 1, 0))
+        counts = frontend.sum_to(weights, shape_of(weights), "float32")[own] * counts
+    divisor = frontend.sum_to(counts, (), "float32")
+    # A mean of nothing is NaN, but its gradient is zero.
+    return total / (divisor + (divisor == 0)) + 0 * divisor / divisor
+
+
 def _define(name: str, gradients: Callable[[Arguments], dict[str, Output]]) -> Operator:
     backward_operator = Operator(
         f"{name}_backward",
         gradients,
+        splits=_splits,
         dense_rows=("logits",),
         dense=("target", "weight", "grad_loss"),
     )
@@ -35,6 +73,7 @@ def _define(name: str, gradients: Callable[[Arguments], dict[str, Output]]) -> O
         name,
         _outputs,
         gradient=Gradient((backward_operator,), _save, backward, constants=("weight",)),
+        splits=_splits,
         dense_rows=("logits",),
         dense=("target", "weight"),
     )
@@ -73,8 +112,11 @@ def cross_entropy(
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
     in_place = inplace_backward and frontend.trains_in_place(CROSS_ENTROPY, logits)
-    return frontend.call(
+    loss: Array = reduced(
+        frontend,
         CROSS_ENTROPY_IN_PLACE if in_place else CROSS_ENTROPY,
+        "logits",
+        "weight",
         logits=logits,
         target=target,
         weight=weight,
@@ -84,4 +126,5 @@ def cross_entropy(
         softcap=softcap,
         z_loss=z_loss,
         implementation=implementation,
-    )[0]
+    )
+    return loss

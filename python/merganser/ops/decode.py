@@ -2,7 +2,9 @@
 
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, served
+from merganser.ops import kda
+from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, Split, served
+from merganser.ops.splits import along, has_own_states
 
 
 def _outputs(arguments: Arguments) -> dict[str, Output]:
@@ -13,10 +15,20 @@ def _step_outputs(arguments: Arguments) -> dict[str, Output]:
     return {"out": Output.like(arguments["norm_gate"], arguments["qkv"].dtype)}
 
 
-KDA_DECODE = Operator("kda_decode", _outputs, autocast=("q", "k", "v"))
-GATED_DELTA_RULE_DECODE = Operator("gated_delta_rule_decode", _outputs, autocast=("q", "k", "v"))
-KDA_DECODE_STEP = Operator("kda_decode_step", _step_outputs)
-GATED_DELTA_RULE_DECODE_STEP = Operator("gated_delta_rule_decode_step", _step_outputs)
+def _step_splits(call: Arguments) -> list[Split]:
+    """Not by heads, since those of q, k and v lie along one axis."""
+    rows = along(0, "qkv", "g", "beta", "norm_gate", "conv_state", "state", "out")
+    return [rows] if has_own_states(call, "qkv") else []
+
+
+KDA_DECODE, GATED_DELTA_RULE_DECODE = (
+    Operator(name, _outputs, splits=kda.splits, autocast=("q", "k", "v"))
+    for name in ("kda_decode", "gated_delta_rule_decode")
+)
+KDA_DECODE_STEP, GATED_DELTA_RULE_DECODE_STEP = (
+    Operator(name, _step_outputs, splits=_step_splits)
+    for name in ("kda_decode_step", "gated_delta_rule_decode_step")
+)
 
 
 def kda_decode(

@@ -10,9 +10,11 @@ from merganser.ops.spec import (
     Gradient,
     Operator,
     Output,
+    Split,
     shape_of,
     wants,
 )
+from merganser.ops.splits import along, by_rows
 
 _GROUPED_INPUTS = ("x", "weight", "bias")
 _MOE_INPUTS = ("x", "gate_up", "down", "weights")
@@ -117,10 +119,30 @@ def _moe_outputs(call: Arguments) -> dict[str, Output]:
     return outputs
 
 
+def _grouped_splits(call: Arguments) -> list[Split]:
+    """Not by rows, whose groups are counted over all of them."""
+    depth, columns = (2, 1) if call["transpose_weight"] else (1, 2)
+    splits: list[Split] = []
+    if call["gate_layout"] != "concat":
+        splits.append(along(1, "out", "pre_activation", "bias") | {"weight": columns})
+    is_linear = call["bias"] is None and not is_activated(call["activation"], call["gate_layout"])
+    if is_linear or "grad_out" in call:
+        splits.append({"x": 1, "weight": depth, "grad_bias": None})
+    return splits
+
+
+def _moe_splits(call: Arguments) -> list[Split]:
+    tokens = by_rows(*_PER_TOKEN, "out")(call)
+    if "wanted" in call and wants(call, *_MOE_INPUTS):  # What is saved has one axis of slots.
+        return [{**split, "pre_activation": 0} for split in tokens[:1]]
+    return tokens
+
+
 GROUPED_GEMM_BACKWARD = Operator(
     "grouped_gemm_backward",
     lambda call: _gradients(call, _GROUPED_INPUTS),
     selective=True,
+    splits=_grouped_splits,
     dense_rows=("grad_out",),
 )
 GROUPED_GEMM = Operator(
@@ -129,6 +151,7 @@ GROUPED_GEMM = Operator(
     gradient=_gradient(GROUPED_GEMM_BACKWARD),
     dtype_options=("out_dtype",),
     selective=True,
+    splits=_grouped_splits,
     autocast=("x", "weight"),
 )
 GROUPED_GEMM_SCALED = Operator(
@@ -148,12 +171,15 @@ GROUPED_OUTER = Operator(
     gradient=Gradient((GROUPED_GEMM_BACKWARD, GROUPED_GEMM), _outer_save, _outer_backward),
     dtype_options=("out_dtype",),
     selective=True,
+    splits=lambda _: [{"x": 1, "out": 1}, {"y": 1, "out": 2}],
     autocast=("x", "y"),
 )
 MOE_BACKWARD = Operator(
     "moe_backward",
     lambda call: _gradients(call, _MOE_INPUTS),
     selective=True,
+    splits=_moe_splits,
+    remade=("pre_activation",),
     dense=("grad_out", *_PER_TOKEN),
 )
 MOE = Operator(
@@ -161,12 +187,14 @@ MOE = Operator(
     _moe_outputs,
     gradient=_gradient(MOE_BACKWARD),
     selective=True,
+    splits=_moe_splits,
     dense=_PER_TOKEN,
     autocast=("x", "gate_up", "down"),
 )
 MOE_SCALED = Operator(
     "moe_scaled",
     lambda call: {"out": Output(tuple(call["x"].shape), call["x"].dtype)},
+    splits=_moe_splits,
     dense_rows=("gate_up", "down"),
     dense=_PER_TOKEN,
 )

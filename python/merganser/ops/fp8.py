@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, shape_of
+from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, Split, shape_of
+from merganser.ops.splits import by_rows
 
 _BLOCK = 128
 
@@ -13,10 +14,16 @@ def _product(arguments: Arguments) -> dict[str, Output]:
     return {"out": Output(a[:-1] + columns, arguments["out_dtype"] or "bfloat16")}
 
 
+def _product_splits(call: Arguments) -> list[Split]:
+    shared = all(size == 1 for size in shape_of(call["a_scale"]))
+    return by_rows("a", "out", *(() if shared else ("a_scale",)))(call)
+
+
 SCALED_GEMM = Operator(
     "scaled_gemm",
     _product,
     dtype_options=("out_dtype",),
+    splits=_product_splits,
     dense_rows=("a", "b"),
     merges_leading_axes=False,
 )
@@ -87,7 +94,12 @@ def _quantized(arguments: Arguments) -> dict[str, Output]:
     return {"values": Output(shape, "float8_e4m3fn"), "scales": Output(scales, "float32")}
 
 
-QUANTIZE_FP8 = Operator("quantize_fp8", _quantized, dense_rows=("x",))
+def _quantizer_splits(call: Arguments) -> list[Split]:
+    rows = by_rows("x", "values", "scales")(call)
+    return {"tensor": [], "block": rows[:-1]}.get(call["granularity"], rows)
+
+
+QUANTIZE_FP8 = Operator("quantize_fp8", _quantized, splits=_quantizer_splits, dense_rows=("x",))
 
 
 def quantize_fp8(

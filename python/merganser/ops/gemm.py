@@ -3,7 +3,18 @@
 from math import prod
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, wants
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Gradient,
+    Operator,
+    Output,
+    Split,
+    shape_of,
+    wants,
+)
+from merganser.ops.splits import along, unless_broadcast
 
 PlainActivation = Literal[
     "identity", "relu", "relu_sq", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid", "tanh"
@@ -94,6 +105,33 @@ def _gradients(arguments: Arguments) -> dict[str, Output]:
     }
 
 
+def _splits(call: Arguments) -> list[Split]:
+    """Of the product and of its backward pass, which has no `c` and may lack `a` or `b`."""
+    backward = "grad_out" in call
+    rank = len(shape_of(call["grad_out"]) if backward else _sums_shape(call))
+    rows, depth_of_a = (-1, -2) if call["transpose_a"] else (-2, -1)
+    depth_of_b, columns = (-1, -2) if call["transpose_b"] else (-2, -1)
+
+    def like_sums(axis: int) -> dict[str, int | None]:
+        results = along(axis, "out", "pre_activation", "activated", "grad_c")
+        return results | unless_broadcast(call, axis, "c")
+
+    splits: list[Split] = [
+        like_sums(axis)
+        | along(axis, "grad_a", "grad_b")
+        | unless_broadcast(call, axis, "a", "b")
+        | {"row_scale": axis + 1}
+        for axis in range(-rank, -2)
+    ]
+    splits.append(like_sums(-2) | {"a": rows, "row_scale": -1})
+    if call["gate_layout"] != "concat":
+        splits.append(like_sums(-1) | {"b": columns, "bias": 0, "column_scale": 0})
+    added = any(call.get(name) is not None for name in ("c", "bias", "out", "pre_activation"))
+    if backward or not (added or is_activated(call["activation"], call["gate_layout"])):
+        splits.append({"a": depth_of_a, "b": depth_of_b} | along(None, "grad_c", "grad_bias"))
+    return splits
+
+
 GEMM_BACKWARD = Operator(
     "gemm_backward",
     _gradients,
@@ -102,6 +140,7 @@ GEMM_BACKWARD = Operator(
     dense=("row_scale",),
     rowwise=(*_LIKE_ROWS, "row_scale", "grad_a", "grad_b", "grad_c"),
     broadcast=("a", "b"),
+    splits=_splits,
 )
 
 
@@ -167,6 +206,7 @@ GEMM = Operator(
     selective=True,
     rowwise=("row_scale", "out", "pre_activation"),
     broadcast=("a", "b", "c"),
+    splits=_splits,
     autocast=("a", "b"),
 )
 
@@ -175,6 +215,7 @@ GEMM_INTO = Operator(
     lambda _: {},
     rowwise=("row_scale", "out"),
     broadcast=("a", "b", "c"),
+    splits=_splits,
     autocast=("a", "b"),
 )
 
@@ -193,6 +234,7 @@ GEMM_ACTIVATION_GRADIENT = Operator(
     dtype_options=("out_dtype", "activated_dtype"),
     rowwise=("pre_activation", "grad_pre_activation", "activated"),
     broadcast=("a", "b"),
+    splits=_splits,
     autocast=("a", "b"),
 )
 

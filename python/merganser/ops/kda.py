@@ -2,7 +2,17 @@
 
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, shape_of
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Gradient,
+    Operator,
+    Output,
+    Split,
+    shape_of,
+)
+from merganser.ops.splits import along, has_own_states, unless_broadcast
 
 _DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "a_log", "dt_bias", "initial_state")
 
@@ -23,6 +33,14 @@ def _gradients(arguments: Arguments) -> dict[str, Output]:
     return {f"grad_{name}": Output.like(arguments[name]) for name in given}
 
 
+def splits(call: Arguments) -> list[Split]:
+    """Of the operators on pools of states too."""
+    tokens, states = ("v", "g", "beta", "out"), ("initial_state", "final_state", "state")
+    heads = along(2, *tokens) | along(1, *states) | along(0, "a_log", "dt_bias")
+    heads |= unless_broadcast(call, -2, "q", "k")
+    return [along(0, "q", "k", *tokens, *states), heads] if has_own_states(call, "q") else [heads]
+
+
 def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
     """Only the inputs: the backward pass finds the states again."""
     return {n: x for n, x in call.items() if n not in ("out", "final_state", "batch_invariant")}
@@ -30,7 +48,11 @@ def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
 
 def _define(name: str, rows: tuple[str, ...]) -> Operator:
     backward_operator = Operator(
-        f"{name}_backward", _gradients, dense_rows=(*rows, "grad_out"), merges_leading_axes=False
+        f"{name}_backward",
+        _gradients,
+        splits=splits,
+        dense_rows=(*rows, "grad_out"),
+        merges_leading_axes=False,
     )
 
     def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
@@ -47,6 +69,7 @@ def _define(name: str, rows: tuple[str, ...]) -> Operator:
         name,
         _outputs,
         gradient=Gradient((backward_operator,), _save, backward),
+        splits=splits,
         dense_rows=rows,
         merges_leading_axes=False,
         autocast=("q", "k", "v"),

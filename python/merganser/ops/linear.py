@@ -4,7 +4,17 @@ from typing import Any
 
 from merganser.ops import gemm
 from merganser.ops.gemm import Activation, GateLayout, PlainActivation
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, wants
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Gradient,
+    Operator,
+    Output,
+    Split,
+    wants,
+)
+from merganser.ops.splits import along, by_rows
 
 _AS_GEMM = {"x": "a", "weight": "b", "bias": "bias"}
 _MLP_INPUTS = ("x", "up", "down", "up_bias", "down_bias")
@@ -43,6 +53,15 @@ def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) ->
     return {ours: gradients.get(theirs) for ours, theirs in _AS_GEMM.items()}
 
 
+def _splits(call: Arguments) -> list[Split]:
+    splits, layout = by_rows(*_ROWS)(call), call.get("layout")
+    if layout != "concat":
+        splits.append(along(0, "weight", "bias") | along(-1, "out", "pre_activation"))
+    if call["bias"] is None and not gemm.is_activated(call["activation"], layout):
+        splits.append(along(-1, "x", "weight"))
+    return splits
+
+
 LINEAR, GATED_LINEAR = (
     Operator(
         name,
@@ -50,6 +69,7 @@ LINEAR, GATED_LINEAR = (
         gradient=Gradient((gemm.GEMM_BACKWARD,), _save, _backward),
         selective=True,
         rowwise=_ROWS,
+        splits=_splits,
         autocast=("x", "weight"),
     )
     for name in ("linear", "gated_linear")
@@ -78,10 +98,19 @@ def _mlp_gradients(arguments: Arguments) -> dict[str, Output]:
     }
 
 
+def _mlp_splits(call: Arguments) -> list[Split]:
+    splits = by_rows("grad_out" if "grad_out" in call else "x", *_ROWS)(call)
+    if call["layout"] != "concat" and call.get("down_bias") is None:
+        hidden = along(0, "up", "up_bias") | along(-1, "down", "pre_activation")
+        splits.append(hidden | along(None, "grad_down_bias"))
+    return splits
+
+
 _MLP_BACKWARD = Operator(
     "mlp_backward",
     _mlp_gradients,
     dtype_options=tuple(f"{name}_dtype" for name in _MLP_INPUTS),
+    splits=_mlp_splits,
     dense_rows=("grad_out",),
 )
 
@@ -115,6 +144,7 @@ MLP = Operator(
     gradient=Gradient((_MLP_BACKWARD,), _mlp_save, _mlp_backward),
     selective=True,
     rowwise=_ROWS,
+    splits=_mlp_splits,
     autocast=("x", "up", "down"),
 )
 

@@ -3,7 +3,18 @@
 from math import prod
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, wants
+from merganser.ops.cross_entropy import reduced
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Gradient,
+    Operator,
+    Output,
+    Split,
+    wants,
+)
+from merganser.ops.splits import along, by_rows
 
 KEPT_BYTES = 1 << 31
 """The most that the logits' gradient may take, to be kept whole for the backward pass."""
@@ -45,8 +56,24 @@ def _gradients(call: Arguments) -> dict[str, Output]:
     return {f"grad_{name}": Output.like(call[name]) for name in _TRAINED if wants(call, name)}
 
 
+def _splits(call: Arguments) -> list[Split]:
+    if call["reduction"] == "mean":
+        return []
+    per_row = ("loss",) if call["reduction"] == "none" else ()
+    splits = by_rows("x", "target", "early_grad_x", *per_row)(call)
+    if "row_scale" in _saved_outputs(call):  # Its tokens lie along one axis.
+        return [{**split, **along(0, "logit_gradient", "row_scale")} for split in splits[:1]]
+    # An early gradient of the weight has been summed already.
+    early = along(None, "grad_weight") if call.get("early_grad_weight") is not None else {}
+    return [{**split, **early} for split in splits]
+
+
 LINEAR_CROSS_ENTROPY_BACKWARD = Operator(
-    "linear_cross_entropy_backward", _gradients, selective=True, dense=(*_DENSE, "grad_loss")
+    "linear_cross_entropy_backward",
+    _gradients,
+    selective=True,
+    splits=_splits,
+    dense=(*_DENSE, "grad_loss"),
 )
 
 
@@ -67,6 +94,7 @@ LINEAR_CROSS_ENTROPY = Operator(
         (LINEAR_CROSS_ENTROPY_BACKWARD,), _save, _backward, constants=("class_weight",)
     ),
     selective=True,
+    splits=_splits,
     dense=_DENSE,
     autocast=_TRAINED,
 )
@@ -105,8 +133,11 @@ def linear_cross_entropy(
             weight's gradient is summed in float32, which takes memory too.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
-    return frontend.call(
+    loss: Array = reduced(
+        frontend,
         LINEAR_CROSS_ENTROPY,
+        "x",
+        "class_weight",
         x=x,
         weight=weight,
         target=target,
@@ -119,4 +150,5 @@ def linear_cross_entropy(
         softcap=softcap,
         z_loss=z_loss,
         implementation=implementation,
-    )[0]
+    )
+    return loss

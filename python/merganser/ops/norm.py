@@ -2,7 +2,17 @@
 
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Gradient,
+    Operator,
+    Output,
+    Split,
+    shape_of,
+)
+from merganser.ops.splits import along, by_rows
 
 _SHARED = ("weight", "bias", "gate", "eps", "weight_offset", "gate_activation", "implementation")
 
@@ -41,6 +51,13 @@ def _save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
     }
 
 
+def _splits(call: Arguments) -> list[Split]:
+    rows = ("x", "residual", "gate", "out", "residual_out", "mean", "inverse_deviation")
+    splits = by_rows(*rows)(call)
+    per_head = [name for name in ("weight", "bias") if len(shape_of(call[name])) == 2]
+    return [*splits[:-1], *({**heads, **along(0, *per_head)} for heads in splits[-1:])]
+
+
 def _define(name: str) -> Operator:
     rows = ("x", "gate", "grad_out", "grad_residual_out")
     backward_operator = Operator(
@@ -50,6 +67,7 @@ def _define(name: str) -> Operator:
         dense_rows=rows,
         dense=("weight", "bias", "inverse_deviation"),
         rowwise=(*rows, "inverse_deviation", "grad_x", "grad_residual", "grad_gate"),
+        splits=_splits,
     )
 
     def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
@@ -70,6 +88,7 @@ def _define(name: str) -> Operator:
         dense_rows=("x", "residual", "gate"),
         dense=("weight", "bias"),
         rowwise=("x", "residual", "gate", "out", "residual_out", "mean", "inverse_deviation"),
+        splits=_splits,
     )
 
 

@@ -3,7 +3,8 @@
 from numbers import Integral
 from typing import Any
 
-from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output
+from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, Split, shape_of
+from merganser.ops.splits import along, by_rows
 
 
 def _attended(arguments: Arguments, value_size: tuple[int, ...]) -> dict[str, Output]:
@@ -26,9 +27,20 @@ def _merged(arguments: Arguments) -> dict[str, Output]:
     return {"out": Output.like(arguments["out_a"]), "lse": Output.like(arguments["lse_a"])}
 
 
+def _splits(call: Arguments) -> list[Split]:
+    """By requests, each part with the whole cache, and by heads."""
+    rows = ("q", "out", "lse")
+    heads = along(2, *rows) | along(0, "sinks")
+    if shape_of(call.get("k_cache"))[2:3] != (1,):
+        heads |= along(2, "k_cache", "v_cache")
+    requests = along(0, *rows, "page_table", "kv_lens")
+    return [requests, heads] if call["cu_seqlens_q"] is None else [heads]
+
+
 PAGED_ATTENTION = Operator(
     "paged_attention",
     lambda arguments: _attended(arguments, _value_size(arguments)),
+    splits=_splits,
     switches=("return_lse",),
     dense_rows=("q",),
     merges_leading_axes=False,
@@ -37,6 +49,7 @@ PAGED_ATTENTION = Operator(
 MLA_ATTENTION = Operator(
     "mla_attention",
     lambda arguments: _attended(arguments, _latent_size(arguments)),
+    splits=_splits,
     switches=("return_lse",),
     dense_rows=("q",),
     merges_leading_axes=False,
@@ -45,6 +58,7 @@ MLA_ATTENTION = Operator(
 APPEND_TO_CACHE = Operator(
     "append_to_cache",
     lambda _: {},
+    splits=lambda _: [along(2, "k", "v", "k_cache", "v_cache")],
     dense_rows=("k", "v"),
     merges_leading_axes=False,
     autocast=("k", "v"),
@@ -53,7 +67,11 @@ APPEND_TO_LATENT_CACHE = Operator(
     "append_to_latent_cache", lambda _: {}, dense_rows=("latent",), autocast=("latent",)
 )
 MERGE_ATTENTION = Operator(
-    "merge_attention", _merged, dense_rows=("out_a", "out_b"), merges_leading_axes=False
+    "merge_attention",
+    _merged,
+    splits=by_rows("out_a", "out_b", "lse_a", "lse_b", "out", "lse"),
+    dense_rows=("out_a", "out_b"),
+    merges_leading_axes=False,
 )
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from merganser.ops import kda
 from merganser.ops.spec import Array, Frontend, Operator, Output, served
 
 
@@ -9,6 +10,7 @@ def _define(name: str, rows: tuple[str, ...]) -> Operator:
     return Operator(
         name,
         lambda arguments: {"out": Output.like(arguments["v"])},
+        splits=kda.splits,
         dense_rows=rows,
         merges_leading_axes=False,
         autocast=("q", "k", "v"),

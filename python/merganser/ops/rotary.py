@@ -4,6 +4,7 @@ from math import prod
 from typing import Any
 
 from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, shape_of
+from merganser.ops.splits import along
 
 
 def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
@@ -20,6 +21,11 @@ ROTARY_EMBEDDING = Operator(
     "rotary_embedding",
     lambda arguments: {"out": Output.like(arguments["x"])},
     gradient=Gradient((), _save, _backward, constants=("cos", "sin")),
+    splits=lambda _: [
+        along(0, "x", "out"),
+        along(2, "x", "out"),
+        along(1, "x", "out") | along(0, "cos", "sin"),
+    ],
     dense_rows=("x",),
     merges_leading_axes=False,
 )

@@ -9,9 +9,11 @@ from merganser.ops.spec import (
     Gradient,
     Operator,
     Output,
+    Split,
     shape_of,
     wants,
 )
+from merganser.ops.splits import along, by_rows
 
 _MAX_COUNT = 2**30
 
@@ -35,9 +37,10 @@ def _flat(frontend: Frontend[Array], rows: Array) -> Array:
 
 
 def _merged(frontend: Frontend[Array], rows: Array) -> Array:
-    """A copy, if its leading axes do not merge into one."""
-    shape = shape_of(rows)
-    return frontend.reshape(_flat(frontend, rows), shape) if len(shape) > 2 else rows
+    """A copy, if its leading axes do not merge into one. Sharded ones are not to be merged."""
+    if len(shape_of(rows)) <= 2 or frontend.may_be_split(rows):
+        return rows
+    return frontend.reshape(_flat(frontend, rows), shape_of(rows))
 
 
 def _rows(leading: tuple[int, ...], like: Any) -> Output:
@@ -98,6 +101,17 @@ def _combine_backward(
     return dict(zip(names, frontend.call(COMBINE_ROWS_BACKWARD, **arguments), strict=True))
 
 
+def _indexed(call: Arguments, rows: str) -> list[Split]:
+    """Along each axis of the indices with the rows that they go with, and by columns."""
+    axes = range(len(shape_of(call["indices"])))
+    return [*(along(axis, "indices", rows) for axis in axes), along(-1, "x", "out")]
+
+
+def _combine_splits(call: Arguments) -> list[Split]:
+    tokens = by_rows("row_of_slot", "weights", "out")(call) if call["token_of_row"] is None else []
+    return [*tokens, along(-1, "y", "out")]
+
+
 SORT_BY_EXPERT = Operator("sort_by_expert", _maps, dense=("expert_ids",))
 # Each of these two is the other's backward pass, so a front end needs both.
 GATHER_ROWS = Operator(
@@ -107,12 +121,14 @@ GATHER_ROWS = Operator(
     dense_rows=("x",),
     dense=("indices",),
     rowwise=("indices", "out"),
+    splits=lambda call: _indexed(call, "out"),
 )
 SCATTER_ROWS = Operator(
     "scatter_rows",
     lambda call: {"out": _rows((_count(call["num_rows"]),), call["x"])},
     gradient=Gradient((), lambda _, call: _keep(call, "indices"), _scatter_backward),
     sizes=("num_rows",),
+    splits=lambda call: _indexed(call, "x"),
     dense_rows=("x",),
     dense=("indices",),
 )
@@ -121,6 +137,7 @@ COMBINE_ROWS_BACKWARD = Operator(
     _combine_gradients,
     selective=True,
     sizes=("num_rows",),
+    splits=_combine_splits,
     dense_rows=("grad_out", "y"),
     dense=("row_of_slot", "weights"),
 )
@@ -129,6 +146,7 @@ COMBINE_ROWS = Operator(
     lambda call: {"out": _rows(tuple(call["row_of_slot"].shape[:-1]), call["y"])},
     gradient=Gradient((COMBINE_ROWS_BACKWARD,), _save_combine, _combine_backward),
     selective=True,
+    splits=_combine_splits,
     dense_rows=("y",),
     dense=("row_of_slot", "weights"),
 )

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
+from merganser.ops.splits import by_rows
 
 
 def _with_last_axis(array: Any, size: int, dtype: Any) -> Output:
@@ -23,6 +24,7 @@ TOP_K_BACKWARD = Operator(
     sizes=("columns",),
     dense=("grad_values", "indices", "values"),
     rowwise=("grad_values", "indices", "values", "grad_x"),
+    splits=by_rows("indices", "values", "x"),
 )
 
 
@@ -50,6 +52,7 @@ TOP_K = Operator(
     gradient=Gradient((TOP_K_BACKWARD,), _save_top_k, _top_k_backward),
     dense_rows=("x",),
     rowwise=("x", "values", "indices"),
+    splits=by_rows("x", "values", "indices"),
 )
 
 ROUTE_BACKWARD = Operator(
@@ -58,6 +61,7 @@ ROUTE_BACKWARD = Operator(
     dense_rows=("logits",),
     dense=("expert_ids", "grad_weights"),
     rowwise=("logits", "expert_ids", "grad_weights", "grad_logits"),
+    splits=by_rows("logits", "weights", "expert_ids"),
 )
 
 
@@ -82,6 +86,7 @@ ROUTE = Operator(
     dense_rows=("logits",),
     dense=("bias",),
     rowwise=("logits", "weights", "expert_ids"),
+    splits=by_rows("logits", "weights", "expert_ids"),
 )
 
 

@@ -3,12 +3,14 @@
 from typing import Any
 
 from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
+from merganser.ops.splits import by_rows
 
 SOFTMAX_BACKWARD = Operator(
     "softmax_backward",
     lambda arguments: {"grad_x": Output.like(arguments["out"])},
     dense_rows=("out", "grad_out"),
     rowwise=("out", "grad_out", "grad_x"),
+    splits=by_rows("out", "x"),
 )
 
 
@@ -26,6 +28,7 @@ SOFTMAX = Operator(
     gradient=Gradient((SOFTMAX_BACKWARD,), _save, _backward),
     dense_rows=("x",),
     rowwise=("x", "out"),
+    splits=by_rows("x", "out"),
 )
 
 

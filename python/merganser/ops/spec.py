@@ -16,6 +16,15 @@ Arguments = Mapping[str, Any]
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+Split = Mapping[str, int | None]
+"""Operands, each with an axis, that may be cut into the same number of parts so that each part is a
+call of its own. `grad_x` goes as `x` does, unless it is named too. An input that is not named goes
+whole to every part. An output that is not named is the sum of the parts', and with None for its
+axis it is the same in all."""
+
+XLA = "xla"
+"""The `implementation` that JAX lowers without the library."""
+
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 # What each type of option accepts, and the plain type that it is passed on as.
@@ -95,6 +104,11 @@ class Operator:
     size. A mapped axis then joins that one."""
     broadcast: tuple[str, ...] = ()
     """Inputs whose leading axes broadcast together to the outputs'. Batching spreads none."""
+    splits: Callable[[Arguments], Sequence[Split]] = lambda arguments: ()
+    """How devices may share a call, the best way first."""
+    remade: tuple[str, ...] = ()
+    """Of a backward operator, inputs whose layout depends on how the forward call was split. Where
+    a compiler splits each call as it likes, a part runs the forward operator for them."""
     autocast: tuple[str, ...] = ()
     """Inputs that take the 16-bit dtype under PyTorch's autocast."""
 
@@ -171,6 +185,9 @@ class Frontend(Protocol[Array]):
 
     def trains_in_place(self, operator: Operator, array: Array) -> bool:
         """Whether `array` may be turned into its own gradient, once its owner has allowed that."""
+
+    def may_be_split(self, array: Array) -> bool:
+        """Whether several devices may come to share a call on `array`."""
 
     def dtype_name(self, dtype: Any) -> str: ...
 

@@ -56,6 +56,10 @@ class TorchFrontend:
         self, operator: Operator, given: Arguments, watched: bool
     ) -> Sequence[torch.Tensor]:
         arguments = operator.checked(self, given)
+        if any(map(_is_distributed, arguments.values())):
+            from merganser.torch import _sharding  # It takes a second to import.
+
+            return _sharding.run(self, operator, arguments)
         if forward_ad._current_level >= 0:
             _refuse_tangents(operator, arguments)
         tensors = [x for x in arguments.values() if isinstance(x, torch.Tensor)]
@@ -95,6 +99,9 @@ class TorchFrontend:
         if not (torch.is_grad_enabled() and getattr(array, "requires_grad", False)):
             return False
         return not (_is_transformed() and _warn_of_copy(operator.name))
+
+    def may_be_split(self, array: torch.Tensor) -> bool:
+        return _is_distributed(array)
 
     def dtype_name(self, dtype: Any) -> str:
         return str(dtype).removeprefix("torch.")
@@ -144,6 +151,10 @@ def _wanted(arguments: Arguments) -> str | None:
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in PLAIN_TENSORS and not (tensor.is_meta or tensor.is_neg())
+
+
+def _is_distributed(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and hasattr(value, "placements")
 
 
 def _is_transformed() -> bool:

@@ -1,0 +1,186 @@
+"""Shares a call among a mesh's devices, by its operator's `splits`.
+
+Explicit axes are in an array's type, so the call is traced inside a shard_map. Automatic ones are
+known only to the compiler, which asks how to partition it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import gcd
+from typing import Any
+
+import jax
+from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from merganser.jax import _lowering
+from merganser.jax._rules import Call
+from merganser.ops.spec import Operator, Output
+from merganser.ops.splits import Way, plan, ways_to_split
+
+
+def _ways(call: Call, arrays: Sequence[Any]) -> list[Way]:
+    return ways_to_split(call.operator, call.arguments(arrays))
+
+
+def is_left_to_compiler() -> bool:
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return not manual and jax.device_count() > 1 and jax.default_backend() in ("cpu", "gpu")
+
+
+def may_be_split(array: Any) -> bool:
+    if isinstance(array, jax.core.Tracer):
+        return is_left_to_compiler() or bool(jax.typeof(array).sharding.mesh.explicit_axes)
+    return isinstance(array, jax.Array) and len(array.devices()) > 1
+
+
+class _Plan:
+    """For each axis of the mesh that shards an operand, the way that it splits the call."""
+
+    def __init__(self, call: Call, arrays: Sequence[Any], shardings: Sequence[Any], mesh: Any):
+        sharded: dict[str, dict[str, int]] = {}
+        for name, sharding in zip(call.names, shardings, strict=True):
+            for axis, entry in enumerate(sharding.spec):
+                for mesh_axis in entry if isinstance(entry, tuple) else filter(None, [entry]):
+                    sharded.setdefault(mesh_axis, {})[name] = axis
+        sizes = [(mesh.shape[mesh_axis], axes) for mesh_axis, axes in sharded.items()]
+        chosen = plan(call.operator, _ways(call, arrays), sizes)
+        self._ways = {axis: way for axis, way in zip(sharded, chosen, strict=True) if way}
+        self._outputs = call.outputs(arrays)
+        self.inputs = tuple(map(self._spec, call.names, arrays))
+        self.outputs = tuple(map(self._spec, self._outputs, self._outputs.values()))
+
+    def _spec(self, name: str, array: Any) -> jax.P:
+        return jax.P(
+            *(
+                tuple(over for over, way in self._ways.items() if way.axes.get(name) == axis)
+                or None
+                for axis in range(len(array.shape))
+            )
+        )
+
+    def joined(self, results: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        """The parts' results, with their terms summed."""
+
+        def join(name: str, x: jax.Array) -> jax.Array:
+            for over, way in self._ways.items():
+                if name not in way.axes:
+                    # The mean of equal values tells JAX that they are so.
+                    x = jax.lax.psum(x, over) if name in way.summed else jax.lax.pmean(x, over)
+            return x
+
+        return tuple(map(join, self._outputs, results))
+
+
+def over_explicit_axes(
+    run: Callable[..., Sequence[jax.Array]], call: Call, arrays: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    mesh = next((x.mesh for x in shardings if any(x.spec)), None)
+    if mesh is None:
+        return run(*arrays)
+    _lowering.check(call, arrays)  # so that an error quotes the whole shapes
+    chosen = _Plan(call, arrays, shardings, mesh)
+    placed = jax.sharding.reshard(
+        tuple(arrays), tuple(jax.NamedSharding(mesh, spec) for spec in chosen.inputs)
+    )
+    results: Sequence[jax.Array] = jax.shard_map(
+        lambda *parts: chosen.joined(run(*parts)),
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=chosen.inputs,
+        out_specs=chosen.outputs,
+    )(*placed)
+    return results
+
+
+def _rule(call: Call, arrays: Sequence[Any]) -> SdyShardingRule:
+    """A factor for each way, and one that must not be sharded for all else."""
+    ways = [way for way in _ways(call, arrays) if min(way.sizes) > 1 and gcd(*way.sizes) > 1]
+    unsharded: dict[str, int | None] = {}
+
+    def mapping(name: str, shape: tuple[int, ...]) -> ArrayMapping:
+        factors: list[Any] = []
+        for axis, size in enumerate(shape):
+            own = f"whole{len(unsharded)}"
+            index = next((i for i, way in enumerate(ways) if way.axes.get(name) == axis), None)
+            if index is None:
+                factors.append(own)
+                unsharded[own] = None
+            elif (rest := size // gcd(*ways[index].sizes)) > 1:  # such as a group of query heads
+                factors.append(CompoundFactor(f"way{index}", own))
+                unsharded[own] = rest
+            else:
+                factors.append(f"way{index}")
+        return ArrayMapping(*factors)
+
+    outputs = call.outputs(arrays)
+    inputs = tuple(mapping(name, x.shape) for name, x in zip(call.names, arrays, strict=True))
+    results = tuple(mapping(name, x.shape) for name, x in outputs.items())
+    sizes: dict[str, Any] = {factor: size for factor, size in unsharded.items() if size}
+    for index, way in enumerate(ways):
+        if gcd(*way.sizes) not in way.sizes:
+            sizes[f"way{index}"] = gcd(*way.sizes)
+    return SdyShardingRule(inputs, results, need_replication_factors=tuple(unsharded), **sizes)
+
+
+def _remade(
+    platform: str, operators: Mapping[str, Operator], call: Call, parts: Sequence[jax.Array]
+) -> list[jax.Array]:
+    given = dict(zip(call.names, parts, strict=True))
+    if call.operator.remade:
+        forward = operators[call.operator.name.removesuffix("_backward")]
+        inputs = {name: x for name, x in given.items() if name in forward.names}
+        again, arrays = Call(forward, tuple(inputs), call.options), list(inputs.values())
+        outputs = again.outputs(arrays)
+        made = dict(
+            zip(outputs, _lowering.custom_call(platform, again, arrays, outputs), strict=True)
+        )
+        given |= {name: made[name] for name in call.operator.remade}
+    return list(given.values())
+
+
+def lower(
+    platform: str, operators: Mapping[str, Operator], context: Any, *values: Any, call: Call
+) -> Any:
+    module = context.module_context
+    mesh = getattr(module.axis_context, "abstract_mesh", None)
+    # An exported program cannot call back into Python to be partitioned.
+    if mesh is None or mesh.size == 1 or module.lowering_parameters.for_export:
+        return _lowering.rule_for(platform)(context, *values, call=call)
+    outputs = call.outputs(context.avals_in)
+
+    def partition(mesh: Any, operands: Sequence[Any], _: Any) -> Any:
+        chosen = _Plan(call, operands, [x.sharding for x in operands], mesh)
+        of_inputs, of_outputs = (
+            tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+            for specs in (chosen.inputs, chosen.outputs)
+        )
+        # Those of the whole call, for a part's own might be others.
+        own = {
+            name: Output(sharding.shard_shape(x.shape), x.dtype)
+            for (name, x), sharding in zip(outputs.items(), of_outputs, strict=True)
+        }
+
+        def run(*parts: jax.Array) -> tuple[jax.Array, ...]:
+            arrays = _remade(platform, operators, call, parts)
+            return chosen.joined(_lowering.custom_call(platform, call, arrays, own))
+
+        return mesh, run, of_outputs, of_inputs
+
+    function: Any = custom_partitioning(
+        lambda *arrays: tuple(_lowering.custom_call(platform, call, arrays, outputs))
+    )
+    function.def_partition(partition, sharding_rule=_rule(call, context.avals_in))
+    return mlir.lower_fun(function, multiple_results=True)(context, *values)
+
+
+def needs_devices(primitive: Primitive) -> None:
+    """JAX tells a lowering of its mesh only on request, and has no public way to ask."""
+    prim_requires_devices_during_lowering.add(primitive)

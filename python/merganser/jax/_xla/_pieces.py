@@ -1,0 +1,116 @@
+"""What the lowerings share."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Results = dict[str, Array]
+Lowering = Callable[..., Mapping[str, Array | None]]
+
+
+def wide(x: Array) -> Array:
+    return x.astype(jnp.float32)
+
+
+def precision_for(dtype: Any) -> jax.lax.Precision | None:
+    """By default, accelerators round a product's float32 operands."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def dot(subscripts: str, a: Array, b: Array) -> Array:
+    """Summed in float32."""
+    precision = precision_for(a.dtype)
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def capped(x: Array, softcap: float | None) -> Array:
+    return x if softcap is None else softcap * jnp.tanh(x / softcap)
+
+
+def names_a_row(indices: Array, rows: int) -> Array:
+    return (indices >= 0) & (indices < rows)
+
+
+def or_past(indices: Array, rows: int) -> Array:
+    """With `rows` for each index that names nothing, since JAX would wrap a negative one."""
+    return jnp.where(names_a_row(indices, rows), indices, rows)
+
+
+def take(x: Array, indices: Array, axis: int = 0) -> Array:
+    """Zeros for an index that names nothing."""
+    if x.size == 0:
+        return jnp.zeros((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    return jnp.take(x, or_past(indices, x.shape[axis]), axis, mode="fill", fill_value=0)
+
+
+def put(x: Array, indices: Array, rows: Array) -> Array:
+    """An index that names nothing drops its row."""
+    if x.size == 0:
+        return x
+    return x.at[or_past(indices, len(x))].set(rows.astype(x.dtype), mode="drop")
+
+
+def slots(indices: Array | None, count: int, null_slot: int | None) -> Array:
+    """Each row's slot in a pool of states, with -1 for `null_slot`."""
+    if indices is None:
+        return jnp.arange(count)
+    return indices if null_slot is None else jnp.where(indices == null_slot, -1, indices)
+
+
+def rows_where(condition: Array, x: Array, otherwise: Any = 0) -> Array:
+    """The condition has the leading axes of x."""
+    return jnp.where(jnp.expand_dims(condition, range(condition.ndim, x.ndim)), x, otherwise)
+
+
+def sequence_of(boundaries: Array, rows: int) -> Array:
+    """For each packed row, its sequence, or -1 outside the boundaries."""
+    following = (boundaries <= jnp.arange(rows)[:, None]).sum(1)
+    return jnp.where(following < len(boundaries), following - 1, -1)
+
+
+class Chunks(NamedTuple):
+    """Packed sequences, each cut into chunks of its own. The chunks left over are empty."""
+
+    sequence: Array
+    """Of each chunk."""
+    rows: Array
+    """[chunks, size], with -1 past the end of a sequence."""
+    first: Array
+    """Of each sequence, its first chunk."""
+    number: Array
+    """Of each sequence, how many chunks it has."""
+
+
+def chunks_of(boundaries: Array, size: int, chunks: int) -> Chunks:
+    count = -(-jnp.diff(boundaries) // size)
+    edges = jnp.cumulative_sum(count, include_initial=True)
+    sequence = sequence_of(edges, chunks)
+    starts = take(boundaries, sequence) + (jnp.arange(chunks) - take(edges, sequence)) * size
+    rows = starts[:, None] + jnp.arange(size)
+    inside = rows < take(boundaries[1:], sequence)[:, None]
+    return Chunks(sequence, jnp.where(inside, rows, -1), edges[:-1], count)
+
+
+def most_chunks(rows: int, sequences: int, size: int) -> int:
+    return (rows + sequences * (size - 1)) // size
+
+
+def backward_of(forward: Lowering, *inputs: str) -> Callable[..., Results]:
+    """For a backward operator that takes the forward one's arguments."""
+
+    def backward(**arguments: Any) -> Results:
+        def with_upstream(leaves: Results) -> dict[str, Any]:
+            results = forward(**arguments | leaves)
+            return {n: x for n, x in results.items() if arguments.get(f"grad_{n}") is not None}
+
+        leaves = {name: arguments[name] for name in inputs if arguments[name] is not None}
+        results, pull_back = jax.vjp(with_upstream, leaves)
+        [gradients] = pull_back(
+            {name: arguments[f"grad_{name}"].astype(x.dtype) for name, x in results.items()}
+        )
+        return {f"grad_{name}": x for name, x in gradients.items()}
+
+    return backward

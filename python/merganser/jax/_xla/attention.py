@@ -1,0 +1,162 @@
+"""Attention, a block of queries at a time so that memory is linear in the lengths."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from merganser.jax._xla._pieces import (
+    Lowering,
+    Results,
+    backward_of,
+    capped,
+    dot,
+    rows_where,
+    sequence_of,
+    take,
+    wide,
+)
+
+_BLOCK = 128  # That of a compiled mask.
+_WORD = 32
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    seen: Array,
+    inside: Array,
+    scale: float,
+    softcap: float | None,
+    sinks: Array | None,
+    bias: Array | None = None,
+) -> tuple[Array, Array]:
+    """The output and its lse. `seen` broadcasts to [B, H, Tq, Tk], and `inside` says which of the
+    queries are any sequence's."""
+    (batch, queries, heads, size), (_, keys, key_heads, values) = q.shape, v.shape
+    grouped = (key_heads, heads // max(key_heads, 1))
+    logits = dot("bthgd,bjhd->bhgtj", q.reshape(batch, queries, *grouped, size), k)
+    logits = scale * logits.reshape(batch, heads, queries, keys)
+    logits = jnp.where(seen, capped(logits if bias is None else logits + bias, softcap), -jnp.inf)
+    sink = -jnp.inf if sinks is None else jnp.where(inside, wide(sinks)[:, None], -jnp.inf)
+
+    top = jax.lax.stop_gradient(jnp.maximum(logits.max(-1, initial=-jnp.inf), sink))
+    empty = top == -jnp.inf
+    top = jnp.where(empty, 0, top)
+    weights = jnp.exp(logits - top[..., None])
+    total = jnp.where(empty, 1, weights.sum(-1) + jnp.exp(sink - top))
+    out = _weighted((weights / total[..., None]).reshape(batch, *grouped, queries, keys), v)
+    out = out.reshape(batch, queries, heads, values)
+    return out, jnp.where(empty, -jnp.inf, top + jnp.log(total)).mT
+
+
+_WEIGHTED = "bhgtj,bjhd->bthgd"
+
+
+@jax.custom_jvp
+def _weighted(weights: Array, v: Array) -> Array:
+    return dot(_WEIGHTED, weights.astype(v.dtype), v)
+
+
+@_weighted.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The weights' gradient stays in float32, for the softmax cancels most of it."""
+    (weights, v), (of_weights, of_v) = primals, tangents
+    through_weights = jnp.einsum(_WEIGHTED, of_weights, wide(v), precision="highest")
+    return _weighted(weights, v), through_weights + dot(_WEIGHTED, weights.astype(v.dtype), of_v)
+
+
+def _mask_block(block: Array, lists: Array, entries: Array, bitmaps: Array, keys: int) -> Array:
+    """[B or 1, H or 1, 128, keys] booleans, from the arrays of src/attention/block_mask.h."""
+    columns = jnp.arange(-(-keys // _BLOCK))
+    start, count = lists[:, :, block, :1], lists[:, :, block, 1:2]
+    listed = take(entries, start + columns)
+    holds = (listed[..., :1] == columns) & (columns < count)[..., None]
+    kept, bitmap = holds.any(-2), jnp.where(holds, listed[..., 1:], 0).sum(-2)
+    words = rows_where(kept, rows_where(bitmap >= 0, take(bitmaps[:, 0], bitmap), -1))
+    bits = words.swapaxes(2, 3)[..., None] >> jnp.arange(_WORD, dtype=words.dtype) & 1
+    return jax.lax.collapse(bits, 3)[..., :keys] == 1
+
+
+def _attention(q: Array, k: Array, v: Array, bias: Array | None, **call: Any) -> Results:
+    queries, keys = q.shape[1], k.shape[1]
+    of_queries, of_keys = call["cu_seqlens_q"], call["cu_seqlens_k"]
+    if of_queries is None:
+        of_queries, of_keys = jnp.array([0, queries]), jnp.array([0, keys])
+    of_keys = of_queries if of_keys is None else of_keys
+    sequence, key_sequence = sequence_of(of_queries, queries), sequence_of(of_keys, keys)
+    own_key = jnp.arange(queries) + take(of_keys[1:] - of_queries[1:], sequence)
+    # In float32, in which their gradients then add up over the blocks.
+    k, v = (rows_where(key_sequence[None] >= 0, wide(x)) for x in (k, v))
+    segments, key_segments = call["segment_ids_q"], call["segment_ids_k"]
+    key_segments = segments if key_segments is None else key_segments
+    bias = None if bias is None else wide(bias)[(None,) * (4 - bias.ndim)]
+    scale = q.shape[3] ** -0.5 if call["scale"] is None else call["scale"]
+
+    @jax.checkpoint
+    def of_block(block: Array) -> tuple[Array, Array]:
+        rows = block * _BLOCK + jnp.arange(_BLOCK)
+        inside = (rows < queries) & (take(sequence, rows) >= 0)
+        seen = inside[:, None] & (take(sequence, rows)[:, None] == key_sequence)
+        ahead = jnp.arange(keys) - take(own_key, rows)[:, None]
+        right = 0 if call["causal"] else call["window_right"]
+        for limit, distance in ((call["window_left"], -ahead), (right, ahead)):
+            if limit is not None and limit < queries + keys:
+                seen &= distance <= limit
+        if segments is not None:
+            seen &= take(segments, rows, 1)[:, None, :, None] == key_segments[:, None, None]
+        if call["mask_lists"] is not None:
+            mask = call["mask_lists"], call["mask_entries"], call["mask_bitmaps"]
+            seen &= _mask_block(block, *mask, keys)
+        return attend(
+            take(q, jnp.where(inside, rows, -1), 1),
+            k.astype(q.dtype),
+            v.astype(q.dtype),
+            seen,
+            inside,
+            scale,
+            call["softcap"],
+            call["sinks"],
+            bias if bias is None or bias.shape[2] == 1 else take(bias, rows, 2),
+        )
+
+    if queries == 0:
+        return {"out": jnp.zeros((*q.shape[:3], v.shape[3])), "lse": jnp.zeros(q.shape[:3])}
+    out, lse = (
+        jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :queries]
+        for x in jax.lax.map(of_block, jnp.arange(-(-queries // _BLOCK)))
+    )
+    return {"out": out, "lse": lse}
+
+
+def _compile_mask(mask: Array, queries: int, keys: int, **_: Any) -> Results:
+    """It lists every block as partial, since the lowering above skips none."""
+    batches, heads, *sides = mask.shape
+    planes, counts = batches * heads, [-(-length // _BLOCK) for length in (queries, keys)]
+    own = [-(-side // _BLOCK) for side in sides]
+    booleans = jax.lax.bitcast_convert_type(mask, jnp.uint8) != 0
+    for axis, (side, count) in enumerate(zip(sides, own, strict=True), 2):
+        booleans = take(booleans, jnp.arange(count * _BLOCK) * (side != 1), axis)
+    blocks = booleans.reshape(planes, own[0], _BLOCK, own[1], _BLOCK).swapaxes(2, 3)
+    bits = jnp.stack([blocks, blocks.mT], 3).reshape(-1, 2, _BLOCK, _BLOCK // _WORD, _WORD)
+    bitmaps = (bits.astype(jnp.int32) << jnp.arange(_WORD, dtype=jnp.int32)).sum(-1)
+    bitmap = jnp.broadcast_to(jnp.arange(len(bitmaps)).reshape(planes, *own), (planes, *counts))
+
+    lists, entries = [], []
+    for side, table in enumerate((bitmap, bitmap.mT)):
+        rows, columns = table.shape[1:]
+        order = jnp.arange(planes * rows).reshape(batches, heads, rows)
+        starts = side * table.size + order * columns
+        lists.append(jnp.stack([starts, jnp.full_like(order, columns), order], -1))
+        others = jnp.broadcast_to(jnp.arange(columns), table.shape)
+        entries.append(jnp.stack([others.ravel(), table.ravel()], -1))
+    return {"lists": jnp.concat(lists, axis=2), "entries": jnp.concat(entries), "bitmaps": bitmaps}
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "attention": _attention,
+    "attention_backward": backward_of(_attention, "q", "k", "v", "bias", "sinks"),
+    "compile_mask": _compile_mask,
+}

@@ -1,0 +1,198 @@
+"""Matrix products with their epilogues, in 16 bits and float8."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from merganser.jax._xla._pieces import Lowering, Results, dot, wide
+
+_BLOCK = 128
+
+_PLAIN: dict[str | None, Callable[[Array], Array]] = {
+    None: lambda x: x,
+    "identity": lambda x: x,
+    "relu": jax.nn.relu,
+    "relu_sq": lambda x: jnp.square(jax.nn.relu(x)),
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "silu": jax.nn.silu,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+}
+
+
+def activate(z: Array, activation: str | None, layout: str | None) -> Array:
+    if layout is None:
+        return _PLAIN[activation](z)
+    gate, up = jnp.split(z, 2, -1) if layout == "concat" else (z[..., ::2], z[..., 1::2])
+    if activation == "swiglu_oai":
+        return _PLAIN["quick_gelu"](gate) * (up + 1)
+    if activation == "situ":
+        return 4 * jnp.tanh(gate / 4) * jax.nn.sigmoid(gate) * 25 * jnp.tanh(up / 25)
+    return _PLAIN[activation](gate) * up
+
+
+def through_activation(
+    z: Array, gradient: Array, activation: str | None, layout: str | None
+) -> tuple[Array, Array]:
+    """The gradient of z, and its activation."""
+    activated, pull_back = jax.vjp(lambda z: activate(z, activation, layout), wide(z))
+    return pull_back(wide(gradient))[0], activated
+
+
+def _product(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
+    return dot(
+        f"...{'km' if transpose_a else 'mk'},...{'nk' if transpose_b else 'kn'}->...mn", a, b
+    )
+
+
+def _scaled(z: Array, alpha: float, row_scale: Array | None, column_scale: Array | None) -> Array:
+    z = z if row_scale is None else z * wide(row_scale)[..., None]
+    return alpha * (z if column_scale is None else z * wide(column_scale))
+
+
+def _biased(z: Array, bias: Array | None) -> Array:
+    return z if bias is None else z + wide(bias)
+
+
+def _gemm(a: Array, b: Array, c: Array | None, beta: float, **call: Any) -> Results:
+    z = _product(a, b, call["transpose_a"], call["transpose_b"])
+    z = _scaled(z, call["alpha"], call["row_scale"], call["column_scale"])
+    if c is not None:
+        z = z + (beta * wide(c) if beta else jnp.zeros(c.shape, z.dtype))
+    z = _biased(z, call["bias"])
+    return {"out": activate(z, call["activation"], call["gate_layout"]), "pre_activation": z}
+
+
+def _gemm_backward(
+    grad_out: Array, a: Array | None, b: Array | None, pre_activation: Array | None, **call: Any
+) -> Results:
+    grad_z = wide(grad_out)
+    if pre_activation is not None:
+        grad_z, _ = through_activation(
+            pre_activation, grad_z, call["activation"], call["gate_layout"]
+        )
+    grad_z = _biased(grad_z, call["grad_pre_activation"])
+    gradients = {"grad_c": call["beta"] * grad_z, "grad_bias": grad_z.sum(range(grad_z.ndim - 1))}
+    of_sums = _scaled(grad_z, 1.0, call["row_scale"], call["column_scale"])
+    if b is not None:
+        of_a = call["alpha"] * _product(of_sums.astype(b.dtype), b, False, not call["transpose_b"])
+        gradients["grad_a"] = of_a.mT if call["transpose_a"] else of_a
+    if a is not None:
+        of_b = call["alpha"] * _product(a, of_sums.astype(a.dtype), not call["transpose_a"])
+        gradients["grad_b"] = of_b.mT if call["transpose_b"] else of_b
+    return gradients
+
+
+def _gemm_activation_gradient(a: Array, b: Array, pre_activation: Array, **call: Any) -> Results:
+    sums = _product(a, b, call["transpose_a"], call["transpose_b"])
+    gradient, activated = through_activation(
+        pre_activation, sums, call["activation"], call["gate_layout"]
+    )
+    return {"grad_pre_activation": gradient, "activated": activated}
+
+
+def _linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    activation: str | None = None,
+    layout: str | None = None,
+    **_: Any,
+) -> Results:
+    z = _biased(dot("...k,nk->...n", x, weight), bias)
+    return {"out": activate(z, activation, layout), "pre_activation": z}
+
+
+def _mlp(x: Array, up: Array, down: Array, **call: Any) -> Results:
+    hidden = _linear(x, up, call["up_bias"], call["activation"], call["layout"])
+    return hidden | {"out": _linear(hidden["out"].astype(x.dtype), down, call["down_bias"])["out"]}
+
+
+def _mlp_backward(
+    grad_out: Array,
+    x: Array | None,
+    up: Array,
+    down: Array,
+    pre_activation: Array | None,
+    **call: Any,
+) -> Results:
+    gradients = {"grad_down_bias": wide(grad_out).sum(0)}
+    if pre_activation is None:
+        return gradients
+    grad_z, hidden = through_activation(
+        pre_activation, _product(grad_out, down), call["activation"], call["layout"]
+    )
+    if x is not None:
+        gradients["grad_up"] = _product(grad_z.astype(x.dtype), x, True)
+    return gradients | {
+        "grad_x": _product(grad_z.astype(up.dtype), up),
+        "grad_down": _product(grad_out, hidden.astype(down.dtype), True),
+        "grad_up_bias": grad_z.sum(0),
+    }
+
+
+def spread(scales: Array, shape: tuple[int, ...]) -> Array:
+    """One for each element, from one for each 128 along the axes that have fewer."""
+    for axis in range(-scales.ndim, 0):
+        if scales.shape[axis] not in (1, shape[axis]):
+            scales = jnp.take(scales, jnp.arange(shape[axis]) // _BLOCK, axis)
+    return scales
+
+
+def _scaled_gemm(a: Array, b: Array, a_scale: Array, b_scale: Array, **call: Any) -> Results:
+    def operand(values: Array, scales: Array) -> tuple[Array, Array]:
+        """With the scales that vary along K applied, and those that are left for the rows."""
+        if scales.size == 1:
+            scales = scales.reshape(1, 1)
+        elif scales.ndim < values.ndim:
+            scales = scales[..., None]
+        scales = spread(scales, values.shape)
+        if scales.shape[-1] == 1:
+            return values.astype(jnp.bfloat16), scales
+        return wide(values) * scales, jnp.ones((1, 1), jnp.float32)
+
+    a, of_rows = operand(a, a_scale)
+    b, of_columns = operand(
+        b if call["transpose_b"] else b.T, b_scale if call["transpose_b_scale"] else b_scale.T
+    )
+    dtype = jnp.promote_types(a.dtype, b.dtype)
+    z = dot("...k,nk->...n", a.astype(dtype), b.astype(dtype)) * of_rows * of_columns.T
+    return {"out": activate(_biased(z, call["bias"]), call["activation"], None)}
+
+
+def quantize_fp8(x: Array, granularity: str, **_: Any) -> Results:
+    x = wide(x)
+    largest = jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x))
+    if granularity in ("tensor", "row"):
+        by_row = granularity == "row"
+        largest = largest.max(-1 if by_row else None, keepdims=by_row, initial=0)
+    else:
+        tiled = 2 if granularity == "block" else 1
+        window = (1,) * (x.ndim - tiled) + (_BLOCK,) * tiled
+        padding = [(0, -size % step) for size, step in zip(x.shape, window, strict=True)]
+        largest = jax.lax.reduce_window(largest, 0.0, jax.lax.max, window, window, padding)
+    # Behind a barrier, or XLA would multiply by a reciprocal and round twice.
+    scales = largest / jax.lax.optimization_barrier(jnp.full_like(largest, 448))
+    scales = jnp.where(largest < jnp.inf, jnp.maximum(scales, 2.0**-126), jnp.nan)
+    divisors = jax.lax.optimization_barrier(jnp.broadcast_to(spread(scales, x.shape), x.shape))
+    return {"values": (x / divisors).astype(jnp.float8_e4m3fn), "scales": scales}
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "gemm": _gemm,
+    "gemm_into": _gemm,
+    "gemm_backward": _gemm_backward,
+    "gemm_activation_gradient": _gemm_activation_gradient,
+    "linear": _linear,
+    "gated_linear": _linear,
+    "mlp": _mlp,
+    "mlp_backward": _mlp_backward,
+    "scaled_gemm": _scaled_gemm,
+    "quantize_fp8": quantize_fp8,
+}

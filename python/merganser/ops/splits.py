@@ -1,0 +1,103 @@
+"""How a call is shared among devices: from an operator's `splits` to a plan for one mesh."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from merganser._warnings import GatherWarning
+from merganser.ops.spec import Arguments, Operator, Split, shape_of
+
+
+def along(axis: int | None, *names: str) -> dict[str, int | None]:
+    return dict.fromkeys(names, axis)
+
+
+def by_rows(*names: str) -> Callable[[Arguments], list[Split]]:
+    """A split for each leading axis of the first."""
+    return lambda call: [along(axis, *names) for axis in range(len(shape_of(call[names[0]])) - 1)]
+
+
+def unless_broadcast(call: Arguments, axis: int, *names: str) -> dict[str, int | None]:
+    """For the operands that have this axis, which counts from the end, at more than size 1."""
+    return {name: axis for name in names if ((1,) * -axis + shape_of(call.get(name)))[axis] != 1}
+
+
+def has_own_states(call: Arguments, rows: str) -> bool:
+    """Whether batch b of a recurrent operator has state b and no other."""
+    tables = ("cu_seqlens", "state_indices", "write_indices", "checkpoint_indices", "null_slot")
+    pools = [shape_of(call[name])[:1] for name in ("state", "conv_state") if name in call]
+    return all(call.get(name) is None for name in tables) and all(
+        slots == shape_of(call[rows])[:1] for slots in pools
+    )
+
+
+class Way(NamedTuple):
+    """A split, for the tensors of one call."""
+
+    axes: dict[str, int]
+    sizes: list[int]
+    """Along those axes."""
+    summed: list[str]
+    """Outputs of which each part holds a term."""
+
+
+def ways_to_split(operator: Operator, call: Arguments) -> list[Way]:
+    outputs = operator.outputs(call)
+    inputs = {f.name: call[f.name] for f in operator.parameters if f.type == "Tensor"}
+    shapes = {name: shape_of(x) for name, x in (inputs | outputs).items() if x is not None}
+    ways = []
+    for split in operator.splits(call):
+        known = {f"grad_{name}": axis for name, axis in split.items()} | dict(split)
+        axes = {name: axis for name, axis in known.items() if name in shapes and axis is not None}
+        if not all(-len(shapes[name]) <= axis < len(shapes[name]) for name, axis in axes.items()):
+            continue  # The library reports the wrong rank.
+        ways.append(
+            Way(
+                {name: axis % len(shapes[name]) for name, axis in axes.items()},
+                [shapes[name][axis] for name, axis in axes.items()],
+                [name for name in outputs if name not in known],
+            )
+        )
+    return ways
+
+
+def plan(
+    operator: Operator,
+    ways: Sequence[Way],
+    mesh: Sequence[tuple[int, Mapping[str, int]]],
+    uneven: bool = False,
+) -> list[Way | None]:
+    """For each axis of a mesh, the first way that suits how an operand already lies.
+
+    Args:
+        mesh: each axis's count of devices, and the operands' axes that it shards.
+        uneven: whether parts may differ in size.
+    """
+    chosen: list[Way | None] = []
+    parts = [1] * len(ways)
+    for devices, sharded in mesh:
+        choice = None
+        for index, way in enumerate(ways):
+            count = parts[index] * devices
+            divides = all(size % count == 0 for size in way.sizes)
+            alike = uneven and min(way.sizes) == max(way.sizes) >= count
+            if (divides or alike) and any(way.axes.get(n) == a for n, a in sharded.items()):
+                choice, parts[index] = way, count
+                break
+        chosen.append(choice)
+        for name, axis in sharded.items():
+            if devices > 1 and (choice is None or name not in choice.axes):
+                _warn_of_gather(
+                    f"[{operator.name}] {name}: its axis {axis} is sharded over {devices} devices, "
+                    "which this call cannot work on, so each of them gathers all of it"
+                )
+    return chosen
+
+
+def _warn_of_gather(message: str) -> bool:
+    warnings.warn(message, GatherWarning, stacklevel=2)
+    return True
+
+
+# As torch.compiler.assume_constant_result, which would import all of Dynamo: run it while tracing.
+_warn_of_gather._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,49 @@
+"""Takes the records' samples to JAX and back."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import merganser.jax as mg
+from cases import differentiable, public_function
+
+
+def split(arguments, device):
+    """The arrays, placed on `device`, and the options."""
+
+    def convert(x):
+        beyond_numpy = {torch.bfloat16: jnp.bfloat16, torch.float8_e4m3fn: jnp.float8_e4m3fn}
+        dtype = beyond_numpy.get(x.dtype)
+        array = x.float().numpy().astype(dtype) if dtype else x.numpy()
+        return jax.device_put(array, jax.devices(device)[0])
+
+    arrays = {name: convert(x) for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    return arrays, {name: x for name, x in arguments.items() if name not in arrays}
+
+
+def to_torch(outputs):
+    return [torch.tensor(np.asarray(x, dtype=np.float32)) for x in outputs]
+
+
+def with_gradients(record, arguments, options):
+    """A function of the arrays that gives the results, random gradients for them, and the inputs'.
+    An operator with no backward pass gives none of those."""
+    function, names = public_function(mg, record), differentiable(record, arguments)
+
+    def noise_like(x, random):
+        noise = np.asarray(random.normal(size=x.shape)).astype(x.dtype)
+        return jnp.zeros_like(x) + noise  # sharded as x is
+
+    def step(arrays):
+        if not record.operator.gradient:
+            return function(**arrays, **options), (), ()
+        outputs, pull_back = jax.vjp(
+            lambda given: function(**arrays | given, **options), {n: arrays[n] for n in names}
+        )
+        random = np.random.default_rng(0)
+        upstream = tuple(noise_like(x, random) for x in outputs)
+        [gradients] = pull_back(upstream)
+        return outputs, upstream, [gradients[name] for name in names]
+
+    return step
