@@ -1,0 +1,10 @@
+"""Operators whose work spans the ranks of a process group, with gradients.
+
+Every rank of the group makes the same call, and the same backward pass if any does.
+"""
+
+from merganser.torch.distributed._context import gated_delta_rule, kda
+from merganser.torch.distributed._experts import moe
+from merganser.torch.distributed._vocabulary import cross_entropy
+
+__all__ = ["cross_entropy", "gated_delta_rule", "kda", "moe"]

@@ -1,0 +1,46 @@
+"""The collectives."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Group = dist.ProcessGroup | None
+
+
+def place_in(group: Group, operator: str) -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    rank = dist.get_rank(group)
+    if rank < 0:
+        raise ValueError(f"[{operator}] group: this process is not in it")
+    return rank, dist.get_world_size(group)
+
+
+def gathered(x: torch.Tensor, group: Group) -> torch.Tensor:
+    """Every rank's, along a new first axis. It has no gradient."""
+    every = x.new_empty(dist.get_world_size(group), *x.shape)
+    dist.all_gather_into_tensor(every, x[None].contiguous(), group)
+    return every
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: Group
+    ) -> torch.Tensor:
+        ctx.way_back = received, sent, group
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(out, rows.contiguous(), received, sent, group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return exchanged(upstream, *ctx.way_back), None, None, None
+
+
+def exchanged(
+    rows: torch.Tensor, sent: list[int], received: list[int], group: Group
+) -> torch.Tensor:
+    """The lists count the rows for each rank, and from each."""
+    out: torch.Tensor = _AllToAll.apply(rows, sent, received, group)  # type: ignore[no-untyped-call]
+    return out

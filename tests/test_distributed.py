@@ -1,0 +1,212 @@
+"""`merganser.torch.distributed` against one device. Each `on_rank` function runs on every rank."""
+
+from functools import cache
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import merganser.torch as mg
+import merganser.torch.distributed as across
+from cases import cross_entropy, experts, kda
+from cases.delta_training import with_head_gates
+from cases.record import assert_close, gradients_of
+from processes import RANKS
+
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+def summed(x):
+    x = x.detach().float().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(x)
+    return x
+
+
+def leaves_of(arguments):
+    return {
+        name: x.detach().clone().requires_grad_()
+        for name, x in arguments.items()
+        if torch.is_tensor(x) and x.is_floating_point()
+    }
+
+
+def noise_like(x):
+    return torch.randn(x.shape, generator=torch.Generator().manual_seed(7))
+
+
+@cache
+def first_two():
+    return dist.new_group([0, 1])
+
+
+def losses_on_rank(classes, dtype, options):
+    arguments = cross_entropy.inputs((3, 8, classes), dtype, **options)
+    logits = arguments.pop("logits").requires_grad_()
+    expected = mg.cross_entropy(logits, **arguments)
+    [gradient] = gradients_of([expected], [logits], [noise_like(expected)])
+
+    own = logits.detach().chunk(RANKS, -1)[dist.get_rank()].requires_grad_()
+    loss = across.cross_entropy(own, **arguments, num_classes=classes if classes % RANKS else None)
+    assert_close([loss], [expected], 1e-6)
+    assert_close(
+        gradients_of([loss], [own], [noise_like(loss)]),
+        [gradient.chunk(RANKS, -1)[dist.get_rank()]],
+        1e-5 if dtype == FP32 else 2e-3,
+    )
+
+
+EVERYTHING = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("classes", "dtype", "options"),
+    [
+        (64, FP32, {}),
+        (4, FP32, {"index_dtype": torch.int32}),
+        (61, FP32, {"ignore_index": 17, "reduction": "none"}),
+        (61, FP32, {"label_smoothing": 1.0, "reduction": "sum"}),
+        (61, FP32, EVERYTHING | {"reduction": "none"}),
+        (64, BF16, EVERYTHING),
+    ],
+)
+def test_vocabulary_parallel_loss_matches_one_device(ranks, classes, dtype, options):
+    ranks.run(losses_on_rank, classes, dtype, options)
+
+
+def odd_rows_on_rank():
+    logits = noise_like(torch.empty(6, 8))
+    logits[0, :4] = logits[1] = -torch.inf  # Two ranks' shares, and then a whole row.
+    logits[2, 1] = logits[3, 1] = torch.nan
+    target = torch.tensor([5, 2, 6, -100, 8, -3])
+    own = logits.chunk(RANKS, -1)[dist.get_rank()].clone().requires_grad_()
+    losses = across.cross_entropy(own, target, reduction="none")
+    expected = mg.cross_entropy(logits.requires_grad_(), target, reduction="none")
+    assert expected.isnan().tolist() == [False, True, True, False, True, True]
+    torch.testing.assert_close(losses, expected, equal_nan=True)
+    (losses.sum() + expected.sum()).backward()
+    torch.testing.assert_close(
+        own.grad, logits.grad.chunk(RANKS, -1)[dist.get_rank()], equal_nan=True
+    )
+
+    own.grad = None
+    of_nothing = across.cross_entropy(own, torch.full((6,), -100))
+    of_nothing.backward()
+    assert of_nothing.isnan()
+    assert not own.grad.any()
+
+
+def test_masked_shares_nans_and_bad_targets_are_as_on_one_device(ranks):
+    ranks.run(odd_rows_on_rank)
+
+
+def experts_on_rank(edges, dtype, options):
+    arguments = experts.moe_inputs((edges[-1], 3), 2 * RANKS, dtype=dtype, **options)
+    whole = leaves_of(arguments)
+    expected = mg.moe(**arguments | whole)
+    upstream = noise_like(expected)
+    gradients = gradients_of([expected], list(whole.values()), [upstream])
+
+    rank = dist.get_rank()
+    tokens, held = slice(*edges[rank : rank + 2]), slice(2 * rank, 2 * rank + 2)
+    cuts = dict.fromkeys(experts.MOE_INPUTS, tokens) | {"gate_up": held, "down": held}
+    own = leaves_of({name: arguments[name][cut] for name, cut in cuts.items()})
+    out = across.moe(**own, expert_ids=arguments["expert_ids"][tokens])
+    assert_close(
+        [out, *gradients_of([out], list(own.values()), [upstream[tokens]])],
+        [expected[tokens], *(x[cuts[name]] for name, x in zip(whole, gradients, strict=True))],
+        1e-5 if dtype == FP32 else 0.01,
+    )
+
+
+@pytest.mark.parametrize(
+    ("edges", "dtype", "options"),
+    [
+        pytest.param((0, 9, 18, 27, 36), FP32, {}, id="even"),
+        pytest.param((0, 0, 30, 31, 36), BF16, {}, id="a_rank_without_tokens"),
+        pytest.param((0, 9, 18, 27, 36), FP32, {"choices": (-1, 2, 3, 99)}, id="all_to_one_rank"),
+    ],
+)
+def test_expert_parallel_layer_matches_one_device(ranks, edges, dtype, options):
+    ranks.run(experts_on_rank, edges, dtype, options)
+
+
+def float8_experts_on_rank():
+    if (group := first_two()) == dist.GroupMember.NON_GROUP_MEMBER:
+        with pytest.raises(ValueError, match=r"\[moe\] group: this process is not in it"):
+            across.moe(**experts.moe_inputs(), group=group)
+        return
+    arguments = experts.moe_scaled_inputs((12, 3), 6)
+    own = {name: x.chunk(2)[dist.get_rank()] for name, x in arguments.items()}
+    expected = mg.moe(**arguments).chunk(2)[dist.get_rank()]
+    assert_close([across.moe(**own, group=group)], [expected], 0.005)
+
+
+def test_float8_experts_in_a_smaller_group(ranks):
+    ranks.run(float8_experts_on_rank)
+
+
+def recurrence_on_rank(name, edges, options):
+    def make():
+        # The memory is long, so that a rank feels all those before it.
+        return kda.inputs(edges[-1], **{"keys": 16, "values": 24, "gate_mean": -7.0} | options)
+
+    arguments = make() if name == "kda" else with_head_gates(make)()
+    whole = leaves_of(arguments)
+    out, final = getattr(mg, name)(**arguments | whole)
+    upstream = [noise_like(out), noise_like(final)]
+    gradients = gradients_of([out, final], list(whole.values()), upstream)
+
+    tokens = slice(*list(pairwise(edges))[dist.get_rank()])
+    cut = {n: whole[n][:, tokens] for n in ("q", "k", "v", "g", "beta")}
+    own_out, own_final = getattr(across, name)(**arguments | whole | cut)
+    terms = gradients_of(
+        [own_out, own_final], list(whole.values()), [upstream[0][:, tokens], upstream[1]]
+    )
+    exact = options["dtype"] == FP32
+    assert_close([summed(own_final)], [final], 1e-5 if exact else 1e-4)
+    assert_close([own_out], [out[:, tokens]], 1e-5 if exact else 1e-3)
+    assert_close(list(map(summed, terms)), gradients, 1e-4 if exact else 0.02)
+
+
+EVEN, UNEVEN = (0, 10, 20, 30, 40), (0, 3, 3, 31, 40)
+
+
+@pytest.mark.parametrize("name", ["kda", "gated_delta_rule"])
+@pytest.mark.parametrize(
+    ("edges", "options"),
+    [
+        pytest.param(EVEN, {"batch": 2, "state": None}, id="plain"),
+        pytest.param(UNEVEN, {"heads": 4, "key_heads": 2, "state_layout": "vk"}, id="uneven"),
+        pytest.param(EVEN, {"dtype": BF16, "heads": 6}, id="bfloat16"),
+        pytest.param(EVEN, {"boundaries": [0, 4, 35, 40]}, id="one_sequence_through_all"),
+        pytest.param(EVEN, {"boundaries": [0, 0, 10, 10, 20, 33, 40, 40]}, id="at_the_seams"),
+        pytest.param(EVEN, {"boundaries": [13, 15, 27]}, id="rows_outside"),
+        pytest.param(UNEVEN, {"boundaries": [0, 2, 3, 3, 39]}, id="packed_and_uneven"),
+        pytest.param((0, 0, 5, 40, 40), {"boundaries": [0, 0, 40]}, id="empty_ends"),
+    ],
+)
+def test_context_parallel_rule_matches_one_device(ranks, name, edges, options):
+    ranks.run(recurrence_on_rank, name, edges, {"dtype": FP32} | options)
+
+
+def mistakes_on_rank():
+    rank, target = dist.get_rank(), torch.zeros(2, dtype=torch.int64)
+    with pytest.raises(RuntimeError, match="num_classes: the ranks disagree"):
+        across.cross_entropy(torch.zeros(2, 5 + (rank == 0)), target)
+    with pytest.raises(ValueError, match=f"logits: expected rank {rank} to hold 8 of the 32"):
+        across.cross_entropy(torch.zeros(2, 5), target, num_classes=32)
+    with pytest.raises(ValueError, match="num_classes: 5 leave a rank of 4 without"):
+        across.cross_entropy(torch.zeros(2, 2), target, num_classes=5)
+    with pytest.raises(ValueError, match=r"\[cross_entropy\] target: expected"):
+        across.cross_entropy(torch.zeros(3, 5), target)
+    with pytest.raises(ValueError, match=r"as many experts on every rank, got \[3, 2, 2, 2\]"):
+        across.moe(**experts.moe_inputs(count=2 + (rank == 0)))
+    with pytest.raises(ValueError, match=r"\[moe\] expert_ids: expected x's leading axes \[5\]"):
+        across.moe(**experts.moe_inputs() | {"x": torch.zeros(5, 40)})
+    with pytest.raises(ValueError, match=r"\[kda\] initial_state: expected"):
+        across.kda(**kda.inputs() | {"initial_state": torch.zeros(2, 2, 128, 128)})
+
+
+def test_mistakes_are_named_and_leave_the_group_usable(ranks):
+    ranks.run(mistakes_on_rank)
