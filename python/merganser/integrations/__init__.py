@@ -1,0 +1,1 @@
+"""Switches the models of other libraries to Merganser's kernels."""

@@ -1,0 +1,5 @@
+"""Hugging Face transformers 5 on Merganser's kernels."""
+
+from merganser.integrations.transformers._patch import Report, patch
+
+__all__ = ["Report", "patch"]

@@ -1,0 +1,67 @@
+"""Norms, the gated MLP and the loss."""
+
+from typing import Any, cast
+
+import torch
+
+import merganser.torch as mg
+from merganser.integrations.transformers._modules import Module, activation_of, is_plain_linear
+
+
+def norm(self: Module, hidden_states: torch.Tensor) -> torch.Tensor:
+    dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
+    out = mg.rms_norm(hidden_states, self.weight, eps=self.variance_epsilon, out_dtype=dtype)
+    return cast(torch.Tensor, out)
+
+
+def zero_centred_norm(self: Module, x: torch.Tensor) -> torch.Tensor:
+    return cast(torch.Tensor, mg.rms_norm(x, self.weight, eps=self.eps, weight_offset=1.0))
+
+
+def gated_norm(self: Module, hidden_states: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    out = mg.rms_norm(
+        hidden_states,
+        self.weight,
+        eps=self.variance_epsilon,
+        gate=gate,
+        gate_activation=self.activation,
+    )
+    return cast(torch.Tensor, out)
+
+
+def _linear(layer: Module, x: torch.Tensor) -> torch.Tensor:
+    return mg.linear(x, layer.weight, layer.bias) if is_plain_linear(layer) else layer(x)
+
+
+def mlp(self: Module, x: torch.Tensor) -> torch.Tensor:
+    """`mg.mlp` wants the gates and the ups in one weight. Joining them would cost a copy in each
+    call, or else parameters that share memory, which some checkpoint writers drop."""
+    gates = self.gate_proj
+    if is_plain_linear(gates):
+        gate = mg.linear(x, gates.weight, gates.bias, activation=activation_of(self))
+    else:
+        gate = self.act_fn(gates(x))
+    return _linear(self.down_proj, gate * _linear(self.up_proj, x))
+
+
+def causal_loss(
+    logits: torch.Tensor,
+    labels: torch.Tensor,
+    vocab_size: int,
+    num_items_in_batch: torch.Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: torch.Tensor | None = None,
+    **_: Any,
+) -> torch.Tensor:
+    """It needs no float32 copy of the logits."""
+    if shift_labels is None:
+        shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    loss = mg.cross_entropy(
+        logits.reshape(-1, vocab_size),
+        shift_labels.flatten().to(logits.device),
+        ignore_index=ignore_index,
+        reduction="mean" if num_items_in_batch is None else "sum",
+    )
+    if isinstance(num_items_in_batch, torch.Tensor):
+        num_items_in_batch = num_items_in_batch.to(loss.device)
+    return loss if num_items_in_batch is None else loss / num_items_in_batch

@@ -1,0 +1,335 @@
+"""`merganser.integrations.transformers.patch` against the same model without it."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cases.record import assert_close, relative_error
+from merganser.integrations.transformers import patch
+
+VOCABULARY = 97
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "moe_intermediate_size": 16,
+    "num_experts_per_tok": 2,
+    "first_k_dense_replace": 1,
+}
+QWEN = HYBRID | {
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+QWEN_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+CONFIGURATIONS = {
+    "llama": {"mlp_bias": True},
+    "deepseek_v3": LATENT
+    | {"q_lora_rank": 16, "n_routed_experts": 8, "n_group": 4, "topk_group": 2},
+    "kimi_linear": LATENT
+    | HYBRID
+    | {"num_local_experts": 8, "linear_head_dim": 16, "linear_num_heads": 2},
+    "qwen3_next": QWEN | QWEN_EXPERTS,
+    "qwen3_5_text": QWEN,
+    "qwen3_5_moe_text": QWEN | QWEN_EXPERTS,
+}
+each_family = pytest.mark.parametrize("family", CONFIGURATIONS)
+
+
+def random_model(family, **changes):
+    torch.manual_seed(0)
+    settings = COMMON | CONFIGURATIONS.get(family, {}) | changes
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings), experts_implementation="eager"
+    )
+    with torch.no_grad():
+        for name, x in model.state_dict().items():
+            if name.endswith(("norm.weight", "correction_bias", "bias")):
+                x += 0.2 * torch.randn_like(x)
+            if name.endswith("A_log"):
+                x -= 3  # so that the states remember
+    return model.eval()
+
+
+def patched(model):
+    model = copy.deepcopy(model)
+    patch(model)
+    return model
+
+
+def tokens(*shape):
+    return torch.randint(2, VOCABULARY, shape, generator=torch.Generator().manual_seed(1))
+
+
+def padded(left=(0, 5, 0), right=(0, 0, 3), length=12):
+    places = torch.arange(length)
+    kept = (places >= torch.tensor(left)[:, None]) & (
+        places < length - torch.tensor(right)[:, None]
+    )
+    return {"input_ids": tokens(len(left), length) * kept, "attention_mask": kept.long()}
+
+
+def gradients(model, loss):
+    parameters = list(model.parameters())
+    return torch.autograd.grad(loss, parameters, materialize_grads=True)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.names.add(function.name())
+        return function(*arguments, **options or {})
+
+
+@each_family
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_training_has_the_same_loss_and_gradients(family, is_padded):
+    model = random_model(family).train()
+    batch = padded() if is_padded else {"input_ids": tokens(3, 12)}
+    kept = batch["input_ids"] != 0
+    labels = batch["input_ids"].where(kept & kept.roll(1, 1), -100)
+    ours = patched(model)
+    expected, got = (each(**batch, labels=labels) for each in (model, ours))
+    assert_close([got.loss, got.logits[kept]], [expected.loss, expected.logits[kept]], 2e-5)
+    assert_close(gradients(ours, got.loss), gradients(model, expected.loss), 2e-4)
+
+
+@each_family
+@pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens_q"])
+def test_packed_sequences_are_as_each_alone(family, told_by):
+    model, lengths = random_model(family), [5, 1, 6, 2, 10]
+    ids, ours = tokens(2, 12), patched(model)
+    alone = torch.cat([model(x[None]).logits[0] for x in ids.flatten().split(lengths)])
+    layout = {"position_ids": torch.cat([torch.arange(n) for n in lengths]).view(2, 12)}
+    if told_by == "cu_seq_lens_q":
+        layout["cu_seq_lens_q"] = torch.tensor([0, *lengths]).cumsum(0)
+    with Operators() as seen:
+        packed = ours(ids, **layout).logits.flatten(0, 1)
+    assert "merganser::compile_mask" not in seen.names
+    assert_close([packed], [alone], 2e-5)
+    assert_close(
+        *(gradients(m, x.square().sum()) for m, x in ((ours, packed), (model, alone))), 2e-4
+    )
+    with pytest.raises(ValueError, match="this batch is packed"):
+        ours(ids, **layout, use_cache=True)
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [
+        pytest.param(padded((0, 0), (0, 0), 2), {}, id="short_prompts"),
+        pytest.param(padded((0, 5), (0, 0)), {}, id="padded"),
+        pytest.param(padded((0, 5), (0, 0)), {"cache_implementation": "static"}, id="static"),
+        pytest.param(padded((0, 5), (0, 0)), {"num_beams": 2}, id="beams"),
+    ],
+)
+def test_generates_the_same(family, batch, options):
+    model = random_model(family)
+    expected, got = (
+        each.generate(
+            **batch, **options, max_new_tokens=6, output_logits=True, return_dict_in_generate=True
+        )
+        for each in (model, patched(model))
+    )
+    assert torch.equal(got.sequences, expected.sequences)
+    assert_close(got.logits, expected.logits, 5e-5)
+
+
+@each_family
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_a_cache_continues_by_any_number_of_tokens_and_in_either_model(family, with_gradients):
+    model, ids = random_model(family), tokens(2, 14)
+    ours, cache, logits = patched(model), None, []
+    with torch.set_grad_enabled(with_gradients):
+        turns = (ours, ours, ours, model, ours, ours, model)
+        for each, part in zip(turns, ids.split([2, 1, 5, 1, 1, 2, 2], 1), strict=True):
+            out = each(part, past_key_values=cache, use_cache=True)
+            cache, logits = out.past_key_values, [*logits, out.logits]
+    assert_close([torch.cat(logits, 1)], [model(ids).logits], 5e-5)
+
+
+@each_family
+def test_runs_what_it_reports_and_nothing_that_it_replaced(family):
+    model = random_model(family)
+    before = {name: x.data_ptr() for name, x in model.state_dict().items()}
+    report = patch(model)
+    with Operators() as seen:
+        model(tokens(2, 5), labels=tokens(2, 5))
+        model.generate(tokens(2, 5), max_new_tokens=2)
+    reported = {name for names in report.replaced.values() for name in names.split(", ")}
+    assert reported - {"gemm"} <= {name.removeprefix("merganser::") for name in seen.names}
+    assert not [
+        name
+        for name in seen.names
+        for word in ("softmax", "rsqrt", "convolution", "topk", "dot_product", "silu")
+        if name.startswith("aten::") and word in name
+    ]
+    kinds = {type(model.get_submodule(name)).__name__ for name in report.left}
+    assert all(kind.endswith(("Linear", "Embedding")) for kind in kinds)
+    assert {name: x.data_ptr() for name, x in model.state_dict().items()} == before
+    assert patch(model) == report
+    assert "2 x input_layernorm: rms_norm" in str(report)
+
+
+@each_family
+@pytest.mark.parametrize("by_autocast", [False, True])
+def test_in_bfloat16_it_is_no_further_from_float32(family, by_autocast, device):
+    # With every expert chosen, no rounding changes a route.
+    every = {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
+    model, ids = random_model(family, **every), tokens(4, 24)
+    exact, ours = model(ids).logits, patched(model)
+
+    def error(each):
+        each.to(device, torch.float32 if by_autocast else torch.bfloat16)
+        with torch.autocast(device, torch.bfloat16, enabled=by_autocast), torch.no_grad():
+            first = each(ids[:, :-1].to(device), use_cache=True)
+            last = each(ids[:, -1:].to(device), past_key_values=first.past_key_values)
+        return relative_error(torch.cat([first.logits, last.logits], 1), exact)
+
+    assert error(ours) <= 1.25 * error(model)
+
+
+def test_trainers_options_and_checkpointing_are_honoured():
+    model, ids = random_model("qwen3_next").train(), tokens(2, 9)
+    ours = patched(model)
+    ours.gradient_checkpointing_enable()
+    options = {"shift_labels": ids.flip(1), "num_items_in_batch": torch.tensor(40)}
+    expected, got = (
+        each(ids, labels=ids, output_router_logits=True, **options) for each in (model, ours)
+    )
+    assert_close([got.loss, got.aux_loss], [expected.loss, expected.aux_loss], 1e-5)
+    got.loss.backward()
+    assert_close([x.grad for x in ours.parameters()], gradients(model, expected.loss), 2e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+@pytest.mark.parametrize("length", [1, 7])
+def test_a_mask_of_four_axes_says_all_that_is_seen(dtype, length):
+    model, ids = random_model("llama"), tokens(2, length)
+    seen = (tokens(2, 1, length, length) % 2 == 0) | torch.eye(length, dtype=torch.bool)
+    mask = seen if dtype == torch.bool else torch.where(seen, 0, torch.finfo(dtype).min)
+    with torch.no_grad():
+        assert_close(*([m(ids, attention_mask=mask).logits] for m in (patched(model), model)), 2e-5)
+
+
+@pytest.mark.parametrize("family", ["kimi_linear", "qwen3_next"])
+def test_layers_that_are_adapted_afterwards_are_still_called(family):
+    model = random_model(family)
+    ours = patched(model)
+    for each in (model, ours):
+        for layer in each.modules():
+            if type(layer) is torch.nn.Linear:
+                layer.register_forward_hook(lambda _, given, out: out + 0.1 * given[0][..., :1])
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    assert_close(*(each.generate(tokens(2, 5), **options).logits for each in (ours, model)), 5e-5)
+
+
+def test_another_attention_may_be_chosen_afterwards():
+    model, ids = random_model("deepseek_v3"), tokens(1, 6)
+    ours, positions = patched(model), torch.tensor([[0, 1, 2, 0, 1, 2]])
+    ours.set_attn_implementation("sdpa")
+    assert_close(
+        *([each(ids, position_ids=positions, use_cache=False).logits] for each in (ours, model)),
+        2e-5,
+    )
+
+
+def test_copies_and_checkpoints_stand_alone(tmp_path):
+    model, ids = patched(random_model("kimi_linear")), tokens(2, 6)
+    expected = model(ids).logits
+    model.save_pretrained(tmp_path)
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    torch.nn.utils.vector_to_parameters(torch.zeros(model.num_parameters()), model.parameters())
+    for each in (*copies, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert_close([each(ids).logits], [expected], 2e-5)
+
+
+def test_what_has_no_kernel_is_left_with_its_reason():
+    model = random_model("qwen3_next", attention_dropout=0.1, hidden_act="mish")
+    ours = copy.deepcopy(model)
+    ours.model.norm.forward = lambda x: type(ours.model.norm).forward(ours.model.norm, x)
+    ours.loss_function = lambda *given, **options: 0
+    report = patch(ours)
+    assert report.replaced["model.layers.0.mlp.experts"] == "grouped_gemm"
+    assert report.left.items() >= {
+        ("model.layers.1.self_attn", "attention has no dropout"),
+        ("model.layers.0.linear_attn", "the convolution takes a width of 2 to 4 and SiLU"),
+        ("model.layers.0.mlp.shared_expert", "no epilogue for MishActivation"),
+        ("model.norm", "something else has replaced its forward"),
+        ("loss_function", "it is not transformers' loss for causal models"),
+    }
+    assert_close(*([each(tokens(2, 7)).logits] for each in (ours, model)), 2e-5)
+    with pytest.raises(TypeError, match="model: expected a PreTrainedModel, got Linear"):
+        patch(torch.nn.Linear(2, 2))
+
+
+def test_another_family_gets_its_experts_in_their_own_layout():
+    model, ids = random_model("gpt_oss", num_local_experts=6, head_dim=8), tokens(2, 7)
+    ours = copy.deepcopy(model)
+    report = patch(ours)
+    assert set(report.replaced.values()) == {"grouped_gemm", "cross_entropy"}
+    assert report.left["model.layers.0.self_attn"] == "no replacement for GptOssAttention"
+    expected, got = (each(ids, labels=ids).loss for each in (model, ours))
+    assert_close([got, *gradients(ours, got)], [expected, *gradients(model, expected)], 2e-4)
+
+
+def test_a_model_with_vision_keeps_its_tower():
+    text = COMMON | CONFIGURATIONS["qwen3_5_text"]
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    model = transformers.Qwen3_5ForConditionalGeneration(
+        transformers.Qwen3_5Config(text_config=text, vision_config=vision | {"out_hidden_size": 32})
+    ).eval()
+    ours = copy.deepcopy(model)
+    report = patch(ours)
+    assert "model.language_model.layers.1.self_attn" in report.replaced
+    assert "model.visual.blocks.0.attn" in report.left
+    assert ours.config.vision_config._attn_implementation == "sdpa"
+    batch = padded((0, 5), (0, 0))
+    assert torch.equal(*(each.generate(**batch, max_new_tokens=4) for each in (ours, model)))
+
+
+def test_a_trained_model_answers_as_before(device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    prompts = ["The capital of France is", "One, two, three, four, five, six,"]
+    batch = tokenizer(prompts, return_tensors="pt", padding=True).to(device)
+    options = {"max_new_tokens": 2, "do_sample": False}
+    expected = model.to(device).generate(**batch, **options)
+    patch(model.to(torch.float32 if device == "cpu" else torch.bfloat16))
+    got = model.generate(**batch, **options)
+    assert torch.equal(got, expected)
+    assert [tokenizer.decode(x) for x in got[:, -2]] == [" Paris", " seven"]
