@@ -1,5 +1,6 @@
 """The checks that stand in for a GPU must themselves catch what they are for."""
 
+import json
 import re
 
 import pytest
@@ -8,6 +9,7 @@ from merganser.bench import command, report
 
 check_kernels = pytest.importorskip("check_kernels", reason="the tools are not in a GPU bundle")
 build_backend = pytest.importorskip("build_backend")
+end_to_end = pytest.importorskip("end_to_end")
 families = pytest.importorskip("families")
 validate = pytest.importorskip("validate")
 
@@ -117,6 +119,7 @@ def test_validation_times_each_standard_case_once():
     patterns = [
         x for name in families.source_hashes() for x in validate.bench_runs(name)["default"]
     ]
+    patterns.append(validate.JAX_CASES)
     timed = [case for pattern in patterns for case in report.matching(command.STANDARD, pattern)]
     assert sorted(timed) == sorted(command.STANDARD)
 
@@ -142,3 +145,16 @@ def test_the_worked_example_names_every_file_and_quotes_it_truly():
     assert quotations
     for quotation in quotations:
         assert any(words(quotation) in words(text) for text in linked.values()), quotation
+
+
+def test_the_comparison_of_models_fails_if_their_losses_part(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(end_to_end, "ROUNDS", 1)
+    small = ["--tiny", "--device=cpu", "--tokens=8", "--batch=1", "--steps=2"]
+    assert end_to_end.main([*small, "--json", str(tmp_path / "run.json")]) == 0
+    assert "Geometric mean" in capsys.readouterr().out
+    for result in json.loads((tmp_path / "run.json").read_text())["models"].values():
+        assert list(result["speedups"]) == ["prefill", "decode", "train"]
+        assert len(result["merganser"]["losses"]) == 2
+
+    monkeypatch.setattr(end_to_end, "patch", lambda model: model.lm_head.weight.data.mul_(50))
+    assert end_to_end.main([*small, "--models=qwen3_next"]) == 1

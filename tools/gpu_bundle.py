@@ -25,7 +25,7 @@ def main() -> None:
         shutil.copytree(
             ROOT / folder, bundle / folder, ignore=shutil.ignore_patterns("__pycache__")
         )
-    for name in ("pyproject.toml", "tools/validate.py"):
+    for name in ("pyproject.toml", "tools/validate.py", "tools/end_to_end.py"):
         shutil.copy(ROOT / name, bundle)
     shutil.copytree(ROOT / "validation", bundle / "validation")
     (bundle / "sources.json").write_text(json.dumps(source_hashes()))

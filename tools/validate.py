@@ -17,7 +17,9 @@ from xml.etree import ElementTree
 
 BUNDLE = Path(__file__).parent
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
-STEPS = ("tests", *SANITIZERS, "bench", "sweep", "profile")
+DEFAULT_STEPS = ("tests", *SANITIZERS, "bench", "sweep")
+STEPS = (*DEFAULT_STEPS, "profile", "jax", "models")
+JAX_CASES = "jax"
 # The family of a benchmark's cases, by the start of their names. One that is not here has
 # cases that start with its own name.
 BENCH_FAMILIES = {
@@ -217,6 +219,15 @@ class Runner:
             COLUMNS="120",
         )
 
+    def against_xla(self) -> bool:
+        report = ["--json", str(self.options.out / "jax.json")]
+        bench = [sys.executable, "-m", "merganser", "bench", JAX_CASES, *report]
+        return self.run("jax-default", *bench, COLUMNS="120")
+
+    def models(self) -> bool:
+        report = ["--json", str(self.options.out / "models.json")]
+        return self.run("models-default", sys.executable, "end_to_end.py", *report)
+
     def profile(self) -> bool:
         ncu = [
             "ncu",
@@ -292,7 +303,7 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS[:-1])
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=DEFAULT_STEPS)
     parser.add_argument("--families", nargs="+", help="test and record only these folders of src")
     parser.add_argument("--keyword", default="", help="pytest's -k; a partial run writes no record")
     parser.add_argument("--cases", nargs="+", default=[], help="for bench and profile; likewise")
@@ -334,11 +345,12 @@ def main() -> int:
             passed["bench"] = all([runner.bench(*run) for run in runs])  # noqa: C419 (all must run)
         if "sweep" in options.steps and "rowwise" in runner.families:
             passed["sweep"] = runner.bench("rowwise", "sweep", *SWEEP_CASES, "--rounds=7")
-        profiled = "profile" not in options.steps or runner.profile()
+        further = {"profile": runner.profile, "jax": runner.against_xla, "models": runner.models}
+        unrecorded = [run() for step, run in further.items() if step in options.steps]
         whole = passed and not options.keyword and not options.cases
         if whole and runner.run("host", sys.executable, "-c", DESCRIBE_HOST):
             update_record(runner, passed)
-    return int(not (profiled and all(passed.values())))
+    return int(not (all(unrecorded) and all(passed.values())))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from functools import partial
 
 import torch
 
+from merganser.bench.rounds import Timer
+
 Outputs = tuple[torch.Tensor, ...]
 Contender = Callable[[], Outputs]
 Function = Callable[..., torch.Tensor]
@@ -30,6 +32,8 @@ class Workload:
     """Puts back the inputs that a contender overwrites. It is not timed."""
     comparable: Callable[[Outputs], Outputs] = lambda outputs: outputs
     """From a contender's outputs to the form of `expected`, where right answers may differ."""
+    timer: Callable[[Contender], Timer] | None = None
+    """For contenders that PyTorch cannot time."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import math
 import os
 import pkgutil
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from rich.console import Console
@@ -76,11 +77,12 @@ def _measure(
     floor = workload.least_bytes / bandwidth
     if workload.flops:
         floor = max(floor, workload.flops / timing.product_rate(device))
-    timers = {OURS: timing.make_timer(workload.ours, device)}
+    make_timer = workload.timer or partial(timing.make_timer, device=device)
+    timers = {OURS: make_timer(workload.ours)}
     failed_peers = {}
     for name, make in ({} if options.no_peers else workload.peers).items():
         try:
-            timers[name] = timing.make_timer(make(), device)
+            timers[name] = make_timer(make())
         except Exception as error:  # A peer's failure is a result, and must not cost the others.
             failed_peers[name] = f"{type(error).__name__}: {error}"
 

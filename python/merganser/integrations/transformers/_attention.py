@@ -46,25 +46,25 @@ def mask(
     return whole
 
 
-def kept_latent(self: Module, latent: torch.Tensor, rotary: torch.Tensor) -> Any:
+def kept_latent(self: Module, latent: torch.Tensor, rope: torch.Tensor) -> Any:
     """In place of `expand_kv`, so that `attention` can choose whether to expand."""
     if self.config._attn_implementation == NAME:
-        return _Latent(latent, rotary), None
-    return type(self).expand_kv(self, latent, rotary)
+        return _Latent(latent, rope), None
+    return type(self).expand_kv(self, latent, rope)
 
 
 class _Latent:
     """The two parts of the keys, each [B, 1, Tk, channels]."""
 
-    def __init__(self, latent: torch.Tensor, rotary: torch.Tensor) -> None:
-        self.latent, self.rotary = latent, rotary
+    def __init__(self, latent: torch.Tensor, rope: torch.Tensor) -> None:
+        self.latent, self.rope = latent, rope
 
     def can_decode(self, module: Module) -> bool:
-        sizes = self.latent.shape[3], self.rotary.shape[3]
+        sizes = self.latent.shape[3], self.rope.shape[3]
         return (
             (sizes == _LATENT_SIZES or not self.latent.is_cuda)
             and is_plain_linear(module.kv_b_proj)
-            and not is_trained(self.latent, self.rotary, module.kv_b_proj.weight)
+            and not is_trained(self.latent, self.rope, module.kv_b_proj.weight)
         )
 
     def decode(
@@ -78,7 +78,7 @@ class _Latent:
         q = torch.cat([absorbed[:, None], q[..., sizes[0] :].to(absorbed.dtype)], -1)
 
         cache = q.new_empty(batch, keys + -keys % _PAGE_STEP, q.shape[3])
-        parts, lengths = (self.latent[:, 0], self.rotary[:, 0]), None
+        parts, lengths = (self.latent[:, 0], self.rope[:, 0]), None
         if seen is not None:  # The keys that are seen go first.
             order, lengths = (~seen).argsort(stable=True)[..., None], seen.sum(1)
             parts = (parts[0].take_along_dim(order, 1), parts[1].take_along_dim(order, 1))
@@ -136,7 +136,7 @@ def attention(
     if isinstance(key, _Latent):
         if decodes and key.can_decode(module):
             return key.decode(module, q, keys_seen, scaling), None
-        key, value = type(module).expand_kv(module, key.latent, key.rotary)
+        key, value = type(module).expand_kv(module, key.latent, key.rope)
     assert isinstance(key, torch.Tensor)
     k, v = key.transpose(1, 2), value.transpose(1, 2)
     if decodes and not is_trained(k, v):

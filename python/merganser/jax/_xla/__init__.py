@@ -5,21 +5,15 @@ dtype. It may return more than a call wants, and gives None for what only the li
 pass would read.
 """
 
-from merganser.jax._xla import (
-    attention,
-    convolution,
-    delta,
-    experts,
-    gemm,
-    loss,
-    paged,
-    routing,
-    rowwise,
-)
+import importlib
+import pkgutil
+
 from merganser.jax._xla._pieces import Lowering
 
+# A module of this package adds operators by having a table of this name.
 LOWERINGS: dict[str, Lowering] = {
     name: lowering
-    for module in (attention, convolution, delta, experts, gemm, loss, paged, routing, rowwise)
-    for name, lowering in module.LOWERINGS.items()
+    for module in pkgutil.iter_modules(__path__)
+    if not module.name.startswith("_")
+    for name, lowering in importlib.import_module(f"{__name__}.{module.name}").LOWERINGS.items()
 }

@@ -1,4 +1,4 @@
-"""Norms, softmax and the rotary embedding."""
+"""Norms and softmax."""
 
 from functools import partial
 from typing import Any
@@ -53,12 +53,6 @@ def _softmax_backward(out: Array, grad_out: Array, **_: Any) -> Results:
     return {"grad_x": through_softmax(out, grad_out)}
 
 
-def _rotary_embedding(x: Array, cos: Array, sin: Array, inverse: bool, **_: Any) -> Results:
-    first, second = jnp.split(wide(x), 2, -1)
-    cos, sin = cos[:, None], -sin[:, None] if inverse else sin[:, None]
-    return {"out": jnp.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)}
-
-
 LOWERINGS: dict[str, Lowering] = {
     "rms_norm": _norm,
     "rms_norm_backward": _norm_backward,
@@ -66,5 +60,4 @@ LOWERINGS: dict[str, Lowering] = {
     "layer_norm_backward": partial(_norm_backward, centred=True),
     "softmax": _softmax,
     "softmax_backward": _softmax_backward,
-    "rotary_embedding": _rotary_embedding,
 }
