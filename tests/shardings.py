@@ -33,7 +33,8 @@ def shardings(record):
         arguments = sample.make()
         shapes = {name: x.shape for name, x in arguments.items() if torch.is_tensor(x)}
         call = with_defaults(record, arguments)
-        if call.get("reduction") == "mean":
+        class_weights = call.get("class_weight", call.get("weight"))
+        if call.get("reduction") == "mean" and class_weights is None:
             call["reduction"] = "sum"  # as the public function makes it
         is_reshaped = any(call[name].shape != shapes[name] for name in shapes if name in call)
         if is_reshaped or not all(shape.numel() for shape in shapes.values()):

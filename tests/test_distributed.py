@@ -190,14 +190,33 @@ def test_context_parallel_rule_matches_one_device(ranks, name, edges, options):
     ranks.run(recurrence_on_rank, name, edges, {"dtype": FP32} | options)
 
 
+def inside_a_graph(function):
+    return torch.compile(lambda *given, **named: function(*given, **named), backend="aot_eager")
+
+
+def compiled_on_rank():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in across.__all__:
+            patch.setattr(across, name, inside_a_graph(getattr(across, name)))
+        losses_on_rank(64, FP32, {})
+        experts_on_rank(EVEN, FP32, {})
+        recurrence_on_rank("kda", EVEN, {"dtype": FP32})
+
+
+def test_gradients_are_the_same_inside_torch_compile(ranks):
+    ranks.run(compiled_on_rank)
+
+
 def mistakes_on_rank():
     rank, target = dist.get_rank(), torch.zeros(2, dtype=torch.int64)
-    with pytest.raises(RuntimeError, match="num_classes: the ranks disagree"):
+    with pytest.raises(RuntimeError, match="num_classes: the ranks' shares do not fit it"):
         across.cross_entropy(torch.zeros(2, 5 + (rank == 0)), target)
     with pytest.raises(ValueError, match=f"logits: expected rank {rank} to hold 8 of the 32"):
         across.cross_entropy(torch.zeros(2, 5), target, num_classes=32)
-    with pytest.raises(ValueError, match="num_classes: 5 leave a rank of 4 without"):
-        across.cross_entropy(torch.zeros(2, 2), target, num_classes=5)
+    with pytest.raises(ValueError if rank == 3 else RuntimeError, match=r"\[cross_entropy\]"):
+        across.cross_entropy(torch.zeros(2, 8), target, num_classes=31)
+    with pytest.raises(RuntimeError, match="target: it differs between the ranks"):
+        across.cross_entropy(torch.zeros(2, 8), target + rank)
     with pytest.raises(ValueError, match=r"\[cross_entropy\] target: expected"):
         across.cross_entropy(torch.zeros(3, 5), target)
     with pytest.raises(ValueError, match=r"as many experts on every rank, got \[3, 2, 2, 2\]"):

@@ -1,6 +1,7 @@
 """Operators on DTensors against one device. Each `on_rank` function runs on every rank."""
 
 import warnings
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -70,7 +71,11 @@ def ways_on_rank(name):
             function(**arguments | sharded)
         assert not [op for op in traffic.get_comm_counts() if "all_reduce" not in str(op)], axes
         trained = differentiable(record, arguments) if record.operator.gradient else []
-        assert_as_on_one_device(function, arguments, sharded, trained, tolerance_for(arguments))
+        try:
+            assert_as_on_one_device(function, arguments, sharded, trained, tolerance_for(arguments))
+        except NotImplementedError as refusal:
+            if "needs PyTorch 2.11" not in str(refusal):
+                raise
 
 
 @pytest.mark.parametrize("record", SPLIT)
@@ -111,6 +116,22 @@ def compiled_on_rank():
 
 def test_compiles_whole(ranks):
     ranks.run(compiled_on_rank)
+
+
+def chained_on_rank():
+    def twice(x, up, down):
+        return [mg.mlp(mg.mlp(x, up, down), up, down)]
+
+    shapes = {"x": (3, 8), "up": (6, 8), "down": (8, 6)}
+    arguments = {name: noise_like(torch.empty(shape)) for name, shape in shapes.items()}
+    sharded = {n: placed(x, {"up": 0, "down": 1}.get(n)) for n, x in arguments.items()}
+    refused = pytest.raises(NotImplementedError, match=r"needs PyTorch 2\.11")
+    with refused if torch.__version__ < "2.11" else nullcontext():
+        assert_as_on_one_device(twice, arguments, sharded, list(shapes), 1e-5)
+
+
+def test_a_partial_sum_goes_into_the_next_layer(ranks):
+    ranks.run(chained_on_rank)
 
 
 def loss_in_place_on_rank():

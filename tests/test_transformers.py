@@ -6,10 +6,13 @@ import pickle
 import pytest
 import torch
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cases.record import assert_close, relative_error
-from merganser.integrations.transformers import patch
+from merganser.integrations.transformers import _patch, patch
+from processes import RANKS
 
 VOCABULARY = 97
 COMMON = {
@@ -143,6 +146,71 @@ def test_packed_sequences_are_as_each_alone(family, told_by):
         ours(ids, **layout, use_cache=True)
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_positions_that_skip_ahead_are_no_new_sequence(use_cache):
+    model, positions = random_model("qwen3_next"), torch.tensor([[0, 1, 2, 50, 51, 52]])
+    expected, got = (
+        each(tokens(1, 6), position_ids=positions, use_cache=use_cache)
+        for each in (model, patched(model))
+    )
+    assert_close([got.logits], [expected.logits], 2e-5)
+
+
+def test_boundaries_that_miss_tokens_or_meet_a_whole_mask_are_refused():
+    ours, ids = patched(random_model("llama")), tokens(2, 6)
+    for boundaries in ([0, 6], [2, 12], [0, 8, 5, 12]):
+        with pytest.raises(RuntimeError, match="cu_seq_lens_q: expected it to rise from 0"):
+            ours(ids, cu_seq_lens_q=torch.tensor(boundaries))
+    with pytest.raises(ValueError, match="attention_mask: beside cu_seq_lens_q"):
+        ours(ids, cu_seq_lens_q=torch.tensor([0, 12]), attention_mask=torch.ones(2, 1, 6, 6))
+
+
+def test_a_packed_batch_compiles_whole_and_with_no_mask():
+    ours, called = patched(random_model("kimi_linear")), []
+
+    def record(graph, _):
+        called.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    batch = {"input_ids": tokens(1, 9), "cu_seq_lens_q": torch.tensor([0, 4, 9])}
+    logits = torch.compile(ours, backend=record, fullgraph=True)(**batch).logits
+    assert_close([logits], [ours(**batch).logits], 1e-6)
+    assert "merganser.attention.default" in called
+    assert "merganser.compile_mask.default" not in called
+
+
+def test_replicas_use_their_own_weights():
+    def replica(module):
+        """As DataParallel makes them, on another device."""
+        copied = module._replicate_for_data_parallel()
+        for name, child in module._modules.items():
+            copied._modules[name] = None if child is None else replica(child)
+        for name, x in module._parameters.items():
+            setattr(copied, name, None if x is None else 1.5 * x)
+        return copied
+
+    model = random_model("kimi_linear")
+    assert_close(*([replica(m).model(tokens(2, 6))[0]] for m in (patched(model), model)), 5e-5)
+
+
+def sharded_on_rank():
+    model, ids = random_model("qwen3_next"), tokens(2, 6)
+    ours = copy.deepcopy(model)
+    for part in (*ours.model.layers, ours.model, ours):
+        fully_shard(part, mesh=init_device_mesh("cpu", (RANKS,)))
+    assert patch(ours).replaced == patch(copy.deepcopy(model)).replaced
+    expected, got = (each(ids, labels=ids).loss for each in (model, ours))
+    got.backward()
+    assert_close(
+        [x.grad.full_tensor() for x in ours.parameters()], gradients(model, expected), 2e-4
+    )
+
+
+@pytest.mark.exhaustive
+def test_a_model_under_fsdp_is_patched_all_the_same(ranks):
+    ranks.run(sharded_on_rank)
+
+
 @each_family
 @pytest.mark.parametrize(
     ("batch", "options"),
@@ -176,6 +244,7 @@ def test_a_cache_continues_by_any_number_of_tokens_and_in_either_model(family, w
             out = each(part, past_key_values=cache, use_cache=True)
             cache, logits = out.past_key_values, [*logits, out.logits]
     assert_close([torch.cat(logits, 1)], [model(ids).logits], 5e-5)
+    assert cache.get_seq_length() == 14
 
 
 @each_family
@@ -187,7 +256,7 @@ def test_runs_what_it_reports_and_nothing_that_it_replaced(family):
         model(tokens(2, 5), labels=tokens(2, 5))
         model.generate(tokens(2, 5), max_new_tokens=2)
     reported = {name for names in report.replaced.values() for name in names.split(", ")}
-    assert reported - {"gemm"} <= {name.removeprefix("merganser::") for name in seen.names}
+    assert reported <= {name.removeprefix("merganser::") for name in seen.names}
     assert not [
         name
         for name in seen.names
@@ -291,6 +360,25 @@ def test_what_has_no_kernel_is_left_with_its_reason():
     assert_close(*([each(tokens(2, 7)).logits] for each in (ours, model)), 2e-5)
     with pytest.raises(TypeError, match="model: expected a PreTrainedModel, got Linear"):
         patch(torch.nn.Linear(2, 2))
+
+
+def test_a_release_of_transformers_that_is_not_known_is_refused(monkeypatch):
+    model = random_model("llama")
+    monkeypatch.setattr(_patch.transformers, "__version__", "5.99.0.dev0")
+    with pytest.raises(RuntimeError, match=r"transformers 5\.99\.0\.dev0: only 5\.17 to"):
+        patch(model)
+    assert patch(model, allow_untested=True).replaced
+
+
+@each_family
+def test_drafted_tokens_can_be_taken_back(family):
+    model, ids = random_model(family), torch.arange(2, VOCABULARY).repeat(2)[None]
+    if getattr(model, "_is_stateful", False):
+        pytest.skip("this release of transformers cannot take a state back")
+    expected = model.generate(ids, max_new_tokens=8)
+    assert torch.equal(
+        patched(model).generate(ids, max_new_tokens=8, prompt_lookup_num_tokens=3), expected
+    )
 
 
 def test_another_family_gets_its_experts_in_their_own_layout():

@@ -9,6 +9,8 @@ from math import gcd
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.experimental.custom_partitioning import (
     ArrayMapping,
@@ -22,7 +24,7 @@ from jax.interpreters import mlir
 from merganser.jax import _lowering
 from merganser.jax._rules import Call
 from merganser.ops.spec import Operator, Output
-from merganser.ops.splits import Way, plan, ways_to_split
+from merganser.ops.splits import Way, plan, warn_of_gather, ways_to_split
 
 
 def _ways(call: Call, arrays: Sequence[Any]) -> list[Way]:
@@ -31,7 +33,9 @@ def _ways(call: Call, arrays: Sequence[Any]) -> list[Way]:
 
 def is_left_to_compiler() -> bool:
     manual = jax.sharding.get_abstract_mesh().manual_axes
-    return not manual and jax.device_count() > 1 and jax.default_backend() in ("cpu", "gpu")
+    is_shared = jax.device_count() > 1 and jax.default_backend() in ("cpu", "gpu")
+    # The older partitioner would abort on our rules.
+    return is_shared and not manual and getattr(jax.config, "jax_use_shardy_partitioner", True)
 
 
 def may_be_split(array: Any) -> bool:
@@ -146,6 +150,28 @@ def _remade(
     return list(given.values())
 
 
+def _named(call: Call, name: str, operand: Any, mesh: Any) -> Any:
+    """The operand's sharding by the mesh's axes. The compiler may shard over a part of one, which
+    JAX has no name for, and would raise on."""
+    slices = operand.sharding.devices_indices_map(operand.shape)
+    # How far along each of the operand's axes one step along each of the mesh's leads.
+    steps = {
+        over: [part.start or 0 for part in slices[np.moveaxis(mesh.devices, place, -1).flat[1]]]
+        for place, over in enumerate(mesh.axis_names)
+        if mesh.shape[over] > 1
+    }
+    longest_first = sorted(steps, key=lambda over: -sum(steps[over]))
+    spec = [
+        tuple(over for over in longest_first if steps[over][axis] == sum(steps[over]) > 0) or None
+        for axis in range(operand.ndim)
+    ]
+    named = jax.NamedSharding(mesh, jax.P(*spec))
+    if named.is_equivalent_to(operand.sharding, operand.ndim):
+        return named
+    warn_of_gather(call.operator.name, name, "it is sharded over a part of a mesh's axis")
+    return jax.NamedSharding(mesh, jax.P())
+
+
 def lower(
     platform: str, operators: Mapping[str, Operator], context: Any, *values: Any, call: Call
 ) -> Any:
@@ -155,9 +181,11 @@ def lower(
     if mesh is None or mesh.size == 1 or module.lowering_parameters.for_export:
         return _lowering.rule_for(platform)(context, *values, call=call)
     outputs = call.outputs(context.avals_in)
+    backward = operators.get(f"{call.operator.name}_backward")
 
     def partition(mesh: Any, operands: Sequence[Any], _: Any) -> Any:
-        chosen = _Plan(call, operands, [x.sharding for x in operands], mesh)
+        named = [_named(call, name, x, mesh) for name, x in zip(call.names, operands, strict=True)]
+        chosen = _Plan(call, operands, named, mesh)
         of_inputs, of_outputs = (
             tuple(jax.NamedSharding(mesh, spec) for spec in specs)
             for specs in (chosen.inputs, chosen.outputs)
@@ -170,14 +198,22 @@ def lower(
 
         def run(*parts: jax.Array) -> tuple[jax.Array, ...]:
             arrays = _remade(platform, operators, call, parts)
-            return chosen.joined(_lowering.custom_call(platform, call, arrays, own))
+            results = _lowering.custom_call(platform, call, arrays, own)
+            # Only a backward pass that is moved off the mesh would read those, and wrongly.
+            return chosen.joined(
+                [
+                    jnp.full_like(x, jnp.nan) if backward and name in backward.remade else x
+                    for name, x in zip(own, results, strict=True)
+                ]
+            )
 
         return mesh, run, of_outputs, of_inputs
 
     function: Any = custom_partitioning(
         lambda *arrays: tuple(_lowering.custom_call(platform, call, arrays, outputs))
     )
-    function.def_partition(partition, sharding_rule=_rule(call, context.avals_in))
+    rule = _rule(call, context.avals_in)
+    function.def_partition(partition, sharding_rule=rule, decode_shardings=False)
     return mlir.lower_fun(function, multiple_results=True)(context, *values)
 
 

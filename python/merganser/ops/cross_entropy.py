@@ -11,7 +11,6 @@ from merganser.ops.spec import (
     Operator,
     Output,
     Split,
-    shape_of,
 )
 from merganser.ops.splits import by_rows
 
@@ -42,19 +41,13 @@ def reduced(
     frontend: Frontend[Any], operator: Operator, rows: str, weight: str, /, **call: Any
 ) -> Any:
     """The loss. The parts of a split call cannot know the divisor of a mean, so they take a sum."""
-    weights, target = call[weight], call["target"]
-    one_divisor = weights is None or not call["z_loss"]
-    if not (call["reduction"] == "mean" and one_divisor and frontend.may_be_split(call[rows])):
+    is_plain_mean = call["reduction"] == "mean" and call[weight] is None
+    if not (is_plain_mean and frontend.may_be_split(call[rows])):
         return frontend.call(operator, **call)[0]
     total = frontend.call(operator, **call | {"reduction": "sum"})[0]
-    counts = target != call["ignore_index"]
-    if weights is not None:
-        # One out of range has already made the total NaN.
-        own = target.clip(0, max(len(weights) - 1, 0))
-        counts = frontend.sum_to(weights, shape_of(weights), "float32")[own] * counts
-    divisor = frontend.sum_to(counts, (), "float32")
+    divisor = frontend.sum_to(call["target"] != call["ignore_index"], (), "float32")
     # A mean of nothing is NaN, but its gradient is zero.
-    return total / (divisor + (divisor == 0)) + 0 * divisor / divisor
+    return total / divisor.clip(1) + 0 * divisor / divisor
 
 
 def _define(name: str, gradients: Callable[[Arguments], dict[str, Output]]) -> Operator:

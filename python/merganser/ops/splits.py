@@ -87,17 +87,17 @@ def plan(
         chosen.append(choice)
         for name, axis in sharded.items():
             if devices > 1 and (choice is None or name not in choice.axes):
-                _warn_of_gather(
-                    f"[{operator.name}] {name}: its axis {axis} is sharded over {devices} devices, "
-                    "which this call cannot work on, so each of them gathers all of it"
+                warn_of_gather(
+                    operator.name, name, f"its axis {axis} is sharded over {devices} devices"
                 )
     return chosen
 
 
-def _warn_of_gather(message: str) -> bool:
+def warn_of_gather(operator: str, operand: str, how: str) -> bool:
+    message = f"[{operator}] {operand}: {how}, which this call cannot work on, so it is gathered"
     warnings.warn(message, GatherWarning, stacklevel=2)
     return True
 
 
 # As torch.compiler.assume_constant_result, which would import all of Dynamo: run it while tracing.
-_warn_of_gather._dynamo_marked_constant = True  # type: ignore[attr-defined]
+warn_of_gather._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -6,7 +6,10 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from merganser.ops.spec import Arguments, Frontend, Operator
-from merganser.ops.splits import Way, plan, ways_to_split
+from merganser.ops.splits import Way, plan, warn_of_gather, ways_to_split
+
+# Before, the gradient of a partial sum was left unsummed if that was partial too.
+_TRAINS_PARTIAL_SUMS = torch.__version__ >= "2.11"
 
 
 def _placement(way: Way | None, name: str, otherwise: Placement) -> Placement:
@@ -20,6 +23,17 @@ def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     for size in reversed(shape[1:]):
         strides.insert(0, strides[0] * max(size, 1))
     return tuple(strides[: len(shape)])
+
+
+def _sharded_axes(operator: Operator, tensors: dict[str, DTensor], over: int) -> dict[str, int]:
+    axes = {}
+    for name, x in tensors.items():
+        placement = x.placements[over]
+        if isinstance(placement, Shard):
+            axes[name] = placement.dim
+        elif not (placement.is_replicate() or placement.is_partial()):
+            warn_of_gather(operator.name, name, "it is sharded in strides")
+    return axes
 
 
 def _moved(x: DTensor, placements: tuple[Placement, ...]) -> DTensor:
@@ -44,11 +58,7 @@ def run(frontend: Frontend[Any], operator: Operator, call: Arguments) -> list[to
 
     # What a forward pass saves stays with its part.
     public = {**call, "wanted": ""} if operator.selective and operator.gradient else call
-    sharded = [
-        {n: own.dim for n, x in tensors.items() if isinstance(own := x.placements[i], Shard)}
-        for i in range(mesh.ndim)
-    ]
-    sizes = [(mesh.size(i), axes) for i, axes in enumerate(sharded)]
+    sizes = [(mesh.size(i), _sharded_axes(operator, tensors, i)) for i in range(mesh.ndim)]
     ways = plan(operator, ways_to_split(operator, public), sizes, uneven=True)
 
     parts = {}
@@ -73,6 +83,10 @@ def run(frontend: Frontend[Any], operator: Operator, call: Arguments) -> list[to
             _placement(way, name, Partial() if way and name in way.summed else Replicate())
             for way in ways
         )
+        if shape and part.requires_grad and Partial() in placements and not _TRAINS_PARTIAL_SUMS:
+            raise NotImplementedError(
+                f"[{operator.name}] training with the summed axis sharded needs PyTorch 2.11"
+            )
         result = DTensor.from_local(
             part, mesh, placements, shape=shape, stride=_contiguous_strides(shape)
         )

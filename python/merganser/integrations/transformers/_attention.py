@@ -1,7 +1,7 @@
 """The entries for transformers' `AttentionInterface` and `AttentionMaskInterface`.
 
 A mask passes between them in one of three forms. None is causal. [B, Tk] is causal with padded
-keys. Four axes say all that is seen.
+keys. Four axes say all that is seen, unless they are empty, which stands for None.
 """
 
 from typing import Any
@@ -126,7 +126,8 @@ def attention(
         raise NotImplementedError(
             f"[attention] dropout: there is none, and {dropout} was asked for"
         )
-    q, seen = query.transpose(1, 2), attention_mask
+    q = query.transpose(1, 2)
+    seen = None if attention_mask is None or attention_mask.numel() == 0 else attention_mask
     is_causal = seen is None or seen.ndim == 2
     seen = seen[:, None, None] if seen is not None and seen.ndim == 2 else seen
     masks_keys = seen is None or (seen.dtype == torch.bool and seen.shape[1] == 1)
@@ -143,7 +144,9 @@ def attention(
         return _decode(q, k, v, keys_seen, scaling), None
 
     options: dict[str, Any] = {"scale": scaling, "causal": is_causal}
-    if cu_seq_lens_q is not None and is_causal:
+    if cu_seq_lens_q is not None:
+        if not is_causal:
+            raise NotImplementedError("[attention] cu_seq_lens_q: the mask must be a causal one")
         q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
         options["cu_seqlens_q"] = cu_seq_lens_q
         seen = None if seen is None else seen.flatten()

@@ -83,24 +83,37 @@ def _step(self: Module, p: Projected, states: Any) -> torch.Tensor:
         dt_bias=p.dt_bias,
         **_OPTIONS,
     )
+    if hasattr(states, "increase_count"):
+        states.increase_count(0)
     return out
 
 
+def _remember(self: Module, p: Projected, cache: Any, finals: list[torch.Tensor]) -> None:
+    states, width = cache.layers[self.layer_idx], self.conv_kernel_size
+    last = torch.cat([x if states.record_past else x[:, -width:] for x in p.qkv], -1)
+    cache.update_conv_state(last.mT, self.layer_idx, conv_kernel_size=width)
+    if hasattr(states, "cumulative_length_linear"):  # It has counted only those that it was given.
+        states.cumulative_length_linear.add_(p.g.shape[1] - last.shape[1])
+    cache.update_recurrent_state(finals if len(finals) > 1 else finals[0], self.layer_idx)
+
+
 def _whole(
-    self: Module, p: Projected, states: Any, boundaries: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor]:
+    self: Module, p: Projected, states: Any, boundaries: torch.Tensor | None, drafts: int
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """The last `drafts` tokens may be taken back, so the state before each is returned too."""
+
     def rows(x: torch.Tensor) -> torch.Tensor:
         return x if boundaries is None else x.flatten(0, 1)[None]
 
     widths = [part.shape[2] for part in p.qkv]
     weights = self.conv1d.weight[:, 0].split(widths)
     biases = [None] * 3 if self.conv1d.bias is None else self.conv1d.bias.split(widths)
-    histories, initial = [None] * 3, None
+    histories, state = [None] * 3, None
     if states is not None:
         # Copies, for the cache is written before a backward pass reads them.
         known, kept = states.conv_states[0].mT, self.conv_kernel_size - 1
         history = torch.nn.functional.pad(known, (0, 0, kept, 0))[:, -kept:]
-        histories, initial = history.split(widths, -1), states.recurrent_states[0].clone()
+        histories, state = history.split(widths, -1), states.recurrent_states[0].clone()
 
     q, k, v = (
         mg.causal_conv1d(
@@ -116,50 +129,54 @@ def _whole(
         )
     )
     rule: Any = mg.kda if p.g.ndim == 4 else mg.gated_delta_rule
-    out, final = rule(
-        q,
-        k,
-        v,
-        rows(p.g),
-        rows(p.beta),
-        a_log=p.a_log,
-        dt_bias=p.dt_bias,
-        initial_state=initial,
-        cu_seqlens=boundaries,
-        **_OPTIONS,
-    )
-    return p.norm(out.view(p.norm_gate.shape), p.norm_gate), final
+    tokens, outs, finals = (q, k, v, rows(p.g), rows(p.beta)), [], []
+    runs: Any = [tokens]
+    if drafts := min(drafts, q.shape[1] - 1):
+        lengths = [q.shape[1] - drafts] + [1] * drafts
+        runs = zip(*(x.split(lengths, 1) for x in tokens), strict=True)
+    for run in runs:
+        out, state = rule(
+            *run,
+            a_log=p.a_log,
+            dt_bias=p.dt_bias,
+            initial_state=state,
+            cu_seqlens=boundaries,
+            **_OPTIONS,
+        )
+        outs.append(out)
+        finals.append(state)
+    out = torch.cat(outs, 1) if drafts else outs[0]
+    return p.norm(out.view(p.norm_gate.shape), p.norm_gate), finals
 
 
 def layer(
     project: Callable[[Module, torch.Tensor], Projected],
     self: Module,
     hidden_states: torch.Tensor,
-    cache_params: Any = None,
+    cache: Any = None,
     attention_mask: torch.Tensor | None = None,
     cu_seq_lens_q: torch.Tensor | None = None,
+    cache_params: Any = None,
     **_: Any,
 ) -> torch.Tensor:
+    """Earlier releases of transformers call the cache `cache_params`."""
     if attention_mask is not None:
         hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
-    p = project(self, hidden_states)
-    states: Any = None if cache_params is None else cache_params.layers[self.layer_idx]
+    p, cache = project(self, hidden_states), cache_params if cache is None else cache
+    states: Any = None if cache is None else cache.layers[self.layer_idx]
     continues = states is not None and states.has_previous_state[0]
+    records = states is not None and states.record_past
     if (
         continues
         and hidden_states.shape[1] == 1
         and max(p.key_size, p.norm_gate.shape[3]) <= _LARGEST_STEP_HEAD
-        and not (states.record_past or torch.is_grad_enabled())
+        and not (records or torch.is_grad_enabled())
     ):
         out = _step(self, p, states)
     else:
-        out, final = _whole(self, p, states if continues else None, cu_seq_lens_q)
+        drafts = getattr(states, "recurrent_states_to_keep", 0) if records else 0
+        out, finals = _whole(self, p, states if continues else None, cu_seq_lens_q, drafts)
         if states is not None:
-            width = self.conv_kernel_size
-            last = [x if states.record_past else x[:, -width:] for x in p.qkv]
-            cache_params.update_conv_state(
-                torch.cat(last, -1).mT, self.layer_idx, conv_kernel_size=width
-            )
-            cache_params.update_recurrent_state(final, self.layer_idx)
+            _remember(self, p, cache, finals)
     projected: torch.Tensor = p.out_projection(out.flatten(2))
     return projected

@@ -34,6 +34,10 @@ def sigmoid_router(self: Module, hidden_states: torch.Tensor) -> Routing:
     return logits, weights, ids.long()
 
 
+def has_own_norm(self: Module) -> bool:
+    return getattr(self, "has_post_expert_norm", False)
+
+
 def is_one_call(self: Module) -> bool:
     return (
         self.has_gate
@@ -51,6 +55,8 @@ def experts(
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
     """An id past the experts, which stands for another rank's, drops its slot."""
+    if has_own_norm(self):
+        raise NotImplementedError("[moe] there is no norm after each expert")
     if is_one_call(self):
         matrices = self.gate_up_proj, self.down_proj
         out = mg.moe(

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import transformers
+from torch.distributed.fsdp import FSDPModule
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
@@ -18,6 +20,8 @@ from merganser.integrations.transformers._packing import find_sequences
 AttentionInterface.register(NAME, _attention.attention)
 AttentionMaskInterface.register(NAME, _attention.mask)
 ExpertsInterface.register(NAME, _experts.experts)
+
+_OLDEST, _NEWEST = (5, 17), (5, 27)
 
 
 class _Forward(NamedTuple):
@@ -45,7 +49,7 @@ _SHARED = {
     "RMSNorm": _Forward(_layers.norm, "rms_norm"),
     "RMSNormGated": _Forward(_layers.gated_norm, "rms_norm"),
     "MLP": _Forward(_layers.mlp, "linear", _mlp_refusal),
-    "TopkRouter": _Forward(_experts.sigmoid_router, "gemm, route"),
+    "TopkRouter": _Forward(_experts.sigmoid_router, "route"),
     "TopKRouter": _Forward(_experts.softmax_router, "linear, route"),
 }
 _QWEN = _SHARED | {"RMSNorm": _Forward(_layers.zero_centred_norm, "rms_norm")}
@@ -68,13 +72,18 @@ _FAMILIES = {
 _ABSORBED = ("act_fn", "conv1d", "forget_gate", "gate_proj", "up_proj", "down_proj")
 
 
+def _class_of(module: Module) -> type:
+    """Beneath the one that FSDP puts over it."""
+    return next(c for c in type(module).__mro__ if not issubclass(c, FSDPModule))
+
+
 def _kind(module: Module) -> tuple[str | None, dict[str, _Forward]]:
     """The ending of its class's name. A subclass from elsewhere may do anything, and has none."""
-    package, _, family = type(module).__module__.rpartition(".")[0].rpartition(".")
+    package, _, family = _class_of(module).__module__.rpartition(".")[0].rpartition(".")
     if package != "transformers.models" or family not in _FAMILIES:
         return None, {}
     prefix, forwards = _FAMILIES[family]
-    return type(module).__name__.removeprefix(prefix), forwards
+    return _class_of(module).__name__.removeprefix(prefix), forwards
 
 
 @dataclass
@@ -97,6 +106,20 @@ class Report:
         return "\n".join(lines)
 
 
+def _bind(module: Module, method: str, function: Callable[..., Any]) -> None:
+    setattr(module, method, partial(function, module))
+    module._replicate_for_data_parallel = partial(_replica, module)
+
+
+def _replica(module: Module) -> Module:
+    """DataParallel copies attributes as they are, which would leave ours bound to the original."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    for name, method in vars(module).items():
+        if isinstance(method, partial) and method.args and method.args[-1] is module:
+            setattr(replica, name, partial(method.func, *method.args[:-1], replica))
+    return replica
+
+
 def _replace_forward(module: Module, forward: _Forward) -> str | None:
     """The reason, if it does not."""
     # Accelerate keeps the real one under another name, and moves operands before it calls that.
@@ -111,7 +134,7 @@ def _replace_forward(module: Module, forward: _Forward) -> str | None:
         return "its weights are offloaded"
     if refusal := forward.refusal(module):
         return refusal
-    setattr(module, attribute, partial(forward.function, module))
+    _bind(module, attribute, forward.function)
     return None
 
 
@@ -119,7 +142,9 @@ def _has_plain_experts(model: Module) -> bool:
     """A quantiser puts a class of its own in their place, with a registry of its own."""
     experts = [module for module in model.modules() if hasattr(module, "is_concatenated")]
     return bool(experts) and all(
-        type(module).__module__.startswith("transformers.models.") for module in experts
+        _class_of(module).__module__.startswith("transformers.models.")
+        and not _experts.has_own_norm(module)
+        for module in experts
     )
 
 
@@ -131,6 +156,8 @@ def _set_hooks(name: str, model: Module, report: Report) -> None:
             model.register_forward_pre_hook(find_sequences, with_kwargs=True)
     if _has_plain_experts(model):
         model.set_experts_implementation(NAME)
+        if isinstance(model, FSDPModule):  # That looks for experts in the source of FSDP's class.
+            model.config._experts_implementation = NAME
     if hasattr(model, "lm_head"):
         key = f"{name}.loss_function".removeprefix(".")
         present = getattr(
@@ -151,14 +178,15 @@ def _decide(module: Module) -> tuple[str | None, str | None]:
         return (None, refusal) if refusal else (forwards[kind].operators, None)
     if kind == "Attention":
         if module.config._attn_implementation != NAME:
-            return None, "attention has no dropout"
+            has_dropout = module.config.attention_dropout
+            return None, "attention has no dropout" if has_dropout else "its model is a subclass"
         if not hasattr(module, "expand_kv"):
             return "attention, paged_attention", None
-        module.expand_kv = partial(_attention.kept_latent, module)
+        _bind(module, "expand_kv", _attention.kept_latent)
         return "attention, mla_attention", None
     if hasattr(module, "is_concatenated"):
         if module.config._experts_implementation != NAME:
-            return None, "its weights are quantised"
+            return None, "the model's experts are quantised, or end in a norm"
         return "moe" if _experts.is_one_call(module) else "grouped_gemm", None
     if type(module) is torch.nn.Linear:
         return None, "a plain product, with nothing to fuse"
@@ -167,7 +195,7 @@ def _decide(module: Module) -> tuple[str | None, str | None]:
     return None, f"no replacement for {name}" if computes else None
 
 
-def patch(model: torch.nn.Module) -> Report:
+def patch(model: torch.nn.Module, *, allow_untested: bool = False) -> Report:
     """Switches a model's attention, norms, MLPs, experts, delta rule, convolution and loss to
     Merganser, in place. Its parameters, state dict and caches stay as they are.
 
@@ -176,7 +204,16 @@ def patch(model: torch.nn.Module) -> Report:
 
     Args:
         model: one of transformers', or a module that holds some.
+        allow_untested: go on with a release of transformers that this was not checked against.
+            Its layers may have changed, so compare the model's outputs before and after.
     """
+    release = tuple(map(int, transformers.__version__.split(".")[:2]))
+    if not (allow_untested or _OLDEST <= release <= _NEWEST):
+        raise RuntimeError(
+            f"[patch] transformers {transformers.__version__}: only {_OLDEST[0]}.{_OLDEST[1]} to "
+            f"{_NEWEST[0]}.{_NEWEST[1]} are known to have the layers that this replaces. Install "
+            "one of those, or pass allow_untested=True and compare the outputs"
+        )
     modules = dict(model.named_modules()) if isinstance(model, torch.nn.Module) else {}
     models = {name: x for name, x in modules.items() if isinstance(x, PreTrainedModel)}
     if not models:

@@ -15,6 +15,12 @@ def wide(x: Array) -> Array:
     return x.astype(jnp.float32)
 
 
+def zeros_beside(x: Array, shape: tuple[int, ...]) -> Array:
+    """In float32. Inside shard_map they vary as x does, or their gradient would be summed over the
+    devices."""
+    return jnp.zeros_like(x, jnp.float32, shape)
+
+
 def precision_for(dtype: Any) -> jax.lax.Precision | None:
     """By default, accelerators round a product's float32 operands."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
@@ -24,6 +30,14 @@ def dot(subscripts: str, a: Array, b: Array) -> Array:
     """Summed in float32."""
     precision = precision_for(a.dtype)
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def divided(x: Array, divisors: Any) -> Array:
+    """Behind a barrier, or XLA would multiply by a reciprocal and round twice."""
+    hidden: Array = jax.lax.optimization_barrier(
+        jnp.broadcast_to(divisors, x.shape).astype(x.dtype)
+    )
+    return x / hidden
 
 
 def capped(x: Array, softcap: float | None) -> Array:

@@ -26,6 +26,7 @@ from merganser.jax._xla._pieces import (
     slots,
     take,
     wide,
+    zeros_beside,
 )
 from merganser.jax._xla.convolution import causal_conv1d_decode
 from merganser.jax._xla.rowwise import normalized
@@ -139,9 +140,7 @@ def _sequences(q: Array, cu_seqlens: Array | None, **_: Any) -> int:
 def _whole(initial_state: Array | None, state_layout: str, **call: Any) -> Results:
     heads, values = call["v"].shape[2:]
     shape = _sequences(**call), heads, call["q"].shape[3], values
-    initial = jnp.zeros_like(
-        call["v"], jnp.float32, shape
-    )  # Inside shard_map, it varies as v does.
+    initial = zeros_beside(call["v"], shape)
     if initial_state is not None:
         initial = _turned(wide(initial_state), state_layout)
     out, final, *_ = _recur(initial, **call)

@@ -16,6 +16,7 @@ from merganser.jax._xla._pieces import (
     sequence_of,
     take,
     wide,
+    zeros_beside,
 )
 from merganser.jax._xla.gemm import activate, quantize_fp8, spread, through_activation
 from merganser.jax._xla.routing import combine_rows, sort_by_expert
@@ -97,7 +98,7 @@ def _grouped_outer(
     x: Array, y: Array, group_sizes: Array, row_indices: Array | None, **_: Any
 ) -> Results:
     """The gradient of a grouped product's weight. A float32 weight keeps it from being rounded."""
-    weight = jnp.zeros((len(group_sizes), x.shape[1], y.shape[1]), jnp.float32)
+    weight = zeros_beside(x, (len(group_sizes), x.shape[1], y.shape[1]))
     gradients = backward_of(_grouped_gemm, "weight")(
         x=x, weight=weight, group_sizes=group_sizes, row_indices=row_indices, grad_out=y
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from merganser.jax._xla._pieces import Lowering, Results, dot, wide
+from merganser.jax._xla._pieces import Lowering, Results, divided, dot, wide
 
 _BLOCK = 128
 
@@ -177,11 +177,9 @@ def quantize_fp8(x: Array, granularity: str, **_: Any) -> Results:
         window = (1,) * (x.ndim - tiled) + (_BLOCK,) * tiled
         padding = [(0, -size % step) for size, step in zip(x.shape, window, strict=True)]
         largest = jax.lax.reduce_window(largest, 0.0, jax.lax.max, window, window, padding)
-    # Behind a barrier, or XLA would multiply by a reciprocal and round twice.
-    scales = largest / jax.lax.optimization_barrier(jnp.full_like(largest, 448))
-    scales = jnp.where(largest < jnp.inf, jnp.maximum(scales, 2.0**-126), jnp.nan)
-    divisors = jax.lax.optimization_barrier(jnp.broadcast_to(spread(scales, x.shape), x.shape))
-    return {"values": (x / divisors).astype(jnp.float8_e4m3fn), "scales": scales}
+    scales = jnp.where(largest < jnp.inf, jnp.maximum(divided(largest, 448), 2.0**-126), jnp.nan)
+    values = divided(x, spread(scales, x.shape))
+    return {"values": values.astype(jnp.float8_e4m3fn), "scales": scales}
 
 
 LOWERINGS: dict[str, Lowering] = {

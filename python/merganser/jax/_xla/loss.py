@@ -22,6 +22,19 @@ from merganser.jax._xla._pieces import (
 _LOGITS_AT_ONCE = 1 << 28
 
 
+def _surprise(z: Array, target: Array) -> tuple[Array, Array]:
+    """The log-sum-exp, and that less the target's logit. Where the target leads, all is measured
+    from it, so that a probability near 1 is never subtracted from 1, nor is its gradient."""
+    is_target = jnp.arange(z.shape[-1]) == target[..., None]
+    chosen = jnp.where(is_target, z, 0).sum(-1)
+    top = jax.lax.stop_gradient(z.max(-1, initial=-jnp.inf))
+    origin = jnp.where(chosen == top, chosen, top)
+    behind = jnp.where(chosen == top, 0, top - chosen)
+    others = jnp.where(is_target, 0, jnp.exp(z - origin[..., None])).sum(-1)
+    log_total = jnp.log1p(others + jnp.expm1(-behind))
+    return origin + log_total, behind + log_total
+
+
 def _terms(
     logits: Array,
     target: Array,
@@ -37,10 +50,9 @@ def _terms(
     classes, counts = logits.shape[-1], target != ignore_index
     weight = jnp.ones(classes, jnp.float32) if weight is None else wide(weight)
     z = capped(rows_where(counts, wide(logits)), softcap)
-    log_sum_exp = jax.nn.logsumexp(z, -1)
+    log_sum_exp, surprise = _surprise(z, target)
     of_target = jnp.where(names_a_row(target, classes) | ~counts, take(weight, target), jnp.nan)
-    chosen = jnp.where(jnp.arange(classes) == target[..., None], z, 0).sum(-1)
-    loss = (1 - label_smoothing) * of_target * (log_sum_exp - chosen)
+    loss = (1 - label_smoothing) * of_target * surprise
     if label_smoothing:
         loss += label_smoothing * (weight * (log_sum_exp[..., None] - z)).mean(-1)
     terms = [[loss, z_loss * jnp.square(log_sum_exp)], [of_target, jnp.ones_like(loss)]]

@@ -10,6 +10,7 @@ from merganser.jax._xla._pieces import (
     Lowering,
     Results,
     chunks_of,
+    divided,
     most_chunks,
     names_a_row,
     put,
@@ -102,7 +103,7 @@ def _appended(
     key = take(kv_lens, request) - take(boundaries[1:], request) + jnp.arange(len(tokens))
     page = take(page_table.ravel(), request * width + key // page_size)
     placed = (request >= 0) & names_a_row(key, width * page_size) & names_a_row(page, pages)
-    stored = wide(tokens) / scale
+    stored = divided(wide(tokens), scale)
     stored = jnp.clip(stored, -448, 448) if cache.dtype == jnp.float8_e4m3fn else stored
     slot = jnp.where(placed, page * page_size + key % page_size, -1)
     return put(jax.lax.collapse(cache, 0, 2), slot, stored).reshape(cache.shape)

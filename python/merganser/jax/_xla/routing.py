@@ -15,6 +15,7 @@ from merganser.jax._xla._pieces import (
     or_past,
     take,
     wide,
+    zeros_beside,
 )
 from merganser.jax._xla.rowwise import through_softmax
 
@@ -100,7 +101,7 @@ def combine_rows(y: Array, row_of_slot: Array, weights: Array | None, **_: Any) 
 
 
 def _combine_rows_backward(y: Array | None, num_rows: int, **call: Any) -> Results:
-    y = jnp.zeros((num_rows, call["grad_out"].shape[-1]), jnp.float32) if y is None else y
+    y = zeros_beside(call["grad_out"], (num_rows, call["grad_out"].shape[-1])) if y is None else y
     return backward_of(combine_rows, "y", "weights")(y=y, **call)
 
 

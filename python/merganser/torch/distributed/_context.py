@@ -47,6 +47,7 @@ def _states_where(condition: torch.Tensor, states: torch.Tensor, otherwise: Any)
     return torch.where(condition.view(-1, 1, 1, 1), states, otherwise)
 
 
+@torch.compiler.disable
 def _across_ranks(
     operator: Operator,
     tokens: dict[str, torch.Tensor],

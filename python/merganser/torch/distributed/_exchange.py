@@ -1,4 +1,5 @@
-"""The collectives."""
+"""The collectives. Their callers keep torch.compile out, for it would trace the all-to-all into one
+whose gradient is zero."""
 
 from typing import Any
 

@@ -9,6 +9,7 @@ from merganser.ops.spec import shape_of
 from merganser.torch.distributed._exchange import Group, exchanged, gathered, place_in
 
 
+@torch.compiler.disable
 def moe(
     x: torch.Tensor,
     gate_up: torch.Tensor,

@@ -1,4 +1,4 @@
-"""Vocabulary parallelism: the ranks exchange four numbers a row, and never a logit."""
+"""Vocabulary parallelism: the ranks exchange five numbers a row, and never a logit."""
 
 from typing import Any, Literal
 
@@ -25,12 +25,14 @@ class _RowLosses(torch.autograd.Function):
         ctx: Any,
         logits: torch.Tensor,
         target: torch.Tensor,
-        first: int,
         classes: int,
         group: Group,
         options: dict[str, Any],
     ) -> torch.Tensor:
         own_classes, smoothing = logits.shape[-1], options["label_smoothing"]
+        rank, ranks = place_in(group, "cross_entropy")
+        share = -(-classes // ranks)
+        first, expected = rank * share, min(share, classes - rank * share)
         counts = target != options["ignore_index"]
         nearest = (target - first).clamp(0, own_classes - 1)
         owned = nearest == target - first
@@ -48,13 +50,24 @@ class _RowLosses(torch.autograd.Function):
             own_lse.where(~masked, -torch.inf),
             chosen.where(owned, 0),
             (own_lse - spread).where(~masked, -torch.inf) * (own_classes / classes),
-            torch.full_like(own_lse, classes),
+            torch.full_like(own_lse, classes if own_classes == expected else -1),
+            target.float(),
         )
-        lses, of_target, means, told = gathered(torch.stack(shares), group).unbind(1)
-        torch._assert_async(
-            (told == classes).all(),
-            "[cross_entropy] num_classes: the ranks disagree on it. Give it if their shares differ",
-        )
+        lses, of_target, means, told, targets = gathered(torch.stack(shares), group).unbind(1)
+        # Only now, so that no rank is left waiting for one that has raised.
+        if own_classes != expected:
+            raise ValueError(
+                f"[cross_entropy] logits: expected rank {rank} to hold {max(expected, 0)} of the "
+                f"{classes} classes, got {own_classes}"
+            )
+        for agree, complaint in (
+            (
+                told == classes,
+                "num_classes: the ranks' shares do not fit it; give it if they differ",
+            ),
+            (targets == targets[0], "target: it differs between the ranks"),
+        ):
+            torch._assert_async(agree.all(), f"[cross_entropy] {complaint}")
 
         in_range = (target >= 0) & (target < classes)
         lse = lses.logsumexp(0).where(in_range, torch.nan).where(counts, 0)
@@ -87,9 +100,10 @@ class _RowLosses(torch.autograd.Function):
         slope = 1 if softcap is None else 1 - (chosen / softcap).square()
         right = (upstream * slope * (pull - label)).where(target >= 0, 0).to(gradient.dtype)
         gradient.scatter_(-1, target.clamp(min=0).long()[..., None], right[..., None])
-        return gradient, None, None, None, None, None
+        return gradient, None, None, None, None
 
 
+@torch.compiler.disable
 def cross_entropy(
     logits: torch.Tensor,
     target: torch.Tensor,
@@ -114,7 +128,7 @@ def cross_entropy(
         num_classes: of all ranks together, where they do not divide evenly. The shares are then
             those of `torch.chunk`, and none may be empty.
     """
-    rank, ranks = place_in(group, "cross_entropy")
+    _, ranks = place_in(group, "cross_entropy")
     options = {
         "ignore_index": ignore_index,
         "label_smoothing": label_smoothing,
@@ -130,19 +144,8 @@ def cross_entropy(
         reduction=reduction,
         **options,
     )
-    own_classes = logits.shape[-1]
-    classes = ranks * own_classes if num_classes is None else num_classes
-    share = -(-classes // ranks)
-    expected = min(share, classes - rank * share)
-    if classes <= (ranks - 1) * share:
-        raise ValueError(f"[cross_entropy] num_classes: {classes} leave a rank of {ranks} without")
-    if own_classes != expected:
-        raise ValueError(
-            f"[cross_entropy] logits: expected rank {rank} to hold {expected} of the {classes} "
-            f"classes, got {own_classes}"
-        )
-
-    losses: torch.Tensor = _RowLosses.apply(logits, target, rank * share, classes, group, options)  # type: ignore[no-untyped-call]
+    classes = ranks * logits.shape[-1] if num_classes is None else num_classes
+    losses: torch.Tensor = _RowLosses.apply(logits, target, classes, group, options)  # type: ignore[no-untyped-call]
     if reduction == "none":
         return losses
     return losses.sum() / (target != ignore_index).sum() if reduction == "mean" else losses.sum()
