@@ -56,6 +56,21 @@ def bench(monkeypatch, capsys):
     return run
 
 
+def test_earlier_work_is_not_overwritten(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(command.timing, "read_bandwidth", lambda device: 1e10)
+    path, quick = tmp_path / "run.json", ("--device=cpu", "--no-peers", "--rounds=1")
+    assert bench("softmax_fwd/4x16", "softmax_fwd/4x8", *quick, "--json", path)[0] == 0
+    before = path.read_text()
+    assert bench("softmax_fwd/4x16", "rotary/4x2x7", *quick, "--json", path)[0] == 2
+    assert path.read_text() == before
+    assert list(results.read(tmp_path / "run.partial.json").cases) == ["softmax_fwd/4x16"]
+
+    path.write_text('{"format": "merganser-tuning"}')
+    status, text = bench("softmax_fwd/4x16", *quick, "--json", path)
+    assert status == 2
+    assert "holds something other than results" in text
+
+
 def test_the_standard_cases_time_every_operator():
     timed = set()
 

@@ -77,6 +77,34 @@ def test_finds_backward_calls_and_puts_everything_back(device):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def test_a_new_optimiser_sparse_gradients_and_generators_are_put_back():
+    table, dense = torch.nn.Embedding(4, 8, sparse=True), torch.nn.Parameter(torch.ones(4, 8))
+    optimizer, generator = torch.optim.Adam([dense]), torch.Generator().manual_seed(1)
+    table(torch.arange(4)).sum().backward()
+    before = generator.get_state()
+
+    def step():
+        noise = torch.rand(4, 8, generator=generator) + torch.rand(8, generator=generator)
+        (mg.softmax(table(torch.arange(4)) + dense) * noise).sum().backward()
+        optimizer.step()
+        dense.data.add_(1)
+
+    autotune(step)
+    assert (dense == 1).all()
+    assert (table.weight.grad.to_dense() == 1).all()
+    assert not optimizer.state
+    assert torch.equal(generator.get_state(), before)
+
+
+def test_entries_are_checked_and_overlap_whatever_the_order_of_their_terms():
+    turned = replace(MISFIT, shape=" ".join(MISFIT.shape.split()[::-1]))
+    assert list(Tuning([SOFTMAX]) | Tuning([turned])) == [turned]
+    with pytest.raises(TypeError, match=r"use Tuning\.load"):
+        Tuning("tuning.json")
+    with pytest.raises(TypeError, match="choice: expected strings"):
+        Tuning([replace(SOFTMAX, choice={"tiling": None})])
+
+
 def test_ends_cleanly_when_the_function_fails():
     x = torch.ones(4, 8)
     with pytest.raises(ValueError, match="autotune is already running"):

@@ -185,3 +185,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, NotImplementedError, OSError) as error:
         print(f"merganser: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("merganser: interrupted", file=sys.stderr)
+        return 130

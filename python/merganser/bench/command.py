@@ -5,6 +5,7 @@ import importlib
 import math
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -134,8 +135,12 @@ def run(options: argparse.Namespace) -> int:
     finally:
         # What was measured is kept, even if a later case fails or the run is interrupted.
         if done.cases and options.json:
+            path = options.json
+            if len(done.cases) < len(cases) and path.exists():
+                path = path.with_suffix(f".partial{path.suffix}")
+                print(f"The run is unfinished, so it goes to {path}", file=sys.stderr)
             results.write(
-                options.json,
+                path,
                 done,
                 merganser=__version__,
                 torch=torch.__version__,

@@ -25,8 +25,15 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 def check_destinations(options: argparse.Namespace) -> None:
     """Before a run, which may take minutes."""
     for flag, path in (("--json", options.json), ("--plot", options.plot)):
-        if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        if path and ((path.exists() and not path.is_file()) or not os.access(path.parent, os.W_OK)):
             raise ValueError(f"{flag}: cannot write a file at {path}")
+    if options.json and options.json.exists() and options.json.stat().st_size:
+        try:
+            results.read(options.json)
+        except ValueError:
+            raise ValueError(
+                f"--json: {options.json} holds something other than results, which would be lost"
+            ) from None
     if options.plot and options.plot.suffix.lower() not in _CHART_SUFFIXES:
         expected = ", ".join(_CHART_SUFFIXES)
         raise ValueError(f"--plot: expected a name that ends in {expected}, got {options.plot}")

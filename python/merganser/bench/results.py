@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from merganser._files import replace_text
+
 OURS = "merganser"
 _FORMAT = 1
 
@@ -38,7 +40,7 @@ class Run:
 
 
 def write(path: Path, run: Run, **setup: object) -> None:
-    path.write_text(json.dumps({"format": _FORMAT, **setup, **asdict(run)}, indent=2) + "\n")
+    replace_text(path, json.dumps({"format": _FORMAT, **setup, **asdict(run)}, indent=2) + "\n")
 
 
 class _Object:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 import merganser.torch
 from merganser.bench.case import Contender, Family, Outputs, Workload, normal, sized_family, step
@@ -107,7 +108,7 @@ class _Compiled:
         )
 
     def __call__(self) -> Outputs:
-        return tuple(torch.from_dlpack(x) for x in self.function(*self.arguments))
+        return tuple(from_dlpack(x) for x in self.function(*self.arguments))
 
 
 class _BenchmarkTimer(Timer):

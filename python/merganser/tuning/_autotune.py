@@ -23,9 +23,7 @@ def autotune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuni
         MERGANSER_TUNING.
     """
     with ExitStack() as stack:
-        # TVM-FFI imports PyTorch wherever that is installed.
-        only_jax = "merganser.jax" in sys.modules and "merganser.torch" not in sys.modules
-        if sys.modules.get("torch") and not only_jax:
+        if sys.modules.get("torch"):
             from merganser.tuning._torch import undone_afterwards
 
             stack.enter_context(undone_afterwards())

@@ -2,10 +2,8 @@
 
 import json
 import os
-import shutil
 import sys
 import threading
-import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -13,6 +11,8 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
+
+from merganser._files import replace_text
 
 ANY_SHAPE = "any"
 
@@ -45,7 +45,13 @@ class Tuning:
     """
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self._entries = {(each.card, each.operator, each.shape): each for each in entries}
+        if isinstance(entries, str | os.PathLike):
+            raise TypeError("[Tuning] expected entries, got a path: use Tuning.load")
+        # The terms of a shape class may come in any order.
+        self._entries = {(x.card, x.operator, *sorted(x.shape.split())): x for x in entries}
+        for choice in (entry.choice for entry in self._entries.values()):
+            if not all(isinstance(text, str) for pair in choice.items() for text in pair):
+                raise TypeError(f"[Tuning] choice: expected strings, got {dict(choice)}")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -61,22 +67,7 @@ class Tuning:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces the file in one step, so that no reader ever sees a part of it."""
-        target = Path(path).resolve()
-        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-        try:
-            with draft.open("x", encoding="utf-8") as file:
-                file.write(self._text())
-                file.flush()
-                os.fsync(file.fileno())
-            if target.is_file():
-                shutil.copymode(target, draft)
-            elif target.exists():
-                raise ValueError(f"{path}: expected a file's name, got a folder's or a device's")
-            draft.replace(target)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_text(path, self._text())
 
     def __iter__(self) -> Iterator[Entry]:
         return (self._entries[key] for key in sorted(self._entries))

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import torch
@@ -42,24 +43,37 @@ class _Journal(TorchDispatchMode):
         self._new: set[int] = set()
         self._contents: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
-        # `zero_grad` drops a gradient without any operation.
-        self._note_gradients(x for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
+        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
+        # `zero_grad` drops a gradient without any operation, and so does a first step make a state.
+        living = gc.get_objects()
+        self._note_gradients(x for x in living if issubclass(type(x), torch.Tensor))
+        self._states = [
+            (x.state, {parameter: copy(state) for parameter, state in x.state.items()})
+            for x in living
+            if issubclass(type(x), torch.optim.Optimizer) and "state" in vars(x)
+        ]
 
     def _note_gradients(self, tensors: Iterable[torch.Tensor]) -> None:
         for x in tensors:
-            if x.is_leaf and x.requires_grad:
-                self._gradients.setdefault(id(x), (x, x.grad))
+            if ((x.is_leaf and x.requires_grad) or x.retains_grad) and id(x) not in self._gradients:
+                old = x.grad
+                if old is not None and old.layout != torch.strided:
+                    old = old.clone()  # It has no storage to put back.
+                self._gradients[id(x)] = x, old
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         self._note_gradients(_tensors_in((args, kwargs)))
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass comes back with the plain tensors inside it.
         for key, storage in _storages_in(_written_by(function, args, kwargs)).items():
             if key not in self._new and key not in self._contents:
                 self._contents[key] = storage, torch.UntypedStorage(len(storage)).copy_(storage)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.Generator):
+                self._generators.append((value, value.get_state()))
         results = function(*args, **kwargs)
         self._new |= _storages_in(results).keys() - _storages_in((args, kwargs)).keys()
         return results
@@ -71,6 +85,11 @@ class _Journal(TorchDispatchMode):
         for x, gradient in self._gradients.values():
             if x.grad is not gradient:
                 x.grad = gradient
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)
+        for states, before in self._states:
+            states.clear()
+            states.update(before)
 
 
 @contextmanager

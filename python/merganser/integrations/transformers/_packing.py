@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from merganser.integrations.transformers._modules import NAME, Module
+from merganser.torch._uncompiled import uncompiled
 
 _CACHES = ("cache", "past_key_values")  # Earlier releases of transformers have only the second.
 
@@ -16,7 +17,7 @@ def _text_positions(positions: torch.Tensor | None) -> torch.Tensor | None:
     return positions
 
 
-@torch.compiler.disable(reason="for one graph, pass cu_seq_lens_q, or else no position_ids")
+@uncompiled("for one graph, pass cu_seq_lens_q, or else no position_ids")
 def _boundaries(positions: torch.Tensor, batch: int) -> torch.Tensor | None:
     """Through all rows, if a position anywhere is no later than the one before it."""
     starts = torch.nn.functional.pad(positions.expand(batch, -1).diff() <= 0, (1, 0), value=True)

@@ -156,7 +156,7 @@ def _set_hooks(name: str, model: Module, report: Report) -> None:
             model.register_forward_pre_hook(find_sequences, with_kwargs=True)
     if _has_plain_experts(model):
         model.set_experts_implementation(NAME)
-        if isinstance(model, FSDPModule):  # That looks for experts in the source of FSDP's class.
+        if _class_of(model) is not type(model):  # That has looked at the source of FSDP's class.
             model.config._experts_implementation = NAME
     if hasattr(model, "lm_head"):
         key = f"{name}.loss_function".removeprefix(".")

@@ -14,7 +14,7 @@ import merganser.torch as mg
 from merganser.ops.kda import GATED_DELTA_RULE, KDA
 from merganser.ops.spec import Operator
 from merganser.torch.distributed._checks import check
-from merganser.torch.distributed._exchange import Group, exchanged, gathered, place_in
+from merganser.torch.distributed._exchange import Group, communicates, exchanged, gathered, place_in
 
 
 def _affine(m: torch.Tensor, s: torch.Tensor, n: torch.Tensor, in_halves: bool) -> torch.Tensor:
@@ -47,7 +47,7 @@ def _states_where(condition: torch.Tensor, states: torch.Tensor, otherwise: Any)
     return torch.where(condition.view(-1, 1, 1, 1), states, otherwise)
 
 
-@torch.compiler.disable
+@communicates
 def _across_ranks(
     operator: Operator,
     tokens: dict[str, torch.Tensor],

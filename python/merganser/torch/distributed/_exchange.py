@@ -1,12 +1,16 @@
-"""The collectives. Their callers keep torch.compile out, for it would trace the all-to-all into one
-whose gradient is zero."""
+"""The collectives."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from merganser.torch._uncompiled import uncompiled
+
 Group = dist.ProcessGroup | None
+
+# Traced, the all-to-all would have a gradient of zero.
+communicates = uncompiled("it communicates with other ranks")
 
 
 def place_in(group: Group, operator: str) -> tuple[int, int]:

@@ -6,10 +6,10 @@ import torch
 
 import merganser.torch as mg
 from merganser.ops.spec import shape_of
-from merganser.torch.distributed._exchange import Group, exchanged, gathered, place_in
+from merganser.torch.distributed._exchange import Group, communicates, exchanged, gathered, place_in
 
 
-@torch.compiler.disable
+@communicates
 def moe(
     x: torch.Tensor,
     gate_up: torch.Tensor,

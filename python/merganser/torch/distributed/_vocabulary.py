@@ -9,7 +9,7 @@ import merganser.torch as mg
 from merganser.ops.cross_entropy import CROSS_ENTROPY
 from merganser.torch._frontend import FRONTEND
 from merganser.torch.distributed._checks import check
-from merganser.torch.distributed._exchange import Group, gathered, place_in
+from merganser.torch.distributed._exchange import Group, communicates, gathered, place_in
 
 
 def _capped(logits: torch.Tensor, softcap: float | None) -> torch.Tensor:
@@ -103,7 +103,7 @@ class _RowLosses(torch.autograd.Function):
         return gradient, None, None, None, None
 
 
-@torch.compiler.disable
+@communicates
 def cross_entropy(
     logits: torch.Tensor,
     target: torch.Tensor,
