@@ -50,8 +50,14 @@ class JaxFrontend:
     def trains_in_place(self, operator: Operator, array: jax.Array) -> bool:
         return True  # XLA makes a copy first if anything else needs the array.
 
+    def is_split(self, array: jax.Array) -> bool:
+        if isinstance(array, jax.core.Tracer):
+            return bool(jax.typeof(array).sharding.mesh.explicit_axes)
+        return isinstance(array, jax.Array) and len(array.devices()) > 1
+
     def may_be_split(self, array: jax.Array) -> bool:
-        return _sharding.may_be_split(array)
+        is_open = isinstance(array, jax.core.Tracer) and _sharding.is_left_to_compiler()
+        return is_open or self.is_split(array)
 
     def dtype_name(self, dtype: Any) -> str:
         return str(np.dtype(dtype).name)

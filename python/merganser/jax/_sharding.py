@@ -38,12 +38,6 @@ def is_left_to_compiler() -> bool:
     return is_shared and not manual and getattr(jax.config, "jax_use_shardy_partitioner", True)
 
 
-def may_be_split(array: Any) -> bool:
-    if isinstance(array, jax.core.Tracer):
-        return is_left_to_compiler() or bool(jax.typeof(array).sharding.mesh.explicit_axes)
-    return isinstance(array, jax.Array) and len(array.devices()) > 1
-
-
 class _Plan:
     """For each axis of the mesh that shards an operand, the way that it splits the call."""
 

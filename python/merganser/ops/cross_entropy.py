@@ -42,7 +42,9 @@ def reduced(
 ) -> Any:
     """The loss. The parts of a split call cannot know the divisor of a mean, so they take a sum."""
     is_plain_mean = call["reduction"] == "mean" and call[weight] is None
-    if not (is_plain_mean and frontend.may_be_split(call[rows])):
+    # A gradient in place would be rounded twice, which one device is not to pay for.
+    is_split = frontend.is_split if operator.updated else frontend.may_be_split
+    if not (is_plain_mean and is_split(call[rows])):
         return frontend.call(operator, **call)[0]
     total = frontend.call(operator, **call | {"reduction": "sum"})[0]
     divisor = frontend.sum_to(call["target"] != call["ignore_index"], (), "float32")

@@ -186,8 +186,11 @@ class Frontend(Protocol[Array]):
     def trains_in_place(self, operator: Operator, array: Array) -> bool:
         """Whether `array` may be turned into its own gradient, once its owner has allowed that."""
 
+    def is_split(self, array: Array) -> bool:
+        """Whether `array` is known to lie on several devices."""
+
     def may_be_split(self, array: Array) -> bool:
-        """Whether several devices may come to share a call on `array`."""
+        """Whether it is, or a compiler may yet decide so."""
 
     def dtype_name(self, dtype: Any) -> str: ...
 

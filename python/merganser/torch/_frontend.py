@@ -100,6 +100,9 @@ class TorchFrontend:
             return False
         return not (_is_transformed() and _warn_of_copy(operator.name))
 
+    def is_split(self, array: torch.Tensor) -> bool:
+        return _is_distributed(array)
+
     def may_be_split(self, array: torch.Tensor) -> bool:
         return _is_distributed(array)
 
