@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import merganser
+from merganser import _native
 
 pytestmark = pytest.mark.installed
 
@@ -82,6 +83,7 @@ def test_cpp_example_builds_against_the_wheel(run):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.skipif(not _native.build()["cuda"], reason="needs a wheel with GPU kernels")
 def test_an_epilogue_builds_against_the_wheel(run, tmp_path):
     prefix = run(sys.executable, "-m", "merganser", "info", "--prefix").strip()
     cards = ["-DCMAKE_CUDA_ARCHITECTURES=90a-real"] if HOPPER else []
