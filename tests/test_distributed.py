@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import merganser.torch as mg
 import merganser.torch.distributed as across
-from cases import cross_entropy, experts, kda
+from cases import cross_entropy, kda, moe
 from cases.delta_training import with_head_gates
 from cases.record import assert_close, gradients_of
 from processes import RANKS
@@ -101,7 +101,7 @@ def test_masked_shares_nans_and_bad_targets_are_as_on_one_device(ranks):
 
 
 def experts_on_rank(edges, dtype, options):
-    arguments = experts.moe_inputs((edges[-1], 3), 2 * RANKS, dtype=dtype, **options)
+    arguments = moe.moe_inputs((edges[-1], 3), 2 * RANKS, dtype=dtype, **options)
     whole = leaves_of(arguments)
     expected = mg.moe(**arguments | whole)
     upstream = noise_like(expected)
@@ -109,7 +109,7 @@ def experts_on_rank(edges, dtype, options):
 
     rank = dist.get_rank()
     tokens, held = slice(*edges[rank : rank + 2]), slice(2 * rank, 2 * rank + 2)
-    cuts = dict.fromkeys(experts.MOE_INPUTS, tokens) | {"gate_up": held, "down": held}
+    cuts = dict.fromkeys(moe.MOE_INPUTS, tokens) | {"gate_up": held, "down": held}
     own = leaves_of({name: arguments[name][cut] for name, cut in cuts.items()})
     out = across.moe(**own, expert_ids=arguments["expert_ids"][tokens])
     assert_close(
@@ -134,9 +134,9 @@ def test_expert_parallel_layer_matches_one_device(ranks, edges, dtype, options):
 def float8_experts_on_rank():
     if (group := first_two()) == dist.GroupMember.NON_GROUP_MEMBER:
         with pytest.raises(ValueError, match=r"\[moe\] group: this process is not in it"):
-            across.moe(**experts.moe_inputs(), group=group)
+            across.moe(**moe.moe_inputs(), group=group)
         return
-    arguments = experts.moe_scaled_inputs((12, 3), 6)
+    arguments = moe.moe_scaled_inputs((12, 3), 6)
     own = {name: x.chunk(2)[dist.get_rank()] for name, x in arguments.items()}
     expected = mg.moe(**arguments).chunk(2)[dist.get_rank()]
     assert_close([across.moe(**own, group=group)], [expected], 0.005)
@@ -220,9 +220,9 @@ def mistakes_on_rank():
     with pytest.raises(ValueError, match=r"\[cross_entropy\] target: expected"):
         across.cross_entropy(torch.zeros(3, 5), target)
     with pytest.raises(ValueError, match=r"as many experts on every rank, got \[3, 2, 2, 2\]"):
-        across.moe(**experts.moe_inputs(count=2 + (rank == 0)))
+        across.moe(**moe.moe_inputs(count=2 + (rank == 0)))
     with pytest.raises(ValueError, match=r"\[moe\] expert_ids: expected x's leading axes \[5\]"):
-        across.moe(**experts.moe_inputs() | {"x": torch.zeros(5, 40)})
+        across.moe(**moe.moe_inputs() | {"x": torch.zeros(5, 40)})
     with pytest.raises(ValueError, match=r"\[kda\] initial_state: expected"):
         across.kda(**kda.inputs() | {"initial_state": torch.zeros(2, 2, 128, 128)})
 

@@ -11,7 +11,7 @@ import torch
 
 import merganser.jax
 import merganser.torch as mg
-from cases import experts
+from cases import grouped, moe
 from cases.record import assert_close, assert_same_bits, moved, transposed
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
 from harness import Call, variants
@@ -21,8 +21,8 @@ from test_jax import split, to_torch
 from test_tokamax import assert_same_function
 from test_tokamax import normal as normal_arrays
 
-RECORD = experts.MOE
-SCALED = [experts.GROUPED_GEMM_SCALED, experts.MOE_SCALED]
+RECORD = moe.MOE
+SCALED = [grouped.GROUPED_GEMM_SCALED, moe.MOE_SCALED]
 each_variant = pytest.mark.parametrize("variant", variants(RECORD))
 each_scaled = pytest.mark.parametrize("record", SCALED, ids=lambda record: record.name)
 
@@ -32,11 +32,11 @@ def function_of(frontend, record):
 
 
 def test_empty_experts_and_unused_rows_get_exact_zeros(device):
-    arguments = experts.grouped_inputs(experts.UNEVEN, 3300, 16, 24, activation="sigmoid")
+    arguments = grouped.grouped_inputs(grouped.UNEVEN, 3300, 16, 24, activation="sigmoid")
     arguments = moved(arguments, device)
     leaves = [arguments[name].requires_grad_() for name in ("x", "weight", "bias")]
     out = mg.grouped_gemm(**arguments)
-    used = sum(experts.UNEVEN)
+    used = sum(grouped.UNEVEN)
     upstream = torch.ones_like(out)
     upstream[used:] = torch.nan
     grad_x, *per_expert = torch.autograd.grad(out, leaves, upstream)
@@ -44,7 +44,7 @@ def test_empty_experts_and_unused_rows_get_exact_zeros(device):
     assert not grad_x[used:].any()
     for gradient in per_expert:
         assert gradient.isfinite().all()
-        assert gradient.flatten(1).any(1).tolist() == [size > 0 for size in experts.UNEVEN]
+        assert gradient.flatten(1).any(1).tolist() == [size > 0 for size in grouped.UNEVEN]
 
 
 @each_variant
@@ -53,17 +53,17 @@ def test_empty_experts_and_unused_rows_get_exact_zeros(device):
 def test_nan_in_one_group_reaches_no_other(variant, sources, transpose_weight):
     sizes = (70, 3, 129, 64, 1, 200, 17)
     options = {"sources": sources, "transpose_weight": transpose_weight}
-    arguments = experts.grouped_backward_inputs(sizes, 500, 136, 264, **options)
+    arguments = grouped.grouped_backward_inputs(sizes, 500, 136, 264, **options)
     if sources:
         arguments |= {
             "x": normal((sources, 136), BF16, 0),
             "row_indices": torch.randperm(sources)[:500],
         }
-    clean = Call(experts.GROUPED_GEMM_BACKWARD, variant, arguments).run()
-    [rows] = (experts.group_of_each_row(torch.tensor(sizes), 500) % 2).nonzero(as_tuple=True)
+    clean = Call(grouped.GROUPED_GEMM_BACKWARD, variant, arguments).run()
+    [rows] = (grouped.group_of_each_row(torch.tensor(sizes), 500) % 2).nonzero(as_tuple=True)
     arguments["grad_out"][rows] = torch.nan
     arguments["x"][arguments["row_indices"][rows] if sources else rows] = torch.nan
-    _, *per_expert = Call(experts.GROUPED_GEMM_BACKWARD, variant, arguments).run()
+    _, *per_expert = Call(grouped.GROUPED_GEMM_BACKWARD, variant, arguments).run()
     assert all(gradient[1::2].isnan().all() for gradient in per_expert)
     assert_same_bits([x[::2] for x in per_expert], [x[::2] for x in clean[1:]])
 
@@ -72,9 +72,9 @@ def test_nan_in_one_group_reaches_no_other(variant, sources, transpose_weight):
 @pytest.mark.parametrize(
     ("record", "make"),
     [
-        (experts.MOE, experts.moe_inputs),
-        (experts.MOE_SCALED, experts.moe_scaled_inputs),
-        (experts.MOE_BACKWARD, experts.moe_backward_inputs),
+        (moe.MOE, moe.moe_inputs),
+        (moe.MOE_SCALED, moe.moe_scaled_inputs),
+        (moe.MOE_BACKWARD, moe.moe_backward_inputs),
     ],
 )
 def test_a_graph_replays_with_another_routing(variant, record, make):
@@ -89,13 +89,13 @@ def test_a_graph_replays_with_another_routing(variant, record, make):
 
 HOPPER_TILINGS = ("128x256", "128x256:2x1x1", "128x128:2x1x1", "64x256", "64x128", "64x64")
 HOPPER_CALLS = {
-    "plain": (experts.GROUPED_GEMM, partial(experts.grouped_inputs, bias=None)),
-    "turned": (experts.GROUPED_GEMM, partial(experts.grouped_inputs, transpose_weight=True)),
-    "gated": (experts.GROUPED_GEMM, partial(experts.grouped_inputs, **experts.GATED)),
-    "outer": (experts.GROUPED_OUTER, experts.outer_inputs),
+    "plain": (grouped.GROUPED_GEMM, partial(grouped.grouped_inputs, bias=None)),
+    "turned": (grouped.GROUPED_GEMM, partial(grouped.grouped_inputs, transpose_weight=True)),
+    "gated": (grouped.GROUPED_GEMM, partial(grouped.grouped_inputs, **grouped.GATED)),
+    "outer": (grouped.GROUPED_OUTER, grouped.outer_inputs),
     "scaled": (
-        experts.GROUPED_GEMM_SCALED,
-        partial(experts.grouped_scaled_inputs, transpose_weight=True, **experts.GATED),
+        grouped.GROUPED_GEMM_SCALED,
+        partial(grouped.grouped_scaled_inputs, transpose_weight=True, **grouped.GATED),
     ),
 }
 
@@ -103,7 +103,7 @@ HOPPER_CALLS = {
 @cache
 def hopper_case(kind, sources):
     record, make = HOPPER_CALLS[kind]
-    arguments = make((0, *experts.AROUND_TILES), 3200, 400, 768, sources=sources)
+    arguments = make((0, *grouped.AROUND_TILES), 3200, 400, 768, sources=sources)
     return record, arguments, record.reference(**arguments)
 
 
@@ -132,18 +132,18 @@ def test_each_hopper_tiling(kind, sources, tiling):
     [
         {},
         {"dtype": FP16, "sources": 70, "transpose_weight": True},
-        {"sources": 70, **experts.GATED},
-        {"dtype": FP16, "transpose_weight": True, **experts.GATED},
+        {"sources": 70, **grouped.GATED},
+        {"dtype": FP16, "transpose_weight": True, **grouped.GATED},
     ],
 )
 def test_the_fitted_tile_takes_each_height(options, tiling):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     sizes = (0, 1, 16, *range(17, 360, 31), 700)
-    arguments = experts.grouped_inputs(sizes, sum(sizes) + 5, 328, 400, bias=None, **options)
-    outputs = Call(experts.GROUPED_GEMM, "sm90", arguments | {"tiling": tiling}).run()
+    arguments = grouped.grouped_inputs(sizes, sum(sizes) + 5, 328, 400, bias=None, **options)
+    outputs = Call(grouped.GROUPED_GEMM, "sm90", arguments | {"tiling": tiling}).run()
     assert_close(
-        outputs, experts.GROUPED_GEMM.reference(**arguments), TOLERANCES[arguments["x"].dtype]
+        outputs, grouped.GROUPED_GEMM.reference(**arguments), TOLERANCES[arguments["x"].dtype]
     )
     biased = moved(arguments | {"bias": arguments["x"].new_zeros(len(sizes), 400)}, "cuda")
     with pytest.raises(NotImplementedError, match="no bias"):
@@ -152,13 +152,13 @@ def test_the_fitted_tile_takes_each_height(options, tiling):
 
 def test_the_cpu_takes_no_tiling():
     with pytest.raises(NotImplementedError, match="takes no tiling"):
-        mg.grouped_gemm(**experts.grouped_inputs(), tiling="128x256")
+        mg.grouped_gemm(**grouped.grouped_inputs(), tiling="128x256")
 
 
 @pytest.mark.parametrize("variant", variants(RECORD)[:-1])
 def test_offsets_pass_32_bits(variant):
     """Rows, and experts' matrices, that lie a gigabyte apart."""
-    arguments = moved(experts.moe_backward_inputs((6, 3), 6, 64, 64), "cuda")
+    arguments = moved(moe.moe_backward_inputs((6, 3), 6, 64, 64), "cuda")
     names = ("x", "gate_up", "down")
     memory = torch.empty(6, 2**29, dtype=BF16, device="cuda")
     far = {
@@ -186,32 +186,32 @@ def test_offsets_pass_32_bits(variant):
 )
 def test_checking_names_bad_sizes_and_indices(options, message, monkeypatch):
     monkeypatch.setenv("MERGANSER_CHECK", "1")
-    mg.grouped_gemm(**experts.grouped_inputs((20, 0, 4), sources=11))
+    mg.grouped_gemm(**grouped.grouped_inputs((20, 0, 4), sources=11))
     with pytest.raises(ValueError, match=message):
-        mg.grouped_gemm(**experts.grouped_inputs(**options))
+        mg.grouped_gemm(**grouped.grouped_inputs(**options))
 
 
 def test_checking_names_an_expert_that_is_not_there(monkeypatch):
     monkeypatch.setenv("MERGANSER_CHECK", "1")
-    mg.moe(**experts.moe_inputs())
+    mg.moe(**moe.moe_inputs())
     with pytest.raises(ValueError, match="expert_ids: expected entry 0 below 6, got 6"):
-        mg.moe(**experts.moe_inputs(choices=(6,)))
+        mg.moe(**moe.moe_inputs(choices=(6,)))
 
 
-@pytest.mark.parametrize("name", experts.MOE_INPUTS)
+@pytest.mark.parametrize("name", moe.MOE_INPUTS)
 def test_one_gradient_alone_has_the_same_bits(name, device):
     def gradient(*wanted):
-        arguments = moved(experts.moe_inputs(), device)
+        arguments = moved(moe.moe_inputs(), device)
         for each in wanted:
             arguments[each].requires_grad_()
         return torch.autograd.grad(mg.moe(**arguments).sum(), arguments[name])
 
-    assert_same_bits(gradient(name), gradient(*experts.MOE_INPUTS))
+    assert_same_bits(gradient(name), gradient(*moe.MOE_INPUTS))
 
 
 def test_leading_axes_need_not_merge():
     def results(change):
-        arguments = experts.moe_inputs((2, 5, 4))
+        arguments = moe.moe_inputs((2, 5, 4))
         arguments |= {name: change(arguments[name]) for name in ("x", "expert_ids", "weights")}
         out = mg.moe(**arguments | {"x": arguments["x"].requires_grad_()})
         upstream = change(normal(out.shape, out.dtype, 5))
@@ -221,7 +221,7 @@ def test_leading_axes_need_not_merge():
 
 
 def test_training_keeps_only_the_pre_activation():
-    arguments = experts.moe_inputs()
+    arguments = moe.moe_inputs()
     inputs = {x.requires_grad_(x.is_floating_point()).data_ptr() for x in arguments.values()}
     out = mg.moe(**arguments)
     kept = out.grad_fn.saved_tensors
@@ -269,7 +269,7 @@ def test_float8_needs_both_scales_and_has_no_gradient(record):
 
 
 def test_the_float8_layer_is_its_parts(device):
-    given = moved(experts.moe_scaled_inputs((70, 3), i=256), device)
+    given = moved(moe.moe_scaled_inputs((70, 3), i=256), device)
     token_of_row, row_of_slot, sizes = mg.sort_by_expert(given["expert_ids"], len(given["down"]))
 
     def product(rows, name, **options):
@@ -277,7 +277,7 @@ def test_the_float8_layer_is_its_parts(device):
         options |= {"x_scale": scales, "weight_scale": given[f"{name}_scale"]}
         return mg.grouped_gemm(values, given[name], sizes, transpose_weight=True, **options)
 
-    hidden = product(given["x"], "gate_up", row_indices=token_of_row, **experts.GATED)
+    hidden = product(given["x"], "gate_up", row_indices=token_of_row, **grouped.GATED)
     out = mg.combine_rows(product(hidden, "down"), row_of_slot, given["weights"])
     assert_same_bits([mg.moe(**given)], [out])
 
@@ -336,16 +336,16 @@ def as_quack(arguments, device, boundaries="cu_seqlens_m"):
 
 @pytest.mark.parametrize("sources", [None, 11])
 def test_quacks_grouped_gemm(sources, device):
-    arguments = experts.grouped_inputs(sources=sources)
+    arguments = grouped.grouped_inputs(sources=sources)
     given, groups = as_quack(arguments, device)
     out = torch.empty(24, 48, device=device)
     assert quack.gemm(given["x"], given["weight"], out, given["bias"], **groups) is out
-    assert_close([out], experts.grouped_reference(**arguments), 1e-5)
+    assert_close([out], grouped.grouped_reference(**arguments), 1e-5)
 
-    arguments = experts.outer_inputs(sources=sources)
+    arguments = grouped.outer_inputs(sources=sources)
     given, groups = as_quack(arguments, device, "cu_seqlens_k")
     out = quack.gemm(given["x"].T, given["y"], **groups)
-    assert_close([out], experts.outer_reference(**arguments), TOLERANCES[BF16])
+    assert_close([out], grouped.outer_reference(**arguments), TOLERANCES[BF16])
 
 
 @pytest.mark.parametrize(
@@ -357,28 +357,28 @@ def test_quacks_grouped_gemm(sources, device):
     ],
 )
 def test_quacks_grouped_activations(name, options, device):
-    arguments = experts.grouped_inputs(sources=11, **options)
+    arguments = grouped.grouped_inputs(sources=11, **options)
     arguments["bias"][1:] = arguments["bias"][0]
     given, groups = as_quack(arguments, device)
     call = partial(
         quack.gemm_act, given["x"], given["weight"], None, given["bias"][0], name, **groups
     )
     preact, postact = call()
-    assert_close([postact, preact], experts.grouped_reference(**arguments), TOLERANCES[BF16])
+    assert_close([postact, preact], grouped.grouped_reference(**arguments), TOLERANCES[BF16])
     nothing, again = call(store_preact=False)
     assert nothing is None
     assert_same_bits([again], [postact])
 
 
 def test_quacks_grouped_gradient_of_a_gate(device):
-    arguments = experts.carried_inputs(sources=11, activation="silu", gate_layout="interleaved")
+    arguments = grouped.carried_inputs(sources=11, activation="silu", gate_layout="interleaved")
     given, groups = as_quack(arguments, device)
     operands = given["x"], given["weight"], given["pre_activation"], "swiglu"
     results = quack.gemm_dgated(
         *operands, colvec_scale=given["row_scale"], colvec_reduce=True, **groups
     )
-    assert_close(results, experts.carried_reference(**arguments), 2 * TOLERANCES[BF16])
-    unscaled = experts.carried_reference(**arguments | {"row_scale": None})[:2]
+    assert_close(results, grouped.carried_reference(**arguments), 2 * TOLERANCES[BF16])
+    unscaled = grouped.carried_reference(**arguments | {"row_scale": None})[:2]
     assert_close(quack.gemm_dgated(*operands, **groups), unscaled, 2 * TOLERANCES[BF16])
     with pytest.raises(NotImplementedError, match=r"^postact_dtype: not supported in this grouped"):
         quack.gemm_dgated(*operands, postact_dtype=FP32, **groups)

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import merganser.jax as mg
-from cases import experts, kda
+from cases import kda, moe
 from cases.record import assert_close
 from in_jax import split, to_torch, with_gradients
 from merganser import GatherWarning
@@ -130,7 +130,7 @@ def test_a_mean_loss_takes_numpy_operands_and_strict_promotion():
 
 
 def test_experts_whose_backward_pass_leaves_the_mesh_give_no_wrong_numbers():
-    arrays, _ = split(experts.moe_inputs((12, 3), dtype=experts.FP32), "cpu")
+    arrays, _ = split(moe.moe_inputs((12, 3), dtype=moe.FP32), "cpu")
     mesh = mesh_of(AxisType.Auto)
     x, rest = arrays.pop("x"), jax.tree.map(np.asarray, arrays)
     out, pull_back = jax.vjp(partial(mg.moe, **rest), placed(x, mesh, 0))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import merganser.torch as mg
-from cases import paged
+from cases import append, merge, paged
 from cases.paged import BF16, E4M3, FP16, LATENT, PAGED, TOLERANCES, with_entries
 from cases.record import assert_close, assert_same_bits, moved
 from harness import Call, device_of, variants
@@ -169,7 +169,7 @@ def test_merging_a_prefix_and_a_suffix_gives_the_whole(device):
     )
 
 
-@pytest.mark.parametrize("variant", variants(paged.MERGE))
+@pytest.mark.parametrize("variant", variants(merge.MERGE))
 def test_merging_two_empty_rows_gives_an_empty_row(variant):
     out = torch.full((1, 2, 3, 8), torch.nan, device=device_of(variant))
     lse = out.new_full((1, 2, 3), -torch.inf)
@@ -191,8 +191,8 @@ def test_contents_are_checked_on_request(name, entry, message, device, monkeypat
     for function, inputs in (
         (mg.paged_attention, paged.inputs),
         (mg.mla_attention, paged.latent_inputs),
-        (mg.append_to_cache, paged.append_inputs),
-        (mg.append_to_latent_cache, paged.latent_append_inputs),
+        (mg.append_to_cache, append.append_inputs),
+        (mg.append_to_latent_cache, append.latent_append_inputs),
     ):
         arguments = moved(inputs((70, 30, 5), [1, 2, 1], page_size=16), device)
         function(**arguments)  # Unused entries of the table hold bad ids.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from cases import paged
+from cases import append, paged
 from cases.paged import PAGED as RECORD  # noqa: F401
 from cases.record import assert_close
 from merganser.compat import tokamax
@@ -36,7 +36,7 @@ def calls(function, tensors, tables, device, cache_dtype="bfloat16"):
     [(2, 128, "bfloat16", 2), (3, 64, "float8_e4m3fn", 4)],
 )
 def test_ragged_paged_attention(key_heads, size, dtype, packing, device):
-    given = paged.append_inputs(
+    given = append.append_inputs(
         LENGTHS, QUERIES, key_heads, size, cache_dtype=getattr(torch, dtype)
     )
     generator = torch.Generator().manual_seed(2)
@@ -61,7 +61,7 @@ def test_ragged_paged_attention(key_heads, size, dtype, packing, device):
     tensors = [q, given["k"][0], given["v"][0], packed(given["k_cache"], given["v_cache"])]
     (out, cache, lse), live = calls(function, tensors, given, device, dtype)
 
-    caches = paged.append_reference(**given | live)
+    caches = append.append_reference(**given | live)
     assert torch.equal(cache, packed(*caches))
     options = {"scale": 0.2, "window": 20, "softcap": 3.0, "sinks": sinks, "return_lse": True}
     expected = paged.reference(q[None], *caches, **live, **options, **scales)
@@ -70,7 +70,7 @@ def test_ragged_paged_attention(key_heads, size, dtype, packing, device):
 
 
 def test_multi_head_latent_attention(device):
-    given = paged.latent_append_inputs(LENGTHS, QUERIES)
+    given = append.latent_append_inputs(LENGTHS, QUERIES)
     q = torch.randn(sum(QUERIES), 4, 576, generator=torch.Generator().manual_seed(2)).bfloat16()
 
     def slots_last(cache):
@@ -81,7 +81,7 @@ def test_multi_head_latent_attention(device):
     function = partial(tokamax.multi_head_latent_attention, sm_scale=0.1, k_scale=0.5)
     (out, cache), live = calls(function, tensors, given, device)
 
-    expected = paged.appended(given["latent"], given["cache"], 1.0, **live)
+    expected = append.appended(given["latent"], given["cache"], 1.0, **live)
     assert torch.equal(cache, slots_last(expected))
     [attended] = paged.latent_reference(q[None], expected, **live, scale=0.05)
     assert_close([out], [attended[0].transpose(0, 1)], 2**-8)

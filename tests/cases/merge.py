@@ -1,0 +1,73 @@
+"""Merging attention over two sets of keys."""
+
+from functools import partial
+
+import torch
+
+from cases.paged import (
+    BF16,
+    FP16,
+    FP32,
+    sampler,
+    with_entries,
+)
+from cases.record import Mistake, Record, changed, transposed
+from merganser.ops.paged import (
+    MERGE_ATTENTION,
+)
+
+
+def merge_reference(out_a, lse_a, out_b, lse_b):
+    lse = lse_a.double().logaddexp(lse_b.double())
+
+    def share(out, own):
+        weight = (own - lse).exp()[..., None]
+        return (weight * out).where(weight > 0, 0)
+
+    return share(out_a, lse_a) + share(out_b, lse_b), lse
+
+
+def merge_inputs(shape=(2, 5, 3, 64), dtype=BF16, spread=2):
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    return {
+        name: normal(shape).to(dtype) if name.startswith("out") else spread * normal(shape[:-1])
+        for name in ("out_a", "lse_a", "out_b", "lse_b")
+    }
+
+
+_merge = sampler(merge_inputs)
+
+MERGE = Record(
+    family="attention",
+    operator=MERGE_ATTENTION,
+    reference=merge_reference,
+    samples=[
+        _merge("bfloat16"),
+        _merge("float16", (1, 33, 7, 72), dtype=FP16),
+        _merge("float32", (3, 1, 16, 512), dtype=FP32),
+        _merge("odd_size", (1, 2, 2, 3)),
+        _merge("no_tokens", (2, 0, 3, 8)),
+        _merge("far_apart", spread=1000),
+        _merge("strided", changes={"out_a": transposed(1, 2), "lse_b": transposed(1, 2)}),
+        _merge(
+            "nan_where_no_key_was_seen",
+            changes={
+                "out_a": with_entries((0, 1, 2, torch.nan)),
+                "lse_a": with_entries((0, 1, 2, -torch.inf)),
+                "out_b": with_entries((1, 4, 0, torch.nan)),
+                "lse_b": with_entries((1, 4, 0, -torch.inf)),
+            },
+        ),
+    ],
+    mistakes=[
+        Mistake(name, changed(merge_inputs, **{name: change}), f"{name}: expected {message}")
+        for name, change, message in (
+            ("out_a", lambda x: x[0], r"shape \[B, T, H, D\]"),
+            ("out_b", lambda x: x.half(), "dtype bfloat16"),
+            ("lse_a", lambda x: x.mT, r"shape \[B, T, H\] = \[2, 5, 3\]"),
+            ("lse_b", lambda x: x.half(), "dtype float32"),
+        )
+    ],
+)
+
+RECORDS = [MERGE]

@@ -1,0 +1,167 @@
+"""The whole layer of experts."""
+
+from functools import partial
+
+import torch
+
+from cases.fp8 import BLOCK, E4M3
+from cases.gemm import activate
+from cases.grouped import (
+    backward_reference,
+    by_group,
+    mistakes,
+    padded,
+    sample,
+    unscaled,
+    with_scales,
+)
+from cases.record import Mistake, Record, transposed
+from cases.routing import INT32, INT64, apart, draw, named, nan_except, sort_reference
+from cases.rowwise import BF16, FP16, FP32, normal
+from merganser.ops import experts
+
+
+def moe_reference(x, gate_up, down, expert_ids, weights, activation="silu", rounded=lambda x: x):
+    """The result, and then what the forward pass saves. `rounded` takes each product's rows."""
+    slots, ids = named(expert_ids, len(gate_up))
+    ids, order = ids.sort(stable=True)
+    slots = slots[order]
+    tokens = slots // expert_ids.shape[-1]
+    flat = x.double().reshape(x.shape[:-1].numel(), x.shape[-1])
+    z = by_group(rounded(flat[tokens]), gate_up.mT, ids)
+    y = by_group(rounded(activate(z, activation, "concat")), down.mT, ids)
+    out = torch.zeros_like(flat).index_add(0, tokens, y * weights.double().flatten()[slots, None])
+    return out.view(x.shape), padded(z, expert_ids.numel())
+
+
+def moe_scaled_reference(x, gate_up, down, gate_up_scale, down_scale, **options):
+    def through_float8(rows):
+        groups = torch.nn.functional.pad(rows.to(x.dtype).float(), (0, -rows.shape[1] % BLOCK))
+        groups = groups.unflatten(1, (-1, BLOCK))
+        scales = (groups.abs().amax(2, keepdim=True) / 448).clamp(min=2**-126)
+        return ((groups / scales).to(E4M3).double() * scales).flatten(1)[:, : rows.shape[1]]
+
+    matrices = unscaled(gate_up, gate_up_scale), unscaled(down, down_scale)
+    return moe_reference(x, *matrices, rounded=through_float8, **options)[:1]
+
+
+def moe_inputs(slots=(13, 3), count=6, d=40, i=24, dtype=BF16, *, weights=FP32, **options):
+    """Dropped slots have NaN for a weight, and tokens with no other slot are NaN."""
+    ids = draw(slots, count, options.pop("index_dtype", INT32), options.pop("choices", None))
+    tokens = sort_reference(ids, count)[0]
+    x = nan_except(normal((ids.shape[:-1].numel(), d), dtype, 0), tokens[tokens >= 0])
+    factors = nan_except(normal((ids.numel(), 1), weights, 3), named(ids, count)[0])
+    return {
+        "x": x.view(*slots[:-1], d),
+        "gate_up": normal((count, 2 * i, d), dtype, 1) / max(d, 1) ** 0.5,
+        "down": normal((count, d, i), dtype, 2) / max(i, 1) ** 0.5,
+        "expert_ids": ids,
+        "weights": factors.view(slots),
+    } | options
+
+
+def moe_scaled_inputs(slots=(13, 3), count=6, d=272, i=128, **options):
+    arguments = moe_inputs(slots, count, d, i, **options)
+    for seed, name in enumerate(("gate_up", "down")):
+        arguments[name], arguments[f"{name}_scale"] = with_scales(arguments[name], 4 + seed)
+    return arguments
+
+
+def moe_backward_inputs(*shape, wanted=None, **options):
+    arguments = moe_inputs(*shape, **options)
+    out, z = (result.to(arguments["x"].dtype) for result in moe_reference(**arguments))
+    upstream = {"grad_out": normal(out.shape, out.dtype, 4), "pre_activation": z}
+    return upstream | arguments | {"wanted": wanted}
+
+
+def routed_samples(one):
+    """What every layer must handle, of routings."""
+    return [
+        one("default"),
+        one("batch_axes", (2, 5, 4), changes={"x": apart(8)}),
+        one("one_token", (8,), 16),
+        one("one_slot_each", (20, 1)),
+        one("one_expert", (70, 4), choices=(3,)),
+        one("out_of_range", choices=(0, 5, 6, 2**31 - 1)),
+        one("all_dropped", choices=(-1,)),
+        one("several_tiles", (400, 4), 5, 272, 384, small=False),
+        one("no_tokens", (0, 4)),
+        one("no_slots", (3, 0)),
+        one("no_experts", count=0),
+        one("no_width", i=0),
+        one("no_columns", d=0),
+    ]
+
+
+def moe_samples(make):
+    one = partial(sample, make, 2)
+    return [
+        *routed_samples(one),
+        one("float16_int64", dtype=FP16, index_dtype=INT64, weights=FP16, activation="gelu"),
+        one("float32_odd", d=131, i=33, dtype=FP32),
+        one("odd", d=131, i=133),
+        one("swiglu_oai", activation="swiglu_oai"),
+        one("situ", i=264, activation="situ"),
+        one("strided", changes={"gate_up": transposed(1, 2), "down": transposed(0, 2)}),
+        one("many_experts", (300, 10), 512, 16, 8, small=False),
+        one("fitted_tiles", (2000, 8), 280, 136, 72, small=False),
+        one("over_1024_experts", (300, 8), 1100, 8, 8, small=False),
+    ]
+
+
+def moe_scaled_samples():
+    # A sum that is off by one rounding takes some of the hidden layer to the next float8, which is
+    # 16 times as far. test_experts.py also compares the layer with its parts, bit for bit.
+    one = partial(sample, moe_scaled_inputs, 5)
+    return [*routed_samples(one), one("situ_int64", activation="situ", index_dtype=INT64)]
+
+
+MOE_INPUTS = ("x", "gate_up", "down", "weights")
+MOE = Record(
+    "experts",
+    experts.MOE,
+    moe_reference,
+    moe_samples(moe_inputs),
+    [
+        *mistakes(
+            moe_inputs,
+            ("x", lambda x: x[1:], "shape .*13, 40"),
+            ("gate_up", lambda x: x[0], r"shape \[E, 2I, D\]"),
+            ("gate_up", lambda x: x[:, 1:], "as many gates as ups"),
+            ("down", lambda x: x.mT, r"shape \[E, D, I\]"),
+            ("down", torch.Tensor.float, "dtype bfloat16"),
+            ("expert_ids", torch.Tensor.float, "dtype int32"),
+            ("weights", torch.t, "shape"),
+        ),
+        Mistake("experts", partial(moe_inputs, count=4097, i=1), "gate_up: expected at most 4096"),
+    ],
+    results=1,
+)
+MOE_BACKWARD = Record(
+    "experts",
+    experts.MOE_BACKWARD,
+    backward_reference(moe_reference, MOE_INPUTS),
+    [
+        *moe_samples(moe_backward_inputs),
+        *(sample(moe_backward_inputs, 2, f"only_{name}", wanted=name) for name in MOE_INPUTS),
+    ],
+    [],
+)
+MOE_SCALED = Record(
+    "experts",
+    experts.MOE_SCALED,
+    moe_scaled_reference,
+    moe_scaled_samples(),
+    [
+        *mistakes(
+            moe_scaled_inputs,
+            ("gate_up", torch.Tensor.bfloat16, "dtype float8_e4m3fn"),
+            ("down", torch.Tensor.bfloat16, "dtype float8_e4m3fn"),
+            ("gate_up_scale", lambda x: x.mT, r"shape \[E, 2I / 128, D / 128\] = \[6, 2, 3\]"),
+            ("down_scale", torch.Tensor.half, "dtype float32"),
+        ),
+        Mistake("narrow", partial(moe_scaled_inputs, i=64), "gate_up: expected a multiple of 128"),
+    ],
+)
+
+RECORDS = [MOE, MOE_SCALED, MOE_BACKWARD]
