@@ -1,4 +1,5 @@
 import os
+import shutil
 from contextlib import closing
 
 # Several test processes share one machine.
@@ -14,6 +15,7 @@ from merganser import _native
 from processes import Ranks
 
 NO_GPU = not torch.cuda.is_available()
+NO_NVCC = not (shutil.which("nvcc") and _native.build()["cuda"])
 
 
 def pytest_addoption(parser):
@@ -31,6 +33,8 @@ def pytest_collection_modifyitems(config, items):
         record = parameters.get("record") or getattr(item.module, "RECORD", None)
         # The record in validation/ counts tests by family.
         item.user_properties.append(("family", record.family if record else "general"))
+        if NO_NVCC and item.get_closest_marker("nvcc"):
+            item.add_marker(pytest.mark.skip(reason="needs nvcc and a wheel with GPU kernels"))
         if NO_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif item.get_closest_marker("gpu") and record and len(_native.VARIANTS[record.name]) == 1:

@@ -1,7 +1,6 @@
 """MERGANSER_LOG, NVTX ranges and `merganser selftest`."""
 
 import os
-import shutil
 import subprocess
 import sys
 
@@ -70,9 +69,7 @@ def test_the_log_says_what_runs_and_why_not_the_others(tmp_path):
     assert python("-c", TWO_CALLS, MERGANSER_LOG="0").stderr == ""
 
 
-@pytest.mark.skipif(
-    not (shutil.which("nvcc") and _native.build()["cuda"]), reason="needs the CUDA toolkit"
-)
+@pytest.mark.nvcc
 def test_a_profiler_sees_a_range_for_each_call(tmp_path):
     (tmp_path / "profiler.c").write_text(PROFILER)
     build = ["nvcc", "--shared", "--cudart=none", "-Xcompiler=-fPIC", "-o", "profiler.so"]

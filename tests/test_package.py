@@ -1,6 +1,5 @@
 """The installed wheel and its command, used from outside the checkout."""
 
-import shutil
 import subprocess
 import sys
 from importlib.metadata import distribution
@@ -10,7 +9,6 @@ import pytest
 import torch
 
 import merganser
-from merganser import _native
 
 pytestmark = pytest.mark.installed
 
@@ -82,8 +80,7 @@ def test_cpp_example_builds_against_the_wheel(run):
     assert "recalled 1.00 2.00 3.00 4.00" in run("./recall", variant)
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.skipif(not _native.build()["cuda"], reason="needs a wheel with GPU kernels")
+@pytest.mark.nvcc
 def test_an_epilogue_builds_against_the_wheel(run, tmp_path):
     prefix = run(sys.executable, "-m", "merganser", "info", "--prefix").strip()
     cards = ["-DCMAKE_CUDA_ARCHITECTURES=90a-real"] if HOPPER else []
