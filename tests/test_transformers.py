@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import pairwise
 
 import pytest
 import torch
@@ -61,6 +62,19 @@ CONFIGURATIONS = {
     "qwen3_next": QWEN | QWEN_EXPERTS,
     "qwen3_5_text": QWEN,
     "qwen3_5_moe_text": QWEN | QWEN_EXPERTS,
+}
+# No rounding then changes a route.
+EVERY_EXPERT = {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
+# Those of released models, which the tuned kernels take.
+REAL_HEADS = {
+    "head_dim": 128,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "linear_head_dim": 128,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
 }
 each_family = pytest.mark.parametrize("family", CONFIGURATIONS)
 
@@ -273,9 +287,7 @@ def test_runs_what_it_reports_and_nothing_that_it_replaced(family):
 @each_family
 @pytest.mark.parametrize("by_autocast", [False, True])
 def test_in_bfloat16_it_is_no_further_from_float32(family, by_autocast, device):
-    # With every expert chosen, no rounding changes a route.
-    every = {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
-    model, ids = random_model(family, **every), tokens(4, 24)
+    model, ids = random_model(family, **EVERY_EXPERT), tokens(4, 24)
     exact, ours = model(ids).logits, patched(model)
 
     def error(each):
@@ -286,6 +298,52 @@ def test_in_bfloat16_it_is_no_further_from_float32(family, by_autocast, device):
         return relative_error(torch.cat([first.logits, last.logits], 1), exact)
 
     assert error(ours) <= 1.25 * error(model)
+
+
+def with_real_heads(family):
+    heads = {name: size for name, size in REAL_HEADS.items() if name in CONFIGURATIONS[family]}
+    return random_model(family, **EVERY_EXPERT, **heads, initializer_range=0.05)
+
+
+@each_family
+@pytest.mark.parametrize("left", [(0, 0), (0, 37)], ids=["whole", "padded"])
+def test_real_heads_serve_no_further_from_float32(family, left, device):
+    batch = padded(left, (0, 0), 80)
+
+    def logits(model):
+        ids, mask = (x.to(model.device) for x in batch.values())
+        cache, found = None, []
+        for begin, end in pairwise((0, 70, 71, 72, 79, 80)):
+            with torch.no_grad():
+                out = model(ids[:, begin:end], mask[:, :end], past_key_values=cache, use_cache=True)
+            cache, found = out.past_key_values, [*found, out.logits[:, -1]]
+        return torch.stack(found)
+
+    model = with_real_heads(family)
+    exact = logits(model)
+    model.to(device, torch.bfloat16)
+    ours, theirs = (relative_error(logits(each), exact) for each in (patched(model), model))
+    assert ours <= 1.25 * theirs
+
+
+@each_family
+def test_real_heads_train_on_a_packed_batch_no_further_from_float32(family, device):
+    ids, lengths = tokens(1, 150), [70, 3, 77]
+
+    def flat_gradient(model, logits):
+        loss = torch.nn.functional.cross_entropy(logits[0].float(), ids[0].to(model.device))
+        return torch.cat([x.flatten() for x in gradients(model, loss)])
+
+    def each_alone(model):
+        parts = ids.to(model.device).split(lengths, 1)
+        return flat_gradient(model, torch.cat([model(x).logits for x in parts], 1))
+
+    model = with_real_heads(family).train()
+    exact = each_alone(model)
+    ours = patched(model.to(device, torch.bfloat16))
+    positions = torch.cat([torch.arange(n) for n in lengths])[None].to(device)
+    packed = flat_gradient(ours, ours(ids.to(device), position_ids=positions).logits)
+    assert relative_error(packed, exact) <= 1.25 * relative_error(each_alone(model), exact)
 
 
 def test_trainers_options_and_checkpointing_are_honoured():

@@ -24,6 +24,9 @@ inline constexpr float kMaxHalvings = 13;
 inline constexpr float kHeadroomBits = kTile * kMaxHalvings / 2;
 inline constexpr float kRemoveHeadroom = 0x1p-104F;
 
+// Where the queries start, below the keys.
+inline constexpr int kQueryRow = kChunk;
+
 // A 32 x 32 matrix of tokens by tokens.
 using TokenMatrix = CoreMatrices<512, 128>;
 using TransposedTokenMatrix = CoreMatrices<128, 512>;
@@ -34,7 +37,6 @@ template <int kKeySize, int kHatStep>
 struct Chunk {
   static constexpr int kSize = kKeySize;
   static constexpr int kSlices = kKeySize / kTile;  // of 16 channels
-  static constexpr int kQueryRow = kChunk;
 
   // Rows of k, then of q; replaced by K+ and Q+.
   SwizzledMatrix<2 * kChunk> keys_queries[kKeySize / 64];
@@ -54,9 +56,6 @@ struct Chunk {
   __device__ float* decay_row(unsigned slice, unsigned tile, unsigned row) {
     return decay[slice][row][tile ^ (row % 2)];
   }
-
-  // With one gate for the head, the decays by token. They are read before the weights are written.
-  __device__ float* head_decays() { return value_weight; }
 
   using KHat = CoreMatrices<128, kHatStep>;
   __device__ KHat k_hat() { return {decay}; }

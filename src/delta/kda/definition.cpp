@@ -1,7 +1,6 @@
 #include "delta/kda/definition.h"
 
 #include <limits>
-#include <utility>
 
 namespace merganser::delta {
 
@@ -25,20 +24,19 @@ Refusal portable_refusal(const KdaProblem& problem) {
   return {};
 }
 
-Refusal hopper_refusal(const KdaProblem& problem, std::string_view last_name, const View<4>& last) {
+Refusal hopper_refusal(const KdaProblem& problem, NamedViews others) {
   if (problem.key_size != 128 || problem.value_size != 128) {
     return concat("needs K = V = 128, got ", problem.key_size, " and ", problem.value_size);
   }
   if (Refusal refusal = portable_refusal(problem)) return refusal;
   if (problem.tokens == 0 || problem.batches == 0 || problem.heads == 0) return {};
-  for (const auto& [name, view] : {std::pair<std::string_view, const View<4>*>{"q", &problem.q},
-                                   {"k", &problem.k},
-                                   {"v", &problem.v},
-                                   {"g", &problem.g},
-                                   {last_name, &last}}) {
-    if (!tma_can_address(*view) && (view != &problem.g || problem.rule == Rule::kda)) {
-      return concat("needs contiguous rows of ", name, " at multiples of 16 bytes, got address ",
-                    view->data, " and strides [", join(view->stride), "]");
+  const NamedViews inputs{{"q", problem.q}, {"k", problem.k}, {"v", problem.v}, {"g", problem.g}};
+  for (const NamedViews& views : {inputs, others}) {
+    for (const auto& [name, view] : views) {
+      if (!tma_can_address(view) && (name != "g" || problem.rule == Rule::kda)) {
+        return concat("needs contiguous rows of ", name, " at multiples of 16 bytes, got address ",
+                      view.data, " and strides [", join(view.stride), "]");
+      }
     }
   }
   if (problem.out.stride[1] > std::numeric_limits<int>::max()) {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <initializer_list>
+#include <utility>
+
 #include "delta/checks.h"
 #include "delta/kda/problem.h"
 
@@ -41,8 +44,9 @@ void check_boundaries(const Check& check, const auto& args, const Context& conte
 }
 
 Refusal portable_refusal(const KdaProblem& problem);
-// `last` is the output or its gradient.
-Refusal hopper_refusal(const KdaProblem& problem, std::string_view last_name, const View<4>& last);
+// `others` are the operands besides the inputs whose rows must be aligned.
+using NamedViews = std::initializer_list<std::pair<std::string_view, View<4>>>;
+Refusal hopper_refusal(const KdaProblem& problem, NamedViews others);
 
 template <typename Problem>
 using Launcher = void (*)(const Problem&, const Context&);
@@ -70,7 +74,7 @@ constexpr auto sequence_variants(Refusal (*hopper)(const Problem&), Launcher<Pro
 }
 
 inline constexpr auto kForwardVariants = sequence_variants<KdaProblem>(
-    [](const KdaProblem& p) { return hopper_refusal(p, "out", p.out); },
+    [](const KdaProblem& p) { return hopper_refusal(p, {{"out", p.out}}); },
     MERGANSER_IF_SM90(kda_sm90), MERGANSER_IF_SM80(kda_sm80), kda_cpu);
 
 }  // namespace merganser::delta

@@ -123,23 +123,21 @@ class GateLane {
   GateFunction function_;
 };
 
-// With one gate for the whole head, a lane activates one token's.
-template <typename Chunk>
-__device__ void store_head_decays(Chunk& chunk, const GateFunction& function, Gate gate, float raw,
-                                  int warp) {
-  const int lane = lane_index();
-  float sum = 0;
-  dispatch_gate(gate,
-                [&](auto kind) { sum = function.rate() * function.activate<kind()>(raw, 0); });
+// By how many halvings one token decays a head whose channels share a gate.
+__device__ inline float head_halvings(const GateFunction& function, Gate gate, float raw) {
+  float activation = 0;
+  dispatch_gate(gate, [&](auto kind) { activation = function.activate<kind()>(raw, 0); });
+  return function.rate() * activation;
+}
+
+// The sum over this lane and those before it.
+__device__ inline float running_sum(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kTile; distance *= 2) {
-    const float earlier = __shfl_up_sync(kAllLanes, sum, distance, kTile);
-    if (lane % kTile >= distance) sum += earlier;
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const float earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
   }
-  if (warp == 0) chunk.head_decays()[lane] = fast_exp2(kHeadroomBits - sum);
-  const float total =
-      __shfl_sync(kAllLanes, sum, kTile - 1) + __shfl_sync(kAllLanes, sum, kChunk - 1);
-  chunk.gamma[warp * kGateChannelsPerWarp + lane] = fast_exp2(-total);
+  return value;
 }
 
 }  // namespace merganser::delta

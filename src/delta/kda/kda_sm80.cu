@@ -311,7 +311,7 @@ void kda_sm80(const KdaProblem& problem, const Context& context) {
 }
 
 void kda_backward_sm80(const KdaBackwardProblem& problem, const Context& context) {
-  run_backward(problem, launch_walks, context);
+  run_backward(problem, launch_walks, launch_chunk_gradients, context);
 }
 
 }  // namespace merganser::delta

@@ -30,7 +30,7 @@ void launch_pass(const KdaProblem& problem, const Schedule& schedule, Pass pass,
     const auto output = problem.checkpoints.count > 0 ? kda_hopper_checkpoints_kernel<T, kRule>
                                                       : kda_hopper_kernel<T, kRule, Pass::output>;
     launch(pass == Pass::output ? output : kda_hopper_kernel<T, kRule, Pass::summary>,
-           {.blocks = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared)}, context,
+           {.blocks = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared<kRule>)}, context,
            parameters);
   });
 }
@@ -38,10 +38,12 @@ void launch_pass(const KdaProblem& problem, const Schedule& schedule, Pass pass,
 }  // namespace
 
 void kda_sm90(const KdaProblem& problem, const Context& context) {
+  // The gated delta rule's chunks are quicker, so the rest weighs more.
+  const bool quick = problem.rule == Rule::gated_delta;
   const CostModel cost{.blocks = device_info(context.device).multiprocessors,
                        .summary_chunk = 0.8F,
-                       .run_start = 7,
-                       .chain_link = 0.65F};
+                       .run_start = quick ? 12.0F : 7.0F,
+                       .chain_link = quick ? 1.5F : 0.65F};
   run_passes(problem, cost, launch_pass, context);
 }
 

@@ -16,6 +16,11 @@ struct ChannelSums {
   float query_squares[2][2]{};  // [tile][half], still spread over the lanes of a row
 };
 
+__device__ inline void add_squares(float (&sums)[2], const Tile& tile) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sums[i / 4] += tile(i / 4, i % 4) * tile(i / 4, i % 4);
+}
+
 namespace detail {
 
 // 16 tokens by 16 channels of the inputs.
@@ -24,26 +29,6 @@ struct TileInputs {
   Tile decay;
   PackedTile<T> k;
   PackedTile<T> q;
-};
-
-// The decays of a head whose channels all have the same.
-struct HeadDecays {
-  float rows[2][2];  // [tile][half]
-  float totals[2];
-
-  __device__ explicit HeadDecays(const float* by_token) {
-#pragma unroll
-    for (int tile = 0; tile < 2; ++tile) {
-      for (int half = 0; half < 2; ++half)
-        rows[tile][half] = by_token[tile * kTile + tile_row(half)];
-      totals[tile] = by_token[tile * kTile + kTile - 1];
-    }
-  }
-};
-
-// Those of each channel stay in shared memory.
-struct ChannelDecays {
-  __device__ explicit ChannelDecays(const float* /*unused*/) {}
 };
 
 // A lane's addresses in one slice. Stepping them takes a few instructions, where the compiler,
@@ -74,25 +59,22 @@ class SliceCursor {
     return rows_ + tile * kTile * kRowBytes;
   }
   [[nodiscard]] __device__ std::uint32_t queries(int tile) const {
-    return keys(tile) + Chunk::kQueryRow * kRowBytes;
+    return keys(tile) + kQueryRow * kRowBytes;
   }
   [[nodiscard]] __device__ std::uint32_t k_hat(int tile) const {
     return k_hat_ + tile * 2 * KHat::kRowStep;
   }
 
   template <typename T, bool kWithQueries>
-  [[nodiscard]] __device__ TileInputs<T> load(int tile, const auto& decays) const {
-    return {.decay = decay(tile, decays),
+  [[nodiscard]] __device__ TileInputs<T> load(int tile) const {
+    return {.decay = decay(tile),
             .k = load_tile<T>(keys(tile)),
             .q = kWithQueries ? load_tile<T>(queries(tile)) : PackedTile<T>{}};
   }
 
   // The decay at a tile's last token.
-  [[nodiscard]] __device__ Columns total(int tile, ChannelDecays /*unused*/) const {
+  [[nodiscard]] __device__ Columns total(int tile) const {
     return Columns::load(totals_ - tile * kDecayRowBytes);
-  }
-  [[nodiscard]] __device__ Columns total(int tile, const HeadDecays& decays) const {
-    return Columns{{1, 1, 1, 1}} * decays.totals[tile];
   }
 
  private:
@@ -100,14 +82,11 @@ class SliceCursor {
   static constexpr int kRowBytes = 128;
   static constexpr int kDecayRowBytes = kTile * sizeof(float);
 
-  [[nodiscard]] __device__ Tile decay(int tile, ChannelDecays /*unused*/) const {
+  [[nodiscard]] __device__ Tile decay(int tile) const {
     // Rows 8 apart have the same parity, so they lie a fixed distance apart.
     const std::uint32_t first = decays_ ^ tile * kDecayRowBytes;
     const Columns decays[2] = {Columns::load(first), Columns::load(first + 8 * 2 * kDecayRowBytes)};
     return Tile::from([&](int half, int slot) { return decays[half].x[slot]; });
-  }
-  [[nodiscard]] __device__ Tile decay(int tile, const HeadDecays& decays) const {
-    return Tile::from([&](int half, int /*slot*/) { return decays.rows[tile][half]; });
   }
 
   std::uint32_t rows_, decays_, totals_, k_hat_;
@@ -115,11 +94,6 @@ class SliceCursor {
 
 __device__ inline Tile reciprocal(const Tile& tile) {
   return Tile::from([&](int half, int slot) { return fast_reciprocal(tile(half, slot)); });
-}
-
-__device__ inline void add_squares(float (&sums)[2], const Tile& tile) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) sums[i / 4] += tile(i / 4, i % 4) * tile(i / 4, i % 4);
 }
 
 // Entries above the diagonal may be infinite, so they are replaced rather than multiplied away.
@@ -147,17 +121,15 @@ __device__ inline Triangle scale_rows(const Triangle& matrix, float own_factor) 
 
 // By one warp: rewrites kCount slices as K+, Q+ and K^, and returns their share of the sums.
 // The compiler cannot move a load above a store here, so each tile is loaded a tile early.
-template <typename T, bool kWithQueries, unsigned kCount, Rule kRule = Rule::kda, typename Chunk>
+template <typename T, bool kWithQueries, unsigned kCount, typename Chunk>
 __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
   ChannelSums sums;
-  const std::conditional_t<kRule == Rule::kda, detail::ChannelDecays, detail::HeadDecays> decays(
-      chunk.head_decays());
   detail::SliceCursor next(chunk, first);
-  auto upper = next.template load<T, kWithQueries>(0, decays);
+  auto upper = next.template load<T, kWithQueries>(0);
 #pragma unroll 1
   for (unsigned slice = first; slice < first + kCount; ++slice) {
     const detail::SliceCursor at = next;
-    const auto lower = at.template load<T, kWithQueries>(1, decays);
+    const auto lower = at.template load<T, kWithQueries>(1);
     pin(upper.k);  // Or they are carried around the loop unpacked, in twice the registers.
     if constexpr (kWithQueries) pin(upper.q);
 
@@ -170,10 +142,10 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
       store_tile(left * kRemoveHeadroom, address);
     };
     add_upper(sums.a, unpack(upper.k), at.keys(0));
-    const Columns upper_total = at.total(0, decays);
-    const Columns lower_total = at.total(1, decays);
+    const Columns upper_total = at.total(0);
+    const Columns lower_total = at.total(1);
     if constexpr (kWithQueries) {
-      detail::add_squares(sums.query_squares[0], unpack(upper.q));
+      add_squares(sums.query_squares[0], unpack(upper.q));
       add_upper(sums.p, unpack(upper.q), at.queries(0));
     }
 
@@ -187,7 +159,7 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
 
     // After the last slice this loads the same one again: a branch would cost registers.
     next = at.moved(slice, slice + 1 < first + kCount ? 1 : 0);
-    upper = next.template load<T, kWithQueries>(0, decays);
+    upper = next.template load<T, kWithQueries>(0);
 
     // The lower tile.
     const Tile lower_undone = unpack(lower.k) * detail::reciprocal(lower.decay);
@@ -202,7 +174,7 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
     };
     add_lower(sums.a, unpack(lower.k), at.keys(1));
     if constexpr (kWithQueries) {
-      detail::add_squares(sums.query_squares[1], unpack(lower.q));
+      add_squares(sums.query_squares[1], unpack(lower.q));
       add_lower(sums.p, unpack(lower.q), at.queries(1));
     }
   }
@@ -218,11 +190,28 @@ __device__ inline std::uint32_t load_beta(const KdaProblem& problem, TokenRange 
   return load_bits(problem.beta, rest.batch, rest.begin + own_token(), head);
 }
 
-// By one warp, given the sums over all channels: writes the per-token weights, X and P.
 // Rows past the end of a run have zero keys and values, so their beta does not matter.
-template <bool kWithQueries, typename Chunk>
-__device__ void finish_chunk(Chunk& chunk, const KdaProblem& problem, const ChannelSums& sums,
-                             std::uint32_t beta_bits) {
+__device__ inline float activate_beta(const KdaProblem& problem, std::uint32_t bits) {
+  const float raw = bits_to_float(bits, problem.beta.dtype);
+  return problem.beta_sigmoid ? sigmoid_base2(raw * kLog2E) : raw;
+}
+
+// Those of own_token.
+struct TokenWeights {
+  float value, key, output;
+
+  __device__ void store(auto& chunk) const {
+    const int place = slot_order(own_token());
+    chunk.value_weight[place] = value;
+    chunk.key_weight[place] = key;
+    chunk.output_weight[place] = output;
+  }
+};
+
+// By one warp, given the sums over all channels.
+template <bool kWithQueries>
+__device__ TokenWeights weigh_tokens(const KdaProblem& problem, const ChannelSums& sums,
+                                     float beta) {
   float key_squares = 0;
   float query_squares = 0;
 #pragma unroll
@@ -238,20 +227,17 @@ __device__ void finish_chunk(Chunk& chunk, const KdaProblem& problem, const Chan
   const auto inverse_norm = [&](float squares) {
     return problem.l2norm ? fast_rsqrt(squares + kL2NormEpsilon) : 1.0F;
   };
-  const float raw_beta = bits_to_float(beta_bits, problem.beta.dtype);
-  const float beta = problem.beta_sigmoid ? sigmoid_base2(raw_beta * kLog2E) : raw_beta;
-  const float value_weight = beta * inverse_norm(key_squares);
-  const float key_weight = value_weight * inverse_norm(key_squares);
-  const int place = slot_order(own_token());
-  chunk.value_weight[place] = value_weight;
-  chunk.key_weight[place] = key_weight;
-  const float output_weight = problem.scale * inverse_norm(query_squares);
-  chunk.output_weight[place] = output_weight;
+  const float value = beta * inverse_norm(key_squares);
+  return {value, value * inverse_norm(key_squares), problem.scale * inverse_norm(query_squares)};
+}
 
+// By one warp: X and P.
+template <bool kWithQueries, typename Chunk>
+__device__ void write_token_matrices(Chunk& chunk, const ChannelSums& sums, TokenWeights weights) {
   // P waits, packed, until the inversion has finished with its memory.
   PackedTile<bf16> p[3];
   if constexpr (kWithQueries) {
-    const Triangle scaled = detail::scale_rows(sums.p, output_weight);
+    const Triangle scaled = detail::scale_rows(sums.p, weights.output);
     p[0] = pack<bf16>(detail::lower_triangle(scaled.upper));
     p[1] = pack<bf16>(scaled.corner);
     p[2] = pack<bf16>(detail::lower_triangle(scaled.lower));
@@ -259,7 +245,7 @@ __device__ void finish_chunk(Chunk& chunk, const KdaProblem& problem, const Chan
     for (auto& tile : p) pin(tile);
   }
 
-  invert_unit_triangle(detail::scale_rows(sums.a, key_weight),
+  invert_unit_triangle(detail::scale_rows(sums.a, weights.key),
                        *reinterpret_cast<InversionScratch*>(chunk.token_matrices),
                        chunk.x_transposed());
 
@@ -269,6 +255,14 @@ __device__ void finish_chunk(Chunk& chunk, const KdaProblem& problem, const Chan
     store_tile(p[1], chunk.p().lane_address(kTile, 0));
     store_tile(p[2], chunk.p().lane_address(kTile, kTile));
   }
+}
+
+template <bool kWithQueries, typename Chunk>
+__device__ void finish_chunk(Chunk& chunk, const KdaProblem& problem, const ChannelSums& sums,
+                             std::uint32_t beta_bits) {
+  const auto weights = weigh_tokens<kWithQueries>(problem, sums, activate_beta(problem, beta_bits));
+  weights.store(chunk);
+  write_token_matrices<kWithQueries>(chunk, sums, weights);
 }
 
 }  // namespace merganser::delta

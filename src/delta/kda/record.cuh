@@ -18,10 +18,17 @@ class Record {
               lane_index()) {}
 
   __device__ void store_solved(int token_tile, const PackedTile<bf16>& tile) const {
-    lane_[token_tile * kWarpSize] = {tile.x[0], tile.x[1], tile.x[2], tile.x[3]};
+    lane_[token_tile * kWarpSize] = bits_of(tile);
   }
-  __device__ void store_state(int key_tile, const PackedTile<bf16>& tile) const {
-    store_solved(kTokenTiles + key_tile, tile);
+  __device__ void store_state(int key_tile, const PackedTile<bf16>& tile,
+                              bool wanted = true) const {
+    store_if(wanted, lane_ + (kTokenTiles + key_tile) * kWarpSize, bits_of(tile));
+  }
+
+  // For copies of whole tiles.
+  [[nodiscard]] __device__ const void* solved_tiles() const { return lane_ - lane_index(); }
+  [[nodiscard]] __device__ const void* state_tiles() const {
+    return lane_ - lane_index() + kTokenTiles * kWarpSize;
   }
 
   [[nodiscard]] __device__ PackedTile<bf16> solved(int token_tile) const {
@@ -41,6 +48,10 @@ class Record {
 
  private:
   static_assert(kWarpSize * sizeof(uint4) == kTileBytes);
+
+  __device__ static uint4 bits_of(const PackedTile<bf16>& tile) {
+    return {tile.x[0], tile.x[1], tile.x[2], tile.x[3]};
+  }
 
   uint4* lane_;
 };

@@ -15,6 +15,7 @@
 namespace merganser::delta {
 
 inline constexpr int kChunk = 32;  // tokens that a run takes at a time
+inline constexpr int kSpan = 2 * kChunk;  // that Hopper's gated delta rule differentiates at a time
 
 inline constexpr int kSlotSize = 128;  // M and N are kept in square slots of this size
 inline constexpr int kMaxCutsTimesHeads = 160;
@@ -75,15 +76,43 @@ MERGANSER_HOST_DEVICE constexpr int padded_key_size(const KdaProblem& problem) {
 }
 
 // Each chunk has a slot for its records. A packed sequence may end in part of a chunk, so each
-// adds one slot to those of the whole row. An empty sequence has one chunk.
-MERGANSER_HOST_DEVICE inline int slots_per_row(const KdaProblem& p) {
-  return p.packed || p.tokens == 0 ? 1 : chunks_in(p.tokens);
+// adds one slot to those of the whole row. An empty sequence has one chunk. With another kTokens,
+// these number the spans in the same way.
+template <int kTokens = kChunk>
+MERGANSER_HOST_DEVICE int slots_per_row(const KdaProblem& p) {
+  return p.packed || p.tokens == 0 ? 1 : ceil_div(p.tokens, kTokens);
 }
-MERGANSER_HOST_DEVICE inline std::int64_t chunk_slot(const KdaProblem& p, int sequence, int token) {
-  return std::int64_t{sequence} * slots_per_row(p) + token / kChunk;
+template <int kTokens = kChunk>
+MERGANSER_HOST_DEVICE std::int64_t chunk_slot(const KdaProblem& p, int sequence, int token) {
+  return std::int64_t{sequence} * slots_per_row<kTokens>(p) + token / kTokens;
 }
-MERGANSER_HOST_DEVICE inline std::int64_t chunk_slots(const KdaProblem& p) {
-  return chunk_slot(p, p.sequences, p.packed ? p.tokens : 0);
+template <int kTokens = kChunk>
+MERGANSER_HOST_DEVICE std::int64_t chunk_slots(const KdaProblem& p) {
+  return chunk_slot<kTokens>(p, p.sequences, p.packed ? p.tokens : 0);
+}
+
+struct SlotContents {
+  TokenRange tokens;  // none in the gaps between packed sequences
+  int sequence;
+};
+
+template <int kTokens = kChunk>
+MERGANSER_HOST_DEVICE SlotContents contents_of_slot(const KdaProblem& p, int slot) {
+  int sequence = slot / slots_per_row<kTokens>(p);
+  if (p.packed) {
+    if (p.sequences == 0) return {};
+    sequence = 0;
+    for (int end = p.sequences; end - sequence > 1;) {
+      const int middle = (sequence + end) / 2;
+      (chunk_slot<kTokens>(p, middle, p.boundary(middle)) <= slot ? sequence : end) = middle;
+    }
+  }
+  const TokenRange all = p.range(sequence);
+  const std::int64_t skipped = (slot - chunk_slot<kTokens>(p, sequence, all.begin)) * kTokens;
+  if (skipped < 0 || skipped >= all.length) return {};
+  const int left = all.length - static_cast<int>(skipped);
+  return {{all.batch, all.begin + static_cast<int>(skipped), left < kTokens ? left : kTokens},
+          sequence};
 }
 
 // A record is made of tiles of 16 x 16 in bfloat16; see record.cuh.

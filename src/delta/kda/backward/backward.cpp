@@ -19,6 +19,13 @@ void check_gradient(const Check& check, std::string_view name,
   }
 }
 
+Refusal refusal_on_hopper(const KdaBackwardProblem& p) {
+  if (p.rule == Rule::kda) return hopper_refusal(p, {{"grad_out", p.grad_out}});
+  return hopper_refusal(
+      p,
+      {{"grad_out", p.grad_out}, {"grad_q", p.grad_q}, {"grad_k", p.grad_k}, {"grad_v", p.grad_v}});
+}
+
 template <Rule kRule>
 struct Backward {
   using Args = KdaBackwardArgs;
@@ -41,7 +48,7 @@ struct Backward {
                          field(Role::output, "grad_initial_state", &Args::grad_initial_state),
                      });
   static constexpr auto kVariants = sequence_variants<Problem>(
-      [](const Problem& p) { return hopper_refusal(p, "grad_out", p.grad_out); },
+      refusal_on_hopper,
       MERGANSER_IF_SM90(kda_backward_sm90), MERGANSER_IF_SM80(kda_backward_sm80), kda_backward_cpu);
 
   static Problem check(const Args& args) {

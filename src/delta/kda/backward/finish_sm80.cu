@@ -10,15 +10,15 @@ namespace {
 constexpr int kThreads = 1024;
 
 // One head's gradients of a_log and dt_bias, summed in a fixed order.
-__device__ void sum_gates(const KdaBackwardProblem& p, const float* gate_sums, int head) {
+__device__ void sum_gates(const KdaBackwardProblem& p, GateSums gate_sums, int head) {
   __shared__ float sums[kThreads];
-  const int keys = padded_key_size(p);
+  const int keys = gate_sums.width;
   const int width = 2 * keys;
   const int thread = static_cast<int>(threadIdx.x);
   float sum = 0;
 #pragma unroll 16
-  for (std::int64_t slot = thread / width; slot < chunk_slots(p); slot += kThreads / width)
-    sum += gate_sums[(slot * p.heads + head) * width + thread % width];
+  for (std::int64_t slot = thread / width; slot < gate_sums.slots; slot += kThreads / width)
+    sum += gate_sums.data[(slot * p.heads + head) * width + thread % width];
   sums[thread] = sum;
   __syncthreads();
   if (thread < width) {
@@ -42,7 +42,7 @@ __device__ void sum_gates(const KdaBackwardProblem& p, const float* gate_sums, i
 }
 
 __global__ void __launch_bounds__(kThreads)
-    kda_finish_kernel(const __grid_constant__ KdaBackwardProblem p, const float* gate_sums,
+    kda_finish_kernel(const __grid_constant__ KdaBackwardProblem p, GateSums gate_sums,
                       int summing_blocks) {
   const int block = static_cast<int>(blockIdx.x);
   if (block < summing_blocks) return sum_gates(p, gate_sums, block);
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_finish(const KdaBackwardProblem& p, const float* gate_sums, const Context& context) {
+void launch_finish(const KdaBackwardProblem& p, GateSums gate_sums, const Context& context) {
   const int summing_blocks = p.gate == Gate::log ? 0 : p.heads;
   const int zeroing_blocks = p.packed ? device_info(context.device).multiprocessors : 0;
   launch(kda_finish_kernel, {.blocks = dim3(summing_blocks + zeroing_blocks), .threads = kThreads},

@@ -64,23 +64,6 @@ struct Weights {
   [[nodiscard]] __device__ PerToken key() const { return {beta * key_norm * key_norm}; }
 };
 
-// The tokens of the chunk in a slot. There are none in the gaps between packed sequences.
-__device__ TokenRange tokens_in_slot(const KdaProblem& p, int slot) {
-  int sequence = slot / slots_per_row(p);
-  if (p.packed) {
-    if (p.sequences == 0) return {};
-    sequence = 0;
-    for (int end = p.sequences; end - sequence > 1;) {
-      const int middle = (sequence + end) / 2;
-      (chunk_slot(p, middle, p.boundary(middle)) <= slot ? sequence : end) = middle;
-    }
-  }
-  const TokenRange all = p.range(sequence);
-  const auto chunk = static_cast<int>(slot - chunk_slot(p, sequence, all.begin));
-  if (chunk < 0 || chunk >= chunks_in(all.length)) return {};
-  return {all.batch, all.begin + chunk * kChunk, min(all.length - chunk * kChunk, kChunk)};
-}
-
 template <typename T, int kWarps>
 class ChunkBlock {
  public:
@@ -382,7 +365,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 16 / kWarps)
   const int group = p.heads / p.key_heads;
   const auto slot = static_cast<int>(blockIdx.x / p.key_heads);
   const auto key_head = blockIdx.x % p.key_heads;
-  const TokenRange tokens = tokens_in_slot(p, slot);
+  const TokenRange tokens = contents_of_slot(p, slot).tokens;
 #pragma unroll 1
   for (int i = 0; i < group; ++i) {
     const int head = static_cast<int>(key_head) * group + i;
@@ -407,8 +390,8 @@ void launch_with(const KdaBackwardProblem& p, const BackwardWorkspace& workspace
 
 }  // namespace
 
-void launch_chunk_gradients(const KdaBackwardProblem& p, const BackwardWorkspace& workspace,
-                            const Context& context) {
+GateSums launch_chunk_gradients(const KdaBackwardProblem& p, const BackwardWorkspace& workspace,
+                                const Context& context) {
   dispatch_16_bit(p.q.dtype, [&]<typename T>(std::type_identity<T>) {
     switch (padded_key_size(p)) {
       case 64: return launch_with<T, 4>(p, workspace, context);
@@ -416,6 +399,7 @@ void launch_chunk_gradients(const KdaBackwardProblem& p, const BackwardWorkspace
       default: return launch_with<T, 16>(p, workspace, context);
     }
   });
+  return {workspace.gate_sums, chunk_slots(p), padded_key_size(p)};
 }
 
 }  // namespace merganser::delta

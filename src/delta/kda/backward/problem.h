@@ -27,22 +27,33 @@ struct Walk {
 
 struct BackwardWorkspace {
   Walk forwards, backwards;
-  // Each chunk's share of the gradients of a_log and dt_bias: [slot, head, 2, padded key size].
   float* gate_sums;
+};
+
+// Shares of the gradients of a_log and dt_bias: [slots, heads, 2, width]. For KDA, the last axis is
+// the key channel.
+struct GateSums {
+  const float* data = nullptr;
+  std::int64_t slots = 0;
+  int width = kWarpSize;
 };
 
 std::size_t workspace_size(const KdaBackwardProblem& problem);
 BackwardWorkspace carve_workspace(const KdaBackwardProblem& problem, void* workspace);
 
 using WalksLauncher = void (*)(const BackwardWorkspace&, const Context&);
+using GradientsLauncher = GateSums (*)(const KdaBackwardProblem&, const BackwardWorkspace&,
+                                       const Context&);
 void run_backward(const KdaBackwardProblem& problem, WalksLauncher launch_walks,
-                  const Context& context);
+                  GradientsLauncher launch_gradients, const Context& context);
 
-void launch_chunk_gradients(const KdaBackwardProblem& problem, const BackwardWorkspace& workspace,
-                            const Context& context);
-// Adds up gate_sums, and zeroes the gradients of rows that lie outside every packed sequence.
-void launch_finish(const KdaBackwardProblem& problem, const float* gate_sums,
-                   const Context& context);
+GateSums launch_chunk_gradients(const KdaBackwardProblem& problem,
+                                const BackwardWorkspace& workspace, const Context& context);
+// For the gated delta rule on Hopper.
+GateSums launch_span_gradients(const KdaBackwardProblem& problem,
+                               const BackwardWorkspace& workspace, const Context& context);
+// Adds up the sums, and zeroes the gradients of rows that lie outside every packed sequence.
+void launch_finish(const KdaBackwardProblem& problem, GateSums gate_sums, const Context& context);
 
 void kda_backward_cpu(const KdaBackwardProblem& problem, const Context& context);
 void kda_backward_sm80(const KdaBackwardProblem& problem, const Context& context);

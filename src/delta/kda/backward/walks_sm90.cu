@@ -33,7 +33,7 @@ void launch_walks(const BackwardWorkspace& workspace, const Context& context) {
                              device_info(context.device).multiprocessors / 2);
   dispatch_kernel(problem, [&]<typename T, Rule kRule> {
     launch(kda_hopper_walks_kernel<T, kRule>,
-           {.blocks = dim3(blocks, 2), .threads = kThreads, .shared_bytes = sizeof(Shared)},
+           {.blocks = dim3(blocks, 2), .threads = kThreads, .shared_bytes = sizeof(Shared<kRule>)},
            context, parameters(workspace.forwards), parameters(workspace.backwards));
   });
 }
@@ -41,7 +41,8 @@ void launch_walks(const BackwardWorkspace& workspace, const Context& context) {
 }  // namespace
 
 void kda_backward_sm90(const KdaBackwardProblem& problem, const Context& context) {
-  run_backward(problem, launch_walks, context);
+  run_backward(problem, launch_walks,
+               problem.rule == Rule::kda ? launch_chunk_gradients : launch_span_gradients, context);
 }
 
 }  // namespace merganser::delta

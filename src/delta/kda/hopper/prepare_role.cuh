@@ -3,49 +3,96 @@
 #include "delta/kda/hopper/ring.cuh"
 #include "delta/kda/prepare.cuh"
 
-// Each prepare warp takes every fourth chunk, makes its operands, and starts the load of v.
+// Each prepare warp takes every fourth chunk, and makes its operands.
 namespace merganser::delta::hopper {
 
 // Rows past a run's end belong to another sequence, or hold anything.
-__device__ inline void clear_rows_from(StageChunk& chunk, int tokens) {
+__device__ void clear_rows_from(auto& chunk, int tokens) {
   std::uint32_t piece = lane_index();  // 16 bytes of a row of k or q
   pin(piece);                          // Or its addresses would be kept in registers all the while.
   auto& rows = chunk.keys_queries[piece / 8 % 2];
 #pragma unroll 1
   for (int token = tokens; token < kChunk; ++token) {
     *reinterpret_cast<uint4*>(
-        rows.at(token + piece / 16 * StageChunk::kQueryRow, piece % 8 * 8)) = {};
+        rows.at(token + piece / 16 * kQueryRow, piece % 8 * 8)) = {};
   }
   __syncwarp();
 }
 
-template <typename T, Rule kRule, Pass kPass>
-__device__ void prepare_role(const Parameters& parameters, Shared& shared, int warp) {
-  constexpr bool kWithQueries = uses_queries(kPass);
-  for (Cursor stage(shared.stages, warp);; stage.advance(kPrepareWarps)) {
+template <typename T, bool kWithQueries>
+__device__ void prepare(const Parameters& parameters, Stage<Rule::kda>& stage) {
+  ChannelChunk& chunk = stage.chunk;
+  const std::uint32_t beta = load_beta(parameters.problem, stage.rest, stage.item.head);
+  const ChannelSums sums = prepare_slices<T, kWithQueries, kSlices>(chunk, 0);
+
+  // The decays are spent, so V can land on them while the triangle is inverted.
+  fence_async_proxy();
+  __syncwarp();
+  if (elect_one() && stage.rest.length > 0)
+    start_value_loads(parameters, chunk, stage.item, stage.rest, stage.prepared);
+  finish_chunk<kWithQueries>(chunk, parameters.problem, sums, beta);
+}
+
+// K K^T and Q K^T, with no decay.
+template <typename T, bool kWithQueries>
+__device__ ChannelSums multiply_tokens(HeadChunk& chunk) {
+  ChannelSums sums;
+#pragma unroll 4
+  for (int slice = 0; slice < kSlices; ++slice) {
+    const auto tile = [&](int row) {
+      return load_as_bfloat16<T>(
+          chunk.keys_queries[slice / 4].lane_address(row, slice % 4 * kTile));
+    };
+    const PackedTile<bf16> k[2] = {tile(0), tile(kTile)};
+    const auto add = [&](Triangle& sum, const PackedTile<bf16> (&left)[2]) {
+      mma(sum.upper, left[0], k[0]);
+      mma(sum.corner, left[1], k[0]);
+      mma(sum.lower, left[1], k[1]);
+    };
+    add(sums.a, k);
+    if constexpr (kWithQueries) {
+      const PackedTile<bf16> q[2] = {tile(kQueryRow), tile(kQueryRow + kTile)};
+      add(sums.p, q);
+      for (int i = 0; i < 2; ++i) add_squares(sums.query_squares[i], unpack(q[i]));
+    }
+  }
+  return sums;
+}
+
+template <typename T, bool kWithQueries>
+__device__ void prepare(const Parameters& parameters, Stage<Rule::gated_delta>& stage) {
+  HeadChunk& chunk = stage.chunk;
+  ChannelSums sums = multiply_tokens<T, kWithQueries>(chunk);
+  const int own = slot_order(own_token());
+  const auto weights = weigh_tokens<kWithQueries>(parameters.problem, sums, chunk.beta[own]);
+  const float from_start = fast_exp2(-chunk.halvings[own]);
+  TokenWeights{weights.value, weights.key * from_start, weights.output * from_start}.store(chunk);
+
+  const auto decay = [&](Tile Triangle::* part, int row_tile, int column_tile) {
+    const Columns columns = Columns::load(&chunk.halvings[column_tile * kTile]);
+    const Tile between = Tile::from([&](int half, int slot) {
+      return fast_exp2(columns.x[slot] -
+                       chunk.halvings[row_tile * kTile + slot_order(tile_row(half))]);
+    });
+    sums.a.*part = sums.a.*part * between;
+    sums.p.*part = sums.p.*part * between;
+  };
+  decay(&Triangle::upper, 0, 0);
+  decay(&Triangle::corner, 1, 0);
+  decay(&Triangle::lower, 1, 1);
+  write_token_matrices<kWithQueries>(chunk, sums, weights);
+}
+
+template <typename T, Pass kPass, Rule kRule>
+__device__ void prepare_role(const Parameters& parameters, Shared<kRule>& shared, int warp) {
+  for (Cursor<kRule> stage(shared.stages, warp);; stage.advance(kPrepareWarps)) {
     // Another warp prepared this stage's last lap, so first make sure that lap is over.
     stage->consumed.wait(stage.lap().previous());
     stage->loaded.wait(stage.lap());
-    StageChunk& chunk = stage->chunk;
-    const Item& item = stage->item;
-    const TokenRange& rest = stage->rest;
-    if (rest.length == kNoMoreWork) return;
-    if (rest.length < kChunk) clear_rows_from(chunk, rest.length);
-
-    const std::uint32_t beta = load_beta(parameters.problem, rest, item.head);
-    const ChannelSums sums = prepare_slices<T, kWithQueries, StageChunk::kSlices, kRule>(chunk, 0);
-
-    // The decays are spent, so V can land on them while the triangle is inverted.
-    fence_async_proxy();
-    __syncwarp();
-    if (elect_one() && rest.length > 0 && reads_values(item)) {
-      const std::uint32_t barrier = stage->prepared.expect_bytes(2 * kBoxBytes);
-      for (int box = 0; box < 2; ++box) {
-        tma::load(&values_of(chunk, box), parameters.v, corner(rest, item.head, box * kBoxChannels),
-                  barrier);
-      }
-    }
-    finish_chunk<kWithQueries>(chunk, parameters.problem, sums, beta);
+    const int tokens = stage->rest.length;
+    if (tokens == kNoMoreWork) return;
+    if (tokens < kChunk) clear_rows_from(stage->chunk, tokens);
+    prepare<T, uses_queries(kPass)>(parameters, *stage);
     stage->prepared.signal();
   }
 }

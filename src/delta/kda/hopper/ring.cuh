@@ -1,17 +1,15 @@
 #pragma once
 
 #include "core/tensor_map.h"
-#include "delta/kda/chunk.cuh"
+#include "delta/kda/hopper/chunks.cuh"
 #include "device/pipeline.cuh"
 #include "device/tma.cuh"
 
 // What the roles of the Hopper kernel share.
 namespace merganser::delta::hopper {
 
-inline constexpr int kHeadSize = 128;
-inline constexpr int kBoxChannels = 64;  // of one TMA load
-inline constexpr int kBoxBytes = kChunk * kBoxChannels * 2;
-inline constexpr int kStages = 6;
+template <Rule kRule>
+inline constexpr int kStages = kRule == Rule::kda ? 6 : 7;
 
 inline constexpr int kStateWarps = 8;
 inline constexpr int kPrepareWarps = 4;
@@ -25,10 +23,9 @@ struct Parameters {
   unsigned out_row_bytes;  // in 32 bits, so that a row's address is one instruction
 };
 
-using StageChunk = Chunk<kHeadSize, 512>;
-
+template <Rule kRule>
 struct alignas(1024) Stage {
-  StageChunk chunk;
+  StageChunk<kRule> chunk;
   Handover<> loaded;
   Handover<Reader::async_units> prepared;
   Handover<> consumed;
@@ -36,7 +33,8 @@ struct alignas(1024) Stage {
   Item item;
 };
 inline constexpr int kNoMoreWork = -1;
-using Cursor = RingCursor<Stage, kStages>;
+template <Rule kRule>
+using Cursor = RingCursor<Stage<kRule>, kStages<kRule>>;
 
 struct Claim {
   Item item;
@@ -44,22 +42,29 @@ struct Claim {
   bool found;
 };
 
+template <Rule kRule>
 struct Shared {
-  Stage stages[kStages];
+  Stage<kRule> stages[kStages<kRule>];
   Handover<> gates_landed[kGateWarps];
   unsigned first_index;
   Claim claims[2];
 };
-
-// K^ needs only half of the space of the decays. V arrives in the other half.
-__device__ inline SwizzledMatrix<kChunk>& values_of(StageChunk& chunk, int box) {
-  return reinterpret_cast<SwizzledMatrix<kChunk>*>(chunk.decay[StageChunk::kSlices / 2])[box];
-}
 
 __device__ inline tma::Corner corner(TokenRange rest, int head, int channel) {
   return {{rest.batch, rest.begin, head, channel}};
 }
 
 __device__ inline bool reads_values(const Item& item) { return item.run.source != kIdentityState; }
+
+// By one lane.
+__device__ void start_value_loads(const Parameters& parameters, auto& chunk, const Item& item,
+                                  TokenRange rest, auto& landed) {
+  if (!reads_values(item)) return;
+  const std::uint32_t barrier = landed.expect_bytes(kBoxes * kBoxBytes);
+  for (int box = 0; box < kBoxes; ++box) {
+    tma::load(&chunk.values(box), parameters.v, corner(rest, item.head, box * kBoxChannels),
+              barrier);
+  }
+}
 
 }  // namespace merganser::delta::hopper

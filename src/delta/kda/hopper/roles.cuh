@@ -10,24 +10,24 @@
 namespace merganser::delta::hopper {
 
 inline constexpr int kRegistersAtLaunch = 128;
-inline constexpr int kStateRegisters = 160;
 template <Rule kRule>
-inline constexpr int kGateRegisters = kRule == Rule::kda ? 56 : 40;
+inline constexpr int kStateRegisters = kRule == Rule::kda ? 160 : 168;
+inline constexpr int kGateRegisters = 56;
 template <Rule kRule>
 inline constexpr int kPrepareRegisters =
-    4 * kRegistersAtLaunch - 2 * kStateRegisters - kGateRegisters<kRule>;
+    4 * kRegistersAtLaunch - 2 * kStateRegisters<kRule> - kGateRegisters;
 
 // The body of a kernel.
 template <typename T, Rule kRule, Pass kPass, bool kCheckpoints = false>
 __device__ void run_roles(const Parameters& parameters) {
-  auto& shared = shared_storage<Shared>();
+  auto& shared = shared_storage<Shared<kRule>>();
   const ItemQueue queue(parameters.problem, parameters.schedule, kPass);
   // With blocks to spare, two share each item. Both prepare every chunk, but each keeps only half
   // of the state, which leaves its other roles more of the multiprocessor.
   const bool paired = 2 * queue.size() <= gridDim.x;
-  if (threadIdx.x < kStages) {
-    Stage& stage = shared.stages[threadIdx.x];
-    stage.loaded.init(kGateWarps);
+  if (threadIdx.x < kStages<kRule>) {
+    auto& stage = shared.stages[threadIdx.x];
+    stage.loaded.init(kFillingWarps<kRule>);
     stage.prepared.init(1);
     stage.consumed.init(paired ? kStateWarps / 2 : kStateWarps);
   }
@@ -37,15 +37,15 @@ __device__ void run_roles(const Parameters& parameters) {
 
   const int warp = warp_index();
   if (warp < kStateWarps) {
-    wgmma::set_register_limit<kStateRegisters, kRegistersAtLaunch>();
+    wgmma::set_register_limit<kStateRegisters<kRule>, kRegistersAtLaunch>();
     if (!paired || warp / 4 == blockIdx.x % 2)
       state_role<T, kPass, kCheckpoints>(parameters, shared, warp);
   } else if (warp < kStateWarps + kPrepareWarps) {
     wgmma::set_register_limit<kPrepareRegisters<kRule>, kRegistersAtLaunch>();
-    prepare_role<T, kRule, kPass>(parameters, shared, warp - kStateWarps);
+    prepare_role<T, kPass>(parameters, shared, warp - kStateWarps);
   } else {
-    wgmma::set_register_limit<kGateRegisters<kRule>, kRegistersAtLaunch>();
-    gate_role<kRule, kPass>(parameters, shared, warp - kStateWarps - kPrepareWarps);
+    wgmma::set_register_limit<kGateRegisters, kRegistersAtLaunch>();
+    gate_role<kPass>(parameters, shared, warp - kStateWarps - kPrepareWarps);
   }
 }
 
