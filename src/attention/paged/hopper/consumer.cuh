@@ -3,7 +3,7 @@
 #include "attention/paged/hopper/block.cuh"
 #include "attention/paged/sight.cuh"
 #include "device/global_rows.cuh"
-#include "device/named_barrier.cuh"
+#include "device/turns.cuh"
 #include "device/wgmma_blocks.cuh"
 #include "device/wgmma_registers.cuh"
 
@@ -26,7 +26,7 @@ class Consumer {
 
   __device__ __forceinline__ void run() {
     TaskCursor tasks(shared_.tasks);
-    if (group() == 1) pass_turn();
+    turns().start();
 #pragma unroll 1
     for (device::Lap lap;; lap = lap.next(), tasks.advance()) {
       tasks->planned.wait(tasks.lap());
@@ -53,8 +53,7 @@ class Consumer {
   [[nodiscard]] __device__ Signal& query_signal() const { return shared_.query_signals[group()]; }
 
   // Warpgroups start their products in turn, which keeps their softmaxes apart.
-  __device__ void await_turn() const { device::sync_group(1 + group(), 2 * kGroupThreads); }
-  __device__ void pass_turn() const { device::arrive_at_group(2 - group(), 2 * kGroupThreads); }
+  [[nodiscard]] __device__ auto turns() const { return device::Turns<2>(group()); }
 
   // Waits for the next matrix of the ring, and returns its slot.
   __device__ int take() {
@@ -94,14 +93,14 @@ class Consumer {
     for (int step = 0; step < steps; ++step, first_key += B::kKeys) {
       const int keys = take();
       device::fence_async_proxy();
-      if (!alone) await_turn();
+      if (!alone) turns().await();
       start_scores(scores, keys);
       if (step > 0) {
         start_sums(sums, weights, values);
-        if (!alone) pass_turn();
+        if (!alone) turns().pass();
         wgmma::wait<1>(scores);
       } else {
-        if (!alone) pass_turn();
+        if (!alone) turns().pass();
         wgmma::wait<0>(scores);
       }
       release(keys);

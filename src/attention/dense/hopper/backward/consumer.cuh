@@ -4,7 +4,7 @@
 
 #include "attention/dense/hopper/backward/query_sums.cuh"
 #include "attention/dense/hopper/backward/weights.cuh"
-#include "device/named_barrier.cuh"
+#include "device/turns.cuh"
 
 // The two warpgroups that multiply. For every step they compute
 //
@@ -31,7 +31,7 @@ class Consumer {
     if constexpr (B::kSide == Rows::queries) {
       B::for_each_job(shared_, [&](const Job& job) { serve_queries(job); });
     } else if constexpr (B::kFit != Fit::by_role) {
-      if (group() == 1) pass_turn();
+      turns().start();
       B::for_each_job(shared_, [&](const Job& job) { serve_keys(job); });
       if constexpr (B::kFused) device::tma::wait_for_store_reads<0>();
     } else if (group() == 0) {
@@ -57,8 +57,7 @@ class Consumer {
   [[nodiscard]] __device__ auto& values() const { return shared_.values[value_stage_.index()]; }
 
   // The warpgroups take turns at the tensor cores, so that one weighs while the other multiplies.
-  __device__ void take_turn() const { device::sync_group(1 + group(), kConsumerThreads); }
-  __device__ void pass_turn() const { device::arrive_at_group(2 - group(), kConsumerThreads); }
+  [[nodiscard]] __device__ auto turns() const { return device::Turns<2>(group()); }
 
   __device__ void wait_for_values() const { value_stage_->filled.wait(value_stage_.lap()); }
   __device__ void release_heads() const { head_stage_->emptied.signal(); }
@@ -137,12 +136,12 @@ class Consumer {
     wgmma::wait<0>(scores);
     pin_all(grad_p);
     weigher.weigh(kind, notes(), scores, grad_p, p, grad_scores);
-    take_turn();
+    turns().await();
     typename QuerySums<B>::Sums grad_q;
     if constexpr (B::kFused) query_sums_.start(grad_q, grad_scores);
     start_sums(value_sums, p, values());
     start_sums(head_sums, grad_scores, heads());
-    pass_turn();
+    turns().pass();
     if constexpr (B::kFused) {
       wgmma::wait<2>(grad_q);
       query_sums_.add(grad_q);
@@ -159,12 +158,12 @@ class Consumer {
     Weights p, weights;
     make_p_and_factors(kind, weigher, p, weights);
     wait_for_values();
-    take_turn();
+    turns().await();
     start_sums(value_sums, p, values());
     wgmma::wait<0>(value_sums);
     Tiles grad_p;
     start_grad_p(grad_p);
-    pass_turn();
+    turns().pass();
     wgmma::wait<0>(grad_p);
     release_values();
     weigher.to_grad_scores(notes(), grad_p, weights);

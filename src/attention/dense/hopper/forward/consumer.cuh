@@ -3,7 +3,7 @@
 #include "attention/dense/hopper/forward/block.cuh"
 #include "attention/logits.cuh"
 #include "device/global_rows.cuh"
-#include "device/named_barrier.cuh"
+#include "device/turns.cuh"
 #include "device/wgmma_blocks.cuh"
 #include "device/wgmma_registers.cuh"
 
@@ -25,12 +25,13 @@ class Consumer {
       : p_(parameters),
         shared_(shared),
         warp_(warp),
+        peer_(device::uniform(static_cast<int>(~blockIdx.x) & parameters.paired)),
         keys_(shared.k_signals),
         values_(shared.v_signals) {}
 
   __device__ __forceinline__ void run() {
     typename B::Tasks::Cursor inbox(shared_.tasks);
-    if (group() == kShape.groups - 1) pass_turn();
+    turns().start();
     const Task* finished = nullptr;
     bool has_sums = false;
 #pragma unroll 1
@@ -67,16 +68,18 @@ class Consumer {
   }
 
   // Warpgroups start their products in turn, which keeps their softmaxes apart.
-  __device__ void await_turn() const { device::sync_group(1 + group(), 2 * kGroupThreads); }
-  __device__ void pass_turn() const {
-    device::arrive_at_group(1 + (group() + 1) % kShape.groups, 2 * kGroupThreads);
-  }
+  [[nodiscard]] __device__ auto turns() const { return device::Turns<kShape.groups>(group()); }
 
   template <typename Cursor>
   __device__ void release(Cursor& ring) const {
+    // Predicated: a branch on the lane would cost the loop up to a tenth of its speed.
     const int lane = device::lane_index();
-    if (lane == 0) ring->emptied.signal();
-    ring->emptied.arrive_in_block_if(lane == 1 && p_.paired, ~blockIdx.x & p_.paired);
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            device::shared_address(&ring->emptied)),
+        "r"(lane)
+        : "memory");
+    ring->emptied.arrive_in_block_if(lane < p_.paired, peer_);
     ring.advance();
   }
 
@@ -94,7 +97,7 @@ class Consumer {
 
   __device__ __forceinline__ void start_products(bool has_sums) {
     keys_->filled.wait(keys_.lap());
-    await_turn();
+    turns().await();
     if constexpr (kShape.holds_queries) {
       wgmma::begin(queries_);
     } else {
@@ -122,7 +125,7 @@ class Consumer {
                                             has_sums || i > 0);
     }
     wgmma::commit();
-    pass_turn();
+    turns().pass();
   }
 
   __device__ __forceinline__ Step take_scores(bool is_last) {
@@ -199,6 +202,7 @@ class Consumer {
   const Parameters& p_;
   B::Shared& shared_;
   int warp_;
+  int peer_;  // the other block of a pair
   B::Keys::Cursor keys_;
   B::Values::Cursor values_;
   OnlineSoftmax softmax_;
