@@ -39,6 +39,7 @@ RULES = (
         tuned=True,
     ),
     Rule("kda_gradients_kernel", ("HMMA.16816.F32.BF16", "MOVM")),
+    Rule("delta_span_gradients_kernel", ("HGMMA", "UTMALDG", "UBLKCP", "USETMAXREG"), SM90),
     Rule("kda_finish_kernel", ()),
     Rule("kda_portable_kernel", ("HMMA.16816.F32.BF16", "LDSM")),
     Rule("kda_chain_kernel", ("HMMA.1688.F32.TF32",)),

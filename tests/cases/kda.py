@@ -243,6 +243,7 @@ SAMPLES = [
     sample("zero_bound", lower_bound=0.0),
     Sample("bf16_parameters", changed(inputs, **every(lambda x: x.bfloat16(), "a_log", "dt_bias"))),
     sample("grouped_heads", 70, 6, key_heads=2),
+    sample("one_key_head_fp16_packed", 200, 16, key_heads=1, dtype=FP16, boundaries=[3, 99, 196]),
     sample("vk_layout", state_layout="vk"),
     sample("vk_layout_unequal_sizes", state_layout="vk", keys=64, values=96),
     sample("bf16_state", state=BF16),
@@ -258,7 +259,7 @@ SAMPLES = [
     sample("empty_first_sequence", 16, boundaries=[0, 0, 16], index_dtype=torch.int64),
     sample("empty_first_sequence_no_state", 16, boundaries=[0, 0, 16], state=None),
     # Padding must not leak.
-    Sample("nan_after_last_boundary", partial(nan_outside, [0, 20, 45], 100)),
+    Sample("nan_after_last_boundary", partial(nan_outside, [0, 20, 45], 100, heads=6)),
     Sample("nan_before_first_boundary", partial(nan_outside, [7, 45], 50, gate="log")),
     # Strides and alignment.
     Sample("one_projection", one_projection),

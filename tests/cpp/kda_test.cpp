@@ -86,7 +86,7 @@ KdaProblem shape(int batches, int tokens, int heads) {
 }
 
 constexpr CostModel kCard{
-    .blocks = 132, .summary_chunk = 0.75F, .run_start = 7, .chain_link = 1.5F};
+    .blocks = 132, .summary_chunk = 0.75F, .paired_chunk = 1, .run_start = 7, .chain_link = 1.5F};
 
 TEST(KdaSchedule, CutsOnlyLongSequencesOnAnEmptyCard) {
   EXPECT_TRUE(may_cut(shape(1, 8192, 12), kCard));

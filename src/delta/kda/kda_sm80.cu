@@ -305,6 +305,7 @@ void launch_walks(const BackwardWorkspace& workspace, const Context& context) {
 void kda_sm80(const KdaProblem& problem, const Context& context) {
   const CostModel cost{.blocks = device_info(context.device).multiprocessors,
                        .summary_chunk = 1,
+                       .paired_chunk = 1,
                        .run_start = 1.5F,
                        .chain_link = 0.4F};
   run_passes(problem, cost, launcher_for(problem), context);

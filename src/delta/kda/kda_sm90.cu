@@ -30,21 +30,26 @@ void launch_pass(const KdaProblem& problem, const Schedule& schedule, Pass pass,
     const auto output = problem.checkpoints.count > 0 ? kda_hopper_checkpoints_kernel<T, kRule>
                                                       : kda_hopper_kernel<T, kRule, Pass::output>;
     launch(pass == Pass::output ? output : kda_hopper_kernel<T, kRule, Pass::summary>,
-           {.blocks = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared<kRule>)}, context,
-           parameters);
+           {.blocks = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared<kRule>)},
+           context, parameters);
   });
 }
 
 }  // namespace
 
 void kda_sm90(const KdaProblem& problem, const Context& context) {
-  // The gated delta rule's chunks are quicker, so the rest weighs more.
-  const bool quick = problem.rule == Rule::gated_delta;
-  const CostModel cost{.blocks = device_info(context.device).multiprocessors,
-                       .summary_chunk = 0.8F,
-                       .run_start = quick ? 12.0F : 7.0F,
-                       .chain_link = quick ? 1.5F : 0.65F};
-  run_passes(problem, cost, launch_pass, context);
+  const int blocks = device_info(context.device).multiprocessors;
+  const CostModel for_kda{.blocks = blocks,
+                          .summary_chunk = 0.8F,
+                          .paired_chunk = 0.92F,
+                          .run_start = 7,
+                          .chain_link = 0.65F};
+  const CostModel for_head_gates{.blocks = blocks,
+                                 .summary_chunk = 0.7F,
+                                 .paired_chunk = 0.64F,
+                                 .run_start = 6,
+                                 .chain_link = 0.95F};
+  run_passes(problem, problem.rule == Rule::kda ? for_kda : for_head_gates, launch_pass, context);
 }
 
 }  // namespace merganser::delta

@@ -7,7 +7,7 @@ namespace merganser::delta {
 
 // What a walk of the backward pass leaves of one chunk, for 16 values: the state that met the chunk
 // (S^T, or the gradient of S'^T), and what was solved for (U^T, or Y^T). Tiles are in bfloat16, and
-// lie as a warp holds them.
+// lie as a warp holds them. On Hopper, the gated delta rule writes only one state for each span.
 class Record {
  public:
   __device__ Record(const KdaProblem& problem, const Schedule& schedule, std::int64_t slot,
@@ -16,6 +16,14 @@ class Record {
               ((slot * problem.heads + head) * value_tiles(problem) + value_tile) *
                   record_tiles(problem) * kWarpSize +
               lane_index()) {}
+
+  // That of a later tile of values.
+  template <int kKeyTiles>
+  [[nodiscard]] __device__ Record after(int value_tiles) const {
+    Record later = *this;
+    later.lane_ += value_tiles * (kTokenTiles + kKeyTiles) * kWarpSize;
+    return later;
+  }
 
   __device__ void store_solved(int token_tile, const PackedTile<bf16>& tile) const {
     lane_[token_tile * kWarpSize] = bits_of(tile);
@@ -40,10 +48,12 @@ class Record {
   }
 
   // Into L2, by the whole warp.
+  __device__ void prefetch_solved() const { prefetch_to_l2(lane_ + lane_index()); }
   template <int kKeyTiles>
-  __device__ void prefetch() const {
+  __device__ void prefetch_state() const {
+    const uint4* sector = lane_ + lane_index() + kTokenTiles * kWarpSize;
 #pragma unroll
-    for (int i = 0; i < kTokenTiles + kKeyTiles; ++i) prefetch_to_l2(lane_ + i * kWarpSize);
+    for (int i = 0; i < kKeyTiles; i += 2) prefetch_to_l2(sector + i * kWarpSize);
   }
 
  private:

@@ -14,7 +14,7 @@
 // a chain turns those into each piece's true first state, and output runs start from there.
 namespace merganser::delta {
 
-inline constexpr int kChunk = 32;  // tokens that a run takes at a time
+inline constexpr int kChunk = 32;         // tokens that a run takes at a time
 inline constexpr int kSpan = 2 * kChunk;  // that Hopper's gated delta rule differentiates at a time
 
 inline constexpr int kSlotSize = 128;  // M and N are kept in square slots of this size
@@ -140,6 +140,7 @@ MERGANSER_HOST_DEVICE inline int cut_capacity(const KdaProblem& problem) {
 // What cutting sequences into pieces of at most `piece_chunks` would take, for one head.
 struct Cutting {
   int piece_chunks;
+  int sequences = 0;
   int cuts = 0;
   int longest_chain = 0;
   int summary_runs = 0;
@@ -147,6 +148,7 @@ struct Cutting {
 
   MERGANSER_HOST_DEVICE void add(int sequence_chunks, int count = 1) {
     const int own_cuts = sequence_chunks > piece_chunks ? (sequence_chunks - 1) / piece_chunks : 0;
+    sequences += count;
     cuts += count * own_cuts;
     longest_chain = own_cuts > longest_chain ? own_cuts : longest_chain;
     // The first piece starts from a known state, so it needs no M.
@@ -159,6 +161,7 @@ struct Cutting {
 struct CostModel {
   int blocks;           // that the card runs at once
   float summary_chunk;  // one chunk of a summary run
+  float paired_chunk;   // one chunk of an output run, where each run can have two blocks
   float run_start;      // filling the pipeline and moving the state
   float chain_link;
 
@@ -168,7 +171,9 @@ struct CostModel {
       return static_cast<float>(ceil_div<std::int64_t>(std::int64_t{runs} * heads, blocks));
     };
     // Full-length pieces go in waves; shorter runs fill the gaps until the card is full.
-    const float longest = waves(cutting.cuts + 1) * (piece + run_start);
+    const bool paired = std::int64_t{2} * (cutting.sequences + cutting.cuts) * heads <= blocks;
+    const float longest =
+        waves(cutting.cuts + 1) * (piece * (paired ? paired_chunk : 1) + run_start);
     const float average = static_cast<float>(cutting.chunks * heads) / static_cast<float>(blocks);
     const float output = longest > average ? longest : average;
     if (cutting.cuts == 0) return output;

@@ -47,9 +47,9 @@ struct Backward {
                          field(Role::output, "grad_dt_bias", &Args::grad_dt_bias),
                          field(Role::output, "grad_initial_state", &Args::grad_initial_state),
                      });
-  static constexpr auto kVariants = sequence_variants<Problem>(
-      refusal_on_hopper,
-      MERGANSER_IF_SM90(kda_backward_sm90), MERGANSER_IF_SM80(kda_backward_sm80), kda_backward_cpu);
+  static constexpr auto kVariants =
+      sequence_variants<Problem>(refusal_on_hopper, MERGANSER_IF_SM90(kda_backward_sm90),
+                                 MERGANSER_IF_SM80(kda_backward_sm80), kda_backward_cpu);
 
   static Problem check(const Args& args) {
     const Check check(kName);

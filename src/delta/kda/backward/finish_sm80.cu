@@ -8,21 +8,35 @@ namespace merganser::delta {
 namespace {
 
 constexpr int kThreads = 1024;
+constexpr int kLoadsAtOnce = 8;
 
 // One head's gradients of a_log and dt_bias, summed in a fixed order.
 __device__ void sum_gates(const KdaBackwardProblem& p, GateSums gate_sums, int head) {
-  __shared__ float sums[kThreads];
+  __shared__ float4 parts[kThreads];
   const int keys = gate_sums.width;
   const int width = 2 * keys;
   const int thread = static_cast<int>(threadIdx.x);
-  float sum = 0;
-#pragma unroll 16
-  for (std::int64_t slot = thread / width; slot < gate_sums.slots; slot += kThreads / width)
-    sum += gate_sums.data[(slot * p.heads + head) * width + thread % width];
-  sums[thread] = sum;
+  const int rows_at_once = 4 * kThreads / width;
+  const auto* column = reinterpret_cast<const float4*>(gate_sums.data) + thread % (width / 4);
+  float4 part{};
+  for (std::int64_t first = 4 * thread / width; first < gate_sums.slots;
+       first += kLoadsAtOnce * rows_at_once) {
+    float4 loaded[kLoadsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kLoadsAtOnce; ++i) {
+      const std::int64_t slot = first + i * rows_at_once;
+      loaded[i] = slot < gate_sums.slots ? column[(slot * p.heads + head) * (width / 4)] : float4{};
+    }
+#pragma unroll
+    for (const float4& x : loaded) part = {part.x + x.x, part.y + x.y, part.z + x.z, part.w + x.w};
+  }
+  parts[thread] = part;
   __syncthreads();
+  auto* sums = reinterpret_cast<float*>(parts);
+  float sum = 0;
   if (thread < width) {
-    for (int i = thread + width; i < kThreads; i += width) sums[thread] += sums[i];
+    for (int i = 0; i < rows_at_once; ++i) sum += sums[i * width + thread];
+    sums[thread] = sum;
   }
   __syncthreads();
 

@@ -1,5 +1,10 @@
 // Every chunk's gradients, from the records of the two walks. A block takes one chunk of one key
 // head. Its warps first share the values, and then each takes 16 key channels.
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "core/divisor.h"
 #include "delta/kda/backward/channels.cuh"
 #include "delta/kda/backward/parked.cuh"
 #include "delta/kda/backward/problem.h"
@@ -64,7 +69,16 @@ struct Weights {
   [[nodiscard]] __device__ PerToken key() const { return {beta * key_norm * key_norm}; }
 };
 
-template <typename T, int kWarps>
+// What a block need not work out for itself.
+struct Layout {
+  Divisor key_heads;
+  int group;
+  int resident_blocks;
+  bool allows_whole;
+};
+
+// With kWhole, the chunk has all of its tokens, keys and values, and WholePairOperand takes it.
+template <typename T, int kWarps, bool kWhole>
 class ChunkBlock {
  public:
   __device__ ChunkBlock(const KdaBackwardProblem& p, const BackwardWorkspace& workspace, int slot,
@@ -74,23 +88,28 @@ class ChunkBlock {
         slot_(slot),
         tokens_(tokens),
         key_head_(key_head),
-        head_(head) {}
+        head_(head),
+        forwards_(p, workspace.forwards.schedule, slot, head, 0),
+        backwards_(p, workspace.backwards.schedule, slot, head, 0) {}
 
   // Later heads of a group add to the gradients of q and k.
-  __device__ void run(bool first_of_group) {
-    prefetch();
+  __device__ void run(bool first_of_group, const Layout& layout) {
+    // A warp stalls where it first uses a load, so they all start here or in share_values.
     const TokenPairs<T> raw_q = keys_operand<T>(p_.q, key_head_).load();
     const TokenPairs<T> raw_k = keys_operand<T>(p_.k, key_head_).load();
-    const bool has_own = PerToken::token() < tokens_.length;
-    const float raw_beta =
-        has_own ? load_float(p_.beta, tokens_.batch, tokens_.begin + PerToken::token(), head_) : 0;
-    const Parking<TokenTiles> gates(shared_.gates, raw_gates());
+    const bool has_own = kWhole || PerToken::token() < tokens_.length;
+    const std::uint32_t beta_bits =
+        has_own ? load_bits(p_.beta, tokens_.batch, tokens_.begin + PerToken::token(), head_) : 0;
+    const GateBits gate_bits = load_gates();
+    prefetch_states();
+    share_values();
+    const float raw_beta = bits_to_float(beta_bits, p_.beta.dtype);
+    const Parking<TokenTiles> gates(shared_.gates, raw_gates(gate_bits));
     const Parking<TokenPairs<T>> queries(shared_.queries, raw_q), keys(shared_.keys, raw_k);
     shared_.post(kQuerySquares,
                  PerToken::sum_rows([&](int h, int i) { return raw_q(h, i) * raw_q(h, i); }));
     shared_.post(kKeySquares,
                  PerToken::sum_rows([&](int h, int i) { return raw_k(h, i) * raw_k(h, i); }));
-    share_values();
     StatesAhead ahead{};
 #pragma unroll
     for (int i = 0; i < StatesAhead::kCount; ++i) load_states(ahead, i, i);
@@ -106,9 +125,10 @@ class ChunkBlock {
     store_value_gradient(weights.value());
     ChannelGradients channels;
     add_states(channels, ahead);
-    __syncthreads();
-
     const GateFunction function(p_, head_, channel());
+    __syncthreads();
+    if constexpr (kWhole) prefetch_successor(layout);
+
     const TokenTiles decay = channels.find_decays(halvings(*gates, function));
     const Parking<TokenTiles> decays(shared_.decays, decay);
     const TokenTiles grad_decay = channels.add_tokens(*queries, *keys, decay, output_weight,
@@ -154,18 +174,33 @@ class ChunkBlock {
   using Parking = Shared<T, kWarps>::template Parking<Value>;
 
   [[nodiscard]] __device__ Record forwards(int value_tile) const {
-    return {p_, workspace_.forwards.schedule, slot_, head_, value_tile};
+    return forwards_.after<kWarps>(value_tile);
   }
   [[nodiscard]] __device__ Record backwards(int value_tile) const {
-    return {p_, workspace_.backwards.schedule, slot_, head_, value_tile};
+    return backwards_.after<kWarps>(value_tile);
   }
   [[nodiscard]] __device__ int channel() const { return warp_ * kTile + channel_in_warp(); }
 
+  [[nodiscard]] __device__ int value_tiles() const {
+    return kWhole ? kWarps : delta::value_tiles(p_);
+  }
+
+  // Calls visit(tile) for this warp's tiles of values.
+  __device__ void for_own_values(auto visit) const {
+    if constexpr (kWhole) {
+      visit(warp_);
+    } else {
+      for (int tile = warp_; tile < value_tiles(); tile += kWarps) visit(tile);
+    }
+  }
+
   template <typename U>
-  [[nodiscard]] __device__ PairOperand<U> keys_operand(const View<4>& view, int head) const {
+  using Operand = std::conditional_t<kWhole, WholePairOperand<U>, PairOperand<U>>;
+  template <typename U>
+  [[nodiscard]] __device__ Operand<U> keys_operand(const View<4>& view, int head) const {
     return {view, tokens_, head, channel(), p_.key_size};
   }
-  [[nodiscard]] __device__ PairOperand<T> values_operand(const View<4>& view, int tile) const {
+  [[nodiscard]] __device__ Operand<T> values_operand(const View<4>& view, int tile) const {
     return {view, tokens_, head_, tile * kTile + value_in_warp(0), p_.value_size};
   }
 
@@ -173,20 +208,37 @@ class ChunkBlock {
     return p_.l2norm ? fast_rsqrt(shared_.total(squares) + kL2NormEpsilon) : 1.0F;
   }
 
-  // Everything but q and k, so that a block waits for memory only once.
-  __device__ void prefetch() const {
-    const auto tokens_of = [&](const View<4>& view, int size) {
-      const std::int64_t offset =
-          view.offset(tokens_.batch, tokens_.begin + lane_index(), head_, warp_ * kTile);
-      prefetch_to_l2(static_cast<const char*>(view.data) + offset * size_of(view.dtype),
-                     lane_index() < tokens_.length && warp_ * kTile < size);
+  __device__ void prefetch_states() const {
+    for_own_values([&](int tile) {
+      forwards(tile).template prefetch_state<kWarps>();
+      backwards(tile).template prefetch_state<kWarps>();
+    });
+  }
+
+  // What the block that takes this one's place will wait for first. Its states would crowd L2.
+  __device__ void prefetch_successor(const Layout& layout) const {
+    const unsigned block = blockIdx.x + layout.resident_blocks;
+    if (block >= gridDim.x) return;
+    const auto slot = static_cast<int>(layout.key_heads.quotient(block));
+    const int key_head = static_cast<int>(block) - slot * p_.key_heads;
+    const int head = key_head * layout.group;
+    Record(p_, workspace_.forwards.schedule, slot, head, warp_).prefetch_solved();
+    Record(p_, workspace_.backwards.schedule, slot, head, warp_).prefetch_solved();
+
+    // A warp for each operand, and a lane for each token.
+    const auto rows = [&](const View<4>& view, int of_head) {
+      constexpr int kSectorBytes = 32;
+      const TokenRange tokens = contents_of_slot(p_, slot).tokens;
+      const int bytes = size_of(view.dtype);
+      const char* row = static_cast<const char*>(view.data) +
+                        view.offset(tokens.batch, tokens.begin + lane_index(), of_head) * bytes;
+      for (int i = 0; i < kWarps * kTile * bytes; i += kSectorBytes)
+        prefetch_to_l2(row + i, lane_index() < tokens.length);
     };
-    tokens_of(p_.g, p_.key_size);
-    tokens_of(p_.v, p_.value_size);
-    tokens_of(p_.grad_out, p_.value_size);
-    for (int i = warp_; i < value_tiles(p_); i += kWarps) {
-      forwards(i).template prefetch<kWarps>();
-      backwards(i).template prefetch<kWarps>();
+    if (warp_ < 2) {
+      rows(warp_ == 0 ? p_.q : p_.k, key_head);
+    } else if (warp_ < 5) {
+      rows(warp_ == 2 ? p_.v : (warp_ == 3 ? p_.g : p_.grad_out), head);
     }
   }
 
@@ -197,17 +249,17 @@ class ChunkBlock {
   };
 
   __device__ void load_states(StatesAhead& ahead, int place, int value_tile) const {
-    if (value_tile >= value_tiles(p_)) return;
+    if (value_tile >= value_tiles()) return;
     ahead.states[place] = forwards(value_tile).state(warp_);
     ahead.gradients[place] = backwards(value_tile).state(warp_);
   }
 
   __device__ void add_states(ChannelGradients& channels, StatesAhead& ahead) const {
-#pragma unroll 1
-    for (int first = 0; first < value_tiles(p_); first += StatesAhead::kCount) {
+#pragma unroll kWhole ? 2 : 1
+    for (int first = 0; first < value_tiles(); first += StatesAhead::kCount) {
 #pragma unroll
       for (int i = 0; i < StatesAhead::kCount; ++i) {
-        if (first + i >= value_tiles(p_)) break;
+        if (first + i >= value_tiles()) break;
         channels.add_states(ahead.states[i], ahead.gradients[i], shared_.values[first + i]);
         load_states(ahead, i, first + i + StatesAhead::kCount);
       }
@@ -218,7 +270,7 @@ class ChunkBlock {
   __device__ void share_values() const {
     PerToken grad_value_weight{}, diagonal{};
     float largest_gradient = 0, largest_u = 0;
-    for (int tile = warp_; tile < value_tiles(p_); tile += kWarps) {
+    for_own_values([&](int tile) {
       TokenTiles y, u;
       const PackedTile<bf16> solved[2][2] = {{backwards(tile).solved(0), backwards(tile).solved(1)},
                                              {forwards(tile).solved(0), forwards(tile).solved(1)}};
@@ -241,7 +293,7 @@ class ChunkBlock {
         largest_gradient = fmaxf(largest_gradient, fmaxf(fabsf(grad_out(h, i)), fabsf(y(h, i))));
         largest_u = fmaxf(largest_u, fabsf(u(h, i)));
       });
-    }
+    });
     shared_.post(kValueWeightGradient, grad_value_weight);
     shared_.post(kDiagonal, diagonal);
     // Floats that are not negative order as their bits do.
@@ -262,7 +314,7 @@ class ChunkBlock {
       const int column = place == TokenGradients::kLower ? 1 : 0;
       Tile sum{};
 #pragma unroll 4
-      for (int i = 0; i < value_tiles(p_); ++i) {
+      for (int i = 0; i < value_tiles(); ++i) {
         const ValueTiles& values = shared_.values[i];
         const KeptTile* left = of == TokenGradients::kQueries ? values.grad_out : values.y;
         mma(sum, left[row].load(), values.u[column].load());
@@ -278,19 +330,38 @@ class ChunkBlock {
   }
 
   __device__ void store_value_gradient(PerToken value_weight) const {
-    for (int tile = warp_; tile < value_tiles(p_); tile += kWarps) {
+    for_own_values([&](int tile) {
       const TokenTiles y{{unpack(backwards(tile).solved(0)), unpack(backwards(tile).solved(1))}};
       values_operand(p_.grad_v, tile).store(TokenTiles::from([&](int h, int i) {
         return y(h, i) * value_weight[i];
       }));
-    }
+    });
   }
 
+  // The pairs as they were loaded. One of a 16-bit dtype is in `x`.
+  using GateBits = TokenPairs<float>;
+
   // Tokens and channels past the ends have no decay.
-  [[nodiscard]] __device__ TokenTiles raw_gates() const {
+  [[nodiscard]] __device__ GateBits load_gates() const {
+    GateBits bits{};
+    dispatch_float(p_.g.dtype, [&]<typename G>(std::type_identity<G>) {
+      const TokenPairs<G> loaded = keys_operand<G>(p_.g, head_).load(neutral_gate(p_.gate));
+#pragma unroll
+      for (int i = 0; i < kLaneTokens; ++i)
+        std::memcpy(&bits.pairs[i], &loaded.pairs[i], sizeof(Pair<G>));
+    });
+    return bits;
+  }
+
+  [[nodiscard]] __device__ TokenTiles raw_gates(const GateBits& bits) const {
     TokenTiles gates;
     dispatch_float(p_.g.dtype, [&]<typename G>(std::type_identity<G>) {
-      gates = TokenTiles::from(keys_operand<G>(p_.g, head_).load(neutral_gate(p_.gate)));
+      gates = TokenTiles::from([&](int h, int i) {
+        Pair<G> pair;
+        std::memcpy(&pair, &bits.pairs[i], sizeof(pair));
+        const float2 both = unpack<G>(pair);
+        return h == 0 ? both.x : both.y;
+      });
     });
     return gates;
   }
@@ -311,7 +382,7 @@ class ChunkBlock {
     dispatch_gate(p_.gate, [&](auto gate) {
       TokenTiles::for_each([&](int h, int i) {
         const GateSlopes slopes = function.slopes<gate()>(gates(h, i), h);
-        const bool exists = has_token(i, tokens_.length) && channel() + h < p_.key_size;
+        const bool exists = kWhole || (has_token(i, tokens_.length) && channel() + h < p_.key_size);
         of_a_log[h] += exists ? grad(h, i) * slopes.of_a_log : 0;
         grad(h, i) = exists ? grad(h, i) * slopes.of_gate : 0;
         of_bias[h] += grad(h, i);
@@ -340,7 +411,7 @@ class ChunkBlock {
                                      float along, float inverse_norm, bool first_of_group) const {
     const PerToken factor{p_.l2norm ? along * inverse_norm * inverse_norm : 0};
     grad = TokenTiles::from([&](int h, int i) { return grad(h, i) - factor[i] * x(h, i); });
-    const PairOperand<T> operand = keys_operand<T>(view, key_head_);
+    const Operand<T> operand = keys_operand<T>(view, key_head_);
     if (!first_of_group) {
       const TokenPairs<T> before = operand.load();
       grad = TokenTiles::from([&](int h, int i) { return grad(h, i) + before(h, i); });
@@ -356,24 +427,43 @@ class ChunkBlock {
   TokenRange tokens_;
   int key_head_;
   int head_;
+  Record forwards_, backwards_;
 };
 
+constexpr int kResidentWarps = 16;  // on a multiprocessor
+constexpr int kWholeWarps = 8;      // Only heads of 128 are common enough for a second body.
+
+bool allows_whole(const KdaBackwardProblem& p) {
+  return p.key_size == kWholeWarps * kTile && p.value_size == p.key_size &&
+         std::ranges::all_of(
+             std::array{p.q, p.k, p.v, p.g, p.grad_out, p.grad_q, p.grad_k, p.grad_v, p.grad_g},
+             fits_whole_pairs);
+}
+
 template <typename T, int kWarps>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 16 / kWarps)
+__global__ void __launch_bounds__(kWarps* kWarpSize, kResidentWarps / kWarps)
     kda_gradients_kernel(const __grid_constant__ KdaBackwardProblem p,
-                         const __grid_constant__ BackwardWorkspace workspace) {
-  const int group = p.heads / p.key_heads;
-  const auto slot = static_cast<int>(blockIdx.x / p.key_heads);
-  const auto key_head = blockIdx.x % p.key_heads;
+                         const __grid_constant__ BackwardWorkspace workspace,
+                         const __grid_constant__ Layout layout) {
+  const auto slot = static_cast<int>(layout.key_heads.quotient(blockIdx.x));
+  const int key_head = static_cast<int>(blockIdx.x) - slot * p.key_heads;
   const TokenRange tokens = contents_of_slot(p, slot).tokens;
+  const auto run = [&]<bool kWhole> {
 #pragma unroll 1
-  for (int i = 0; i < group; ++i) {
-    const int head = static_cast<int>(key_head) * group + i;
-    if (tokens.length > 0) {
-      ChunkBlock<T, kWarps>(p, workspace, slot, tokens, static_cast<int>(key_head), head)
-          .run(i == 0);
-    } else if (p.gate != Gate::log) {
-      workspace.gate_sums[(std::int64_t{slot} * p.heads + head) * blockDim.x + threadIdx.x] = 0;
+    for (int i = 0; i < layout.group; ++i) {
+      ChunkBlock<T, kWarps, kWhole>(p, workspace, slot, tokens, key_head,
+                                    key_head * layout.group + i)
+          .run(i == 0, layout);
+    }
+  };
+  if (kWarps == kWholeWarps && layout.allows_whole && tokens.length == kChunk) {
+    run.template operator()<kWarps == kWholeWarps>();
+  } else if (tokens.length > 0) {
+    run.template operator()<false>();
+  } else if (p.gate != Gate::log) {
+    for (int i = 0; i < layout.group; ++i) {
+      const std::int64_t row = std::int64_t{blockIdx.x} * layout.group + i;
+      workspace.gate_sums[row * blockDim.x + threadIdx.x] = 0;
     }
   }
 }
@@ -385,7 +475,12 @@ void launch_with(const KdaBackwardProblem& p, const BackwardWorkspace& workspace
          {.blocks = dim3(chunk_slots(p) * p.key_heads),
           .threads = kWarps * kWarpSize,
           .shared_bytes = sizeof(Shared<T, kWarps>) + (value_tiles(p) - 1) * sizeof(ValueTiles)},
-         context, p, workspace);
+         context, p, workspace,
+         Layout{.key_heads = Divisor(p.key_heads),
+                .group = p.heads / p.key_heads,
+                .resident_blocks =
+                    kResidentWarps / kWarps * device_info(context.device).multiprocessors,
+                .allows_whole = allows_whole(p)});
 }
 
 }  // namespace

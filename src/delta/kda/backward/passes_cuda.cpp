@@ -13,8 +13,7 @@ void run_backward(const KdaBackwardProblem& problem, WalksLauncher launch_walks,
     launch_walks(workspace, context);
     sums = launch_gradients(problem, workspace, context);
   }
-  if (problem.packed || problem.gate != Gate::log)
-    launch_finish(problem, sums, context);
+  if (problem.packed || problem.gate != Gate::log) launch_finish(problem, sums, context);
 }
 
 }  // namespace merganser::delta

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "delta/kda/chunk.cuh"
 
 // A warp's 16 channels of a chunk, as two tiles whose columns are tokens. A lane's two rows stand
@@ -101,6 +103,44 @@ class PairOperand {
   bool has_second_;
   bool paired_;
 };
+
+// The same for the common case, in a third of the instructions: nothing is missing from the chunk,
+// and the operand passes fits_whole_pairs.
+template <typename T>
+class WholePairOperand {
+ public:
+  __device__ WholePairOperand(const View<4>& view, TokenRange rest, int head, int channel,
+                              int /*size*/)
+      : row_bytes_(static_cast<unsigned>(view.stride[1] * sizeof(T))),
+        first_(reinterpret_cast<char*>(view.at<T>(rest.batch, rest.begin, head) + channel) +
+               std::uint64_t{row_bytes_} * static_cast<unsigned>(tile_column(0))) {}
+
+  [[nodiscard]] __device__ TokenPairs<T> load(float /*fill*/ = 0) const {
+    TokenPairs<T> loaded;
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) loaded.pairs[i] = pair(i);
+    return loaded;
+  }
+
+  __device__ void store(const TokenTiles& values) const {
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) pair(i) = pair_of<T>(values(0, i), values(1, i));
+  }
+
+ private:
+  [[nodiscard]] __device__ Pair<T>& pair(int i) const {
+    const unsigned row = i / 4 * kTile + slot_offset(i % 4);
+    return *reinterpret_cast<Pair<T>*>(first_ + std::uint64_t{row_bytes_} * row);
+  }
+
+  unsigned row_bytes_;
+  char* first_;
+};
+
+inline bool fits_whole_pairs(const View<4>& view) {
+  const int bytes = size_of(view.dtype);
+  return view.rows_aligned(2 * bytes) && std::in_range<unsigned>(view.stride[1] * bytes);
+}
 
 // One number for each of a chunk's tokens, spread over a warp: the lanes of tile row i hold their
 // token i.

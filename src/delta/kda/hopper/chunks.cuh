@@ -25,7 +25,7 @@ struct ChannelChunk : Chunk<kHeadSize, 512> {
   __device__ wgmma::Operand<false> k_hat_columns(int slice) {
     return wgmma::columns(k_hat(), slice * kTile);
   }
-  // What K^ lacks of a tile of tokens' decays to the end of the chunk.
+  // K^ already has each token's decay to the end of the chunk.
   [[nodiscard]] __device__ static Columns to_end(int /*tile*/) { return {{1, 1, 1, 1}}; }
 };
 
@@ -37,7 +37,7 @@ struct HeadChunk {
   std::uint16_t token_matrices[2][kChunk * kChunk];
 
   // All in slot_order.
-  float halvings[kChunk];  // -G, to base 2
+  float halvings_so_far[kChunk];  // -G, to base 2
   float decay_to_end[kChunk];
   float beta[kChunk];
   float value_weight[kChunk];

@@ -66,8 +66,7 @@ __device__ void give_notice(const auto& stage, bool labels) {
 }
 
 // By the whole warpgroup: the block's next item, or null. It stays valid for the turn after too.
-__device__ const Item* claim_item(const ItemQueue& queue, auto& shared, int turn,
-                                         int warp) {
+__device__ const Item* claim_item(const ItemQueue& queue, auto& shared, int turn, int warp) {
   Claim& claim = shared.claims[turn % 2];
   if (warp == 0) {
     const unsigned index =
@@ -148,7 +147,7 @@ __device__ void fill_stage(const Parameters& parameters, const Cursor<Rule::gate
   const float sum = running_sum(exists ? own : 0);
   const float total = __shfl_sync(kAllLanes, sum, kChunk - 1);
   const int place = slot_order(lane_index());
-  chunk.halvings[place] = sum;
+  chunk.halvings_so_far[place] = sum;
   chunk.decay_to_end[place] = fast_exp2(sum - total);
   chunk.beta[place] = activate_beta(problem, beta);
   if (lane_index() == 0) chunk.gamma = fast_exp2(-total);

@@ -13,8 +13,7 @@ __device__ void clear_rows_from(auto& chunk, int tokens) {
   auto& rows = chunk.keys_queries[piece / 8 % 2];
 #pragma unroll 1
   for (int token = tokens; token < kChunk; ++token) {
-    *reinterpret_cast<uint4*>(
-        rows.at(token + piece / 16 * kQueryRow, piece % 8 * 8)) = {};
+    *reinterpret_cast<uint4*>(rows.at(token + piece / 16 * kQueryRow, piece % 8 * 8)) = {};
   }
   __syncwarp();
 }
@@ -44,7 +43,7 @@ __device__ ChannelSums multiply_tokens(HeadChunk& chunk) {
           chunk.keys_queries[slice / 4].lane_address(row, slice % 4 * kTile));
     };
     const PackedTile<bf16> k[2] = {tile(0), tile(kTile)};
-    const auto add = [&](Triangle& sum, const PackedTile<bf16> (&left)[2]) {
+    const auto add = [&](Triangle& sum, const PackedTile<bf16>(&left)[2]) {
       mma(sum.upper, left[0], k[0]);
       mma(sum.corner, left[1], k[0]);
       mma(sum.lower, left[1], k[1]);
@@ -65,14 +64,14 @@ __device__ void prepare(const Parameters& parameters, Stage<Rule::gated_delta>& 
   ChannelSums sums = multiply_tokens<T, kWithQueries>(chunk);
   const int own = slot_order(own_token());
   const auto weights = weigh_tokens<kWithQueries>(parameters.problem, sums, chunk.beta[own]);
-  const float from_start = fast_exp2(-chunk.halvings[own]);
+  const float from_start = fast_exp2(-chunk.halvings_so_far[own]);
   TokenWeights{weights.value, weights.key * from_start, weights.output * from_start}.store(chunk);
 
   const auto decay = [&](Tile Triangle::* part, int row_tile, int column_tile) {
-    const Columns columns = Columns::load(&chunk.halvings[column_tile * kTile]);
+    const Columns columns = Columns::load(&chunk.halvings_so_far[column_tile * kTile]);
     const Tile between = Tile::from([&](int half, int slot) {
       return fast_exp2(columns.x[slot] -
-                       chunk.halvings[row_tile * kTile + slot_order(tile_row(half))]);
+                       chunk.halvings_so_far[row_tile * kTile + slot_order(tile_row(half))]);
     });
     sums.a.*part = sums.a.*part * between;
     sums.p.*part = sums.p.*part * between;

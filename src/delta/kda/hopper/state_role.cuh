@@ -193,7 +193,8 @@ __device__ void recur_backwards(Tile (&state)[kSlices], Chunk& chunk, int warp, 
   PackedTile<bf16> by_queries[2], by_keys[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i)
-    by_queries[i] = pack<bf16>(unpack(grad_out[i]) * Columns::load(&chunk.output_weight[i * kTile]));
+    by_queries[i] =
+        pack<bf16>(unpack(grad_out[i]) * Columns::load(&chunk.output_weight[i * kTile]));
   wgmma::begin(by_queries);
 #pragma unroll
   for (int i = 0; i < 2; ++i) wgmma::multiply(state, by_queries[i], rows[kTokenTiles + i], true);

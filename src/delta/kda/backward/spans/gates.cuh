@@ -1,91 +1,110 @@
 #pragma once
 
-#include "delta/kda/backward/spans/memory.cuh"
+#include "delta/kda/backward/spans/loader.cuh"
 #include "delta/kda/gates.cuh"
 
+// One warp activates a span's gates, and another finds their gradients. A lane has a token of each
+// chunk.
 namespace merganser::delta::spans {
 
-// A span's gates and their gradients, by one warp. A lane has a token of each chunk.
-class SpanGates {
- public:
-  // Only starts the loads.
-  __device__ void load(const KdaProblem& p, const Task& task) {
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const bool exists = token(i) < task.tokens.length;
-      const int row = task.tokens.begin + token(i);
-      gates_[i] = exists ? load_bits(p.g, task.tokens.batch, row, task.head) : 0;
-      betas_[i] = exists ? load_bits(p.beta, task.tokens.batch, row, task.head) : 0;
-    }
+struct TokenNumbers {
+  static constexpr int kCount = kSpan / kChunk;
+
+  __device__ static int token(int i) { return i * kChunk + lane_index(); }
+
+  __device__ static TokenNumbers from(auto&& of_token) { return {{of_token(0), of_token(1)}}; }
+
+  // Tokens past the end read as `fill`.
+  template <int kRank>
+  __device__ static TokenNumbers load(const View<kRank>& view, const Task& task, float fill) {
+    const TokenRange& tokens = task.tokens;
+    return from([&](int i) {
+      return token(i) < tokens.length
+                 ? load_float(view, tokens.batch, tokens.begin + token(i), task.head)
+                 : fill;
+    });
   }
 
-  __device__ void share(const KdaProblem& p, const Task& task, Shared& shared) const {
-    const GateFunction function(p, task.head, 0);
-    float sums[kChunks];
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const float own = head_halvings(function, p.gate, bits_to_float(gates_[i], p.g.dtype));
-      sums[i] = token(i) < task.tokens.length ? own : 0;
-    }
-    accumulate(sums);
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      shared.halvings[slot_order(token(i))] = sums[i];
-      shared.raw_beta[token(i)] = bits_to_float(betas_[i], p.beta.dtype);
-    }
+  [[nodiscard]] __device__ TokenNumbers running_sums() const {
+    const float first = running_sum(x[0]);
+    return {{first, running_sum(x[1]) + __shfl_sync(kAllLanes, first, kWarpSize - 1)}};
   }
 
-  // A gate decays all that crosses it: what its own and later tokens read, what earlier ones leave
-  // in the state, and the state itself. `gate_sums` is the task's row.
-  __device__ void store_gradients(const KdaBackwardProblem& p, const Task& task,
-                                  const Shared& shared, float* gate_sums) const {
-    float later[kChunks], earlier[kChunks];
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      later[i] = shared.total(kSinceStart, kSpan - 1 - token(i));
-      earlier[i] = token(i) > 0 ? shared.total(kUntilEnd, token(i) - 1) : 0;
-    }
-    accumulate(later);
-    accumulate(earlier);
-    float through_state = 0;
-#pragma unroll
-    for (const float part : shared.state_products) through_state += part;
-    through_state *= fast_exp2(-shared.halvings[kSpan - 1]);
-
-    const GateFunction function(p, task.head, 0);
-    float of_a_log = 0, of_bias = 0;
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const float gradient = __shfl_xor_sync(kAllLanes, later[kChunks - 1 - i], kWarpSize - 1) +
-                             earlier[i] + through_state;
-      GateSlopes slopes{};
-      dispatch_gate(p.gate, [&](auto gate) {
-        slopes = function.slopes<gate()>(bits_to_float(gates_[i], p.g.dtype), 0);
-      });
-      if (token(i) >= task.tokens.length) continue;
-      store_float(gradient * slopes.of_gate, p.grad_g, task.tokens.batch,
-                  task.tokens.begin + token(i), task.head);
-      of_a_log += gradient * slopes.of_a_log;
-      of_bias += gradient * slopes.of_gate;
-    }
-    if (p.gate != Gate::log) {
-      gate_sums[lane_index()] = of_a_log;
-      gate_sums[kWarpSize + lane_index()] = of_bias;
-    }
-    __syncwarp();
+  [[nodiscard]] __device__ TokenNumbers reversed() const {
+    return from([&](int i) { return __shfl_xor_sync(kAllLanes, x[1 - i], kWarpSize - 1); });
   }
 
- private:
-  static constexpr int kChunks = kSpan / kChunk;
-
-  __device__ static int token(int chunk) { return chunk * kChunk + lane_index(); }
-
-  __device__ static void accumulate(float (&values)[kChunks]) {
-    values[0] = running_sum(values[0]);
-    values[1] = running_sum(values[1]) + __shfl_sync(kAllLanes, values[0], kWarpSize - 1);
-  }
-
-  std::uint32_t gates_[kChunks]{}, betas_[kChunks]{};
+  float x[kCount];
 };
+
+__device__ inline void gate_role(const KdaProblem& p, Shared& shared) {
+  Lap lap;
+  for_each_task(p, [&](int /*slot*/, int /*sequence*/, const Task& task) {
+    if (task.tokens.length == 0) return;
+    const auto gates = TokenNumbers::load(p.g, task, neutral_gate(p.gate));
+    const auto betas = TokenNumbers::load(p.beta, task, 0);
+    const GateFunction function(p, task.head, 0);
+    const TokenNumbers halvings = TokenNumbers::from([&](int i) {
+                                    return head_halvings(function, p.gate, gates.x[i]);
+                                  }).running_sums();
+    shared.values_spent.wait(lap.previous());
+    lap = lap.next();
+#pragma unroll
+    for (int i = 0; i < TokenNumbers::kCount; ++i) {
+      shared.halvings_so_far[slot_order(TokenNumbers::token(i))] = halvings.x[i];
+      shared.raw_beta[TokenNumbers::token(i)] = betas.x[i];
+    }
+    shared.values_landed.signal();
+  });
+  shared.values_spent.wait(lap.previous());
+  shared.values_landed.signal();
+}
+
+// A gate decays all that crosses it: what its own and later tokens read, what earlier ones leave in
+// the state, and the state itself.
+__device__ inline TokenNumbers log_decay_gradients(const Shared& shared) {
+  const TokenNumbers later = TokenNumbers::from(
+      [&](int i) { return shared.total(kSinceStart, kSpan - 1 - TokenNumbers::token(i)); });
+  const TokenNumbers earlier = TokenNumbers::from([&](int i) {
+    const int token = TokenNumbers::token(i);
+    return token > 0 ? shared.total(kUntilEnd, token - 1) : 0;
+  });
+  float through_state = 0;
+#pragma unroll
+  for (const float part : shared.state_products) through_state += part;
+  const TokenNumbers read = later.running_sums().reversed(), left = earlier.running_sums();
+  return TokenNumbers::from([&](int i) { return read.x[i] + left.x[i] + through_state; });
+}
+
+__device__ inline void gate_gradient_role(const KdaBackwardProblem& p, float* gate_sums,
+                                          Shared& shared) {
+  Lap lap;
+  for_each_task(p, [&](int slot, int /*sequence*/, const Task& task) {
+    float of_a_log = 0, of_bias = 0;
+    if (task.tokens.length > 0) {
+      const auto gates = TokenNumbers::load(p.g, task, 0);
+      const GateFunction function(p, task.head, 0);
+      shared.sums_posted.wait(lap);
+      lap = lap.next();
+      const TokenNumbers gradients = log_decay_gradients(shared);
+      shared.sums_read.signal();
+#pragma unroll
+      for (int i = 0; i < TokenNumbers::kCount; ++i) {
+        const int token = TokenNumbers::token(i);
+        if (token >= task.tokens.length) continue;
+        GateSlopes slopes{};
+        dispatch_gate(p.gate, [&](auto gate) { slopes = function.slopes<gate()>(gates.x[i], 0); });
+        store_float(gradients.x[i] * slopes.of_gate, p.grad_g, task.tokens.batch,
+                    task.tokens.begin + token, task.head);
+        of_a_log += gradients.x[i] * slopes.of_a_log;
+        of_bias += gradients.x[i] * slopes.of_gate;
+      }
+    }
+    if (p.gate == Gate::log) return;
+    float* row = gate_sums + (std::int64_t{slot} * p.heads + task.head) * 2 * kWarpSize;
+    row[lane_index()] = of_a_log;
+    row[kWarpSize + lane_index()] = of_bias;
+  });
+}
 
 }  // namespace merganser::delta::spans

@@ -11,105 +11,71 @@ namespace merganser::delta {
 namespace spans {
 namespace {
 
-class Tasks {
- public:
-  __device__ explicit Tasks(const Parameters& parameters)
-      : p_(parameters.problem),
-        gate_sums_(parameters.workspace.gate_sums),
-        group_(p_.heads / p_.key_heads) {}
+constexpr int kThreads = (kSummingWarps + 4) * kWarpSize;
+constexpr int kRegistersAtLaunch = 168;
+constexpr int kSummingRegisters = 224;
+constexpr int kOtherRegisters = 3 * kRegistersAtLaunch - 2 * kSummingRegisters;
 
-  [[nodiscard]] __device__ Task first() const { return first_from(blockIdx.x); }
+template <typename T>
+__device__ void summing_role(const KdaBackwardProblem& p, Shared& shared, int warp) {
+  Carried carried;
+  bool needs_keys = true;
+  for (Lap lap, keys_lap;; lap = lap.next()) {
+    shared.values_landed.wait(lap);
+    Task task = shared.task;
+    task.tokens.length = uniform(task.tokens.length);
+    task.has_last_head = uniform(task.has_last_head) != 0;
+    if (task.tokens.length == 0) return;
 
-  [[nodiscard]] __device__ bool has_last_head(const Task& task) const {
-    return task.head % group_ == group_ - 1;
-  }
-
-  [[nodiscard]] __device__ Task after(Task task) const {
-    if (has_last_head(task)) return first_from(task.unit + gridDim.x);
-    ++task.head;
-    return task;
-  }
-
-  [[nodiscard]] __device__ float* gate_sums(unsigned unit, int head) const {
-    return gate_sums_ + (std::int64_t{unit / p_.key_heads} * p_.heads + head) * 2 * kWarpSize;
-  }
-
- private:
-  // The slots that it passes over add nothing to the gates' sums.
-  [[nodiscard]] __device__ Task first_from(unsigned unit) const {
-    for (; unit < chunk_slots<kSpan>(p_) * p_.key_heads; unit += gridDim.x) {
-      auto [tokens, sequence] = contents_of_slot<kSpan>(p_, static_cast<int>(unit / p_.key_heads));
-      const int head = static_cast<int>(unit % p_.key_heads) * group_;
-      if (uniform(tokens.length) > 0) return {tokens, sequence, unit, head};
-      for (unsigned i = threadIdx.x; p_.gate != Gate::log && i < 2 * kWarpSize * group_;
-           i += blockDim.x)
-        gate_sums(unit, head)[i] = 0;
+    Share<T> share(p, shared, task, warp);
+    share.take_values();
+    if (needs_keys) {
+      shared.keys_landed.wait(keys_lap);
+      keys_lap = keys_lap.next();
+      share.take_keys();
     }
-    return {};
+    needs_keys = task.has_last_head;
+    fence_async_proxy();
+    sync_group(1, kSummingWarps * kWarpSize);
+
+    share.sum_over_values();
+    shared.values_spent.signal();
+    shared.values_spent.wait(lap);
+
+    share.sum_over_tokens(carried, lap);
+    if (task.has_last_head) shared.keys_spent.signal();
+    shared.sums_posted.signal();
+    shared.sums_posted.wait(lap);
+
+    share.finish(carried);
   }
-
-  const KdaProblem& p_;
-  float* gate_sums_;
-  int group_;
-};
-
-// What threads wrote or read is then for TMA and wgmma.
-__device__ void sync_block() {
-  fence_async_proxy();
-  __syncthreads();
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     delta_span_gradients_kernel(const __grid_constant__ Parameters parameters) {
   auto& shared = shared_storage<Shared>();
-  const KdaBackwardProblem& p = parameters.problem;
-  const int warp = warp_index();
   if (threadIdx.x == 0) {
-    shared.keys_landed.init(kWarps);
-    shared.values_landed.init(kWarps);
+    shared.values_landed.init(3);
+    shared.keys_landed.init(1);
+    shared.values_spent.init(kSummingWarps);
+    shared.keys_spent.init(kSummingWarps);
+    shared.sums_posted.init(kSummingWarps);
+    shared.sums_read.init(1);
   }
   __syncthreads();
 
-  const Tasks tasks(parameters);
-  const auto exists = [](const Task& task) { return uniform(task.tokens.length) > 0; };
-  Task task = tasks.first();
-  if (!exists(task)) return;
-  SpanGates next_gates;
-  const auto start_values = [&](const Task& of) {
-    start_value_loads(parameters, shared, of, warp);
-    if (warp == 0) next_gates.load(p, of);
-  };
-  start_key_loads(parameters, shared, task, warp);
-  start_values(task);
-
-  for (Lap keys_lap, values_lap; exists(task); keys_lap = keys_lap.next()) {
-    Share<T> share(p, shared, task.tokens, warp);
-    shared.keys_landed.wait(keys_lap);
-    share.take_keys();
-    for (bool last_head = false; !last_head; values_lap = values_lap.next()) {
-      last_head = uniform(tasks.has_last_head(task)) != 0;
-      const Task next = tasks.after(task);
-      const SpanGates gates = next_gates;
-      if (warp == 0) gates.share(p, task, shared);
-      shared.values_landed.wait(values_lap);
-      const float state_product = rearrange(shared.slices[warp], task.tokens.length);
-      share.take_values();
-      sync_block();
-
-      if (lane_index() == 0) shared.state_products[warp] = state_product;
-      share.sum_over_values(task.head);
-      sync_block();
-
-      if (exists(next)) start_values(next);
-      share.sum_over_tokens(last_head);
-      sync_block();
-
-      if (last_head && exists(next)) start_key_loads(parameters, shared, next, warp);
-      share.finish(task.head, last_head);
-      if (warp == 0) gates.store_gradients(p, task, shared, tasks.gate_sums(task.unit, task.head));
-      task = next;
-    }
+  const int warp = warp_index();
+  if (warp < kSummingWarps) {
+    wgmma::set_register_limit<kSummingRegisters, kRegistersAtLaunch>();
+    return summing_role<T>(parameters.problem, shared, warp);
+  }
+  wgmma::set_register_limit<kOtherRegisters, kRegistersAtLaunch>();
+  switch (warp - kSummingWarps) {
+    case 0: return loader_role<Pass::replay>(parameters, shared);
+    case 1: return loader_role<Pass::reverse>(parameters, shared);
+    case 2: return gate_role(parameters.problem, shared);
+    default: return gate_gradient_role(parameters.problem, parameters.workspace.gate_sums, shared);
   }
 }
 
@@ -134,8 +100,8 @@ GateSums launch_span_gradients(const KdaBackwardProblem& p, const BackwardWorksp
                                                      device_info(context.device).multiprocessors);
   dispatch_16_bit(p.q.dtype, [&]<typename T>(std::type_identity<T>) {
     launch(delta_span_gradients_kernel<T>,
-           {.blocks = dim3(blocks), .threads = kWarps * kWarpSize, .shared_bytes = sizeof(Shared)},
-           context, parameters);
+           {.blocks = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared)}, context,
+           parameters);
   });
   return {workspace.gate_sums, chunk_slots<kSpan>(p), kWarpSize};
 }
