@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 
 import jax
+import numpy as np
 import pytest
 
 import merganser.jax as mg
@@ -13,6 +14,7 @@ from harness import FIRST_SAMPLES, SMALL_SAMPLES
 from in_jax import split, to_torch, with_gradients
 from merganser import _native
 from merganser.jax._xla import LOWERINGS
+from merganser.jax._xla._pieces import corrected_quotient
 
 public = partial(public_function, mg)
 quickly = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -44,6 +46,15 @@ def test_matches_float64(record, sample, device):
     else:
         outputs = quickly(partial(public(record), **options))(**arrays)
     assert_close(to_torch(outputs), public_results(record, sample), sample.tolerance)
+
+
+@pytest.mark.parametrize("steps", [-2, -1, 0, 1, 2])
+def test_a_rough_quotient_is_corrected_to_the_nearest(steps, device):
+    random = np.random.default_rng(0)
+    x, divisors = np.float32(random.normal(size=(2, 9999)) * np.exp(5 * random.normal(size=(2, 1))))
+    rough = ((x / divisors).view(np.int32) + steps).view(np.float32)
+    arrays = jax.device_put((rough, x, divisors), jax.devices(device)[0])
+    assert np.array_equal(jax.jit(corrected_quotient)(*arrays), x / divisors)
 
 
 @pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)

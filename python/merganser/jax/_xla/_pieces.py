@@ -1,6 +1,7 @@
 """What the lowerings share."""
 
 from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -32,12 +33,29 @@ def dot(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Of a float32's digits, so that products of them are exact."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32) & -(1 << 12)
+    high = jax.lax.bitcast_convert_type(bits, jnp.float32)
+    return high, x - high
+
+
+def corrected_quotient(rough: Array, x: Array, divisors: Array) -> Array:
+    """The float32 nearest to x / divisors, from one that is a few steps off."""
+    rest = x
+    for a, b in product(_halves(rough), _halves(divisors)):
+        rest -= a * b
+    better = rough + rest / divisors
+    no_underflow = jnp.minimum(jnp.abs(x), jnp.abs(divisors)) > 2.0**-70
+    return jnp.where(no_underflow & jnp.isfinite(better), better, rough)
+
+
 def divided(x: Array, divisors: Any) -> Array:
-    """Behind a barrier, or XLA would multiply by a reciprocal and round twice."""
-    hidden: Array = jax.lax.optimization_barrier(
-        jnp.broadcast_to(divisors, x.shape).astype(x.dtype)
-    )
-    return x / hidden
+    """Rounded as IEEE says for operands above 2^-70, which decides ties in FP8. XLA would multiply
+    by a reciprocal, and on a GPU even its division is up to two steps off."""
+    divisors = jnp.broadcast_to(divisors, x.shape).astype(x.dtype)
+    divisors = jax.lax.optimization_barrier(divisors)
+    return corrected_quotient(x / divisors, x, divisors)
 
 
 def capped(x: Array, softcap: float | None) -> Array:
