@@ -295,7 +295,10 @@ def test_in_bfloat16_it_is_no_further_from_float32(family, by_autocast, device):
         with torch.autocast(device, torch.bfloat16, enabled=by_autocast), torch.no_grad():
             first = each(ids[:, :-1].to(device), use_cache=True)
             last = each(ids[:, -1:].to(device), past_key_values=first.past_key_values)
-        return relative_error(torch.cat([first.logits, last.logits], 1), exact)
+        # By token: where q . k nearly cancels, the gated norm magnifies one token's rounding until
+        # it is most of a sum of squares.
+        got = torch.cat([first.logits, last.logits], 1).float().cpu()
+        return ((got - exact).norm(dim=-1) / exact.norm(dim=-1)).mean()
 
     assert error(ours) <= 1.25 * error(model)
 

@@ -1,4 +1,4 @@
-"""The commonest eager call, as straight code: plain contiguous tensors and no gradient.
+"""The commonest eager call, as straight code: plain tensors that need no copy, and no gradient.
 
 A small kernel's launch costs the host 6 microseconds, and loops over an operator's fields would add
 as many. So, as `dataclasses` does, this writes each operator's function out. For softmax:
@@ -37,10 +37,10 @@ def _condition(operator: Operator, field: _native.Field) -> str:
         test = f"type({{0}}) is str and {{0}} in {FLOAT_DTYPES}"
     elif field.type != "Tensor":
         test = f"type({{0}}) is {field.type}"
-    elif field.name in operator.broadcast:  # Kernels that broadcast it take any strides.
-        test = _PLAIN_TENSOR
-    else:
+    elif field.name in (*operator.dense, *operator.dense_rows, *operator.aligned_rows):
         test = _PLAIN_TENSOR + " and {0}.is_contiguous()"
+    else:
+        test = _PLAIN_TENSOR
     if field.name in operator.aligned_rows:
         test += " and {0}.data_ptr() % 16 == 0"
     return ("{0} is None or " * field.optional + test).format(field.name)
@@ -54,7 +54,8 @@ def _body(operator: Operator) -> list[str]:
     lines.append(f"if not ({conditions}): return None")
     lines.append("outputs = outputs_of(arguments)")
     for name in (field.name for field in operator.fields if field.role == "output"):
-        made = f"empty({name}, {first}) if type({name}) is Output else empty_like({name})"
+        is_model = f"type({name}) is not Output and {name}.is_contiguous()"
+        made = f"empty_like({name}) if {is_model} else empty({name}, {first})"
         lines.append(f"{name} = outputs.get({name!r})")
         lines.append(f"if {name} is not None: outputs[{name!r}] = {name} = {made}")
     needs_workspace = operator.name in _native.WITH_WORKSPACE
