@@ -6,17 +6,19 @@ Exits with 1 if the two loss curves part.
 
 import argparse
 import gc
-import importlib.util
 import json
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from merganser.integrations.transformers import patch
 
@@ -39,8 +41,12 @@ MODELS = {
     "kimi_linear": {"linear_num_heads": 2, "linear_head_dim": 16},
     "qwen3_next": {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
 }
+PEERS = ("transformers", "fla-core", "triton", "causal-conv1d")
 PHASES = ("prefill", "decode", "train")
 ROUNDS = 7
+# PyTorch would choose cuDNN, which takes 45 ms to plan for each new length of the cache.
+FOR_DECODING = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+LEARNING_RATE = 1e-4  # At 3e-4, Qwen3-Next's loss spikes in some runs, patched or not.
 LARGEST_LOSS_GAP = 0.02  # At any step, as a part of the first loss.
 
 
@@ -80,9 +86,12 @@ def measure(model: Any, options: argparse.Namespace) -> dict[str, Any]:
         prefill = median_seconds(lambda _: model(prompt, logits_to_keep=1), ROUNDS, device)
         prompts = text(options.batch, tokens // 4, 0, device)
         cache, token = model(prompts, logits_to_keep=1).past_key_values, prompts[:, -1:]
-        decode = median_seconds(lambda _: model(token, past_key_values=cache), 4 * ROUNDS, device)
+        with sdpa_kernel(FOR_DECODING):
+            decode = median_seconds(
+                lambda _: model(token, past_key_values=cache), 4 * ROUNDS, device
+            )
 
-    optimizer = torch.optim.AdamW(model.train().parameters(), 3e-4, fused=True)
+    optimizer = torch.optim.AdamW(model.train().parameters(), LEARNING_RATE, fused=True)
     batches = [text(1, tokens, seed, device) for seed in range(options.steps)]
     losses = []
 
@@ -130,8 +139,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("expected at least 4 tokens, and a positive batch and number of steps")
 
     card = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-    peers = [name for name in ("fla", "causal_conv1d") if importlib.util.find_spec(name)]
-    print(f"{card}; transformers {transformers.__version__} with {' and '.join(peers) or 'no FLA'}")
+    peers = {x.name: x.version for name in PEERS for x in islice(distributions(name=name), 1)}
+    print(card, *(f"{name} {version}" for name, version in peers.items()), sep="; ")
     results: dict[str, Any] = {}
     for name in options.models:
         result = results[name] = compare(name, options)

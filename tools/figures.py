@@ -163,6 +163,30 @@ def kda_accuracy(record: Record) -> str:
     )
 
 
+def beside_xla(record: Record) -> str:
+    rows = []
+    for name, case in record["jax"]["cases"].items():
+        ours, theirs = microseconds(case), microseconds(case, "xla")
+        rows.append((f"`{name}`", f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}"))
+    return table("Case | Time (µs) | XLA (µs) | XLA / time", rows)
+
+
+def whole_models(record: Record) -> str:
+    models, rows = record["models"]["models"], []
+    for name, model in models.items():
+        for phase, speedup in model["speedups"].items():
+            times = (f"{1e3 * model[side][phase]:.1f}" for side in ("transformers", "merganser"))
+            rows.append((f"`{name}`, {phase}", *times, f"{speedup:.2f}"))
+    mean = statistics.geometric_mean(x for m in models.values() for x in m["speedups"].values())
+    gap = max(model["loss_gap"] for model in models.values())
+    peers = ", ".join(f"{name} {version}" for name, version in record["models"]["peers"].items())
+    return (
+        f"{table('Model, step | Unpatched (ms) | Patched (ms) | Speed-up', rows)}\n\n"
+        f"The geometric mean is {mean:.2f}, on one {record['card']} with {peers}.\n"
+        f"The loss curves stay within {gap:.1%} of the first loss of each other."
+    )
+
+
 def setup(record: Record) -> str:
     versions, host = record["packages"], record["rms_norm_host_microseconds"]
     return (
@@ -201,6 +225,8 @@ FIGURES: dict[str, Callable[[Record], str]] = {
     "attention-portable": timings("attention", "sm80"),
     "paged": timings("attention", "default", "paged_*", "mla_*"),
     "kda-accuracy": kda_accuracy,
+    "jax": beside_xla,
+    "models": whole_models,
 }
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -18,7 +18,9 @@ from xml.etree import ElementTree
 BUNDLE = Path(__file__).parent
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 DEFAULT_STEPS = ("tests", *SANITIZERS, "bench", "sweep")
-STEPS = (*DEFAULT_STEPS, "profile", "jax", "models")
+# These time all families together, and the record keeps their reports whole.
+OF_ALL_FAMILIES = ("jax", "models")
+STEPS = (*DEFAULT_STEPS, "profile", *OF_ALL_FAMILIES)
 JAX_CASES = "jax"
 # The family of a benchmark's cases, by the start of their names. One that is not here has
 # cases that start with its own name.
@@ -199,6 +201,8 @@ class Runner:
         if step != "initcheck":  # It must see every kernel that writes.
             sanitizer.append("--kernel-name=kns=merganser")
         tests = ["-m", "sanitize and gpu", "--ignore=tests/test_jax.py"]
+        if step == "racecheck":  # The slowest. A sanitizer follows child processes.
+            tests += ["-n", "4", "--dist=worksteal"]
         return self.run(
             step, *sanitizer, *self.pytest(step), *tests, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
         )
@@ -220,12 +224,12 @@ class Runner:
         )
 
     def against_xla(self) -> bool:
-        report = ["--json", str(self.options.out / "jax.json")]
+        report = ["--json", str(self.scratch / "jax.json")]
         bench = [sys.executable, "-m", "merganser", "bench", JAX_CASES, *report]
         return self.run("jax-default", *bench, COLUMNS="120")
 
     def models(self) -> bool:
-        report = ["--json", str(self.options.out / "models.json")]
+        report = ["--json", str(self.scratch / "models.json")]
         return self.run("models-default", sys.executable, "end_to_end.py", *report)
 
     def profile(self) -> bool:
@@ -274,7 +278,10 @@ def update_record(runner: Runner, passed: dict[str, bool]) -> None:
     earlier = BUNDLE / "validation" / name
     record = json.loads(earlier.read_text()) if earlier.exists() else {"format": 1, "families": {}}
     record |= host | {"date": datetime.date.today().isoformat()}
-    for family in runner.families:
+    for step in OF_ALL_FAMILIES:
+        if (report := runner.scratch / f"{step}.json").exists():
+            record[step] = json.loads(report.read_text())
+    for family in runner.families if passed else ():
         sources = runner.sources[family]
         if record["families"].get(family, {}).get("sources") != sources:
             record["families"][family] = {
@@ -346,11 +353,12 @@ def main() -> int:
         if "sweep" in options.steps and "rowwise" in runner.families:
             passed["sweep"] = runner.bench("rowwise", "sweep", *SWEEP_CASES, "--rounds=7")
         further = {"profile": runner.profile, "jax": runner.against_xla, "models": runner.models}
-        unrecorded = [run() for step, run in further.items() if step in options.steps]
-        whole = passed and not options.keyword and not options.cases
+        others = [run() for step, run in further.items() if step in options.steps]
+        records = set(options.steps) - {"profile"}
+        whole = records and not options.keyword and not options.cases
         if whole and runner.run("host", sys.executable, "-c", DESCRIBE_HOST):
             update_record(runner, passed)
-    return int(not (all(unrecorded) and all(passed.values())))
+    return int(not (all(others) and all(passed.values())))
 
 
 if __name__ == "__main__":
