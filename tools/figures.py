@@ -183,14 +183,15 @@ def whole_models(record: Record) -> str:
     return (
         f"{table('Model, step | Unpatched (ms) | Patched (ms) | Speed-up', rows)}\n\n"
         f"The geometric mean is {mean:.2f}, on one {record['card']} with {peers}.\n"
-        f"The loss curves stay within {gap:.1%} of the first loss of each other."
+        f"The two loss curves differ by at most {gap:.2%} of the first loss."
     )
 
 
 def setup(record: Record) -> str:
     versions, host = record["packages"], record["rms_norm_host_microseconds"]
     return (
-        f"Measured on {record['date']} on one {record['card']}, with PyTorch {versions['torch']}.\n"
+        f"Measured up to {record['date']} on {record['card']} cards, with PyTorch "
+        f"{versions['torch']}.\n"
         f"In a new process, `import merganser.torch` took {record['import_seconds']} s after "
         f"`import torch`,\nand the first `kda` call {record['first_call_seconds']} s. "
         f"An eager `rms_norm` call on 16x4096 cost the host {host['merganser']} µs,\n"
