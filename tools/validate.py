@@ -18,7 +18,7 @@ from xml.etree import ElementTree
 BUNDLE = Path(__file__).parent
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 DEFAULT_STEPS = ("tests", *SANITIZERS, "bench", "sweep")
-# These time all families together, and the record keeps their reports whole.
+# These time all families together, and the record keeps the whole report of one that passes.
 OF_ALL_FAMILIES = ("jax", "models")
 STEPS = (*DEFAULT_STEPS, "profile", *OF_ALL_FAMILIES)
 JAX_CASES = "jax"
@@ -201,7 +201,7 @@ class Runner:
         if step != "initcheck":  # It must see every kernel that writes.
             sanitizer.append("--kernel-name=kns=merganser")
         tests = ["-m", "sanitize and gpu", "--ignore=tests/test_jax.py"]
-        if step == "racecheck":  # The slowest. A sanitizer follows child processes.
+        if step == "racecheck":  # The slowest. A sanitizer follows up to ten processes.
             tests += ["-n", "4", "--dist=worksteal"]
         return self.run(
             step, *sanitizer, *self.pytest(step), *tests, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
@@ -224,12 +224,12 @@ class Runner:
         )
 
     def against_xla(self) -> bool:
-        report = ["--json", str(self.scratch / "jax.json")]
+        report = ["--json", str(self.options.out / "jax.json")]
         bench = [sys.executable, "-m", "merganser", "bench", JAX_CASES, *report]
         return self.run("jax-default", *bench, COLUMNS="120")
 
     def models(self) -> bool:
-        report = ["--json", str(self.scratch / "models.json")]
+        report = ["--json", str(self.options.out / "models.json")]
         return self.run("models-default", sys.executable, "end_to_end.py", *report)
 
     def profile(self) -> bool:
@@ -271,16 +271,15 @@ class Runner:
         return dict(json.loads(report.read_text())["cases"]) if report.exists() else {}
 
 
-def update_record(runner: Runner, passed: dict[str, bool]) -> None:
+def update_record(runner: Runner, passed: dict[str, bool], reports: list[str]) -> None:
     """Steps that ran earlier on the same sources stay in the record."""
     host = json.loads(runner.logs["host"].splitlines()[-1])
     name = re.sub(r"\W+", "-", host["card"]).lower() + ".json"
     earlier = BUNDLE / "validation" / name
     record = json.loads(earlier.read_text()) if earlier.exists() else {"format": 1, "families": {}}
     record |= host | {"date": datetime.date.today().isoformat()}
-    for step in OF_ALL_FAMILIES:
-        if (report := runner.scratch / f"{step}.json").exists():
-            record[step] = json.loads(report.read_text())
+    for step in reports:
+        record[step] = json.loads((runner.options.out / f"{step}.json").read_text())
     for family in runner.families if passed else ():
         sources = runner.sources[family]
         if record["families"].get(family, {}).get("sources") != sources:
@@ -353,12 +352,12 @@ def main() -> int:
         if "sweep" in options.steps and "rowwise" in runner.families:
             passed["sweep"] = runner.bench("rowwise", "sweep", *SWEEP_CASES, "--rounds=7")
         further = {"profile": runner.profile, "jax": runner.against_xla, "models": runner.models}
-        others = [run() for step, run in further.items() if step in options.steps]
-        records = set(options.steps) - {"profile"}
-        whole = records and not options.keyword and not options.cases
+        others = {step: run() for step, run in further.items() if step in options.steps}
+        reports = [step for step in OF_ALL_FAMILIES if others.get(step)]
+        whole = (passed or reports) and not options.keyword and not options.cases
         if whole and runner.run("host", sys.executable, "-c", DESCRIBE_HOST):
-            update_record(runner, passed)
-    return int(not (all(others) and all(passed.values())))
+            update_record(runner, passed, reports)
+    return int(not (all(others.values()) and all(passed.values())))
 
 
 if __name__ == "__main__":
