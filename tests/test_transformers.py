@@ -290,17 +290,19 @@ def test_in_bfloat16_it_is_no_further_from_float32(family, by_autocast, device):
     model, ids = random_model(family, **EVERY_EXPERT), tokens(4, 24)
     exact, ours = model(ids).logits, patched(model)
 
-    def error(each):
+    def errors(each):
         each.to(device, torch.float32 if by_autocast else torch.bfloat16)
         with torch.autocast(device, torch.bfloat16, enabled=by_autocast), torch.no_grad():
             first = each(ids[:, :-1].to(device), use_cache=True)
             last = each(ids[:, -1:].to(device), past_key_values=first.past_key_values)
-        # By token: where q . k nearly cancels, the gated norm magnifies one token's rounding until
-        # it is most of a sum of squares.
         got = torch.cat([first.logits, last.logits], 1).float().cpu()
-        return ((got - exact).norm(dim=-1) / exact.norm(dim=-1)).mean()
+        return relative_error(got, exact), ((got - exact).norm(dim=-1) / exact.norm(dim=-1)).mean()
 
-    assert error(ours) <= 1.25 * error(model)
+    (whole, by_token), (their_whole, theirs_by_token) = errors(ours), errors(model)
+    assert by_token <= 1.25 * theirs_by_token
+    # A GPU's kernels round their operands once more, and one token can then be most of the whole.
+    if device == "cpu":
+        assert whole <= 1.25 * their_whole
 
 
 def with_real_heads(family):
