@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -217,3 +218,21 @@ def test_a_chart_shows_ours_the_peers_and_the_floor_and_needs_no_framework(tmp_p
     labels = ("Card", "merganser", "torch", "floor", "a/1x1", "12.5 µs", "2,000 µs", "400 µs")
     assert all(f">{label}<" in text for label in labels)
     assert "c/1x1" not in text
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        *((name, name) for name in ("node:100:0", "[bold]x[/red]", "$a_b_c$", "_own", r"a\$b")),
+        ("\x1b[2Jx\ud800", r"\x1b[2Jx\ud800"),
+    ],
+)
+def test_a_name_stays_text(name, shown, bench, tmp_path):
+    path, chart, time = tmp_path / "run.json", tmp_path / "chart.svg", Measurement(9, 0, True, 0)
+    result = Result(1.0, {"merganser": time, name: time}, {name: name})
+    results.write(path, Run(name, {f"{name}/1": result}))
+    status, text = bench(f"{name}/1", "--show", path, "--plot", chart)
+    assert (status, text.count(shown)) == (0, 6)
+    assert bench("--compare", path, path)[1].count(shown) == 2
+    labels = [element.text for element in ElementTree.parse(chart).findall(".//{*}text")]
+    assert (labels.count(shown), labels.count(f"{shown}/1")) == (2, 1)

@@ -7,6 +7,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from merganser._console import printable
 from merganser.bench.results import OURS, Run
 
 _OUR_COLOUR = "#0b6e4f"
@@ -15,6 +16,11 @@ _INCHES_PER_BAR = 0.17
 _GAP = 0.7  # between cases, in bars
 # Text stays text, and the same run gives the same file.
 STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "merganser", "font.size": 9}
+_NO_FORMULAS = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+}
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -42,23 +48,27 @@ def _add_bars(axes: Axes, run: Run) -> float:
             in_legend.setdefault(name, bar)
             position += 1
         position += _GAP
-    in_legend["floor"] = axes.axvline(100, color="black", linestyle="--", linewidth=0.8, zorder=0)
-    axes.set_yticks(centres, list(run.cases), parse_math=False)
+    floor = axes.axvline(100, color="black", linestyle="--", linewidth=0.8, zorder=0)
+    axes.set_yticks(centres, [printable(name) for name in run.cases])
     axes.set_ylim(position - _GAP, -1)
-    axes.figure.legend(
-        in_legend.values(), list(in_legend), loc="outside lower center", ncols=6, frameon=False
+    handles = [*in_legend.values(), floor]
+    legend = axes.figure.legend(
+        handles, ["floor"] * len(handles), loc="outside lower center", ncols=6, frameon=False
     )
+    # Given as a label, a name that starts with an underscore would be left out.
+    for text, name in zip(legend.get_texts(), in_legend, strict=False):
+        text.set_text(printable(name))
     return position
 
 
 def draw(run: Run, path: Path) -> None:
-    with rc_context(STYLE):
+    with rc_context(STYLE | _NO_FORMULAS):
         figure = Figure(layout="constrained")
         axes = figure.subplots()
         figure.set_size_inches(8, 1.3 + _INCHES_PER_BAR * _add_bars(axes, run))
         axes.set_xlim(0, axes.get_xlim()[1] + 12)
         axes.set_xlabel("Speed, in percent of the floor's (longer is faster)")
-        axes.set_title(run.device, parse_math=False)
+        axes.set_title(printable(run.device))
         axes.tick_params(axis="y", length=0)
         axes.spines[["top", "right"]].set_visible(False)
         save(figure, path)

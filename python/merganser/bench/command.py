@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from merganser import __version__, bench
+from merganser._progress import progress
 from merganser.bench import report, results, timing
 from merganser.bench.case import Family, Outputs, Workload
 from merganser.bench.results import OURS, Measurement, Result, Run
@@ -116,22 +115,16 @@ def run(options: argparse.Namespace) -> int:
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     bandwidth = timing.read_bandwidth(device)
     done = Run(card, {})
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     try:
-        with (
-            Progress(*columns, console=Console(stderr=True), transient=True) as progress,
-            torch.no_grad(),
-        ):
-            task = progress.add_task("", total=len(cases))
+        with progress(len(cases)) as begin, torch.no_grad():
             for name, make in cases.items():
-                progress.update(task, description=name)
+                begin(name)
                 try:
                     workload = make(device, options.implementation)
                 except RuntimeError as error:  # PyTorch's word for running out of memory
                     raise ValueError(f"case {name!r}: {error}") from error
                 done.cases[name] = _measure(workload, device, bandwidth, options)
                 del workload
-                progress.advance(task)
     finally:
         # What was measured is kept, even if a later case fails or the run is interrupted.
         if done.cases and options.json:

@@ -8,9 +8,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
 
+from merganser._console import PlainConsole
 from merganser.bench import results
 from merganser.bench.results import OURS, Measurement, Result, Run
 
@@ -18,8 +18,9 @@ _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
-    """With no '/', a pattern is a prefix."""
-    return fnmatch.filter(names, pattern if "/" in pattern else f"{pattern}*")
+    """With no '/', a pattern is a prefix. A whole name matches itself, whatever it holds."""
+    wildcard = pattern if "/" in pattern else f"{pattern}*"
+    return [name for name in names if name == pattern or fnmatch.fnmatchcase(name, wildcard)]
 
 
 def check_destinations(options: argparse.Namespace) -> None:
@@ -77,11 +78,11 @@ def show(run: Run, options: argparse.Namespace, remark: str = "") -> int:
             _megabytes(result),
             *(_time(result.contenders.get(peer)) for peer in peers),
         )
-    console = Console(markup=False, highlight=False)
+    console = PlainConsole()
     console.print(table)
     for name, result in run.cases.items():
         for peer, reason in result.failed_peers.items():
-            console.print(f"{name}: {peer} failed with {reason}")
+            console.print(f"{name}: {peer} failed with {reason}", soft_wrap=True)
     if options.plot:
         from merganser.bench import chart
 
@@ -123,12 +124,12 @@ def compare(options: argparse.Namespace) -> int:
         verdict = "" if abs(percent) <= options.threshold else "SLOWER" if percent > 0 else "faster"
         table.add_row(name, _time(before), _time(after), f"{percent:+.1f}%", verdict)
 
-    console = Console(markup=False, highlight=False)
+    console = PlainConsole()
     console.print(table)
     for label, run in (("old", old), ("new", new)):
         if alone := [name for name in run.cases if name not in shared]:
             more = f" and {len(alone) - 3} more" if len(alone) > 3 else ""
-            console.print(f"Only in the {label} run: {', '.join(alone[:3])}{more}")
+            console.print(f"Only in the {label} run: {', '.join(alone[:3])}{more}", soft_wrap=True)
     wrong = sum(not result.ours.right for result in new.cases.values())
     console.print(
         f"Geometric mean {statistics.geometric_mean(ratios) - 1:+.1%}; {slower} of {len(shared)} "

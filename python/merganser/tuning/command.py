@@ -2,13 +2,14 @@
 
 import argparse
 import os
+import shlex
 import warnings
 from pathlib import Path
 
 import torch
-from rich.console import Console
 from rich.table import Table
 
+from merganser._console import PlainConsole
 from merganser._progress import progress
 from merganser.bench.command import _cases, _device
 from merganser.tuning import Entry, Tuning
@@ -50,7 +51,7 @@ def _save(found: dict[str, Tuning], path: Path, least_gain: float) -> None:
     # An old entry goes once its class has been measured again, whatever came of that.
     Tuning(each for each in to_add_to(path, "--output") | entries if each not in slight).save(path)
     written = f"Wrote {len(entries) - len(slight)} of {len(entries)} entries"
-    print(f"{written}. To use them, set MERGANSER_TUNING={path}")
+    print(f"{written}. To use them, set MERGANSER_TUNING={shlex.quote(str(path))}")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -71,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     finally:
         # What was measured is kept, even if a later case fails or the run is interrupted.
         if found:
-            Console(markup=False, highlight=False).print(_table(card, found))
+            PlainConsole().print(_table(card, found))
         if found and options.output:
             _save(found, options.output, options.least_gain)
     return 0
