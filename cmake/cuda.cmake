@@ -65,6 +65,9 @@ function(merganser_add_kernels tier)
   # With assertions on, ptxas would serialise wgmma.
   target_compile_options(merganser_${tier} PRIVATE
     ${ARGN} -DNDEBUG --expt-relaxed-constexpr --compress-mode=size)
+  if(tier MATCHES "^sm(80|120)$")
+    target_compile_definitions(merganser_${tier} PRIVATE MERGANSER_PORTABLE_LIMITS)
+  endif()
   if(MERGANSER_BOUNDED_WAITS)
     target_compile_definitions(merganser_${tier} PRIVATE MERGANSER_BOUNDED_WAITS)
   endif()

@@ -44,6 +44,7 @@ RULES = (
     Rule("kda_portable_kernel", ("HMMA.16816.F32.BF16", "LDSM")),
     Rule("kda_chain_kernel", ("HMMA.1688.F32.TF32",)),
     Rule("kda_plan_kernel", ()),
+    Rule("cluster_probe_kernel", (), SM90),
     Rule("delta_decode_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("delta_step_kernel", ("LDG.E", "SHFL")),
     *(

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "merganser/context.h"
 #include "merganser/export.h"
+
+struct CUctx_st;  // NOLINT(readability-identifier-naming): what a CUcontext points to
 
 namespace merganser {
 
@@ -20,8 +23,10 @@ struct DeviceInfo {
 // What host logic needs of CUDA, free of its headers. A build without CUDA sees no device.
 namespace gpu {
 
-// Zero where there is no driver.
+// Zero where there is no driver, or none that works.
 MERGANSER_API int device_count();
+// What is wrong with a driver that is installed, if it is too old or broken.
+MERGANSER_API std::optional<std::string> driver_problem();
 MERGANSER_API const DeviceInfo& device_info(int index);
 
 // Whether this build holds portable kernels that the card can load, and those of its own
@@ -29,16 +34,18 @@ MERGANSER_API const DeviceInfo& device_info(int index);
 bool has_portable_code(int capability);
 bool has_own_code(int capability);
 
-// Makes a device current for a scope. Does nothing for the CPU.
+// Makes a device current for a scope, and then gives the thread back the CUDA context that it had.
+// A context on that device, such as a green one, stays current. Does nothing for the CPU.
 class MERGANSER_API DeviceGuard {
  public:
   explicit DeviceGuard(Device device);
+  explicit DeviceGuard(CUctx_st* context);
   ~DeviceGuard();  // NOLINT(performance-trivially-destructible): it is so only without CUDA
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int restore_ = -1;
+  std::optional<CUctx_st*> restore_;  // null, if the thread had no context
 };
 
 bool is_capturing(const Context& context);

@@ -12,6 +12,7 @@ namespace {
 }  // namespace
 
 int device_count() { return 0; }
+std::optional<std::string> driver_problem() { return {}; }
 const DeviceInfo& device_info(int /*index*/) { refuse(); }
 bool has_portable_code(int /*capability*/) { return false; }
 bool has_own_code(int /*capability*/) { return false; }
@@ -19,6 +20,7 @@ bool has_own_code(int /*capability*/) { return false; }
 DeviceGuard::DeviceGuard(Device device) {
   if (device.type != DeviceType::cpu) refuse();
 }
+DeviceGuard::DeviceGuard(CUctx_st* /*context*/) { refuse(); }
 DeviceGuard::~DeviceGuard() = default;
 
 bool is_capturing(const Context& /*context*/) { refuse(); }

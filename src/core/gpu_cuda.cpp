@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/cuda_status.h"
+#include "core/driver.h"
 #include "core/gpu.h"
 #include "core/text.h"
 #include "merganser/error.h"
@@ -13,6 +14,7 @@ namespace {
 constexpr std::initializer_list<int> kArchitectures{MERGANSER_ARCHITECTURES};
 
 std::vector<DeviceInfo> find_devices() {
+  if (const auto problem = driver_problem()) throw CudaError(*problem);
   int count = 0;
   check(cudaGetDeviceCount(&count), "looking for devices");
   std::vector<DeviceInfo> devices;
@@ -62,15 +64,24 @@ bool has_own_code(int capability) {
 
 DeviceGuard::DeviceGuard(Device device) {
   if (device.type == DeviceType::cpu) return;
+  CUcontext previous = driver::current_context();
   int current = 0;
-  check(cudaGetDevice(&current), "reading the current device");
-  if (current == device.index) return;
+  if (previous != nullptr) {
+    check(cudaGetDevice(&current), "reading the current device");
+    if (current == device.index) return;
+  }
   check(cudaSetDevice(device.index), "selecting the device");
-  restore_ = current;
+  // A thread without a context counts as being on device 0, so it may keep that one's.
+  if (current != device.index) restore_ = previous;
 }
 
+DeviceGuard::DeviceGuard(CUcontext context) : restore_(driver::current_context()) {
+  check(static_cast<cudaError_t>(driver::set_current_context(context)), "selecting a context");
+}
+
+// Not by cudaSetDevice, which would create that device's primary context and select it.
 DeviceGuard::~DeviceGuard() {
-  if (restore_ >= 0) cudaSetDevice(restore_);
+  if (restore_) driver::set_current_context(*restore_);
 }
 
 bool is_capturing(const Context& context) {

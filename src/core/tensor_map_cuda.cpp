@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/cuda_status.h"
+#include "core/driver.h"
 #include "core/gpu.h"
 #include "core/tensor_map.h"
 #include "core/text.h"
@@ -11,16 +12,6 @@
 
 namespace merganser::gpu {
 namespace {
-
-// Looked up at run time, so that the library loads where there is no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault),
-        "looking up cuTensorMapEncodeTiled");
-  if (function == nullptr) throw CudaError("the driver has no cuTensorMapEncodeTiled");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 CUtensorMapDataType element_type(int bytes) {
   if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
@@ -50,11 +41,12 @@ CUresult encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, cuuint32_
                            const cuuint32_t* box, const cuuint32_t* steps,
                            CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                            CUtensorMapL2promotion fetch, CUtensorMapFloatOOBfill fill) {
-  static const auto encode = find_encoder();
-  // A new thread has no context until it sets a device, and the driver needs one.
+  static const auto encode =
+      driver::find_as<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled", 12000);
   int device = 0;
   check(cudaGetDevice(&device), "reading the current device");
-  check(cudaSetDevice(device), "selecting the device");
+  // The driver needs a context, which a new thread lacks.
+  const DeviceGuard guard(Device::cuda(device));
 
   const CUresult status =
       encode(map, type, rank, data, sizes, strides, box, steps, interleave, swizzle, fetch, fill);

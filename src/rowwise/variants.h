@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/variant.h"
+#include "device/cluster_limit.h"
 #include "rowwise/teams.h"
 
 // Every row operator has the same three variants. Beside its Problem, it declares:
@@ -14,9 +15,13 @@ namespace merganser::rowwise {
 
 template <Tier kTier, typename Problem>
 void run_on_gpu(const Problem& problem, const Context& context) {
-  const Teams teams =
-      teams_for(problem, {.multiprocessors = device_info(context.device).multiprocessors,
-                          .cluster_blocks = kTier == Tier::sm90 ? kMaxClusterBlocks : 1});
+  TeamLimits limits{.multiprocessors = device_info(context.device).multiprocessors,
+                    .cluster_blocks = kTier == Tier::sm90 ? kMaxClusterBlocks : 1};
+  Teams teams = teams_for(problem, limits);
+  if (teams.blocks > device::kSureClusterBlocks) {
+    limits.cluster_blocks = device::max_cluster_blocks(context);
+    if (teams.blocks > limits.cluster_blocks) teams = teams_for(problem, limits);
+  }
   // Hopper adds only clusters, so a team of one block runs the portable kernel there too.
   if (teams.blocks > 1) return launch_rows<kTier>(problem, teams, context);
   launch_rows<Tier::sm80>(problem, teams, context);

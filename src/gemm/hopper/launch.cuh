@@ -48,7 +48,7 @@ void launch_tiled(const Product& p, const Tiling& tiling, const Epilogue& epilog
 template <const auto& kTiles, typename Loop = Loop16Bit, typename Epilogue>
 void launch(const Product& product, const Epilogue& epilogue, const Context& context) {
   if (product.empty()) return;
-  const Tiling tiling = choose_tiling(product, kTiles, device_info(context.device).multiprocessors);
+  const Tiling tiling = choose_tiling(product, kTiles, context);
   const auto launch_if_chosen = [&]<typename B>(B /*block*/) {
     if (tiling.rows == B::kRows && tiling.columns == B::kColumns)
       launch_tiled<B, Loop>(product, tiling, epilogue, context);

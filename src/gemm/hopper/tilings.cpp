@@ -6,6 +6,7 @@
 #include <regex>
 #include <tuple>
 
+#include "device/cluster_limit.h"
 #include "gemm/hopper/cost.h"
 #include "gemm/refusals.h"
 
@@ -21,7 +22,8 @@ bool suits(const Product& p, TileShape tile) {
   return !(p.pairs_halves || p.whole_patches) || tile.columns % 64 == 0;
 }
 
-Tiling cheapest(const Product& product, std::span<const TileShape> tiles, int multiprocessors) {
+Tiling cheapest(const Product& product, std::span<const TileShape> tiles, int multiprocessors,
+                int max_cluster_blocks) {
   const CostModel model(product, multiprocessors);
   Tiling best;
   double least = std::numeric_limits<double>::infinity();
@@ -32,6 +34,7 @@ Tiling cheapest(const Product& product, std::span<const TileShape> tiles, int mu
       if (across > 1 && (product.m <= kGroupRows || product.n <= tile.columns)) continue;
       for (const int splits : {1, 2, 3, 4, 6, 8}) {
         const Tiling tiling{tile.rows, tile.columns, down, across, splits};
+        if (tiling.cluster_blocks() > max_cluster_blocks) break;
         if (splits > 1 && !model.may_split(tiling)) break;
         if (const double cost = model.microseconds(tiling); cost < least) {
           best = tiling;
@@ -79,10 +82,15 @@ Refusal tiling_refusal(const Product& product, std::span<const TileShape> tiles)
                 wanted.columns);
 }
 
-Tiling choose_tiling(const Product& p, std::span<const TileShape> tiles, int multiprocessors) {
+Tiling choose_tiling(const Product& p, std::span<const TileShape> tiles, int multiprocessors,
+                     int max_cluster_blocks) {
   if (p.tiling.rows != 0) {
     if (const Refusal refusal = tiling_refusal(p, tiles))
       throw Unsupported(concat("sm90 ", *refusal));
+    if (p.tiling.cluster_blocks() > max_cluster_blocks) {
+      throw Unsupported(concat("sm90 has clusters of at most ", max_cluster_blocks,
+                               " blocks here, and the tiling needs ", p.tiling.cluster_blocks()));
+    }
     return p.tiling;
   }
   // The search takes up to 8 microseconds, and a model repeats a few shapes.
@@ -96,12 +104,21 @@ Tiling choose_tiling(const Product& p, std::span<const TileShape> tiles, int mul
                             p.pairs_halves,
                             p.whole_patches,
                             tiles.data(),
-                            multiprocessors};
+                            multiprocessors,
+                            max_cluster_blocks};
   thread_local std::map<std::remove_const_t<decltype(question)>, Tiling> answers;
   if (answers.size() == kRememberedChoices) answers.clear();
   const auto [answer, is_new] = answers.try_emplace(question);
-  if (is_new) answer->second = cheapest(p, tiles, multiprocessors);
+  if (is_new) answer->second = cheapest(p, tiles, multiprocessors, max_cluster_blocks);
   return answer->second;
+}
+
+Tiling choose_tiling(const Product& p, std::span<const TileShape> tiles, const Context& context) {
+  const int multiprocessors = device_info(context.device).multiprocessors;
+  const Tiling best = choose_tiling(p, tiles, multiprocessors);
+  if (best.cluster_blocks() <= device::kSureClusterBlocks) return best;
+  const int most = device::max_cluster_blocks(context);
+  return best.cluster_blocks() <= most ? best : choose_tiling(p, tiles, multiprocessors, most);
 }
 
 std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusion) {

@@ -42,7 +42,10 @@ MERGANSER_API Refusal tiling_refusal(const Product& product, std::span<const Til
 
 // product.tiling if that is set, and else the one that the cost model expects to be fastest.
 MERGANSER_API Tiling choose_tiling(const Product& product, std::span<const TileShape> tiles,
-                                   int multiprocessors);
+                                   int multiprocessors, int max_cluster_blocks = kMaxClusterBlocks);
+// The same for the card, or the partition of it, on which the context's stream runs.
+MERGANSER_API Tiling choose_tiling(const Product& product, std::span<const TileShape> tiles,
+                                   const Context& context);
 
 // Those that the built-in kernel for this call has.
 std::span<const TileShape> tiles_for(const Product& product, const Fusion& fusion);

@@ -1,4 +1,5 @@
 #include "core/operator.h"
+#include "device/cluster_limit.h"
 #include "merganser/select.h"
 #include "routing/select/checker.h"
 #include "routing/select/plan.h"
@@ -12,8 +13,12 @@ void run_on_gpu(const TopKProblem& p, const Context& context) {
   if (p.x.shape.empty() || p.k == 0) return;
   if (p.x.shape.columns <= kMaxShortColumns && p.k <= kWarpSize)
     return launch_short_rows(p, context);
-  const LongRowPlan plan = plan_long_rows(p, device_info(context.device).multiprocessors,
-                                          kTier == Tier::sm90 ? kMaxTeamBlocks : 1);
+  const int multiprocessors = device_info(context.device).multiprocessors;
+  LongRowPlan plan = plan_long_rows(p, multiprocessors, kTier == Tier::sm90 ? kMaxTeamBlocks : 1);
+  if (plan.blocks > device::kSureClusterBlocks) {
+    const int most = device::max_cluster_blocks(context);
+    if (plan.blocks > most) plan = plan_long_rows(p, multiprocessors, most);
+  }
   // Hopper adds only clusters, so a team of one block runs the portable kernel there too.
   (plan.blocks > 1 ? launch_long_rows<kTier> : launch_long_rows<Tier::sm80>)(p, plan, context);
   if ((p.sorted && p.k > 1) || p.softmax) launch_finish(p, context);
