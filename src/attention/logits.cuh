@@ -9,8 +9,9 @@
 #include "device/convert.cuh"
 #include "device/tile.cuh"
 
-// From scores to logits: scale, bias, softcap and masks, on a row of Tiles. Masks select, so a
-// masked score may be anything. All branches depend only on what a whole thread block shares.
+// From scores to logits: scale, bias, softcap and masks, on a row of Tiles. Masks and a bias of
+// -inf select, so a hidden score may be anything. All branches depend only on what a whole thread
+// block shares.
 namespace merganser::attention {
 
 // Where a warp's row of Tiles lies. With Rows::keys, rows are keys and columns are queries.
@@ -39,12 +40,13 @@ __device__ __forceinline__ void scale_scores(device::Tile (&tiles)[kTiles], floa
   change_each(tiles, [&](float score, int, int) { return __fmul_rn(score, factor); });
 }
 
-// softcap tanh(x / softcap) as a logit, of an x in natural units.
-template <int kTiles>
+// softcap tanh(x / softcap). With kKeepsHidden, the -inf of a bias stays.
+template <bool kKeepsHidden = false, int kTiles>
 __device__ __forceinline__ void apply_softcap(device::Tile (&tiles)[kTiles], float softcap) {
   const float inverse = device::fast_reciprocal(softcap);
   change_each(tiles, [&](float x, int, int) {
-    return __fmul_rn(device::fast_tanh(x * inverse), softcap * device::kLog2E);
+    const float capped = __fmul_rn(device::fast_tanh(x * inverse), softcap);
+    return kKeepsHidden && x == -INFINITY ? x : capped;
   });
 }
 
@@ -74,8 +76,8 @@ __device__ __forceinline__ void add_bias(device::Tile (&tiles)[kTiles], const Vi
         const unsigned column =
             inside(first + t * device::kTile + device::slot_offset(slot), last_column);
         const T* row = static_cast<const T*>(bias.data) + starts[half];
-        return tiles[t](half, slot) +
-               static_cast<float>(__ldg(row + column * bias.stride[5 - kRowAxis]));
+        const auto term = static_cast<float>(__ldg(row + column * bias.stride[5 - kRowAxis]));
+        return term == -INFINITY ? term : tiles[t](half, slot) + term;
       });
     });
     device::pin(tiles[t]);
@@ -167,21 +169,16 @@ struct LaneBits {
   }
 };
 
-// All of the above. Without kExtras, has_extras must be false, and the code is much shorter.
+// All of the above, which leaves logits in scoring.unit(). Without kExtras, has_extras must be
+// false, and the code is much shorter.
 template <Rows kRows, bool kExtras = true, int kTiles>
 __device__ __forceinline__ void to_logits(device::Tile (&tiles)[kTiles], const Scoring& scoring,
                                           const Masks& masks, const Band& band,
                                           const Patch& patch) {
-  if (kExtras && (scoring.bias || scoring.softcap > 0)) {
+  if (kExtras && !scoring.is_plain()) {
     scale_scores(tiles, scoring.scale);
     if (scoring.bias) add_bias<kRows>(tiles, scoring.bias, masks, patch);
-    if (scoring.softcap > 0) {
-      apply_softcap(tiles, scoring.softcap);
-    } else {
-      scale_scores(tiles, device::kLog2E);
-    }
-  } else {
-    scale_scores(tiles, scoring.scale * device::kLog2E);
+    if (scoring.softcap > 0) apply_softcap<true>(tiles, scoring.softcap);
   }
   apply_band<kRows>(tiles, band, patch);
   using Bits = LaneBits<kTiles>;

@@ -1,9 +1,23 @@
 #pragma once
 
+#include <numbers>
+
 #include "attention/mask.h"
 #include "core/view.h"
 
 namespace merganser::attention {
+
+// The positive factor that makes a logit of what a tile holds, in natural units and in base 2.
+struct Unit {
+  float natural;
+  float base2;
+
+  MERGANSER_HOST_DEVICE static constexpr Unit of(float natural) {
+    return {natural, natural * std::numbers::log2e_v<float>};
+  }
+  // Of logits that are in base 2 already.
+  MERGANSER_HOST_DEVICE static constexpr Unit bit() { return {std::numbers::ln2_v<float>, 1}; }
+};
 
 // What the softmax is taken of: softcap(scale q . k + bias), and the head's sink.
 struct Scoring {
@@ -17,6 +31,10 @@ struct Scoring {
     constexpr float kSmallestScale = 1e-30F;
     return scale > kSmallestScale && softcap == 0 && !bias;
   }
+
+  // Plain scores stay as they are. Others become logits in natural units, where even float32's
+  // lowest bias is finite.
+  [[nodiscard]] MERGANSER_HOST_DEVICE Unit unit() const { return Unit::of(is_plain() ? scale : 1); }
 };
 
 // Whether every tile needs to_logits, and not only those that are partial or on the band's edge.

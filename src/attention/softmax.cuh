@@ -2,14 +2,15 @@
 
 #include <cmath>
 
+#include "attention/scoring.h"
 #include "device/math.cuh"
 #include "device/tile.cuh"
 
 // The softmax of attention, on the 16 rows of a warp. A *score* is q . k, and a *logit* is what is
-// exponentiated, in base 2: without bias and softcap, score * scale * log2(e).
+// exponentiated. Tiles hold logits in some Unit, and -inf for hidden keys. They are scaled to base
+// 2 only as the maximum is subtracted, or after, so no logit is too large for its differences to
+// count.
 namespace merganser::attention {
-
-inline constexpr float kLn2 = 0.6931471805599453F;
 
 // One value for each of a lane's two rows.
 struct RowValues {
@@ -25,31 +26,80 @@ __device__ __forceinline__ void scale_rows(device::Tile (&tiles)[kTiles], RowVal
   }
 }
 
+// Every call on one softmax takes the same Unit.
 class OnlineSoftmax {
  public:
   struct Result {
     RowValues factors;  // that turn the weighted sums of values into the output; 0 with no key
     RowValues lse;      // in natural units; -inf with no key and no sink
+    // lse = peak + log(total), for those who cannot afford its rounding. The peak is -inf, and the
+    // total 0, where lse is -inf.
+    RowValues peak, total;
   };
 
   // Turns the next columns into weights, in place, and returns the factors by which sums of earlier
   // weights must be scaled before these are added to them.
-  //
-  // `scale` makes logits of the tiles and must be positive: pass 1 after to_logits, and otherwise
-  // scale * log2(e). Masked elements are -inf. Only with 1 is the largest weight exactly 1, which
-  // is why masked tiles, where a row may have a sole key, are scaled beforehand.
   template <int kTiles>
-  __device__ __forceinline__ RowValues update(device::Tile (&tiles)[kTiles], float scale) {
-    const RowValues factors = raise_maxima(tiles, scale);
-    exponentiate(tiles, scale);
+  __device__ __forceinline__ RowValues update(device::Tile (&tiles)[kTiles], Unit unit) {
+    const RowValues factors = raise_maxima(tiles, unit);
+    subtract_maxima(tiles);
+    exponentiate(tiles, unit, true);
     return factors;
   }
 
-  // Whether any lane is `forced`, or has a score far above its row's maximum. If none, raise_maxima
-  // may be left out: weights are then at most 2^8, and no sums need scaling. Scores that are not
-  // negative order like integers, of which Hopper compares three at once.
+  // The three parts of `update`, for a kernel that leaves some out or has work to put between them.
   template <int kTiles>
-  __device__ __forceinline__ bool is_outgrown_by(const device::Tile (&tiles)[kTiles], float scale,
+  __device__ __forceinline__ RowValues raise_maxima(const device::Tile (&tiles)[kTiles],
+                                                    Unit unit) {
+    RowValues factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float earlier = maximum_.x[half];
+      maximum_.x[half] = fmaxf(earlier, device::quad_max(lane_maximum(tiles, half)));
+      factors.x[half] = device::fast_exp2((earlier - base(maximum_.x[half])) * unit.base2);
+      sum_.x[half] *= factors.x[half];
+    }
+    return factors;
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void subtract_maxima(device::Tile (&tiles)[kTiles]) const {
+#pragma unroll
+    for (auto& tile : tiles) {
+      tile = device::Tile::from(
+          [&](int half, int slot) { return tile(half, slot) - base(maximum_.x[half]); });
+    }
+  }
+
+  // Unless the maxima are `subtracted` already, one FMA both scales and subtracts. That needs
+  // can_fuse or !is_outgrown_by, and a tile in which no row has a sole key: only subtract_maxima
+  // makes the largest weight exactly 1.
+  template <int kTiles>
+  __device__ __forceinline__ void exponentiate(device::Tile (&tiles)[kTiles], Unit unit,
+                                               bool subtracted) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float offset = subtracted ? 0 : fused_offset(half, unit);
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) {
+        float& element = tiles[i / 4](half, i % 4);
+        element = device::fast_exp2(fmaf(element, unit.base2, -offset));
+        sum_.x[half] += element;
+      }
+    }
+  }
+
+  // Whether this lane's maxima are small enough to be rounded to base 2.
+  [[nodiscard]] __device__ __forceinline__ bool can_fuse(Unit unit) const {
+    return fmaxf(fabsf(fused_offset(0, unit)), fabsf(fused_offset(1, unit))) <= kMaxFusedOffset;
+  }
+
+  // Whether any lane is `forced`, or has a score far above its row's maximum or above
+  // kMaxFusedOffset. If none, exponentiate alone will do: weights are then at most 2^8, and no sums
+  // need scaling. Scores that are not negative order like integers, of which Hopper compares three
+  // at once.
+  template <int kTiles>
+  __device__ __forceinline__ bool is_outgrown_by(const device::Tile (&tiles)[kTiles], Unit unit,
                                                  bool forced) const {
     constexpr float kHeadroom = 8;
 #pragma unroll
@@ -60,83 +110,73 @@ class OnlineSoftmax {
         largest = __vimax3_s32(largest, __float_as_int(tiles[i / 4](half, i % 4)),
                                __float_as_int(tiles[i / 4](half, i % 4 + 1)));
       }
-      forced |= !(fmaf(__int_as_float(largest), scale, -maximum_.x[half]) <= kHeadroom);
+      const float limit = fminf(fused_offset(half, unit), kMaxFusedOffset);
+      forced |= !(fmaf(__int_as_float(largest), unit.base2, -limit) <= kHeadroom);
     }
     return __any_sync(device::kAllLanes, forced);
   }
 
-  // The two halves of `update`, for a kernel that has work to put between them.
+  // Whether any of the warp's logits is more than `slack` above its row's maximum, both in the
+  // tiles' unit. Until one is, a kernel may leave out raise_maxima.
   template <int kTiles>
-  __device__ __forceinline__ RowValues raise_maxima(const device::Tile (&tiles)[kTiles],
-                                                    float scale) {
-    RowValues factors;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float largest = tiles[0](half, 0);
-#pragma unroll
-      for (int i = 1; i < 4 * kTiles; ++i) largest = fmaxf(largest, tiles[i / 4](half, i % 4));
-      const float earlier = maximum_.x[half];
-      maximum_.x[half] = fmaxf(earlier, device::quad_max(largest) * scale);
-      factors.x[half] = device::fast_exp2(earlier - base(maximum_.x[half]));
-      sum_.x[half] *= factors.x[half];
-    }
-    return factors;
-  }
-
-  template <int kTiles>
-  __device__ __forceinline__ void exponentiate(device::Tile (&tiles)[kTiles], float scale) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float offset = base(maximum_.x[half]);
-#pragma unroll
-      for (int i = 0; i < 4 * kTiles; ++i) {
-        float& element = tiles[i / 4](half, i % 4);
-        element = device::fast_exp2(fmaf(element, scale, -offset));
-        sum_.x[half] += element;
-      }
-    }
-  }
-
-  // Whether any of the warp's logits is more than `slack` above its row's maximum. Until one is, a
-  // kernel may leave out raise_maxima, and gets weights of up to 2^slack.
-  template <int kTiles>
-  __device__ __forceinline__ bool exceeds_maxima(const device::Tile (&logits)[kTiles],
+  __device__ __forceinline__ bool exceeds_maxima(const device::Tile (&tiles)[kTiles],
                                                  float slack) const {
     bool exceeds = false;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float largest = logits[0](half, 0);
-#pragma unroll
-      for (int i = 1; i < 4 * kTiles; ++i) largest = fmaxf(largest, logits[i / 4](half, i % 4));
-      exceeds |= largest > maximum_.x[half] + slack;
-    }
+    for (int half = 0; half < 2; ++half)
+      exceeds |= lane_maximum(tiles, half) - maximum_.x[half] > slack;
     return __any_sync(device::kAllLanes, exceeds) != 0;
   }
 
   // A sink is one more logit of its row, in natural units, whose value is zero. -inf is no sink.
-  [[nodiscard]] __device__ __forceinline__ Result finish(RowValues sinks) const {
+  [[nodiscard]] __device__ __forceinline__ Result finish(Unit unit, RowValues sinks) const {
     Result result;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sink = sinks.x[half] * device::kLog2E;
-      const float offset = base(fmaxf(maximum_.x[half], sink));
-      const float share = device::fast_exp2(maximum_.x[half] - offset);
-      const float total = device::quad_sum(sum_.x[half]) * share + device::fast_exp2(sink - offset);
+      const float of_keys = __fmul_rn(maximum_.x[half], unit.natural);
+      const float sink = sinks.x[half];
+      // The weight of the lower of the two, where that of the higher is 1.
+      const float lower =
+          sink == -INFINITY ? 0 : device::fast_exp2(-fabsf(of_keys - sink) * device::kLog2E);
+      const bool sink_leads = sink > of_keys;
+      const float share = sink_leads ? lower : 1;
+      const float total = device::quad_sum(sum_.x[half]) * share + (sink_leads ? 1 : lower);
       result.factors.x[half] = total == 0 ? 0 : share * device::fast_reciprocal(total);
-      result.lse.x[half] = (offset + __log2f(total)) * kLn2;
+      result.peak.x[half] = sink_leads ? sink : of_keys;
+      result.total.x[half] = total;
+      result.lse.x[half] = result.peak.x[half] + __logf(total);
     }
     return result;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Result finish(float sink = -INFINITY) const {
-    return finish({{sink, sink}});
+  [[nodiscard]] __device__ __forceinline__ Result finish(Unit unit, float sink = -INFINITY) const {
+    return finish(unit, {{sink, sink}});
   }
 
+  // What subtract_maxima subtracts.
+  [[nodiscard]] __device__ float subtrahend(int half) const { return base(maximum_.x[half]); }
+
  private:
+  // Up to here, rounding an offset changes a weight by less than 2^-15.
+  static constexpr float kMaxFusedOffset = 1024;
+
   // A row that has seen no key must not compute -inf minus -inf.
   __device__ static float base(float maximum) { return maximum == -INFINITY ? 0 : maximum; }
 
-  RowValues maximum_{{-INFINITY, -INFINITY}};  // a logit, the same in the four lanes of a row
+  [[nodiscard]] __device__ float fused_offset(int half, Unit unit) const {
+    return __fmul_rn(maximum_.x[half], unit.base2);
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ static float lane_maximum(const device::Tile (&tiles)[kTiles],
+                                                       int half) {
+    float largest = tiles[0](half, 0);
+#pragma unroll
+    for (int i = 1; i < 4 * kTiles; ++i) largest = fmaxf(largest, tiles[i / 4](half, i % 4));
+    return largest;
+  }
+
+  RowValues maximum_{{-INFINITY, -INFINITY}};  // in the tiles' unit; the same in a row's four lanes
   RowValues sum_{{0, 0}};                      // over this lane's columns only
 };
 
@@ -149,8 +189,8 @@ __device__ inline float probability_of_score(float score, float scale, float lse
 }
 
 // For tiles that went through to_logits. What is 1 within the rounding of lse is exactly 1.
-__device__ inline float probability_of_logit(float logit, float lse) {
-  const float difference = logit - lse;
+__device__ inline float probability_of_logit(float logit, Unit unit, float lse) {
+  const float difference = fmaf(logit, unit.base2, -lse);
   return difference > -fmaf(fabsf(lse), 0x1p-21F, 0x1p-14F) ? 1 : device::fast_exp2(difference);
 }
 
@@ -162,7 +202,7 @@ __device__ inline float logit_gradient(float p, float grad_p, float row_sum, boo
 
 // The derivative of the softcap, from the logit that it gave. Zero for a masked one.
 __device__ inline float softcap_slope(float logit, float softcap) {
-  const float ratio = logit * device::fast_reciprocal(softcap * device::kLog2E);
+  const float ratio = logit * device::fast_reciprocal(softcap);
   return fmaxf(1 - ratio * ratio, 0);
 }
 

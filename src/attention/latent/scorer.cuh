@@ -49,14 +49,14 @@ class Scorer {
         mask(piece, (piece.blocks.begin + steps_of(piece) - steps) * kStepKeys, logits);
       RowValues corrections{{1, 1}};
       if (softmax.exceeds_maxima(logits, kSlack)) [[unlikely]]
-        corrections = softmax.raise_maxima(logits, 1);
+        corrections = softmax.raise_maxima(logits, Unit::bit());
       before = cursor_.index();
       leave(shared_.corrections[before], corrections);
       cursor_.advance();
     } while (--steps > 0);
 
     weigh(softmax, logits, before);
-    const auto [normalisers, lse] = softmax.finish();
+    const auto [normalisers, lse, peak, total] = softmax.finish(Unit::bit());
     leave(shared_.normalisers[before], normalisers);
     leave(shared_.lse[before], lse);
     shared_.signals[before].weighed.signal();
@@ -170,7 +170,8 @@ class Scorer {
   }
 
   __device__ __forceinline__ void weigh(OnlineSoftmax& softmax, Scores& logits, int stage) const {
-    softmax.exponentiate(logits, 1);
+    softmax.subtract_maxima(logits);
+    softmax.exponentiate(logits, Unit::bit(), true);
     const auto weights = shared_.stages[stage].step.weights();
 #pragma unroll
     for (int i = 0; i < kStepKeys / kTile; ++i)

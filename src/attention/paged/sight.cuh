@@ -26,7 +26,7 @@ class Sight {
   template <int kTiles>
   __device__ __forceinline__ void to_logits(device::Tile (&scores)[kTiles], const Scoring& scoring,
                                             int first_key) const {
-    scale_scores(scores, scoring.scale * (scoring.softcap > 0 ? 1 : device::kLog2E));
+    if (!scoring.is_plain()) scale_scores(scores, scoring.scale);
     if (scoring.softcap > 0) apply_softcap(scores, scoring.softcap);
     if (!sees_all(first_key, kTiles * device::kTile)) keep_ranges(scores, own_, first_key);
   }

@@ -34,7 +34,7 @@ __device__ void store_lse(const View<3>& lse, const Work& work, int top, RowValu
 template <typename T, int kSize>
 __global__ void __launch_bounds__(kThreads, 2)
     attention_portable_forward_kernel(const __grid_constant__ ForwardProblem p,
-                                      const __grid_constant__ Order order) {
+                                      const __grid_constant__ Order order, const Unit unit) {
   constexpr int kDown = Shape<kSize>::kDown;
   constexpr int kWidth = Shape<kSize>::kWidth;
   auto& shared = device::shared_storage<Storage<T, kSize>>();
@@ -61,9 +61,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     Tile scores[kDown][kWidth / kTile]{};
     add_dot_products(scores, shared.q, top, shared.k, p.head_size);
 
-    float scale = p.scoring.scale * device::kLog2E;
-    if (walk.needs_logits(step)) [[unlikely]] {
-      scale = 1;
+    bool subtracts = walk.needs_logits(step);
+    if (subtracts) [[unlikely]] {
       for_each_row(
           [&](int i, auto& row) {
             to_logits<Rows::queries>(row, p.scoring, p.masks, work.band,
@@ -75,13 +74,19 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (!walk.done()) load_keys(walk.step());
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
-      const RowValues factors = softmax[i].raise_maxima(scores[i], scale);
+      const RowValues factors = softmax[i].raise_maxima(scores[i], unit);
+      subtracts |= !softmax[i].can_fuse(unit);
       // Far into a row, the maxima seldom rise.
       if (__any_sync(device::kAllLanes, factors.x[0] != 1 || factors.x[1] != 1))
         scale_rows(out[i], factors);
     }
+    subtracts = __any_sync(device::kAllLanes, subtracts) != 0;
+    if (subtracts) [[unlikely]] {
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) softmax[i].exponentiate(scores[i], scale);
+      for (int i = 0; i < kDown; ++i) softmax[i].subtract_maxima(scores[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kDown; ++i) softmax[i].exponentiate(scores[i], unit, subtracts);
     PackedTile<T> weights[kDown][kWidth / kTile];
     pack(weights, scores);
     add_weighted_rows(out, weights, shared.v, p.value_size);
@@ -91,9 +96,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   const float sink = sink_of(p.scoring, work.band, work.heads.begin);
 #pragma unroll
   for (int i = 0; i < kDown; ++i) {
-    const auto [factors, lse] = softmax[i].finish(sink);
-    scale_rows(out[i], factors);
-    if (p.lse) store_lse(p.lse, work, top + i * kTile, lse);
+    const OnlineSoftmax::Result result = softmax[i].finish(unit, sink);
+    scale_rows(out[i], result.factors);
+    if (p.lse) store_lse(p.lse, work, top + i * kTile, result.lse);
   }
   shared.q.store(out, top, {p.out, work.batch, work.heads.begin, p.value_size}, strip.first + top,
                  strip.own);
@@ -102,14 +107,15 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void run(const ForwardProblem& problem, const Context& context) {
-  dispatch(problem, [&]<typename T, int kSize>(std::type_identity<T>,
-                                               std::integral_constant<int, kSize>) {
-    static_assert(sizeof(Storage<T, kSize>) <= kMaxSharedBytes);
-    const Order order(problem, Rows::queries, Shape<kSize>::kHeight);
-    if (order.blocks() == 0) return;
-    device::launch(attention_portable_forward_kernel<T, kSize>,
-                   {order.blocks(), kThreads, sizeof(Storage<T, kSize>)}, context, problem, order);
-  });
+  dispatch(problem,
+           [&]<typename T, int kSize>(std::type_identity<T>, std::integral_constant<int, kSize>) {
+             static_assert(sizeof(Storage<T, kSize>) <= kMaxSharedBytes);
+             const Order order(problem, Rows::queries, Shape<kSize>::kHeight);
+             if (order.blocks() == 0) return;
+             device::launch(attention_portable_forward_kernel<T, kSize>,
+                            {order.blocks(), kThreads, sizeof(Storage<T, kSize>)}, context, problem,
+                            order, problem.scoring.unit());
+           });
 }
 
 }  // namespace merganser::attention::dense::portable

@@ -98,9 +98,10 @@ __device__ __forceinline__ void differentiate(device::Tile (&scores)[kTiles],
                                               const Band& band, const Patch& patch) {
   to_logits<kRows>(scores, p.scoring, p.masks, band, patch);
   const float softcap = p.scoring.softcap;
+  const Unit unit = p.scoring.unit();
   change_both(scores, grads, terms_of, [&](float& logit, float& grad, Terms terms) {
     const float slope = softcap > 0 ? softcap_slope(logit, softcap) : 1;
-    logit = probability_of_logit(logit, terms.lse);
+    logit = probability_of_logit(logit, unit, terms.lse);
     grad = logit_gradient(logit, grad, terms.row_sum, bool{p.grad_lse}) * slope;
   });
 }

@@ -76,7 +76,7 @@ class Consumer {
   __device__ __forceinline__ void attend(const Piece& piece, int steps, bool alone,
                                          device::Lap lap) {
     const Scoring scoring{.scale = p_.problem.scale, .softcap = p_.problem.softcap};
-    const float logit_scale = scoring.scale * device::kLog2E;
+    const Unit unit = scoring.unit();
     const Sight sight(p_.problem, piece, warp_ * kTile);
     int first_key = piece.blocks.begin * B::kKeys;
     OnlineSoftmax softmax;
@@ -106,13 +106,14 @@ class Consumer {
       release(keys);
       if (step + 1 == steps) query_signal().emptied.signal();
       const bool plain = scoring.is_plain() && sight.sees_all(first_key, B::kKeys);
-      const bool raises = softmax.is_outgrown_by(scores, logit_scale, !plain);
+      const bool raises = softmax.is_outgrown_by(scores, unit, !plain);
       RowValues factors{};
       if (raises) [[unlikely]] {
         sight.to_logits(scores, scoring, first_key);
-        factors = softmax.raise_maxima(scores, 1);
+        factors = softmax.raise_maxima(scores, unit);
+        softmax.subtract_maxima(scores);
       }
-      softmax.exponentiate(scores, raises ? 1 : logit_scale);
+      softmax.exponentiate(scores, unit, raises);
       pin_all(scores);
       // This wait also keeps ptxas from moving the next one up before the exponentials.
       const int next_values = take();
@@ -128,7 +129,7 @@ class Consumer {
 
     device::fence_async_proxy();
     start_sums(sums, weights, values);
-    const OnlineSoftmax::Result result = softmax.finish(sinks_of(piece));
+    const OnlineSoftmax::Result result = softmax.finish(unit, sinks_of(piece));
     wgmma::wait<0>(sums);
     release(values);
     store(piece, sums, result);

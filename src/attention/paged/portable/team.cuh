@@ -53,7 +53,7 @@ class TeamMember {
 
   __device__ void store_results() {
     if (idle_) return;
-    const auto [factors, lse] = softmax_.finish();
+    const auto [factors, lse, peak, total] = softmax_.finish(scoring().unit());
     const float scale = problem_.v_scale * Cache::kScale;
     scale_rows(sums_, {{factors.x[0] * scale, factors.x[1] * scale}});
 #pragma unroll
@@ -81,7 +81,8 @@ class TeamMember {
     score(scores, keys + member_ * L::kKeyTiles * kTileBytes);
     if constexpr (L::kTeamWarps > 1) sum_over_team(scores);
 
-    const RowValues factors = softmax_.update(scores, to_logits(scores, first_key));
+    sight_.to_logits(scores, scoring(), first_key);
+    const RowValues factors = softmax_.update(scores, scoring().unit());
     // After the first few blocks, a row's maximum seldom moves.
     if (__any_sync(device::kAllLanes, factors.x[0] != 1 || factors.x[1] != 1))
       scale_rows(sums_, factors);
@@ -134,14 +135,8 @@ class TeamMember {
     }
   }
 
-  // Returns the factor that is left for the softmax to apply.
-  template <int kTiles>
-  __device__ __forceinline__ float to_logits(Tile (&scores)[kTiles], int first_key) const {
-    const Scoring scoring{.scale = problem_.scale * Cache::kScale, .softcap = problem_.softcap};
-    if (scoring.is_plain() && sight_.sees_all(first_key, kTiles * kTile))
-      return scoring.scale * device::kLog2E;
-    sight_.to_logits(scores, scoring, first_key);
-    return 1;
+  [[nodiscard]] __device__ Scoring scoring() const {
+    return {.scale = problem_.scale * Cache::kScale, .softcap = problem_.softcap};
   }
 
   template <int kTiles>

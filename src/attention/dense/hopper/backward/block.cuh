@@ -26,6 +26,7 @@ struct Parameters {
   CUtensorMap owned_head, owned_value, streamed_head, streamed_value;
   Masks masks;
   Scoring scoring;
+  Unit unit;  // of the logits
   RowTerms terms;
   Queue queue;
   Output grad_q, grad_k, grad_v;

@@ -51,6 +51,7 @@ void launch(const BackwardProblem& p, const Plan& plan, const Context& context) 
                               .streamed_value = map_of(p, other(B::kSide), false, B::kStep),
                               .masks = p.masks,
                               .scoring = p.scoring,
+                              .unit = p.scoring.unit(),
                               .terms = plan.terms,
                               .queue = queue,
                               .grad_q = plan.grad_q,

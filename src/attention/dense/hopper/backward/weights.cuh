@@ -72,7 +72,7 @@ class Weigher {
       for (int t = 0; t < B::kTiles; ++t) {
         const Tile lse = terms(t, notes.lse, lse_);
         const Tile p = Tile::from([&](int half, int slot) {
-          return probability_of_logit(scores[t](half, slot), lse(half, slot));
+          return probability_of_logit(scores[t](half, slot), p_.unit, lse(half, slot));
         });
         visit(t, p, Tile::from([&](int half, int slot) {
                 const float slope = softcap_slope(scores[t](half, slot), softcap);

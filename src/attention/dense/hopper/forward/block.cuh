@@ -52,8 +52,8 @@ struct Parameters {
   CUtensorMap q, k, v;
   ForwardProblem problem;
   Order order;
-  float logit_scale;  // scale * log2(e)
-  int paired;         // whether two blocks take two heads of a group, and share their loads
+  Unit unit;   // of the logits
+  int paired;  // whether two blocks take two heads of a group, and share their loads
   int clusters;
   int* claimed;  // zero at first; null if there is a cluster for each task
 };

@@ -45,7 +45,7 @@ class Consumer {
       const Step step = take_scores(steps == 1);
       softmax_ = {};
       if (steps > 0) raise_maxima(task, step);
-      softmax_.exponentiate(scores_, 1);
+      softmax_.exponentiate(scores_, p_.unit, true);
       take_sums();
       if (finished) store(*finished, factors);
       if (steps == 0) return;
@@ -151,25 +151,26 @@ class Consumer {
     }
   }
 
-  // Leaves logits in place of the scores.
+  // Leaves logits less their maxima in place of the scores.
   __device__ __forceinline__ RowValues raise_maxima(const Task& task, Step step) {
     const ForwardProblem& problem = p_.problem;
     to_logits<Rows::queries, kShape.general>(
         scores_, problem.scoring, problem.masks, task.band,
         {task.batch, task.head, first_row(task), step.first_key,
          kShape.general ? step.bitmap : BlockMask::kFull});
-    return softmax_.raise_maxima(scores_, 1);
+    const RowValues factors = softmax_.raise_maxima(scores_, p_.unit);
+    softmax_.subtract_maxima(scores_);
+    return factors;
   }
 
   __device__ __forceinline__ void next_step(const Task& task, bool has_sums, bool is_last) {
     start_products(has_sums);
     const Step step = take_scores(is_last);
-    const bool raises =
-        softmax_.is_outgrown_by(scores_, p_.logit_scale, step.bitmap != Step::kUnmasked);
+    const bool raises = softmax_.is_outgrown_by(scores_, p_.unit, step.bitmap != Step::kUnmasked);
     RowValues factors{};
     if (raises) [[unlikely]]
       factors = raise_maxima(task, step);
-    softmax_.exponentiate(scores_, raises ? 1 : p_.logit_scale);
+    softmax_.exponentiate(scores_, p_.unit, raises);
     take_sums();
     if (raises) [[unlikely]] {
       scale_rows(sums_, factors);
@@ -180,12 +181,13 @@ class Consumer {
 
   __device__ __forceinline__ RowValues finish_softmax(const Task& task) const {
     const ForwardProblem& problem = p_.problem;
-    const auto [factors, lse] = softmax_.finish(sink_of(problem.scoring, task.band, task.head));
+    const auto result = softmax_.finish(p_.unit, sink_of(problem.scoring, task.band, task.head));
+    const RowValues& lse = result.lse;
     const int half = device::lane_index() % 4;
     const int row = first_row(task) + device::tile_row(half);
     if (problem.lse && half < 2 && task.own.contains(row))
       *problem.lse.template at<float>(task.batch, task.head, row) = half == 0 ? lse.x[0] : lse.x[1];
-    return factors;
+    return result.factors;
   }
 
   __device__ __forceinline__ void store(const Task& task, RowValues factors) {

@@ -110,7 +110,7 @@ void launch(const ForwardProblem& p, const Context& context) {
       .v = key_map(p, p.v, p.value_size, kShape.keys),
       .problem = p,
       .order = order,
-      .logit_scale = p.scoring.scale * device::kLog2E,
+      .unit = p.scoring.unit(),
       .paired = paired,
       .clusters = clusters,
       .claimed = claimed};
