@@ -56,6 +56,15 @@ def losses_on_rank(classes, dtype, options):
     )
 
 
+def far_out(logits, _):
+    return logits + torch.tensor([-1e9, 3e6, 1e30])[:, None, None]
+
+
+def without_a_share(logits, target):
+    classes = torch.arange(logits.shape[-1])
+    return logits.masked_fill((classes < 20) & (classes != target[..., None]), -torch.inf)
+
+
 EVERYTHING = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01}
 
 
@@ -68,6 +77,9 @@ EVERYTHING = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01}
         (61, FP32, {"label_smoothing": 1.0, "reduction": "sum"}),
         (61, FP32, EVERYTHING | {"reduction": "none"}),
         (64, BF16, EVERYTHING),
+        (61, FP32, {"change": far_out, "label_smoothing": 0.1, "reduction": "none"}),
+        (64, FP32, {"change": far_out}),
+        (64, FP32, {"change": without_a_share, "softcap": 3.0}),
     ],
 )
 def test_vocabulary_parallel_loss_matches_one_device(ranks, classes, dtype, options):

@@ -1,9 +1,12 @@
 """cross_entropy with inplace_backward=True, through the front ends."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
 
 import merganser.torch as mg
 from cases import assert_right_gradients, public_results
@@ -11,6 +14,7 @@ from cases.cross_entropy import FORWARD as RECORD
 from cases.cross_entropy import inputs
 from cases.record import assert_close, moved
 from cases.rowwise import FP16, FP32
+from merganser.compat import quack
 
 in_place = partial(mg.cross_entropy, inplace_backward=True)
 SAMPLES = [s for s in RECORD.samples if s.small and s.name != "broadcast_rows"]
@@ -92,3 +96,56 @@ def test_torch_compile_says_that_it_keeps_the_logits(device):
     with pytest.warns(UserWarning, match="inplace_backward: under torch.compile"):
         loss = compiled(logits)
     assert_close(torch.autograd.grad(loss, logits), wanted, 0)
+
+
+def unchecked():
+    return saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+
+
+def with_z_loss(loss, x, scope=nullcontext):
+    logits = x * 2
+    with scope():
+        z_loss = logits.logsumexp(-1).square().mean()
+    return z_loss + 3 * loss(logits)
+
+
+def within(scope, loss, x):
+    with scope():
+        return with_z_loss(loss, x)
+
+
+def of_a_saved_result(loss, x):
+    with unchecked():
+        logits = x.tanh()
+    return loss(logits[:, :])
+
+
+HOOKED = {
+    "checkpoint": partial(checkpoint, with_z_loss, use_reentrant=False),
+    "save_on_cpu": partial(within, save_on_cpu),
+    "hooks": partial(within, unchecked),
+    "hooks_around_another_reader": partial(with_z_loss, scope=unchecked),
+    "hooks_around_the_source": of_a_saved_result,
+}
+
+
+@pytest.mark.parametrize("model", HOOKED)
+@pytest.mark.parametrize("function", [mg.cross_entropy, quack.cross_entropy], ids=["own", "quack"])
+def test_logits_that_autograd_does_not_watch_are_kept(function, model, device):
+    x, rest = leaf_inputs(device, (6, 40), FP32)
+    wanted = torch.autograd.grad(HOOKED[model](partial(function, **rest), x), x)
+    with pytest.warns(
+        UserWarning, match="inplace_backward: .* the gradient is a tensor of its own"
+    ):
+        loss = HOOKED[model](partial(function, **rest, inplace_backward=True), x)
+    assert_close(torch.autograd.grad(loss, x), wanted, 1e-6)
+
+
+@pytest.mark.filterwarnings("error:.*inplace_backward")
+@pytest.mark.parametrize("linear", [torch.nn.functional.linear, mg.linear], ids=["torch", "own"])
+def test_a_checkpointed_model_still_trains_its_loss_in_place(linear, device):
+    x, rest = leaf_inputs(device, (2, 6, 40))
+    logits = linear(checkpoint(torch.tanh, x, use_reentrant=False), x.new_ones(40, 40))
+    rows = logits.flatten(0, 1)
+    [gradient] = torch.autograd.grad(in_place(rows, rest["target"].flatten()), rows)
+    assert gradient.data_ptr() == logits.data_ptr()

@@ -220,3 +220,33 @@ def test_what_is_not_supported_names_itself(device):
         loss = quack.cross_entropy(x, target, weight=weight, inplace_backward=in_place)
         with pytest.raises(NotImplementedError, match="weight"):
             loss.backward()
+
+
+@pytest.mark.parametrize("offset", [0.0, 1000.0, -1e9])
+def test_the_backward_pass_needs_no_more_than_a_float32_lse(offset, device):
+    logits = torch.linspace(-3, 3, 2 * 300, device=device).view(2, 300) + offset
+    target, ones = torch.tensor([7, 300], device=device), torch.ones(2, device=device)
+    exact = logits.double().softmax(-1)[0]
+    exact[7] -= 1
+    dx = cross_entropy_bwd(logits, target, ones, logits.double().logsumexp(-1).float())
+    assert_close([dx[0]], [exact], 2e-6)
+    assert dx[1].isnan().all()  # Its target is out of range.
+
+
+def test_an_lse_of_more_classes_is_taken_as_it_is(device):
+    logits = torch.full((1, 8), 1000.0, device=device)
+    lse, target = logits[:, 0] + 5, torch.tensor([0], device=device)
+    dx = cross_entropy_bwd(logits, target, torch.ones_like(lse), lse)
+    assert_close([dx[0, 1:]], [torch.full((7,), -5.0).exp()], 2e-6)
+
+
+def test_the_two_passes_keep_logits_under_saved_tensor_hooks(device):
+    logits = torch.linspace(-3, 3, 20, device=device).view(2, 10).requires_grad_()
+    target, before = torch.tensor([1, 2], device=device), logits.detach().clone()
+    with torch.autograd.graph.save_on_cpu():
+        loss, lse, dx = cross_entropy_fwd(
+            logits, target, return_lse=True, return_dx=True, inplace_backward=True
+        )
+        again = cross_entropy_bwd(logits, target, torch.ones_like(loss), lse, inplace_backward=True)
+    assert torch.equal(logits, before)
+    assert_close([dx], [again], 1e-6)

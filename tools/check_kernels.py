@@ -101,7 +101,10 @@ RULES = (
     Rule("linear_loss_rows_kernel", ("MUFU.EX2",), tuned=True),
     Rule("linear_loss_rewrite_kernel", ("LDG.E", "STG.E.128"), tuned=True),
     Rule("linear_loss_scale_kernel", ("LDG.E", "STG.E.128"), tuned=True),
-    *(Rule(f"linear_loss_{name}_kernel", ()) for name in ("totals", "reduce", "factors")),
+    *(
+        Rule(f"linear_loss_{name}_kernel", ())
+        for name in ("totals", "reduce", "factors", "rescore")
+    ),
     Rule("top_k_short_kernel", ("REDUX",), tuned=True),
     Rule("top_k_long_kernel", ("REDUX", "ATOMS")),
     Rule("top_k_finish_kernel", ()),

@@ -77,6 +77,12 @@ def build() -> dict[str, str]:
     return dict(_plain(_library["describe_build"]()))
 
 
+def driver_problem() -> str | None:
+    """What is wrong with an installed driver that is too old or broken, and so shows no GPU."""
+    problem = _library["driver_problem"]()
+    return None if problem is None else str(problem)
+
+
 def devices() -> list[Device]:
     """The CPU, and then each GPU."""
     return [Device(**record) for record in _plain(_library["describe_devices"]())]

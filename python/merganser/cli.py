@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
 
 from merganser import __version__, install_prefix
+from merganser._console import PlainConsole, printable
 
 
 def _demo(_: argparse.Namespace) -> int:
@@ -27,7 +27,7 @@ def _info(options: argparse.Namespace) -> int:
         return _provenance.verify(install_prefix())
     from merganser import _native
 
-    console = Console(markup=False, highlight=False)
+    console = PlainConsole()
     build = _native.build()
     gpus = ", ".join(f"sm_{arch}" for arch in build["architectures"].split(","))
     targets = f"CUDA {build['cuda']} for {gpus}" if build["cuda"] else "CPU only"
@@ -41,7 +41,9 @@ def _info(options: argparse.Namespace) -> int:
             f"{gpu.device}: {gpu.name}, {capability}, {gpu.multiprocessors} multiprocessors",
             soft_wrap=True,
         )
-    if len(devices) == 1:
+    if problem := _native.driver_problem():
+        console.print(f"No GPU can be used, for {problem}", soft_wrap=True)
+    elif len(devices) == 1:
         console.print("No GPU found" if build["cuda"] else "This build cannot use a GPU")
 
     table = Table("Operator", "Variant", "Runs on", "What it is")
@@ -183,7 +185,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(options.handler(options))
     except (ValueError, NotImplementedError, OSError) as error:
-        print(f"merganser: {error}", file=sys.stderr)
+        print(printable(f"merganser: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("merganser: interrupted", file=sys.stderr)

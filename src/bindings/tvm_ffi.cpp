@@ -171,6 +171,12 @@ ffi::Any describe_build(Arguments /*arguments*/) {
                 {"architectures", text(build.architectures)}};
 }
 
+// (): what is wrong with the installed driver, or nothing.
+ffi::Any driver_problem(Arguments /*arguments*/) {
+  const auto problem = gpu::driver_problem();
+  return problem ? ffi::Any(ffi::String(*problem)) : ffi::Any();
+}
+
 // (): the CPU and then each GPU, with why any variant cannot run there.
 ffi::Any describe_devices(Arguments /*arguments*/) {
   ffi::Array<Record> records;
@@ -285,6 +291,7 @@ MERGANSER_EXPORT(workspace_size)
 MERGANSER_EXPORT(select)
 MERGANSER_EXPORT(describe_operators)
 MERGANSER_EXPORT(describe_build)
+MERGANSER_EXPORT(driver_problem)
 MERGANSER_EXPORT(describe_devices)
 MERGANSER_EXPORT(read_tuning)
 MERGANSER_EXPORT(apply_tuning)

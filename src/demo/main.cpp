@@ -137,6 +137,8 @@ Choice best_choice() {
 }
 
 bool run() {
+  if (const auto problem = gpu::driver_problem())
+    std::fprintf(stderr, "merganser demo: no GPU can be used, for %s\n", problem->c_str());
   const auto [info, variant] = best_choice();
   const bool on_gpu = info->device.type == DeviceType::cuda;
   Layer layer{.tokens = on_gpu ? 8192 : 1024, .heads = on_gpu ? 96 : 32, .device = info->device};

@@ -74,8 +74,8 @@ class Team : public Exchange<L::kTier> {
     reduce(row, [](const Share<L>&) {}, gather, [](const auto& /*total*/) { return true; }, emit);
   }
 
-  // The same with `gather` in two steps. Unless `accept(total)`, on which a warp must agree, the
-  // row is measured once more.
+  // The same with `gather` in two steps. Until `accept(total)`, on which a warp must agree, the
+  // row is measured again.
   __device__ void reduce(const TeamRow& row, auto load, auto measure, auto accept, auto emit) {
     if constexpr (L::kTakesPasses) {
       reduce_in_passes(row, load, measure, accept, emit);
@@ -83,7 +83,11 @@ class Team : public Exchange<L::kTier> {
       Share<L> own = share(row, 0);
       load(own);
       auto total = this->sum(measure(own));
-      if (!accept(total)) total = this->sum(measure(own));
+      if (!accept(total)) {
+#pragma unroll 1
+        do total = this->sum(measure(own));
+        while (!accept(total));
+      }
       own.pin();
       emit(own, total);
     }

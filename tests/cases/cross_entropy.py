@@ -19,7 +19,9 @@ def reference(
     z_loss=0.0,
 ):
     """The loss, and then what the forward pass saves."""
-    z = logits.double() if softcap is None else softcap * (logits.double() / softcap).tanh()
+    z = logits.double()
+    if softcap is not None:
+        z = (softcap * (z / softcap).tanh()).where(z != -torch.inf, -torch.inf)
     classes = z.shape[-1]
     weight = torch.ones(classes).double() if weight is None else weight.double()
     loss = torch.nn.functional.cross_entropy(
@@ -46,14 +48,33 @@ def reference(
     return loss, log_sum_exp, row_weight, divisors
 
 
-def inputs(shape=(3, 4, 100), dtype=BF16, *, weight=None, index_dtype=torch.int64, **options):
-    """Every fourth row is ignored."""
+def inputs(
+    shape=(3, 4, 100), dtype=BF16, *, weight=None, index_dtype=torch.int64, change=None, **options
+):
+    """Every fourth row is ignored. `change(logits, target)` gives other logits."""
     generator = torch.Generator().manual_seed(1)
     target = torch.randint(max(shape[-1], 1), shape[:-1], generator=generator, dtype=index_dtype)
     target.view(-1)[1::4] = options.get("ignore_index", -100)
     weights = {"weight": normal(shape[-1:], weight, 2).abs()} if weight else {}
     rest = {} if target.numel() else {"reduction": "sum"}  # An empty mean is a NaN.
-    return {"logits": 2 * normal(shape, dtype, 0), "target": target, **weights, **rest, **options}
+    logits = 2 * normal(shape, dtype, 0)
+    logits = change(logits, target).to(dtype) if change else logits
+    return {"logits": logits, "target": target, **weights, **rest, **options}
+
+
+def offset_by(*offsets):
+    """The rows take the offsets in turn."""
+    return lambda x, _: x.float() + torch.tensor(offsets).repeat(len(x))[: len(x), None]
+
+
+def masked_by(value):
+    """Every third class, but for the targets."""
+
+    def change(x, target):
+        classes = torch.arange(x.shape[-1])
+        return x.masked_fill((classes % 3 == 0) & (classes != target[..., None]), value)
+
+    return change
 
 
 def backward_inputs(*shape, **options):
@@ -95,6 +116,12 @@ def samples(make, skipped):
     def sample(name, *shape, small=True, **options):
         return Sample(name, partial(make, *shape, **options), TOLERANCES[BF16], small)
 
+    def exact(name, shape, dtype, change, **options):
+        arguments = partial(make, shape, dtype, change=change, reduction="none", **options)
+        return Sample(name, arguments, TOLERANCES[dtype], small=shape[0] * shape[1] < 200000)
+
+    offsets = offset_by(-1e9, 0.0, 0.0, 3e6, 1e30, -700.0, 1e4)
+    smoothed = {"weight": FP32, "label_smoothing": 0.1}
     return [
         *(s for s in shape_samples(make, narrowest=2) if s.name not in ("no_columns", *skipped)),
         sample("weights", weight=BF16, index_dtype=torch.int32),
@@ -106,6 +133,16 @@ def samples(make, skipped):
         ),
         sample("everything_long", (5, 128256), **everything, small=False),
         sample("many_long_rows", (300, 50257), small=False),
+        # Teams of a few lanes, a warp, a block and several, beside rows with no offset.
+        *(exact(f"offsets_{n}", (7, n), BF16, offsets) for n in (24, 301, 20001, 131072)),
+        *(exact(f"fp32_offsets_{n}", (7, n), FP32, offsets, **smoothed) for n in (301, 300001)),
+        exact("many_rows_with_offsets", (9001, 264), BF16, offsets, **smoothed),
+        exact("fp16_offsets", (7, 20001), FP16, offset_by(-6e4, 0.0, 3e3)),
+        exact("offsets_with_z_loss", (7, 301), FP32, offset_by(-1e9, 1e5), z_loss=1e-9),
+        exact("large_logits", (7, 301), FP32, lambda x, _: 1e7 * x.round()),
+        sample("mean_at_a_huge_offset", (7, 301), change=offset_by(1e30)),
+        exact("lowest_float_as_mask", (7, 301), BF16, masked_by(torch.finfo(BF16).min), **smoothed),
+        exact("hidden_under_a_softcap", (7, 301), BF16, masked_by(-torch.inf), softcap=2.0),
     ]
 
 

@@ -72,6 +72,16 @@ def shifted(shifts, dtype=BF16, **options):
     return arguments
 
 
+def far_out(offset, dtype=BF16, equal=False, **options):
+    """Two tokens in three have `offset` added to their logits, which may otherwise be equal."""
+    arguments = inputs(21, 40, 600, dtype, **options)
+    x, weight = arguments["x"], arguments["weight"]
+    x[:, 1:] *= not equal
+    x[:, 0] = offset * (torch.arange(21) % 3 != 0)
+    (weight.T if options.get("weight_layout") == "dv" else weight)[:, 0] = 1
+    return arguments
+
+
 def confident(dtype=BF16, **options):
     """Each target's probability is 1 to within 1e-6 or so."""
     arguments = inputs(21, 256, 100, dtype, **options)
@@ -127,6 +137,21 @@ def samples():
         sample("one_low_part", (0, -200, 0), make=shifted),
         sample("parts_near_the_limit", (33, 35, 37, 39, -48, 30), make=shifted),
         sample("parts_in_float16", (200, 198, -200), make=shifted, dtype=FP16),
+        sample("equal_at_an_offset", -(2.0**30), make=far_out, equal=True, label_smoothing=0.1),
+        sample("equal_and_huge", 2.0**100, make=far_out, equal=True, reduction="none"),
+        # No float32 sum holds these logits, so they are not for the XLA lowering.
+        *(
+            sample(f"{name}_far_out", 2.0**30, make=far_out, small=False, class_weight=FP32, **way)
+            for name, way in ways.items()
+        ),
+        sample("far_out_dv", -1e7, make=far_out, small=False, weight_layout="dv", z_loss=1e-8),
+        sample(
+            "far_out_in_float16", 6e4, make=far_out, small=False, dtype=FP16, label_smoothing=0.1
+        ),
+        *(
+            sample(name, (25,), make=shifted, softcap=cap, label_smoothing=0.1)
+            for name, cap in (("smoothed_near_the_cap", 30.0), ("smoothed_far_below_the_cap", 1e4))
+        ),
         *(
             sample(name, make=changed(partial(inputs, **options), **change), small=small)
             for name, options, change, small in (

@@ -245,6 +245,15 @@ def option_samples(make, residual):
             sample(f"everything_{n}", (3, n), **everything, small=n < 1000)
             for n in (769, 65536, 300001)
         ),
+        *(
+            Sample(
+                f"huge_mean_{n}",
+                changed(partial(make, (5, n), FP32), x=lambda x: 4 * x - 3e7),
+                1e-5,
+                small=n < 1000,
+            )
+            for n in (24, 769, 40001, 300000)
+        ),
         Sample("large_mean", changed(partial(make, (3, 769), FP32), x=lambda x: x + 1000), 2e-4),
         # Teams that share a warp, a cluster and several passes each sum such a row again.
         *(

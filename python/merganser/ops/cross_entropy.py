@@ -104,6 +104,7 @@ def cross_entropy(
             do not apply to it, and its mean is over those rows.
         inplace_backward: when a gradient is wanted, overwrite the logits with it, starting in
             this call. Training then reads and writes them once, and allocates nothing as large.
+            Where that is not safe, as under checkpointing, PyTorch keeps them and warns.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
     in_place = inplace_backward and frontend.trains_in_place(CROSS_ENTROPY, logits)

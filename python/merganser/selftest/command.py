@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import shlex
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from merganser import _native
+from merganser._console import printable
 from merganser._progress import progress
 from merganser.bench.command import _device
 from merganser.selftest import checks, report
@@ -108,17 +110,21 @@ def _enable(tallies: report.Tallies, card: str, path: Path) -> str:
     if not new:
         return f"No opt-in variant passed, so {path} enables none."
     names = ", ".join(f"{entry.operator}.{entry.choice['implementation']}" for entry in new)
-    return f"To enable {names}, set MERGANSER_TUNING={path}"
+    return f"To enable {names}, set MERGANSER_TUNING={shlex.quote(str(path))}"
 
 
 def run(options: argparse.Namespace) -> int:
     """Returns 1 unless every check ran and none failed."""
     if sys.flags.optimize:
         raise ValueError("selftest judges with assertions, so it cannot run under python -O")
+    records = _records(options.operators)
+    if options.device != "cpu" and _native.driver_problem():
+        print(report.without_driver())
+        return 1
     device = _chosen_device(options.device)
     if options.enable:
         to_add_to(options.enable, "--enable")
-    steps, tallies = _plan(_records(options.operators), device)
+    steps, tallies = _plan(records, device)
     start = time.monotonic()
     # The report says how far it came.
     with suppress(checks.DeviceLost, KeyboardInterrupt), progress(len(steps)) as begin:
@@ -127,5 +133,5 @@ def run(options: argparse.Namespace) -> int:
             step()
     print(report.report(tallies, device, time.monotonic() - start), flush=True)
     if options.enable:
-        print(_enable(tallies, device.name, options.enable), file=sys.stderr)
+        print(printable(_enable(tallies, device.name, options.enable)), file=sys.stderr)
     return int(not report.passed(tallies))

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from merganser import _native
+from merganser._console import printable
 from merganser.selftest.checks import Tally
 
 Tallies = dict[str, dict[str, Tally]]
@@ -26,7 +27,8 @@ def _machine(device: _native.Device) -> list[str]:
         f"{platform.system()} {platform.release()}, {platform.machine()}, {libc}",
     ]
     if device.device == "cpu":
-        return [*lines, "No GPU was checked"]
+        problem = _native.driver_problem()
+        return [*lines, f"No GPU can be used, for {problem}" if problem else "No GPU was checked"]
     size = f"compute capability {device.capability / 10}, {device.multiprocessors} multiprocessors"
     lines.append(f"{device.name}, {size}")
     if os.access(_DRIVER, os.R_OK):
@@ -59,6 +61,12 @@ def passed(tallies: Tallies) -> bool:
     return all(t.finished and not t.failures for row in tallies.values() for t in row.values())
 
 
+def without_driver() -> str:
+    facts = [f"- {line}" for line in _machine(_native.devices()[0])]
+    advice = "Nothing was checked. `--device cpu` checks the CPU variants alone."
+    return printable("\n".join(["## merganser selftest: FAILED", "", *facts, "", advice]))
+
+
 def report(tallies: Tallies, device: _native.Device, seconds: float) -> str:
     every = [tally for row in tallies.values() for tally in row.values()]
     failures = [
@@ -83,4 +91,4 @@ def report(tallies: Tallies, device: _native.Device, seconds: float) -> str:
         lines += ["", *failures[:_MOST_FAILURES]]
     if len(failures) > _MOST_FAILURES:
         lines.append(f"- and {len(failures) - _MOST_FAILURES} more")
-    return "\n".join(lines)
+    return printable("\n".join(lines))

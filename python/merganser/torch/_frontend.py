@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from merganser.ops.spec import Arguments, Operator
-from merganser.torch import _autograd, _library, _masks
+from merganser.torch import _autograd, _library, _masks, _overwriting
 from merganser.torch._launch import PLAIN_TENSORS, launch, with_updated
 from merganser.torch._shortcut import Shortcut, make_shortcut
 
@@ -98,7 +98,11 @@ class TorchFrontend:
     def trains_in_place(self, operator: Operator, array: torch.Tensor) -> bool:
         if not (torch.is_grad_enabled() and getattr(array, "requires_grad", False)):
             return False
-        return not (_is_transformed() and _warn_of_copy(operator.name))
+        if _is_transformed():
+            why: str | None = "under torch.compile and torch.func, which manage memory themselves"
+        else:
+            why = _overwriting.why_kept(array)
+        return not (why and _warn_of_copy(operator.name, why))
 
     def is_split(self, array: torch.Tensor) -> bool:
         return _is_distributed(array)
@@ -164,10 +168,9 @@ def _is_transformed() -> bool:
     return torch.compiler.is_compiling() or _are_functorch_transforms_active()
 
 
-def _warn_of_copy(operator: str) -> bool:
+def _warn_of_copy(operator: str, why: str) -> bool:
     warnings.warn(
-        f"[{operator}] inplace_backward: under torch.compile and torch.func, which manage memory "
-        "themselves, the gradient is a tensor of its own",
+        f"[{operator}] inplace_backward: {why}, the gradient is a tensor of its own",
         stacklevel=4,
     )
     return True

@@ -12,9 +12,10 @@ class ScoreEpilogue {
 
  public:
   ScoreEpilogue(const Product& logits, const Chunk& chunk, Tier tier)
-      : gradient_(chunk.gradient, logits, chunk.patches() * kPatchColumns, tier),
+      : gradient_(as_stored(chunk), logits, chunk.patches() * kPatchColumns, tier),
         chunk_(chunk),
-        target_stride_(chunk.labels.target.stride[0] * size_of(chunk.labels.target.dtype) / 4) {}
+        target_stride_(chunk.labels.target.stride[0] * size_of(chunk.labels.target.dtype) / 4),
+        writes_logits_(chunk.gradient && stores_logits(chunk)) {}
 
   __device__ void prefetch(const Place& area) const {
     device::prefetch_to_l1(target_of_lane(area));
@@ -26,30 +27,28 @@ class ScoreEpilogue {
     const Labels& labels = chunk_.labels;
     const Place at = patch.places[0];
     const unsigned target = *target_of_lane(at) - at.column;
-    const bool writes_logits = gradient_ && stores_logits(labels);
 
-    if (writes_logits) write_whole(patch, io);
-    if (labels.softcap != 0) {
-      for_each(patch,
-               [&](float& z, int, Strip::Index) { z = device::softcapped(z, labels.softcap); });
-    }
+    if (writes_logits_) write_whole(patch, io);
+    if (labels.softcap != 0)
+      for_each(patch, [&](float& z, int, Strip::Index) { z = capped(z, labels); });
     if (labels.smoothing != 0) report_weighted_sums(patch, io);
     if (columns_from(at) < kPatchColumns) fill_outside(patch, -INFINITY);
     if (__any_sync(device::kAllLanes, target < kPatchColumns)) take_out_targets(patch, target);
 
-    for_each(patch, [](float& z, int, Strip::Index) { z *= device::kLog2E; });
+    // Fused into the subtraction of a rounded maximum, it would leave a large remainder.
+    for_each(patch, [](float& z, int, Strip::Index) { z = __fmul_rn(z, device::kLog2E); });
     Powers powers(patch, Rows{});
     const bool safe = __all_sync(device::kAllLanes, powers.is_safe(at, 0) && powers.is_safe(at, 1));
     if (!safe) powers = Powers(patch, largest_of(patch));
     report(powers.log_sums, chunk_.log_sums, at);
-    if (!gradient_ || writes_logits) return;
+    if (!gradient_ || writes_logits_) return;
 
     if (!safe || gradient_.matrix.dtype != DType::bfloat16)
       powers.move_to_offsets(gradient_.matrix.dtype);
-    if (labels.softcap != 0) {
+    if (labels.softcap != 0 && !defers_slope(labels)) {
       const float inverse = device::fast_reciprocal(labels.softcap * device::kLog2E);
       for_each(powers.patch, [&](float& power, int strip, Strip::Index i) {
-        power *= fmaxf(softcap_slope(patch.strips[strip][i], inverse), 0);  // 0 for z = -inf
+        power *= softcap_slope(patch.strips[strip][i], inverse);
       });
     }
     write_whole(powers.patch, io);
@@ -96,6 +95,12 @@ class ScoreEpilogue {
       for_each(patch, [&](float& value, int, Strip::Index i) { value *= ratios.of[i.half]; });
     }
   };
+
+  static Matrix as_stored(const Chunk& chunk) {
+    Matrix matrix = chunk.gradient;
+    matrix.dtype = stored_dtype(chunk);
+    return matrix;
+  }
 
   __device__ static int column_of(int strip, Strip::Index i) {
     return strip * Strip::kColumns + i.column();
@@ -179,6 +184,7 @@ class ScoreEpilogue {
   Destination gradient_;
   Chunk chunk_;
   std::int64_t target_stride_;  // in 32 bits
+  bool writes_logits_;
 };
 
 }  // namespace merganser::matmul::loss

@@ -24,9 +24,29 @@ __device__ inline float patch_offset(float log_sum, DType dtype) {
   return unshifted ? 0 : fmaxf(log_sum, -FLT_MAX);
 }
 
-// With both options, an entry needs its slope apart from its probability, so G holds the logits.
-__device__ inline bool stores_logits(const Labels& labels) {
+// With both options, an entry needs its slope apart from its probability, so the slope waits until
+// G is rewritten.
+MERGANSER_HOST_DEVICE inline bool defers_slope(const Labels& labels) {
   return labels.softcap != 0 && labels.smoothing != 0;
+}
+
+// Until then, G holds the logits themselves if a low cap keeps their rounding small. Under a higher
+// one it holds the exponentials, whose logarithms give the slopes.
+MERGANSER_HOST_DEVICE inline bool stores_logits(const Chunk& chunk) {
+  const float highest_cap = chunk.gradient.dtype == DType::float16 ? 16 : 4;
+  return defers_slope(chunk.labels) && chunk.labels.softcap <= highest_cap;
+}
+
+// Of G as the epilogue leaves it. Those logarithms need the range of bfloat16.
+MERGANSER_HOST_DEVICE inline DType stored_dtype(const Chunk& chunk) {
+  return defers_slope(chunk.labels) && !stores_logits(chunk) ? DType::bfloat16
+                                                             : chunk.gradient.dtype;
+}
+
+// A logit of -inf stays hidden.
+__device__ inline float capped(float logit, const Labels& labels) {
+  const float z = device::softcapped(logit, labels.softcap);
+  return logit == -INFINITY ? logit : z;
 }
 
 // NaN for a target out of range.
@@ -36,6 +56,8 @@ __device__ inline float class_weight(const Labels& labels, int index) {
 }
 
 // From the epilogue's sums and patches to the chunk's results.
-void finish_rows(const Chunk& chunk, const Context& context);
+void finish_rows(const Product& logits, const Chunk& chunk, const Context& context);
+// Its last step: the results of the rows past kLargestFloatLogSumExp.
+void rescore_large_rows(const Product& logits, const Chunk& chunk, const Context& context);
 
 }  // namespace merganser::matmul::loss

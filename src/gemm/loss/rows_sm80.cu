@@ -81,6 +81,7 @@ __device__ Rewrite scale_row(const Chunk& chunk, int token, int target,
 __device__ void finish_row(const Chunk& chunk, int token, const PatchSums& sums) {
   const Label label(chunk.labels, token);
   if (!label.counts) {
+    chunk.target_logits[token] = 0;
     if (chunk.losses) *chunk.losses.at<float>(token) = 0;
     if (!chunk.gradient) return;
     *chunk.row_scale.at<float>(token) = 0;
@@ -89,9 +90,11 @@ __device__ void finish_row(const Chunk& chunk, int token, const PatchSums& sums)
   }
   const float log_sum = sums.largest + log2f(sums.sum);
   const RowTerms<float> terms(chunk.labels, *chunk.totals, class_weight(chunk.labels, label.index),
-                              {.target = label.index < 0 ? NAN : chunk.target_logits[token],
+                              {.origin = 0,
+                               .target = label.index < 0 ? NAN : chunk.target_logits[token],
                                .others = log_sum / kLog2E,
                                .weighted = sums.weighted});
+  chunk.target_logits[token] = terms.log_sum_exp;
   if (chunk.losses) *chunk.losses.at<float>(token) = terms.loss;
   if (chunk.gradient)
     chunk.rewrites[token] = scale_row(chunk, token, label.index, terms, log_sum, sums.shifted);
@@ -121,7 +124,8 @@ constexpr int kStepColumns = kVectorsAtOnce * kWarpColumns;
 // The entries from `column` on, in a patch that has `offset`.
 template <typename T>
 __device__ device::Vector<T> rewritten(const device::Vector<T>& stored, int column, float offset,
-                                       const Rewrite& row, const Labels& labels) {
+                                       const Rewrite& row, const Chunk& chunk) {
+  const Labels& labels = chunk.labels;
   if (row.extent == Extent::zeros) return device::Vector<T>::from([](int) { return 0.0F; });
   const auto from = [&](auto&& entry) {
     return device::Vector<T>::from([&](int i) {
@@ -130,14 +134,22 @@ __device__ device::Vector<T> rewritten(const device::Vector<T>& stored, int colu
     });
   };
   const auto smooth = [&](int i) { return row.smooth * class_weight(labels, column + i); };
-  if (stores_logits(labels)) {
+  const float ratio = row.pull * fast_exp2(offset - row.offset);
+  if (stores_logits(chunk)) {
     return from([&](int i) {
-      const float z = device::softcapped(stored[i], labels.softcap);
+      const float z = capped(stored[i], labels);
       return softcap_slope(z, device::fast_reciprocal(labels.softcap)) *
              (row.pull * fast_exp2(z * kLog2E - row.offset) - smooth(i));
     });
   }
-  const float ratio = row.pull * fast_exp2(offset - row.offset);
+  if (defers_slope(labels)) {
+    const device::Vector<device::bf16> powers{.pieces = {stored.pieces[0]}};
+    return from([&](int i) {
+      const float exponent = offset + __log2f(fmaxf(powers[i], FLT_MIN));
+      return softcap_slope(exponent, device::fast_reciprocal(labels.softcap * kLog2E)) *
+             (powers[i] * ratio - smooth(i));
+    });
+  }
   if (labels.class_weight && labels.smoothing != 0)
     return from([&](int i) { return stored[i] * ratio - smooth(i); });
   return from([&](int i) { return stored[i] * ratio - row.smooth; });
@@ -163,7 +175,7 @@ __global__ void __launch_bounds__(kRewritingWarps* kWarpSize)
     for (int i = 0; i < kVectorsAtOnce; ++i) {
       const int patch = min(first + i * kWarpColumns, columns - 1) / kPatchColumns;
       offsets[i] =
-          patch_offset(chunk.log_sums[chunk.patch_start(patch) + token], chunk.gradient.dtype);
+          patch_offset(chunk.log_sums[chunk.patch_start(patch) + token], stored_dtype(chunk));
     }
 #pragma unroll
     for (int i = 0; i < kVectorsAtOnce; ++i) {
@@ -176,31 +188,33 @@ __global__ void __launch_bounds__(kRewritingWarps* kWarpSize)
 #pragma unroll
     for (int i = 0; i < kVectorsAtOnce; ++i) {
       const int column = first + i * kWarpColumns;
-      device::store_aligned_if(changes[i],
-                               rewritten(stored[i], column, offsets[i], row, chunk.labels),
+      device::store_aligned_if(changes[i], rewritten(stored[i], column, offsets[i], row, chunk),
                                entries + column);
     }
   }
 }
 
-}  // namespace
-
-void finish_rows(const Chunk& chunk, const Context& context) {
-  const unsigned tokens = chunk.labels.tokens;
-  device::launch(
-      linear_loss_rows_kernel,
-      {.blocks = ceil_div<unsigned>(tokens, kWarpSize), .threads = kSummingWarps * kWarpSize},
-      context, chunk);
-  if (!chunk.gradient) return;
-
+void rewrite_rows(const Chunk& chunk, const Context& context) {
   // Few blocks to a row, for as a rule they find nothing to do.
   constexpr unsigned kMaxParts = 8;
-  const dim3 blocks(ceil_div<unsigned>(tokens, kRewritingWarps),
+  const dim3 blocks(ceil_div<unsigned>(chunk.labels.tokens, kRewritingWarps),
                     std::min(ceil_div<unsigned>(chunk.labels.classes, kStepColumns), kMaxParts));
   device::dispatch_16_bit(chunk.gradient.dtype, [&]<typename T>(std::type_identity<T>) {
     device::launch(linear_loss_rewrite_kernel<T>,
                    {.blocks = blocks, .threads = kRewritingWarps * kWarpSize}, context, chunk);
   });
+}
+
+}  // namespace
+
+void finish_rows(const Product& logits, const Chunk& chunk, const Context& context) {
+  const unsigned tokens = chunk.labels.tokens;
+  device::launch(
+      linear_loss_rows_kernel,
+      {.blocks = ceil_div<unsigned>(tokens, kWarpSize), .threads = kSummingWarps * kWarpSize},
+      context, chunk);
+  if (chunk.gradient) rewrite_rows(chunk, context);
+  rescore_large_rows(logits, chunk, context);
 }
 
 }  // namespace merganser::matmul::loss

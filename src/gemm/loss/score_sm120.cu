@@ -7,7 +7,7 @@ template <>
 void score<Tier::sm120>(const Product& logits, const Chunk& chunk, const Context& context) {
   if (logits.empty()) return;
   portable::geforce::launch(logits, ScoreEpilogue(logits, chunk, Tier::sm120), context);
-  finish_rows(chunk, context);
+  finish_rows(logits, chunk, context);
 }
 
 }  // namespace merganser::matmul::loss

@@ -7,7 +7,7 @@ template <>
 void score<Tier::sm80>(const Product& logits, const Chunk& chunk, const Context& context) {
   if (logits.empty()) return;
   portable::ampere::launch(logits, ScoreEpilogue(logits, chunk, Tier::sm80), context);
-  finish_rows(chunk, context);
+  finish_rows(logits, chunk, context);
 }
 
 }  // namespace merganser::matmul::loss

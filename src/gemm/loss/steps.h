@@ -35,7 +35,7 @@ struct Chunk {
   // What the GPU's kernels tell each other.
   float* log_sums;       // [patch][token], in base 2 and without the target
   float* weighted_sums;  // likewise, for smoothing
-  float* target_logits;
+  float* target_logits;  // and once they are used, the log-sum-exps
   Rewrite* rewrites;
 
   [[nodiscard]] MERGANSER_HOST_DEVICE int patches() const {

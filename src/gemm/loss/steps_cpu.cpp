@@ -21,39 +21,42 @@ double class_weight(const Labels& labels, int index) {
   return labels.class_weight ? cpu::load(labels.class_weight, 0, 0, 0, index) : 1;
 }
 
-RowSums<double> sums_of(const std::vector<double>& z, const Labels& labels, int target) {
-  RowSums<double> sums{.target = z[std::max(target, 0)], .others = 0, .weighted = 0};
-  double largest = -DBL_MAX;
+// Caps the logits, in place.
+RowTerms<double> terms_of(std::vector<double>& z, const Chunk& chunk, int target) {
+  const Labels& labels = chunk.labels;
+  PartialRowSums sums;
   for (int c = 0; c < labels.classes; ++c) {
-    if (c != target) largest = std::max(largest, z[c]);
-    if (labels.smoothing != 0) sums.weighted += class_weight(labels, c) * z[c];
+    z[c] = capped(z[c], labels);
+    sums.add(z[c], labels.smoothing == 0 ? 0 : class_weight(labels, c), c == target);
   }
-  double sum = 0;
-  for (int c = 0; c < labels.classes; ++c) sum += c == target ? 0 : std::exp(z[c] - largest);
-  sums.others = largest + std::log(sum);
-  return sums;
+  return {labels, *chunk.totals, class_weight(labels, target), sums.of_whole_row()};
 }
 
-void score_token(const float* logits, const Chunk& chunk, int token) {
+void multiply_in_float64(std::vector<double>& z, const Product& logits, int token) {
+  for (int c = 0; c < logits.n; ++c) {
+    z[c] = 0;
+    for (int k = 0; k < logits.k; ++k)
+      z[c] += double{cpu::load(logits.a, 0, 0, token, k)} * cpu::load(logits.b, 0, 0, c, k);
+  }
+}
+
+void score_token(const float* sums, const Product& logits, const Chunk& chunk, int token) {
   const Labels& labels = chunk.labels;
-  const double inverse_softcap = labels.softcap == 0 ? 0 : 1.0 / labels.softcap;
   std::vector<float> gradient(chunk.gradient ? padded_classes(labels.classes) : 0);
   double loss = 0;
   double scale = 0;
   if (const Label label(labels, token); label.counts) {
-    std::vector<double> z(logits, logits + labels.classes);
-    if (labels.softcap != 0) {
-      for (double& element : z) element = labels.softcap * std::tanh(element * inverse_softcap);
+    std::vector<double> z(sums, sums + labels.classes);
+    RowTerms<double> terms = terms_of(z, chunk, label.index);
+    if (std::abs(terms.origin + terms.log_sum_exp) > kLargestFloatLogSumExp) {
+      multiply_in_float64(z, logits, token);
+      terms = terms_of(z, chunk, label.index);
     }
-    const RowTerms<double> terms(labels, *chunk.totals, class_weight(labels, label.index),
-                                 sums_of(z, labels, label.index));
     loss = terms.loss;
     scale = terms.scale;
     for (int c = 0; chunk.gradient && c < labels.classes; ++c) {
-      const double elsewhere =
-          softcap_slope(z[c], inverse_softcap) * (terms.pull * std::exp(z[c] - terms.log_sum_exp) -
-                                                  terms.smooth * class_weight(labels, c));
-      gradient[c] = static_cast<float>((c == label.index ? terms.at_target : elsewhere) / scale);
+      gradient[c] =
+          static_cast<float>(terms.entry(labels, z[c], class_weight(labels, c), c == label.index));
     }
   }
   if (chunk.losses) cpu::store(static_cast<float>(loss), chunk.losses, token);
@@ -74,7 +77,7 @@ void score<Tier::cpu>(const Product& logits, const Chunk& chunk, const Context& 
     block.a = from_row(logits.a, first);
     multiply<Tier::cpu>(block, {.out = matrix_at(z.data(), DType::float32, classes, 1)}, context);
     parallel_for(block.m, 40.0 * block.m * block.n, [&](std::int64_t row) {
-      score_token(&z[row * classes], chunk, first + static_cast<int>(row));
+      score_token(&z[row * classes], logits, chunk, first + static_cast<int>(row));
     });
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "gemm/product.h"
@@ -57,26 +58,70 @@ struct Totals {
   }
 };
 
+// Past this size of a row's log-sum-exp, float32 sums are too coarse, and the row is found again in
+// float64.
+inline constexpr float kLargestFloatLogSumExp = 1024;
+
 // What a row of z comes down to. Keeping the target apart saves 1 - p(t) from cancellation.
 template <typename Real>
 struct RowSums {
+  Real origin;    // the rest are of z less this
   Real target;    // z(t)
   Real others;    // the log-sum-exp of the rest
   Real weighted;  // for smoothing: the sum of w z
 };
 
-// The derivative of the softcap, given its result.
+// Those sums in float64, of any part of a row and about its largest z.
+struct PartialRowSums {
+  double largest = -DBL_MAX;
+  double others = 0;  // of exp(z - largest)
+  double target = 0;  // z(t) if it is in this part
+  double weights = 0;
+  double weighted = 0;  // of w (z - largest)
+
+  MERGANSER_HOST_DEVICE void raise_to(double higher) {
+    if (!(higher > largest)) return;
+    others *= std::exp(largest - higher);
+    weighted += weights * (largest - higher);
+    largest = higher;
+  }
+
+  // `weight` is w(c) under smoothing, and else 0.
+  MERGANSER_HOST_DEVICE void add(double z, double weight, bool is_target) {
+    raise_to(z);
+    if (is_target) {
+      target = z;
+    } else {
+      others += std::exp(z - largest);
+    }
+    weights += weight;
+    if (weight != 0) weighted += weight * (z - largest);
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE RowSums<double> of_whole_row() const {
+    return {largest, target - largest, std::log(others), weighted};
+  }
+};
+
+// A logit of -inf stays hidden.
+MERGANSER_HOST_DEVICE inline double capped(double logit, const Labels& labels) {
+  if (labels.softcap == 0 || logit < -DBL_MAX) return logit;
+  return labels.softcap * std::tanh(logit / labels.softcap);
+}
+
+// The derivative of the softcap, given its result. It is 0 for a hidden logit.
 template <typename Real>
 MERGANSER_HOST_DEVICE Real softcap_slope(Real z, Real inverse_softcap) {
-  return 1 - (z * inverse_softcap) * (z * inverse_softcap);
+  return std::fmax(1 - (z * inverse_softcap) * (z * inverse_softcap), Real{0});
 }
 
 // Of a token that counts. Its logit c has the gradient slope(c) (pull p(c) - smooth w(c)), except
 // at the target.
 template <typename Real>
 struct RowTerms {
-  Real log_sum_exp;
-  Real loss;  // its share of a mean
+  Real origin;
+  Real log_sum_exp;  // less the origin
+  Real loss;         // its share of a mean
   Real pull;
   Real smooth;
   Real at_target;
@@ -85,7 +130,8 @@ struct RowTerms {
 
   // `weight` is w(t), or NaN for a target out of range.
   MERGANSER_HOST_DEVICE RowTerms(const Labels& labels, const Totals& totals, Real weight,
-                                 const RowSums<Real>& z) {
+                                 const RowSums<Real>& z)
+      : origin(z.origin) {
     const Real lead = z.others - z.target;
     const Real tail = std::log1p(std::exp(-std::fabs(lead)));
     const Real surprise = std::fmax(lead, Real{0}) + tail;  // -log p(t)
@@ -94,18 +140,28 @@ struct RowTerms {
     log_sum_exp = std::fmax(z.target, z.others) + tail;
 
     const Real sharp = (1 - Real{labels.smoothing}) * weight / totals.target_weights;
-    const Real z_pull = labels.z_loss * log_sum_exp / totals.count;
+    const Real z_pull = labels.z_loss * (origin + log_sum_exp) / totals.count;
     smooth = Real{labels.smoothing} / labels.classes / totals.target_weights;
     loss = (sharp == 0 ? 0 : sharp * surprise) +
-           smooth * (totals.class_weights * log_sum_exp - z.weighted) + z_pull * log_sum_exp;
+           smooth * (totals.class_weights * log_sum_exp - z.weighted) +
+           z_pull * (origin + log_sum_exp);
 
     const Real excess = smooth * totals.class_weights + 2 * z_pull;
     pull = sharp + excess;
     at_target = excess * hit - sharp * miss - smooth * weight;
-    if (labels.softcap != 0) at_target *= softcap_slope(z.target, 1 / Real{labels.softcap});
+    if (labels.softcap != 0)
+      at_target *= softcap_slope(origin + z.target, 1 / Real{labels.softcap});
 
     const Real elsewhere = std::fabs(pull) * miss + std::fabs(smooth) * totals.class_magnitudes;
     scale = std::fmax(std::fmax(std::fabs(at_target), elsewhere), Real{0x1p-60}) * Real{0x1p-12};
+  }
+
+  // The gradient of a logit, over `scale`.
+  [[nodiscard]] MERGANSER_HOST_DEVICE Real entry(const Labels& labels, Real z, Real weight,
+                                                 bool is_target) const {
+    if (is_target) return at_target / scale;
+    const Real slope = labels.softcap == 0 ? 1 : softcap_slope(z, 1 / Real{labels.softcap});
+    return slope * (pull * std::exp(z - origin - log_sum_exp) - smooth * weight) / scale;
   }
 };
 

@@ -8,11 +8,31 @@
 namespace merganser::rowwise {
 namespace {
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
 void load_logits(Row& z, const LossInputs& p, RowIndex at) {
   load_row(z, p.logits, at);
   if (p.softcap == 0) return;
-  for (double& element : z) element = p.softcap * std::tanh(element / p.softcap);
+  for (double& element : z) {
+    if (element != -kInfinity) element = p.softcap * std::tanh(element / p.softcap);
+  }
 }
+
+// The log-sum-exp is largest + log_sum. Apart, they keep their digits at any offset.
+struct Normaliser {
+  double largest = std::numeric_limits<float>::lowest();
+  double log_sum;
+
+  explicit Normaliser(const Row& z) {
+    for (const double element : z) largest = std::max(largest, element);
+    double sum = 0;
+    for (const double element : z) sum += std::exp(element - largest);
+    log_sum = std::log(sum);
+  }
+
+  // -log(softmax(z))
+  [[nodiscard]] double surprise(double z) const { return largest - z + log_sum; }
+};
 
 // Fills `y` with the label weights, and returns the target's class weight.
 double load_labels(Row& y, const LossInputs& p, Label label) {
@@ -49,12 +69,10 @@ void run_on_cpu(const LossProblem& p) {
       if (const Label label(p, at); label.counts) {
         load_logits(z, p, at);
         own = {.weight = load_labels(y, p, label), .count = 1};
-        const double largest = std::ranges::max(z);
-        double sum = 0;
-        for (const double element : z) sum += std::exp(element - largest);
-        log_sum_exp = largest + std::log(sum);
+        const Normaliser normaliser(z);
+        log_sum_exp = normaliser.largest + normaliser.log_sum;
         for (std::size_t c = 0; c < z.size(); ++c) {
-          if (y[c] != 0) own.loss += y[c] * (log_sum_exp - z[c]);
+          if (y[c] != 0) own.loss += y[c] * normaliser.surprise(z[c]);
           row_weight += y[c];
         }
         own.z_loss = p.z_loss * log_sum_exp * log_sum_exp;
@@ -97,9 +115,13 @@ void run_on_cpu(const LossBackwardProblem& p) {
         load_labels(y, p, label);
         const double log_sum_exp = of_row(p.log_sum_exp);
         const double pull = of_row(p.row_weight) / weight + 2 * p.z_loss * log_sum_exp / count;
+        const Normaliser own(z);
+        const bool is_own = is_own_log_sum_exp(log_sum_exp, own.largest, own.log_sum);
+        load_row(grad, p.logits, at);
         for (std::size_t c = 0; c < z.size(); ++c) {
-          const double slope = p.softcap == 0 ? 1 : 1 - std::pow(z[c] / p.softcap, 2);
-          grad[c] = upstream * slope * (pull * std::exp(z[c] - log_sum_exp) - y[c] / weight);
+          const double slope = p.softcap == 0 ? 1 : std::pow(std::cosh(grad[c] / p.softcap), -2);
+          const double surprise = is_own ? own.surprise(z[c]) : log_sum_exp - z[c];
+          grad[c] = upstream * slope * (pull * std::exp(-surprise) - y[c] / weight);
         }
       }
       store_row(grad, p.grad_logits, at);

@@ -61,7 +61,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
         if (reports_in_place(team, row, share, label))
           report_row(sums, target_logit(p, share.at, label), p, label, losses, share.at);
         logits.pin();
-        LogitGradient(p, label, RowSummary::of(sums, p, label), 1).emit(logits, p.logits, share);
+        LogitGradient gradient(p, label, RowSummary::of(sums, p, label), 1);
+        gradient.normalise_by(sums.exponentials);
+        gradient.emit(logits, p.logits, share);
       });
 }
 
@@ -82,8 +84,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 2)
   const Floats<L> exponentials = own.add(logits);
   const Exponentials total = team.sum(own);
 
-  const LogitGradient gradient(p, label, RowSummary::of({total}, p, label), 1);
-  const float scale = gradient.pull() * total.probability(own.largest);
+  LogitGradient gradient(p, label, RowSummary::of({total}, p, label), 1);
+  gradient.normalise_by(total);
+  const float scale = gradient.unsmoothed(own.largest, false);
   if (label.counts) {
     store<Kind::anchor>(share.map([&](int i) { return exponentials[i] * scale; }), p.logits, share);
   } else {

@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = kMaxLossSumBlocks;
 constexpr Teams kOneBlock{.threads = kThreads, .blocks = 1, .teams_per_block = 1};
 
-enum Total : std::uint8_t { kLoss, kSquares, kWeight, kCount, kTotals };
+enum Total : std::uint8_t { kLoss, kZLoss, kWeight, kCount, kTotals };
 using Totals = Sums<kTotals>;
 static_assert(sizeof(Totals) == kLossSumBytes);
 
@@ -18,7 +18,7 @@ __device__ void finish(const LossProblem& p, const Totals& all) {
   const float weight = *p.divisors.at<float>(0) = mean ? all.of[kWeight] : 1;
   const float count = *p.divisors.at<float>(1) = mean ? all.of[kCount] : 1;
   if (p.reduction != Reduction::none)
-    of_row(p.loss, {}) = all.of[kLoss] / weight + p.z_loss * all.of[kSquares] / count;
+    of_row(p.loss, {}) = all.of[kLoss] / weight + all.of[kZLoss] / count;
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads)
     const RowIndex at = p.shape.index(row);
     const float log_sum_exp = losses ? of_row(p.log_sum_exp, at) : 0;
     sums[kLoss] += losses ? of_row(losses, at) : 0;
-    sums[kSquares] += log_sum_exp * log_sum_exp;
+    sums[kZLoss] += p.z_loss * log_sum_exp * log_sum_exp;
     const Label label(p, at);
     sums[kWeight] += label.counts ? target_weight(p, label) : 0;
     sums[kCount] += label.counts ? 1 : 0;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
+#include <cmath>
 
 #include "core/variant.h"
 #include "merganser/rowwise.h"
@@ -51,6 +53,13 @@ struct Label {
     index = target >= 0 && target < p.shape.columns ? static_cast<int>(target) : -1;
   }
 };
+
+// Whether a saved float32 log-sum-exp is that of the row itself, as `largest + log_sum`, to within
+// its rounding. Otherwise the caller's covers more classes than these, and is taken as it is.
+template <typename Real>
+MERGANSER_HOST_DEVICE bool is_own_log_sum_exp(Real saved, Real largest, Real log_sum) {
+  return std::fabs(largest - saved + log_sum) <= std::fabs(saved) * FLT_EPSILON;
+}
 
 // With a reduction, the workspace holds the totals of each block that sums, and then the rows'
 // losses.

@@ -46,12 +46,12 @@ class NormBackwardThread {
   }
 
   // `factor` is the inverse deviation.
-  __device__ void emit(const Moments& moments, float factor, const Share<L>& share,
+  __device__ void emit(const Moments<kCentred>& moments, float factor, const Share<L>& share,
                        const TeamRow& next) {
     const float along_x = moments.covariance * factor;
     for_each_part(share, [&](const auto& part, bool plain) {
       const auto normalised =
-          part.map([&](int i) { return (x_.of(part)[i] - moments.mean_of_x) * factor; });
+          part.map([&](int i) { return moments.normalised(x_.of(part)[i], factor); });
       const auto scale = scales_.load(part);
       auto grad = grad_out_.of(part).template as<float>();
       if (!plain && p_.gate)
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
         [&](const Share<L>& share) { return thread.measure(finder, share); },
         [&](const auto& totals) { return finder.accept(totals); },
         [&](const Share<L>& share, const auto& totals) {
-          const Moments moments = finder.moments(totals);
+          const auto moments = finder.moments(totals);
           const float factor = p.inverse_deviation ? of_row(p.inverse_deviation, share.at)
                                                    : moments.inverse_deviation(p.eps);
           thread.emit(moments, row.exists() ? factor : 0, share, team.row_at_phase(phase, next));

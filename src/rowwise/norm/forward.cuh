@@ -44,11 +44,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
     return totals;
   };
   const auto emit = [&](const Share<L>& share, const auto& totals) {
-    const Moments moments = finder.moments(totals);
+    const auto moments = finder.moments(totals);
     const float factor = moments.inverse_deviation(p.eps);
     const auto scaled = [&]<typename P>(const Held<P>& elements, const Floats<P>& scales) {
       return Floats<P>::from(
-          [&](int i) { return (elements[i] - moments.mean_of_x) * factor * scales[i]; });
+          [&](int i) { return moments.normalised(elements[i], factor) * scales[i]; });
     };
     if (L::kHasPlainPaths && !p.bias && !p.gate) {
       with_scales(p, share, [&](const auto& scales) {
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
     }
     if (p.inverse_deviation && row.exists() && team.leads()) {
       of_row(p.inverse_deviation, share.at) = factor;
-      of_row(p.mean, share.at) = moments.mean_of_x;
+      of_row(p.mean, share.at) = moments.pivot + moments.offset;
     }
   };
   team.reduce(

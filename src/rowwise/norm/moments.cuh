@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "device/math.cuh"
 #include "rowwise/exchange.cuh"
 #include "rowwise/fragment.cuh"
@@ -9,20 +11,30 @@ namespace merganser::rowwise {
 
 // Of a row x, and for the backward pass also of a second row y. RMSNorm takes both means to be
 // zero.
+template <bool kCentred>
 struct Moments {
-  float mean_of_x = 0;
+  // The mean of x is their sum, which at a large offset no one float could hold.
+  float pivot = 0;
+  float offset = 0;
   float mean_of_y = 0;
   float variance = 0;
   float covariance = 0;
 
+  // Rounding may leave a constant row's variance just below zero. One that has overflowed gives
+  // NaN, not a row of zeros.
   [[nodiscard]] __device__ float inverse_deviation(float eps) const {
-    // Rounding may leave a constant row's variance just below zero.
-    return rsqrtf(fabsf(variance) + eps);
+    return rsqrtf(fabsf(variance) + fmaf(variance, 0, eps));
+  }
+
+  // (x - mean) factor
+  [[nodiscard]] __device__ float normalised(float x, float factor) const {
+    return kCentred ? fmaf(x - pivot, factor, -offset * factor) : x * factor;
   }
 };
 
 // Finds the moments from plain sums about zero. Only if the mean proves so large that it would
-// cancel the variance away is the row summed again, about that mean.
+// cancel the variance away is the row summed again, about that mean, and at most once more about a
+// better one.
 template <bool kCentred, bool kJoint>
 class MomentFinder {
   static constexpr int kRows = kJoint ? 2 : 1;
@@ -52,23 +64,26 @@ class MomentFinder {
   __device__ bool accept(const Totals& totals) {
     if constexpr (!kCentred) return true;
     constexpr float kMostCancellation = 4;  // about two bits
-    const Moments found = moments(totals);
-    const float mean = found.mean_of_x;
-    const bool cancels = pivot_ == 0 && mean * mean > kMostCancellation * fabsf(found.variance);
-    if (cancels) pivot_ = mean;
+    constexpr int kMostRetries = 2;
+    const Moments<kCentred> found = moments(totals);
+    const float margin = kMostCancellation * fabsf(found.variance) - found.offset * found.offset;
+    // An overflow may pass too, once the mean is taken out.
+    const bool cancels = !(margin >= 0 && margin < INFINITY) && retries_ < kMostRetries;
+    if (cancels) pivot_ += found.offset;
+    ++retries_;
     return __all_sync(kAllLanes, !cancels);
   }
 
-  [[nodiscard]] __device__ Moments moments(const Totals& totals) const {
+  [[nodiscard]] __device__ Moments<kCentred> moments(const Totals& totals) const {
     const float per_column = fast_reciprocal(static_cast<float>(shape_.columns));
     const auto average = [&](int sum) { return totals.of[sum] * per_column; };
-    Moments found{.variance = average(0), .covariance = kJoint ? average(kRows - 1) : 0};
+    Moments<kCentred> found{.variance = average(0), .covariance = kJoint ? average(kRows - 1) : 0};
     if constexpr (kCentred) {
-      const float offset = average(kRows);
-      found.mean_of_x = pivot_ + offset;
+      found.pivot = pivot_;
+      found.offset = average(kRows);
       found.mean_of_y = kJoint ? average(2 * kRows - 1) : 0;
-      found.variance -= offset * offset;
-      found.covariance -= offset * found.mean_of_y;
+      found.variance -= found.offset * found.offset;
+      found.covariance -= found.offset * found.mean_of_y;
     }
     return found;
   }
@@ -76,6 +91,7 @@ class MomentFinder {
  private:
   const RowShape& shape_;
   float pivot_ = 0;
+  int retries_ = 0;
 };
 
 // Calls use(weight + weight_offset), or use(1) if there is no weight.

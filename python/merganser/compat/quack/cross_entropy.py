@@ -10,6 +10,7 @@ import merganser.torch as mg
 from merganser.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_IN_PLACE
 from merganser.ops.spec import Operator
 from merganser.torch._frontend import FRONTEND
+from merganser.torch._overwriting import hooks_are_active
 
 __all__ = ["cross_entropy", "cross_entropy_bwd", "cross_entropy_fwd"]
 
@@ -26,7 +27,8 @@ def cross_entropy(
     inplace_backward: bool = False,
 ) -> Tensor:
     """The differentiable loss. `lse_partial` is not read: the kernel finds the same sums from x."""
-    if inplace_backward and not torch.compiler.is_compiling():
+    in_place = inplace_backward and not torch.compiler.is_compiling()
+    if in_place and FRONTEND.trains_in_place(CROSS_ENTROPY, x):
         loss: Tensor = _LateOverwrite.apply(x, target, weight, ignore_index, reduction)  # type: ignore[no-untyped-call]
         return loss
     return mg.cross_entropy(
@@ -47,7 +49,7 @@ def cross_entropy_fwd(
     """Each row's loss, or (loss, lse, dx) less what was not asked for. Ignored rows have lse 0."""
     if target_logit is not None:
         raise NotImplementedError("target_logit: not supported; pass the whole logits as x")
-    in_place = return_dx and inplace_backward
+    in_place = return_dx and inplace_backward and not _may_be_saved_unchecked(x)
     operator = CROSS_ENTROPY_IN_PLACE if in_place else CROSS_ENTROPY
     loss, saved = _forward(operator, _arguments(x, target, weight, ignore_index))
     results = [loss, saved["log_sum_exp"]] if return_lse else [loss]
@@ -67,17 +69,22 @@ def cross_entropy_bwd(
     inplace_backward: bool = False,
 ) -> Tensor:
     """The gradient of x, given that of each row's loss."""
-    # An ignored target need not be a class, and its row's weight is not used.
+    # A target need not be a class: its row is then ignored, or NaN whatever its weight.
     row_weight = (
         torch.ones_like(lse) if weight is None else weight[target.clamp(0, len(weight) - 1)].float()
     )
     statistics = {"log_sum_exp": lse, "row_weight": row_weight, "divisors": lse.new_ones(2)}
     dx = _backward(CROSS_ENTROPY, _arguments(x, target, weight, ignore_index) | statistics, dloss)
-    if not inplace_backward or torch.compiler.is_compiling():
+    if not inplace_backward or torch.compiler.is_compiling() or _may_be_saved_unchecked(x):
         return dx
     # The in-place operators would find their own lse, and the caller's may cover more classes.
     x.detach().copy_(dx)
     return x
+
+
+def _may_be_saved_unchecked(x: Tensor) -> bool:
+    """Under saved-tensor hooks, autograd would not notice that x has been overwritten."""
+    return x.requires_grad and not torch.compiler.is_compiling() and hooks_are_active()
 
 
 class _LateOverwrite(torch.autograd.Function):

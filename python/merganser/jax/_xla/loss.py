@@ -22,9 +22,15 @@ from merganser.jax._xla._pieces import (
 _LOGITS_AT_ONCE = 1 << 28
 
 
-def _surprise(z: Array, target: Array) -> tuple[Array, Array]:
-    """The log-sum-exp, and that less the target's logit. Where the target leads, all is measured
-    from it, so that a probability near 1 is never subtracted from 1, nor is its gradient."""
+def _capped(logits: Array, softcap: float) -> Array:
+    """A logit of -inf stays hidden, and has no gradient."""
+    return jnp.where(logits == -jnp.inf, -jnp.inf, capped(logits, softcap))
+
+
+def _surprise(z: Array, target: Array) -> tuple[Array, Array, Array]:
+    """The log-sum-exp, and that less the target's logit and less each logit. All is measured from
+    the largest, which keeps the digits at any offset. Where that is the target, a probability near
+    1 is never subtracted from 1, nor is its gradient."""
     is_target = jnp.arange(z.shape[-1]) == target[..., None]
     chosen = jnp.where(is_target, z, 0).sum(-1)
     top = jax.lax.stop_gradient(z.max(-1, initial=-jnp.inf))
@@ -32,7 +38,12 @@ def _surprise(z: Array, target: Array) -> tuple[Array, Array]:
     behind = jnp.where(chosen == top, 0, top - chosen)
     others = jnp.where(is_target, 0, jnp.exp(z - origin[..., None])).sum(-1)
     log_total = jnp.log1p(others + jnp.expm1(-behind))
-    return origin + log_total, behind + log_total
+    return origin + log_total, behind + log_total, origin[..., None] - z + log_total[..., None]
+
+
+def _weighted(weight: Array, surprise: Array) -> Array:
+    """A weight of zero hides an infinite surprise."""
+    return weight * jnp.where((weight == 0) & (surprise == jnp.inf), 0, surprise)
 
 
 def _terms(
@@ -49,13 +60,15 @@ def _terms(
     divisor."""
     classes, counts = logits.shape[-1], target != ignore_index
     weight = jnp.ones(classes, jnp.float32) if weight is None else wide(weight)
-    z = capped(rows_where(counts, wide(logits)), softcap)
-    log_sum_exp, surprise = _surprise(z, target)
+    logits = rows_where(counts, wide(logits))
+    z = logits if softcap is None else _capped(logits, softcap)
+    log_sum_exp, surprise, surprises = _surprise(z, target)
     of_target = jnp.where(names_a_row(target, classes) | ~counts, take(weight, target), jnp.nan)
-    loss = (1 - label_smoothing) * of_target * surprise
+    loss = _weighted((1 - label_smoothing) * of_target, surprise)
     if label_smoothing:
-        loss += label_smoothing * (weight * (log_sum_exp[..., None] - z)).mean(-1)
-    terms = [[loss, z_loss * jnp.square(log_sum_exp)], [of_target, jnp.ones_like(loss)]]
+        loss += _weighted(weight * (label_smoothing / classes), surprises).sum(-1)
+    squares = z_loss * jnp.square(log_sum_exp) if z_loss else jnp.zeros_like(loss)
+    terms = [[loss, squares], [of_target, jnp.ones_like(loss)]]
     return jnp.where(counts, jnp.array(terms), 0)
 
 

@@ -22,8 +22,12 @@ def normalized(
     **_: Any,
 ) -> Array:
     y = wide(x)
-    y = y - y.mean(-1, keepdims=True) if centred else y
-    y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + eps)
+    if centred:
+        # At a large offset, the first mean's rounding is no longer small beside the deviation.
+        y -= jax.lax.stop_gradient(y.mean(-1, keepdims=True))
+        y -= y.mean(-1, keepdims=True)
+    variance = jnp.square(y).mean(-1, keepdims=True)
+    y = y * jax.lax.rsqrt(jnp.where(variance == jnp.inf, jnp.nan, variance) + eps)
     y = y if weight is None else y * (wide(weight) + weight_offset)
     y = y if bias is None else y + wide(bias)
     return y if gate is None else y * getattr(jax.nn, gate_activation)(wide(gate))

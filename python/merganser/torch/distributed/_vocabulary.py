@@ -1,4 +1,4 @@
-"""Vocabulary parallelism: the ranks exchange five numbers a row, and never a logit."""
+"""Vocabulary parallelism: the ranks exchange six numbers a row, and never a logit."""
 
 from typing import Any, Literal
 
@@ -13,7 +13,28 @@ from merganser.torch.distributed._exchange import Group, communicates, gathered,
 
 
 def _capped(logits: torch.Tensor, softcap: float | None) -> torch.Tensor:
-    return logits.float() if softcap is None else softcap * torch.tanh(logits.float() / softcap)
+    logits = logits.float()
+    if softcap is None:
+        return logits
+    return (softcap * torch.tanh(logits / softcap)).where(logits != -torch.inf, logits)
+
+
+def _own_sums(
+    logits: torch.Tensor, counts: torch.Tensor, call: dict[str, Any]
+) -> tuple[torch.Tensor, ...]:
+    """Of this rank's share of each row: the largest logit, the log-sum-exp, that less the largest,
+    and that less the mean. The differences keep their digits at any offset."""
+    values, places = mg.top_k(logits, 1)
+    call = call | {"logits": logits, "target": places[..., 0].where(counts, -1), "z_loss": 0.0}
+    # They are the losses of the largest logit as the target, and of a wholly smoothed one.
+    log_sum, lse, *_ = FRONTEND.call(CROSS_ENTROPY, **call | {"label_smoothing": 0.0})
+    spread = log_sum
+    if call["label_smoothing"]:
+        spread = FRONTEND.call(CROSS_ENTROPY, **call | {"label_smoothing": 1.0})[0]
+    # Here a row of nothing but -inf is no fault, since other ranks hold the rest of it.
+    largest = _capped(values[..., 0], call["softcap"])
+    seen = largest != -torch.inf
+    return largest, lse.where(seen, 0), log_sum.where(seen, 0), spread.where(seen, 0)
 
 
 class _RowLosses(torch.autograd.Function):
@@ -37,23 +58,20 @@ class _RowLosses(torch.autograd.Function):
         nearest = (target - first).clamp(0, own_classes - 1)
         owned = nearest == target - first
         call = options | {"weight": None, "reduction": "none", "ignore_index": -1}
-        call["target"] = nearest.where(counts, -1)
-        # Wholly smoothed, a row's loss is its log-sum-exp less its mean.
-        spread, own_lse, _, divisors = FRONTEND.call(
-            CROSS_ENTROPY, logits=logits, **call | {"label_smoothing": 1.0, "z_loss": 0.0}
-        )
-        # Here a row of nothing but -inf is no fault, since other ranks hold the rest of it.
-        largest = _capped(mg.top_k(logits, 1)[0][..., 0], options["softcap"])
-        masked = largest == -torch.inf
-        chosen = _capped(logits.gather(-1, nearest.long()[..., None])[..., 0], options["softcap"])
+        largest, own_lse, log_sum, spread = _own_sums(logits, counts, call)
+        raw = logits.gather(-1, nearest.long()[..., None])[..., 0].float()
+        chosen = _capped(raw, options["softcap"])
         shares = (
-            own_lse.where(~masked, -torch.inf),
+            largest,
+            log_sum,
+            spread,
             chosen.where(owned, 0),
-            (own_lse - spread).where(~masked, -torch.inf) * (own_classes / classes),
             torch.full_like(own_lse, classes if own_classes == expected else -1),
             target.float(),
         )
-        lses, of_target, means, told, targets = gathered(torch.stack(shares), group).unbind(1)
+        tops, log_sums, spreads, of_target, told, targets = gathered(
+            torch.stack(shares), group
+        ).unbind(1)
         # Only now, so that no rank is left waiting for one that has raised.
         if own_classes != expected:
             raise ValueError(
@@ -69,36 +87,45 @@ class _RowLosses(torch.autograd.Function):
         ):
             torch._assert_async(agree.all(), f"[cross_entropy] {complaint}")
 
-        in_range = (target >= 0) & (target < classes)
-        lse = lses.logsumexp(0).where(in_range, torch.nan).where(counts, 0)
-        loss = lse.square() * float(options["z_loss"])
-        for part, pulled_to in ((1 - smoothing, of_target.sum(0)), (smoothing, means.sum(0))):
-            loss = loss + part * (lse - pulled_to) if part else loss
+        # All is measured from the row's largest logit.
+        top = tops.amax(0)
+        lses = tops - top + log_sums
+        total = lses.logsumexp(0).where((target >= 0) & (target < classes), torch.nan)
+        z_pull = (top + total) * float(options["z_loss"])
+        loss = z_pull * (top + total)
+        if smoothing < 1:
+            loss += (1 - smoothing) * (top - of_target.sum(0) + total)
+        if smoothing > 0:
+            held = (classes - share * torch.arange(ranks, device=loss.device)).clamp(max=share)
+            gaps = (total - lses + spreads).movedim(0, -1)
+            loss += smoothing * (gaps * (held / classes)).sum(-1)
 
-        ctx.save_for_backward(logits, call.pop("target"), lse, divisors, chosen, owned)
-        ctx.call, ctx.classes = call, classes
+        # The kernel finds the softmax of this share, which has a part of the row's probability.
+        own_pull = (1 + 2 * z_pull) * (lses[rank] - total).exp()
+        pull = (1 + 2 * z_pull) * (chosen - top - total).exp()
+        at_nearest = pull - smoothing / classes - (1 - smoothing) * owned
+        if options["softcap"] is not None:
+            at_nearest /= (raw / options["softcap"]).cosh().square()
+        ctx.save_for_backward(logits, nearest.where(counts, -1), own_lse, own_pull, at_nearest)
+        ctx.call = call | {"label_smoothing": smoothing * own_classes / classes, "z_loss": 0.0}
         return loss.where(counts, 0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        logits, target, lse, divisors, chosen, owned = ctx.saved_tensors
-        smoothing, softcap = ctx.call["label_smoothing"], ctx.call["softcap"]
+        logits, target, own_lse, own_pull, at_nearest = ctx.saved_tensors
         assert CROSS_ENTROPY.gradient
         [gradient] = FRONTEND.call(
             CROSS_ENTROPY.gradient.operators[0],
             logits=logits,
             target=target,
-            log_sum_exp=lse,
-            row_weight=torch.ones_like(lse),
-            divisors=divisors,
+            log_sum_exp=own_lse,
+            row_weight=own_pull,
+            divisors=own_lse.new_ones(2),
             grad_loss=upstream,
-            **ctx.call | {"label_smoothing": smoothing * logits.shape[-1] / ctx.classes},
+            **ctx.call,
         )
-        pull = (1 + 2 * ctx.call["z_loss"] * lse) * (chosen - lse).exp()
-        label = smoothing / ctx.classes + (1 - smoothing) * owned
-        slope = 1 if softcap is None else 1 - (chosen / softcap).square()
-        right = (upstream * slope * (pull - label)).where(target >= 0, 0).to(gradient.dtype)
+        right = (upstream * at_nearest).where(target >= 0, 0).to(gradient.dtype)
         gradient.scatter_(-1, target.clamp(min=0).long()[..., None], right[..., None])
         return gradient, None, None, None, None
 
