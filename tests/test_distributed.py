@@ -123,7 +123,8 @@ def experts_on_rank(edges, dtype, options):
     tokens, held = slice(*edges[rank : rank + 2]), slice(2 * rank, 2 * rank + 2)
     cuts = dict.fromkeys(moe.MOE_INPUTS, tokens) | {"gate_up": held, "down": held}
     own = leaves_of({name: arguments[name][cut] for name, cut in cuts.items()})
-    out = across.moe(**own, expert_ids=arguments["expert_ids"][tokens])
+    ids = arguments["expert_ids"][tokens]
+    out = across.moe(**own, expert_ids=ids, gate_limit=options.get("gate_limit"))
     assert_close(
         [out, *gradients_of([out], list(own.values()), [upstream[tokens]])],
         [expected[tokens], *(x[cuts[name]] for name, x in zip(whole, gradients, strict=True))],
@@ -136,7 +137,8 @@ def experts_on_rank(edges, dtype, options):
     [
         pytest.param((0, 9, 18, 27, 36), FP32, {}, id="even"),
         pytest.param((0, 0, 30, 31, 36), BF16, {}, id="a_rank_without_tokens"),
-        pytest.param((0, 9, 18, 27, 36), FP32, {"choices": (-1, 2, 3, 99)}, id="all_to_one_rank"),
+        pytest.param((0, 9, 18, 27, 36), FP32, {"choices": (-1, 2, 3)}, id="all_to_one_rank"),
+        pytest.param((0, 9, 18, 27, 36), FP32, {"gate_limit": 0.5}, id="limited"),
     ],
 )
 def test_expert_parallel_layer_matches_one_device(ranks, edges, dtype, options):

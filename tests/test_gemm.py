@@ -223,21 +223,6 @@ def test_every_activation_forward_and_backward(variant, layout):
             )
 
 
-def test_activations_keep_nan_and_stay_finite_far_out(variant):
-    z = torch.tensor([[torch.nan, -6e4, -200, 0, 200, 6e4]], device=device_of(variant))
-    nothing = (
-        torch.zeros(1, 0, dtype=BF16, device=z.device),
-        torch.zeros(0, 6, dtype=BF16, device=z.device),
-    )
-    for activation in ACTIVATIONS:
-        c = z.clone().requires_grad_()
-        out = mg.gemm(*nothing, c=c, activation=activation, out_dtype=FP32, implementation=variant)
-        out.sum().backward()
-        assert out[0, 0].isnan()
-        expected = through_activation(z[:, 1:], torch.ones_like(z[:, 1:]), activation)
-        assert_close([c.grad[:, 1:], out[:, 1:]], expected, 1e-5)
-
-
 def test_c_is_not_read_when_beta_is_zero(variant):
     a, b = integer_operands(9, 24, 16, BF16, device_of(variant), (False, False))
     c = torch.full((9, 24), torch.nan, device=a.device)

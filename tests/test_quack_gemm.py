@@ -1,5 +1,7 @@
 """The adapter for QuACK's matrix products, against PyTorch in float64."""
 
+import math
+
 import pytest
 import torch
 
@@ -68,6 +70,23 @@ def test_every_activation_forward_and_backward(operands):
         assert_close(
             quack.gemm_dact(a, b, before, name), through_activation(before, sums, *ours), TOLERANCE
         )
+
+
+def test_swiglu_oai_has_no_clamp_as_in_quack(operands):
+    a, b, c, _, sums = operands
+    ours = "swiglu_oai", "interleaved", math.inf
+    _, out = quack.gemm_gated(a, b, activation="swiglu_oai", alpha=8.0)
+    assert_close([out], [activate(8 * sums, *ours)], TOLERANCE)
+    z = 16 * torch.cat([c, -c], -1)
+    assert_close(
+        quack.gemm_dgated(a, b, z, "swiglu_oai"), through_activation(z, sums, *ours), TOLERANCE
+    )
+
+
+def test_boundaries_that_start_late_give_nan(operands):
+    a, b, *_ = operands
+    boundaries = torch.tensor([2, 4, 7, 10], dtype=torch.int32, device=a.device)
+    assert quack.gemm(a[0], b, cu_seqlens_m=boundaries).isnan().all()
 
 
 def test_given_outputs_are_filled(operands):

@@ -11,6 +11,7 @@ import merganser.torch as mg
 from cases import select
 from cases.record import assert_close, assert_same_bits
 from cases.rowwise import BF16, FP16, FP32, normal
+from either_way import implementations, run
 from harness import Call, variants
 from merganser.compat import tokamax
 from merganser.compat.quack import topk as quack
@@ -86,6 +87,27 @@ def test_scores_that_underflow_give_zeros_and_still_choose_by_logits(device):
 def test_a_gpu_states_the_routers_limits(experts, groups, limit):
     with pytest.raises(NotImplementedError, match=f"needs at most {limit}"):
         mg.route(torch.zeros(1, experts, device="cuda"), 2, groups=groups)
+
+
+@pytest.mark.parametrize("implementation", implementations(ROUTE))
+@pytest.mark.parametrize("offset", [-3e38, -1e9, 2.0**20, 1e30])
+def test_a_softmax_is_exact_at_any_offset(implementation, offset):
+    """Where the offset swallows the differences, all weights are equal."""
+    logits = (4 * normal((5, 40), FP32, 0)).round() + offset
+    logits[:, 7] = -torch.inf
+    exact = logits.double()
+    weights, ids = run("route", implementation, {"logits": logits, "k": 6, "renormalize": False})
+    assert torch.equal(ids.long(), select.largest(logits, 6))
+    assert_close([weights], [exact.softmax(1).gather(1, ids.long())], 1e-5)
+    values, _ = run("top_k", implementation, {"x": logits, "k": 6, "softmax": True})
+    assert_close([values], [exact.gather(1, ids.long()).softmax(1)], 1e-5)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_the_lowering_too_chooses_by_logits_where_scores_tie(scoring):
+    logits = torch.tensor([[-300.0, 500, -200, 30, 40]])
+    _, ids = run("route", "xla", {"logits": logits, "k": 4, "scoring": scoring})
+    assert ids.tolist() == [[1, 4, 3, 2]]
 
 
 def test_the_bias_receives_no_gradient():

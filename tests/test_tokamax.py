@@ -141,7 +141,7 @@ def test_the_loss_ignores_no_label():
 
 
 def test_ragged_gather(device):
-    indices = np.arange(20, dtype="int32") * 5 % 7
+    indices = np.arange(20, dtype="int32") * 5 % 14 - 7
     start, end = np.array([3], "int32"), np.array([17], "int32")
     assert_same_function(
         lambda x: tokamax.ragged_gather(x, indices, start, end, implementation="mosaic"),
@@ -154,7 +154,7 @@ def test_ragged_gather(device):
 
 
 def test_ragged_gather_reduce(device):
-    indices, valid = np.arange(20, dtype="int32") * 5 % 7, np.arange(20) % 3 > 0
+    indices, valid = np.arange(20, dtype="int32") * 5 % 14 - 7, np.arange(20) % 3 > 0
     arrays = normal(device, jnp.float32, (7, 16), (20,))
     assert_same_function(
         lambda x, weights: tokamax.ragged_gather_reduce(x, indices, weights, valid, 4),

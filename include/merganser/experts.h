@@ -12,15 +12,16 @@
 // The products of a mixture-of-experts layer.
 //
 // Indices and sizes are int32 or int64. No shape, and no workspace's size, depends on their values.
+// MERGANSER_CHECK=1 reports the values that give NaN.
 // The axes written "..." must merge into one, and so must all axes of expert_ids and weights.
 namespace merganser {
 
 /// Rows that are cut into groups, which follow one another from row 0.
 struct GroupedRowsArgs {
   Tensor x;  ///< [M, K], or with row_indices [R, K]
-  /// [E]. A negative size counts as 0, and groups end at row M. MERGANSER_CHECK=1 reports both.
+  /// [E]. If a size is negative, or they sum past M, the product is all NaN.
   Tensor group_sizes;
-  /// [M]. Row i is x[row_indices[i]], or zeros if that index is negative or too large.
+  /// [M]. Row i is x[row_indices[i]], or zeros for a negative index, or NaN for one too large.
   std::optional<Tensor> row_indices{};
 };
 
@@ -32,6 +33,7 @@ struct GroupedGemmCommon : GroupedRowsArgs {
   std::optional<GateLayout> gate_layout{};
   bool transpose_weight = false;
   std::optional<std::string_view> implementation{};
+  std::optional<double> gate_limit{};  ///< as in GemmArgs
 };
 
 /// out[i] = activation(x[i] weight[e] + bias[e]) for the rows i of each group e. The rows past
@@ -87,6 +89,7 @@ struct GroupedGemmActivationGradientArgs : GroupedRowsArgs {
   Tensor grad_pre_activation;
   Tensor activated;                        ///< [M, N]: s h
   std::optional<Tensor> grad_row_scale{};  ///< [M]: each row's sum of g h
+  std::optional<double> gate_limit{};      ///< as in GemmArgs
 };
 
 MERGANSER_API std::size_t grouped_gemm_activation_gradient_workspace_size(
@@ -109,13 +112,13 @@ struct MoeCommon {
   Tensor x;        ///< [..., D]
   Tensor gate_up;  ///< [E, 2I, D] in x's dtype: I gate rows, then I up rows. E is at most 4096.
   Tensor down;     ///< [E, D, I] in x's dtype
-  /// [..., K]. A slot is dropped if its id is negative, or too large, which MERGANSER_CHECK=1
-  /// reports.
+  /// [..., K]. A slot whose id is negative is dropped. An id of E or more makes its token NaN.
   Tensor expert_ids;
   Tensor weights;  ///< [..., K], of any floating dtype
 
   Activation activation = Activation::silu;
   std::optional<std::string_view> implementation{};
+  std::optional<double> gate_limit{};  ///< as in GemmArgs
 };
 
 /// out[t] = the sum over j of weights[t, j] times the gated MLP of expert_ids[t, j] at x[t].

@@ -13,8 +13,8 @@
 // float16, or on the CPU float32 too. Every other tensor has any of those three. Strides are free.
 namespace merganser {
 
-/// The last two need a gate g and an up u: swiglu_oai is g sigmoid(1.702 g) (u + 1), and situ is
-/// 4 tanh(g / 4) sigmoid(g) 25 tanh(u / 25).
+/// The last two need a gate g and an up u: gpt-oss's swiglu_oai is g sigmoid(1.702 g) (u + 1), and
+/// Kimi-K3's situ is 4 tanh(g / 4) sigmoid(g) 25 tanh(u / 25).
 enum class Activation : std::uint8_t {
   identity,
   relu,
@@ -57,6 +57,9 @@ struct GemmArgs {
   /// blocks of a cluster along M, N and K may follow, as in "128x256:2x1x1".
   std::optional<std::string_view> tiling{};
   std::optional<std::string_view> implementation{};
+  /// With a limit L > 0, the activation takes min(gate, L) and clamp(up, -L, L), and a clamped
+  /// element has no gradient. By default it is 7 for swiglu_oai, and otherwise infinite.
+  std::optional<double> gate_limit{};
 };
 
 /// The backward pass of `gemm`, and with `transpose_b` of `linear` and `gated_linear`. Only the
@@ -86,6 +89,7 @@ struct GemmBackwardArgs {
   bool transpose_a = false;
   bool transpose_b = false;
   std::optional<std::string_view> implementation{};
+  std::optional<double> gate_limit{};  ///< as in GemmArgs
 };
 
 /// Takes a b as the gradient of activation(pre_activation), and carries it through the activation.
@@ -102,6 +106,7 @@ struct GemmActivationGradientArgs {
   bool transpose_a = false;
   bool transpose_b = false;
   std::optional<std::string_view> implementation{};
+  std::optional<double> gate_limit{};  ///< as in GemmArgs
 };
 
 /// Only the backward pass needs a workspace.
@@ -136,6 +141,7 @@ struct GatedLinearArgs {
   Activation activation = Activation::silu;
   GateLayout layout = GateLayout::concat;
   std::optional<std::string_view> implementation{};
+  std::optional<double> gate_limit{};  ///< as in GemmArgs
 };
 
 /// Neither needs a workspace.
@@ -156,6 +162,7 @@ struct MlpArgs {
   Activation activation = Activation::silu;
   std::optional<GateLayout> layout{};
   std::optional<std::string_view> implementation{};
+  std::optional<double> gate_limit{};  ///< as in GemmArgs
 };
 
 /// Only the gradients that are given are computed. Leading axes come as the rows of one matrix.
@@ -175,6 +182,7 @@ struct MlpBackwardArgs {
   Activation activation = Activation::silu;
   std::optional<GateLayout> layout{};
   std::optional<std::string_view> implementation{};
+  std::optional<double> gate_limit{};  ///< as in GemmArgs
 };
 
 MERGANSER_API std::size_t mlp_workspace_size(const MlpArgs& args);

@@ -12,9 +12,10 @@
 // Moving the rows of a mixture-of-experts layer to their experts and back. A token has K slots,
 // each for one expert, and a slot that is kept has one row in the experts' order.
 //
-// Indices are int32 or int64. A negative one names nothing, and neither does one that is too large,
-// which MERGANSER_CHECK=1 reports. The axes written "..." must merge into one, and so must all axes
-// of indices and weights. Sums are in float32, in the order of the slots.
+// Indices are int32 or int64. A negative one is padding, and names nothing. One that is too large
+// makes whatever it would have read NaN, and MERGANSER_CHECK=1 reports it. The axes written "..."
+// must merge into one, and so must all axes of indices and weights. Sums are in float32, in the
+// order of the slots.
 namespace merganser {
 
 /// A stable sort of the slots by expert. The outputs are int32.
@@ -22,7 +23,7 @@ struct SortByExpertArgs {
   Tensor expert_ids;  ///< [..., K]
 
   Tensor token_of_row;  ///< [S], for S slots in all. It is -1 past the rows of the kept slots.
-  Tensor row_of_slot;   ///< [..., K]. It is -1 for a slot that names no expert.
+  Tensor row_of_slot;   ///< [..., K]. It is -1 for a negative id, and 2^31 - 1 for one too large.
   Tensor group_sizes;   ///< [num_experts]
 
   std::int64_t num_experts = 0;  ///< at most 4096
@@ -32,7 +33,7 @@ struct SortByExpertArgs {
 MERGANSER_API std::size_t sort_by_expert_workspace_size(const SortByExpertArgs& args);
 MERGANSER_API void sort_by_expert(const SortByExpertArgs& args, const Context& context);
 
-/// out[i] = x[indices[i]], or zeros. Its gradient is scatter_rows.
+/// out[i] = x[indices[i]], or zeros for padding. Its gradient is scatter_rows.
 struct GatherRowsArgs {
   Tensor x;        ///< [N, D]
   Tensor indices;  ///< [...]
@@ -63,7 +64,8 @@ struct CombineRowsCommon {
   Tensor row_of_slot;               ///< [..., K]
   std::optional<Tensor> weights{};  ///< [..., K], of any floating dtype; ones if absent
   /// [N], as sort_by_expert gives it. It promises that no two slots name one row, and is negative
-  /// for just the rows that none names. The backward pass then needs no sort.
+  /// for just the rows that none names. The backward pass then needs no sort. Where the maps
+  /// disagree, a row's gradient is right or NaN.
   std::optional<Tensor> token_of_row{};
 
   std::optional<std::string_view> implementation{};

@@ -19,6 +19,7 @@ struct ActivationGradient
       field(Role::input, "row_indices", &Args::row_indices),
       field(Role::option, "activation", &Args::activation),
       field(Role::option, "gate_layout", &Args::gate_layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "transpose_weight", &Args::transpose_weight),
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "grad_pre_activation", &Args::grad_pre_activation),
@@ -38,6 +39,8 @@ struct ActivationGradient
     check.shape("group_sizes", args.group_sizes, {args.weight.shape[0]}, "E");
     const Activation activation = args.activation.value_or(Activation::identity);
     product.activation(activation, args.gate_layout.has_value(), "a gate_layout");
+    const float gate_limit = matmul::check_gate_limit(
+        check, args.gate_limit, activation, args.gate_layout.has_value(), "a gate_layout");
 
     const matmul::Shape wide{2, {groups.rows, (args.gate_layout ? 2 : 1) * product.n()}};
     check.shape("pre_activation", args.pre_activation, wide.span(),
@@ -60,6 +63,7 @@ struct ActivationGradient
     plan.add(GateGradient{.slots = groups.rows,
                           .width = static_cast<int>(product.n()),
                           .activation = activation,
+                          .clamp = matmul::GateClamp(gate_limit),
                           .weights = View<1>(args.row_scale),
                           .gate = gate,
                           .up = up,

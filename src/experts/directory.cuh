@@ -34,12 +34,13 @@ class Directory {
       units += first + i < groups.count ? count(end - row) : 0;
       row = end;
     }
-    end_unit_ = scan_units(0, units);
+    end_unit_ = scan_units(0, has_bad_sizes() ? 0 : units);
   }
 
   [[nodiscard]] __device__ int units() const { return of_lane(end_unit_, kWarpSize - 1); }
-  // Where the last group ends.
+  // Where the last group ends. Bad sizes give one past the last row, and no units.
   [[nodiscard]] __device__ int rows() const { return of_lane(end_row_, kWarpSize - 1); }
+  [[nodiscard]] __device__ bool has_bad_sizes() const { return rows() > groups_.rows; }
 
   // For a unit below units().
   [[nodiscard]] __device__ Entry find(int unit) const {
@@ -64,11 +65,14 @@ class Directory {
   }
 
  private:
+  // Sizes and their sums saturate one past the last row, and so does a negative size.
   [[nodiscard]] __device__ int size(int group) const {
-    const std::int64_t given = group < groups_.count ? load_index(groups_.sizes, group) : 0;
-    return static_cast<int>(min(max(given, std::int64_t{0}), std::int64_t{groups_.rows}));
+    const std::uint64_t given = group < groups_.count ? load_index(groups_.sizes, group) : 0;
+    return static_cast<int>(min(given, static_cast<std::uint64_t>(groups_.rows + 1)));
   }
-  [[nodiscard]] __device__ int add_rows(int a, int b) const { return a + min(b, groups_.rows - a); }
+  [[nodiscard]] __device__ int add_rows(int a, int b) const {
+    return a + min(b, groups_.rows + 1 - a);
+  }
 
   [[nodiscard]] __device__ int scan_rows(int before, int mine) const {
     return scan(before, mine, [&](int a, int b) { return add_rows(a, b); });

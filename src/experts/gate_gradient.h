@@ -2,6 +2,7 @@
 
 #include "core/variant.h"
 #include "core/view.h"
+#include "gemm/gating.h"
 #include "merganser/gemm.h"
 
 namespace merganser::experts {
@@ -17,8 +18,11 @@ struct GateGradient {
   int slots = 0;
   int width = 0;
   Activation activation = Activation::identity;
-  View<1> row_of_slot{};  // -1 for a dropped slot, whose grad_weights is 0; if absent, the slot
-  View<1> weights{};      // 1 if absent
+  matmul::GateClamp clamp{};
+  // As sort_by_expert gives it; if absent, the slot. The grad_weights of a dropped slot is 0, and
+  // that of a bad one NaN.
+  View<1> row_of_slot{};
+  View<1> weights{};  // 1 if absent
 
   // Each is [slots, width] in one dtype, and only the rows that a slot names are touched.
   View<2> gate{};

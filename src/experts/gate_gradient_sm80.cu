@@ -24,14 +24,14 @@ __device__ void differentiate_span(const GateGradient& p, int row, int first, fl
   float hidden[Piece::kWidth];
   float grad_gate[Piece::kWidth];
   float grad_up[Piece::kWidth];
-  matmul::with_function<true>(p.activation, [&](auto function) {
+  matmul::with_gated_function(p.activation, p.clamp, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < Piece::kWidth; ++i) {
       const matmul::Point of_gate = function.gate(gate[i]);
       const matmul::Point of_up = function.up(p.up ? up[i] : 1);
       hidden[i] = of_gate.value * of_up.value;
       grad_gate[i] = of_gate.pass(weight * g[i] * of_up.value);
-      grad_up[i] = weight * g[i] * of_gate.value * of_up.slope;
+      grad_up[i] = of_up.pass(weight * g[i] * of_gate.value);
     }
   });
 #pragma unroll
@@ -50,9 +50,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     moe_gate_gradient_kernel(const __grid_constant__ GateGradient p) {
   const int slot = static_cast<int>(blockIdx.x) * kWarps + device::warp_index();
   if (slot >= p.slots) return;
-  const int row = p.row_of_slot ? routing::index_below(p.slots, p.row_of_slot, slot) : slot;
+  const int row = p.row_of_slot ? routing::named_row(p.slots, p.row_of_slot, slot) : slot;
   const float weight = p.weights ? device::load_float(p.weights, slot) : 1;
-  float dot = 0;
+  float dot = routing::empty_sum(row);
 #pragma unroll 1
   for (int first = 0; row >= 0 && first < p.width; first += Piece::kSpan)
     differentiate_span<Piece>(p, row, first, weight, dot);

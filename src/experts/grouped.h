@@ -10,8 +10,8 @@ namespace merganser::experts {
 // The axis of a Matrix that counts the groups. Its stride is 0 in a matrix that they divide.
 inline constexpr int kGroupAxis = 1;
 
-// Runs of rows that follow one another from row 0. Only the device knows their sizes. A negative
-// one counts as 0, and none reaches past `rows`.
+// Runs of rows that follow one another from row 0. Only the device knows their sizes. If one is
+// negative, or they reach past `rows`, every result is NaN.
 struct Groups {
   int count = 0;
   int rows = 0;
@@ -57,6 +57,11 @@ template <Tier kTier>
 Refusal refusal(const GroupedProduct& grouped, const matmul::Fusion& fusion);
 template <Tier kTier>
 void multiply(const GroupedProduct& grouped, const matmul::Fusion& fusion, const Context& context);
+// After `multiply`, which takes an index that is too large for padding: makes the results of each
+// such row in a group NaN.
+template <Tier kTier>
+void mark_bad_rows(const GroupedProduct& grouped, const View<1>& indices,
+                   const matmul::Fusion& fusion, const Context& context);
 template <Tier kTier>
 void sum(const GroupSums& sums, const Context& context);
 
@@ -73,8 +78,15 @@ void multiply<Tier::sm80>(const GroupedProduct&, const matmul::Fusion&, const Co
 template <>
 void multiply<Tier::sm90>(const GroupedProduct&, const matmul::Fusion&, const Context&);
 template <>
-void sum<Tier::cpu>(const GroupSums&, const Context&);
+void mark_bad_rows<Tier::cpu>(const GroupedProduct&, const View<1>&, const matmul::Fusion&,
+                              const Context&);
 template <>
-void sum<Tier::sm80>(const GroupSums&, const Context&);  // It serves every card.
+void sum<Tier::cpu>(const GroupSums&, const Context&);
+// These two serve every card.
+template <>
+void mark_bad_rows<Tier::sm80>(const GroupedProduct&, const View<1>&, const matmul::Fusion&,
+                               const Context&);
+template <>
+void sum<Tier::sm80>(const GroupSums&, const Context&);
 
 }  // namespace merganser::experts

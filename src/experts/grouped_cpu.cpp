@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <vector>
 
@@ -16,12 +17,12 @@ using matmul::kColumnAxis;
 using matmul::kRowAxis;
 using matmul::Matrix;
 
-// Where each group starts, and then where the last one ends.
+// Where each group starts, and then where the last one ends. Bad sizes give none.
 std::vector<int> boundaries(const Groups& groups) {
   std::vector<int> starts{0};
   for (int group = 0; group < groups.count; ++group) {
-    const std::int64_t size =
-        std::clamp<std::int64_t>(load_index(groups.sizes, group), 0, groups.rows - starts.back());
+    const std::int64_t size = load_index(groups.sizes, group);
+    if (size < 0 || size > groups.rows - starts.back()) return {};
     starts.push_back(starts.back() + static_cast<int>(size));
   }
   return starts;
@@ -63,15 +64,17 @@ Matrix gathered(const GroupedProduct& grouped, const Matrix& source, int width, 
   return copy;
 }
 
-void clear_rows_from(int first, const matmul::Product& p, const Fusion& f) {
-  const auto clear = [&](const Matrix& matrix, std::int64_t columns) {
-    for (int row = first; matrix && row < p.m; ++row) {
+// The outputs' rows from `first` up to `end`, which with Cut::depth are those of one group.
+void fill_rows(float value, int group, int first, int end, const matmul::Product& p,
+               const Fusion& f) {
+  const auto fill = [&](const Matrix& matrix, std::int64_t columns) {
+    for (int row = first; matrix && row < end; ++row) {
       for (std::int64_t column = 0; column < columns; ++column)
-        cpu::store(0, matrix, 0, 0, row, column);
+        cpu::store(value, matrix, 0, group, row, column);
     }
   };
-  clear(f.out, f.gating ? p.n / 2 : p.n);
-  clear(f.pre_activation, p.n);
+  fill(f.out, f.gating ? p.n / 2 : p.n);
+  fill(f.pre_activation, p.n);
 }
 
 }  // namespace
@@ -87,6 +90,11 @@ void multiply<Tier::cpu>(const GroupedProduct& grouped, const Fusion& fusion,
                          const Context& context) {
   const bool by_rows = grouped.cut == GroupedProduct::Cut::rows;
   const std::vector<int> starts = boundaries(grouped.groups);
+  if (starts.empty()) {
+    for (int group = 0; group < (by_rows ? 1 : grouped.groups.count); ++group)
+      fill_rows(NAN, group, 0, grouped.product.m, grouped.product, fusion);
+    return;
+  }
   std::vector<std::byte> storage;
   std::vector<std::byte> scale_storage;
   matmul::Product whole = grouped.product;
@@ -116,15 +124,33 @@ void multiply<Tier::cpu>(const GroupedProduct& grouped, const Fusion& fusion,
     }
     matmul::multiply<Tier::cpu>(p, f, context);
   }
-  if (by_rows && grouped.clears_spare_rows) clear_rows_from(starts.back(), whole, fusion);
+  if (by_rows && grouped.clears_spare_rows) fill_rows(0, 0, starts.back(), whole.m, whole, fusion);
+}
+
+template <>
+void mark_bad_rows<Tier::cpu>(const GroupedProduct& grouped, const View<1>& indices,
+                              const Fusion& fusion, const Context& /*context*/) {
+  const matmul::Product& p = grouped.product;
+  const std::vector<int> starts = boundaries(grouped.groups);
+  for (int group = 0; group + 1 < std::ssize(starts); ++group) {
+    for (int row = starts[group]; row < starts[group + 1]; ++row) {
+      if (load_index(indices, row) < grouped.source_rows) continue;
+      if (grouped.cut == GroupedProduct::Cut::depth) {
+        fill_rows(NAN, group, 0, p.m, p, fusion);
+        break;
+      }
+      fill_rows(NAN, 0, row, row + 1, p, fusion);
+    }
+  }
 }
 
 template <>
 void sum<Tier::cpu>(const GroupSums& sums, const Context& /*context*/) {
   const std::vector<int> starts = boundaries(sums.groups);
-  parallel_for(sums.groups.count, 4.0 * starts.back() * sums.columns, [&](std::int64_t group) {
-    std::vector<double> totals(sums.columns);
-    for (int row = starts[group]; row < starts[group + 1]; ++row) {
+  parallel_for(sums.groups.count, 4.0 * sums.groups.rows * sums.columns, [&](std::int64_t group) {
+    std::vector<double> totals(sums.columns, starts.empty() ? NAN : 0);
+    const int end = starts.empty() ? 0 : starts[group + 1];
+    for (int row = starts.empty() ? 0 : starts[group]; row < end; ++row) {
       for (int i = 0; i < sums.columns; ++i) totals[i] += cpu::load(sums.in, row, i);
     }
     for (int i = 0; i < sums.columns; ++i)

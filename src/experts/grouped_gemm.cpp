@@ -17,6 +17,7 @@ struct Layer {
   Groups groups;
   Rows rows;
   Activation activation;
+  float gate_limit;
   std::int64_t columns;  // of the result
 
   [[nodiscard]] matmul::Shape shape(std::int64_t width) const { return {2, {groups.rows, width}}; }
@@ -37,12 +38,15 @@ Layer check_layer(const Check& check, const GroupedGemmCommon& args,
                                dtypes);
   check.shape("group_sizes", args.group_sizes, {args.weight.shape[0]}, "E");
   const Activation activation = args.activation.value_or(Activation::identity);
-  const Layer layer{.product = product,
-                    .groups = groups,
-                    .rows = rows,
-                    .activation = activation,
-                    .columns = product.activated_columns(activation, args.gate_layout.has_value(),
-                                                         "a gate_layout")};
+  const Layer layer{
+      .product = product,
+      .groups = groups,
+      .rows = rows,
+      .activation = activation,
+      .gate_limit = matmul::check_gate_limit(check, args.gate_limit, activation,
+                                             args.gate_layout.has_value(), "a gate_layout"),
+      .columns =
+          product.activated_columns(activation, args.gate_layout.has_value(), "a gate_layout")};
   layer.per_group(check, "bias", args.bias);
   return layer;
 }
@@ -60,6 +64,7 @@ Multiplication forward(const GroupedGemmCommon& args, const Layer& layer, const 
                                  {.affine = {.bias = bias},
                                   .activation = layer.activation,
                                   .gating = args.gate_layout,
+                                  .gate_limit = layer.gate_limit,
                                   .pre_activation = matrix_of(pre_activation),
                                   .out = matrix_of(out)});
 }
@@ -72,6 +77,7 @@ constexpr std::tuple kCommonFields{
     field(Role::input, "row_indices", &GroupedGemmCommon::row_indices),
     field(Role::option, "activation", &GroupedGemmCommon::activation),
     field(Role::option, "gate_layout", &GroupedGemmCommon::gate_layout),
+    field(Role::option, "gate_limit", &GroupedGemmCommon::gate_limit),
     field(Role::option, "transpose_weight", &GroupedGemmCommon::transpose_weight),
     field(Role::option, "implementation", &GroupedGemmCommon::implementation),
 };
@@ -175,6 +181,7 @@ struct GroupedGemmBackward : PlannedDefinition<GroupedGemmBackward, GroupedGemmB
         .activation = layer.activation,
         .gated = args.gate_layout.has_value(),
         .layout = args.gate_layout.value_or(GateLayout::concat),
+        .clamp = matmul::GateClamp(layer.gate_limit),
         .grad_out = matmul::as_rows(check, "grad_out", args.grad_out),
         .pre_activation = matmul::as_rows(check, "pre_activation", args.pre_activation),
         .grad_sums = matmul::as_rows(check, "workspace", grad_sums)});

@@ -26,6 +26,7 @@ struct Layer {
   matmul::ProductChecker first;  // of x and gate_up
   int columns;                   // D
   std::int64_t width;            // I
+  float gate_limit;
   View<1> weights;
   View<1> row_of_slot;
   Groups groups;
@@ -37,7 +38,9 @@ struct Layer {
   }
 
   // Of a tensor with a row for each token, that of each sorted slot.
-  [[nodiscard]] Rows by_slot(const Tensor& tokens) const { return {tokens, x.indices}; }
+  [[nodiscard]] Rows by_slot(const Tensor& tokens) const {
+    return {.matrix = tokens, .indices = x.indices, .in_range = true};
+  }
 
   // Adds up the rows of each token's slots.
   [[nodiscard]] routing::CombineProblem combine(const Tensor& rows, const View<1>& factors,
@@ -87,10 +90,12 @@ Layer check_and_sort(const Check& check, const MoeCommon& args, bool scaled, Pla
           .first = first,
           .columns = columns,
           .width = width,
+          .gate_limit =
+              matmul::check_gate_limit(check, args.gate_limit, args.activation, true, "a gate"),
           .weights = slots.per_slot("weights", args.weights, kFloatTypes),
           .row_of_slot = sort.row_of_slot,
           .groups = {.count = experts, .rows = rows, .sizes = sort.group_sizes},
-          .x = {x, sort.token_of_row}};
+          .x = {.matrix = x, .indices = sort.token_of_row, .in_range = true}};
 }
 
 void check_ids(const Check& check, const MoeCommon& args, const Context& context) {
@@ -104,6 +109,7 @@ constexpr std::tuple kCommonFields{
     field(Role::input, "expert_ids", &MoeCommon::expert_ids),
     field(Role::input, "weights", &MoeCommon::weights),
     field(Role::option, "activation", &MoeCommon::activation),
+    field(Role::option, "gate_limit", &MoeCommon::gate_limit),
     field(Role::option, "implementation", &MoeCommon::implementation),
 };
 
@@ -113,6 +119,7 @@ Multiplication gated(const MoeCommon& args, const Layer& layer, const Tensor& to
   return Multiplication::of_rows(layer.groups, layer.by_slot(tokens), args.gate_up,
                                  {.activation = args.activation,
                                   .gating = GateLayout::concat,
+                                  .gate_limit = layer.gate_limit,
                                   .pre_activation = matrix_of(pre_activation),
                                   .out = matrix_of(hidden)})
       .leaving_spare_rows(!pre_activation);
@@ -255,6 +262,7 @@ struct MoeBackward : PlannedDefinition<MoeBackward, MoeBackwardArgs> {
         .slots = layer.groups.rows,
         .width = static_cast<int>(layer.width),
         .activation = args.activation,
+        .clamp = matmul::GateClamp(layer.gate_limit),
         .row_of_slot = layer.row_of_slot,
         .weights = layer.weights,
         .gate = gate,

@@ -41,7 +41,8 @@ Multiplication Multiplication::of_rows(const Groups& groups, const Rows& rows, c
                       .groups = groups,
                       .row_indices = rows.indices,
                       .source_rows = static_cast<int>(rows_of(rows.matrix))},
-          .fusion = fusion};
+          .fusion = fusion,
+          .unchecked_indices = rows.in_range ? View<1>() : rows.indices};
 }
 
 Multiplication Multiplication::of_depth(const Groups& groups, const Rows& left, const Rows& right,
@@ -62,7 +63,8 @@ Multiplication Multiplication::of_depth(const Groups& groups, const Rows& left, 
                       .row_indices = gathered.indices,
                       .source_rows = static_cast<int>(rows_of(gathered.matrix)),
                       .gathers_b = static_cast<bool>(b.indices)},
-          .fusion = {.out = matrix_of(transposed(out, flips))}};
+          .fusion = {.out = matrix_of(transposed(out, flips))},
+          .unchecked_indices = gathered.in_range ? View<1>() : gathered.indices};
 }
 
 Multiplication& Multiplication::leaving_spare_rows(bool leaves) {

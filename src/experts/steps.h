@@ -20,11 +20,13 @@ std::array<View<2>, 2> gates_and_ups(const Tensor& matrix, std::optional<GateLay
 struct Rows {
   Tensor matrix;
   View<1> indices{};
+  bool in_range = false;  // whether no index can be too large, which spares checking them
 };
 
 struct Multiplication {
   GroupedProduct grouped;
   matmul::Fusion fusion;
+  View<1> unchecked_indices{};
 
   // The rows of each group e times weight[e]^T, for a weight of [E, N, K].
   static Multiplication of_rows(const Groups& groups, const Rows& rows, const Tensor& weight,
@@ -47,6 +49,9 @@ struct Multiplication {
   template <Tier kTier>
   void run(const Context& context) const {
     multiply<kTier>(grouped, fusion, context);
+    if (unchecked_indices)
+      mark_bad_rows<kTier == Tier::cpu ? Tier::cpu : Tier::sm80>(grouped, unchecked_indices, fusion,
+                                                                 context);
   }
 };
 

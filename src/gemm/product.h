@@ -4,6 +4,7 @@
 
 #include "core/variant.h"
 #include "core/view.h"
+#include "gemm/gating.h"
 #include "merganser/gemm.h"
 
 // What every matrix operator comes down to: a Product, and what to do with its sums.
@@ -78,6 +79,7 @@ struct Fusion {
   Affine affine{};
   Activation activation = Activation::identity;
   std::optional<GateLayout> gating{};
+  float gate_limit = kNoGateLimit;
 
   // Forward: pre_activation = z if it is given, and out = activation(z), which with gating has n /
   // 2 columns. Backward, with no Affine: z is the gradient of activation(pre_activation), and out
@@ -89,6 +91,7 @@ struct Fusion {
   Matrix activated{};
 
   [[nodiscard]] bool pairs_halves() const { return !backward && gating == GateLayout::concat; }
+  [[nodiscard]] GateClamp clamp() const { return GateClamp(gate_limit, pre_activation.dtype); }
 
   // The product, with what this asks of its tiles.
   [[nodiscard]] Product arrange(Product product) const {

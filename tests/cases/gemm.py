@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -25,14 +26,31 @@ GATED_ONLY = {
 }
 
 
-def activate(z, activation, layout):
+def limit_of(activation, gate_limit):
+    return gate_limit or (7 if activation == "swiglu_oai" else math.inf)
+
+
+def gates_and_ups(z, layout):
+    half = z.shape[-1] // 2
+    return (z[..., :half], z[..., half:]) if layout == "concat" else (z[..., ::2], z[..., 1::2])
+
+
+def activate(z, activation, layout, gate_limit=None):
     if layout is None:
         return ACTIVATIONS[activation or "identity"](z)
-    half = z.shape[-1] // 2
-    gate, up = (z[..., :half], z[..., half:]) if layout == "concat" else (z[..., ::2], z[..., 1::2])
+    gate, up = gates_and_ups(z, layout)
+    limit = limit_of(activation, gate_limit)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     if activation in GATED_ONLY:
         return GATED_ONLY[activation](gate, up)
     return activate(gate, activation, None) * up
+
+
+def stored(z, dtype, activation=None, gate_limit=None):
+    """As a forward pass keeps it: no rounding crosses the limit."""
+    limit, rounded = limit_of(activation, gate_limit), z.to(dtype)
+    crossed = (z.abs() > limit) != (rounded.double().abs() > limit)
+    return rounded.nextafter(((z - rounded) * math.inf).to(dtype)).where(crossed, rounded)
 
 
 def sums(a, b, transpose_a=False, transpose_b=False, alpha=1, row_scale=None, column_scale=None):
@@ -41,13 +59,22 @@ def sums(a, b, transpose_a=False, transpose_b=False, alpha=1, row_scale=None, co
     return z if column_scale is None else z * column_scale.double()
 
 
-def reference(c=None, beta=1, bias=None, activation=None, gate_layout=None, out_dtype=None, **rest):
+def reference(
+    c=None,
+    beta=1,
+    bias=None,
+    activation=None,
+    gate_layout=None,
+    gate_limit=None,
+    out_dtype=None,
+    **rest,
+):
     """The result, and then what the forward pass saves."""
     z = sums(**rest)
     if c is not None:
         z = z + (beta * c.double() if beta else torch.zeros_like(c))
     z = z if bias is None else z + bias.double()
-    out = activate(z, activation, gate_layout)
+    out = activate(z, activation, gate_layout, gate_limit)
     return (out,) if out is z else (out, z)
 
 
@@ -80,6 +107,8 @@ def sample(make, name, *sizes, small=True, changes=None, roundings=1, **options)
 
 EVERYTHING = {"extras": ("c", "bias", "row_scale", "column_scale"), "alpha": 0.7, "beta": -1.5}
 BOTH_TRANSPOSED = {"transpose_a": True, "transpose_b": True}
+# No dtype holds this limit, and it clamps a quarter of the ups.
+LIMITED = {"activation": "silu", "gate_limit": 1.1}
 
 
 def product_samples(make):
@@ -92,6 +121,7 @@ def product_samples(make):
         each("concat", 70, 144, 40, **EVERYTHING, activation="situ", gate_layout="concat"),
         each("interleaved", 70, 144, 40, extras=("bias",), dtype=FP16, gate_layout="interleaved"),
         each("odd", 37, 46, 29, **EVERYTHING, activation="tanh", gate_layout="interleaved"),
+        each("limited", 70, 144, 40, **LIMITED, gate_layout="concat"),
         each("odd_columns", 133, 67, 72, extras=("bias",), transpose_b=True),
         each("one_row", 1, 136, 520, extras=("bias",), transpose_b=True),
         each("no_depth", 9, 24, 0, extras=("c", "bias"), activation="sigmoid"),
@@ -146,20 +176,30 @@ def backward_inputs(*sizes, wanted=("a", "b"), **options):
     }
 
 
-def through_activation(z, gradient, activation=None, gate_layout=None):
+def through_activation(z, gradient, activation=None, gate_layout=None, gate_limit=None):
     """The gradient of z, and its activation."""
     z = z.double().requires_grad_()
-    out = activate(z, activation, gate_layout)
+    out = activate(z, activation, gate_layout, gate_limit)
     return torch.autograd.grad(out, z, gradient.double())[0], out.detach()
 
 
 def backward_reference(
-    grad_out, pre_activation, a, b, beta=1, activation=None, gate_layout=None, **rest
+    grad_out,
+    pre_activation,
+    a,
+    b,
+    beta=1,
+    activation=None,
+    gate_layout=None,
+    gate_limit=None,
+    **rest,
 ):
     wanted = [name for name in ("a", "b", "c", "bias") if rest.pop(f"{name}_dtype", None)]
     grad_z = grad_out.double()
     if pre_activation is not None:
-        grad_z, _ = through_activation(pre_activation, grad_out, activation, gate_layout)
+        grad_z, _ = through_activation(
+            pre_activation, grad_out, activation, gate_layout, gate_limit
+        )
     a, b = (x.double().expand(*grad_out.shape[:-2], -1, -1).requires_grad_() for x in (a, b))
     grad_a, grad_b = torch.autograd.grad(sums(a, b, **rest), (a, b), grad_z)
     gradients = {"a": grad_a, "b": grad_b, "c": beta * grad_z, "bias": grad_z.flatten(0, -2).sum(0)}
@@ -173,8 +213,10 @@ def carried_inputs(*sizes, **options):
     return arguments | {"pre_activation": normal(shape, arguments["a"].dtype, 7)}
 
 
-def carried_reference(pre_activation, activation=None, gate_layout=None, **operands):
-    return through_activation(pre_activation, sums(**operands), activation, gate_layout)
+def carried_reference(
+    pre_activation, activation=None, gate_layout=None, gate_limit=None, **operands
+):
+    return through_activation(pre_activation, sums(**operands), activation, gate_layout, gate_limit)
 
 
 def layer_inputs(rows=(3, 8), n=48, k=64, dtype=BF16, *, bias=FP32, **options):
@@ -183,9 +225,15 @@ def layer_inputs(rows=(3, 8), n=48, k=64, dtype=BF16, *, bias=FP32, **options):
     return {"x": normal((*rows, k), dtype, 0), "weight": weight, **biases, **options}
 
 
-def layer_reference(x, weight, bias=None, activation=None, layout=None):
+def layer_reference(x, weight, bias=None, activation=None, layout=None, gate_limit=None):
     return reference(
-        a=x, b=weight, transpose_b=True, bias=bias, activation=activation, gate_layout=layout
+        a=x,
+        b=weight,
+        transpose_b=True,
+        bias=bias,
+        activation=activation,
+        gate_layout=layout,
+        gate_limit=gate_limit,
     )
 
 
@@ -212,9 +260,11 @@ def mlp_inputs(rows=(3, 8), hidden=32, n=40, k=64, dtype=BF16, *, biases=True, *
     )
 
 
-def mlp_reference(x, up, down, up_bias=None, down_bias=None, activation="silu", layout=None):
+def mlp_reference(
+    x, up, down, up_bias=None, down_bias=None, activation="silu", layout=None, gate_limit=None
+):
     [z] = layer_reference(x, up, up_bias)
-    return *layer_reference(activate(z, activation, layout), down, down_bias), z
+    return *layer_reference(activate(z, activation, layout, gate_limit), down, down_bias), z
 
 
 MLP_INPUTS = ("x", "up", "down", "up_bias", "down_bias")
@@ -233,10 +283,12 @@ def mlp_backward_inputs(rows=(24,), *sizes, wanted=MLP_INPUTS, **options):
 
 
 def mlp_backward_reference(
-    grad_out, pre_activation, x, up, down, activation="silu", layout=None, **dtypes
+    grad_out, pre_activation, x, up, down, activation="silu", layout=None, gate_limit=None, **dtypes
 ):
     grad_out = grad_out.double()
-    grad_z, hidden = through_activation(pre_activation, sums(grad_out, down), activation, layout)
+    grad_z, hidden = through_activation(
+        pre_activation, sums(grad_out, down), activation, layout, gate_limit
+    )
     gradients = (
         sums(grad_z, up),
         sums(grad_z.T, x),
@@ -254,6 +306,7 @@ def mlp_samples(make):
         each("gated", layout="concat"),
         each("plain", (140,), 136, 72, 40, dtype=FP16, activation="gelu", biases=False),
         each("odd_widths", (133,), 40, 67, 24, layout="interleaved", activation="swiglu_oai"),
+        each("limited", layout="concat", **LIMITED),
         each("odd_everything", (9,), 21, 13, 19),
         each("no_rows", (0,)),
     ]
@@ -288,6 +341,17 @@ MISTAKES = [
         "odd_gates",
         partial(inputs, 8, 9, gate_layout="concat"),
         "b: expected as many gates as ups, got 9",
+    ),
+    Mistake(
+        "limit_alone", changed(inputs, gate_limit=7), "gate_limit: expected none without a gate"
+    ),
+    *(
+        Mistake(
+            f"limit_{limit}",
+            partial(inputs, gate_layout="concat", gate_limit=limit),
+            "gate_limit: expected a positive number",
+        )
+        for limit in (0, -7, math.nan)
     ),
     Mistake("tiling", changed(inputs, tiling="big"), "tiling: expected a form such as"),
 ]
@@ -353,6 +417,7 @@ RECORDS = [
         [
             sample(carried_inputs, "plain", activation="gelu"),
             sample(carried_inputs, "concat", 136, 200, 72, activation="silu", gate_layout="concat"),
+            sample(carried_inputs, "limited", 136, 200, **LIMITED, gate_layout="interleaved"),
             sample(carried_inputs, "odd", 37, 67, 24, gate_layout="interleaved", transpose_b=True),
             sample(carried_inputs, "batches", batches=((2,), (2,)), dtype=FP16, activation="relu"),
         ],
@@ -383,7 +448,11 @@ RECORDS = [
         "gemm",
         linear.GATED_LINEAR,
         partial(layer_reference, activation="silu", layout="concat"),
-        [*layer_samples(), sample(layer_inputs, "interleaved", layout="interleaved")],
+        [
+            *layer_samples(),
+            sample(layer_inputs, "interleaved", layout="interleaved"),
+            sample(layer_inputs, "limited", **LIMITED),
+        ],
         [
             Mistake(
                 "odd_gates", partial(layer_inputs, n=9), "weight: expected as many gates as ups"
@@ -404,7 +473,12 @@ RECORDS = [
                 "down_size",
                 changed(mlp_inputs, down=torch.t),
                 r"down: expected shape \[N, K\] with K = 32",
-            )
+            ),
+            Mistake(
+                "limit_alone",
+                partial(mlp_inputs, **LIMITED),
+                "gate_limit: expected none without a layout",
+            ),
         ],
         results=1,
     ),

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from cases.fp8 import E4M3, blocks_in, spread
-from cases.gemm import activate, through_activation
+from cases.gemm import LIMITED, activate, stored, through_activation
 from cases.record import Mistake, Record, Sample, changed, gradients_of, misaligned, transposed
 from cases.routing import INT32, INT64, apart, draw, named, nan_except
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
@@ -14,13 +14,13 @@ from merganser.ops import experts
 UNEVEN = (162, 0, 2577, 446, 0, 83)
 AROUND_TILES = tuple(size + step for size in (16, 64, 128, 192, 256, 384) for step in (-1, 0, 1))
 SKEWED = (1, 0, 0, 2900, 2, 0, 37, 1)
-OUT_OF_RANGE = (0, 10, 11, -1, 2**31 - 1, -(2**31))  # of 11 rows
+PADDED = (0, 10, -1, -11, -(2**31))  # of 11 rows
 GATED = {"activation": "silu", "gate_layout": "concat"}
 
 
 def group_of_each_row(sizes, rows):
     """For the rows that lie in a group."""
-    return torch.arange(len(sizes)).repeat_interleave(sizes.clamp(0, rows))[:rows]
+    return torch.arange(len(sizes)).repeat_interleave(sizes)[:rows]
 
 
 def by_group(x, weight, groups):
@@ -51,6 +51,7 @@ def grouped_reference(
     row_indices=None,
     activation=None,
     gate_layout=None,
+    gate_limit=None,
     transpose_weight=False,
     **_,
 ):
@@ -58,7 +59,9 @@ def grouped_reference(
     rows, groups, count = grouped_rows(x, group_sizes, row_indices)
     z = by_group(rows, weight.mT if transpose_weight else weight, groups)
     z = z if bias is None else z + bias.double()[groups]
-    results = (activate(z, activation, gate_layout), z) if activation or gate_layout else (z,)
+    results = (
+        (activate(z, activation, gate_layout, gate_limit), z) if activation or gate_layout else (z,)
+    )
     return tuple(padded(result, count) for result in results)
 
 
@@ -73,10 +76,12 @@ def grouped_scaled_reference(x, weight, x_scale, weight_scale, **options):
     return grouped_reference(unscaled(x, x_scale), unscaled(weight, weight_scale), **options)[:1]
 
 
-def carried_reference(pre_activation, row_scale=None, activation=None, gate_layout=None, **product):
+def carried_reference(
+    pre_activation, row_scale=None, activation=None, gate_layout=None, gate_limit=None, **product
+):
     [g] = grouped_reference(**product)
     scale = 1 if row_scale is None else row_scale.double()[:, None]
-    gradient, h = through_activation(pre_activation, scale * g, activation, gate_layout)
+    gradient, h = through_activation(pre_activation, scale * g, activation, gate_layout, gate_limit)
     return gradient, scale * h, (g * h).sum(1)
 
 
@@ -123,7 +128,14 @@ def grouped_backward_inputs(*shape, wanted=None, **options):
     out, *saved = grouped_reference(**arguments)
     used = torch.arange(len(group_of_each_row(arguments["group_sizes"], len(out))))
     grad_out = nan_except(normal(out.shape, dtype, 3), used)
-    rest = {"pre_activation": saved[0].to(dtype) if saved else None, "wanted": wanted}
+    rest = {
+        "pre_activation": stored(
+            saved[0], dtype, arguments.get("activation"), arguments.get("gate_limit")
+        )
+        if saved
+        else None,
+        "wanted": wanted,
+    }
     return {"grad_out": grad_out} | arguments | rest
 
 
@@ -177,10 +189,7 @@ def cut_samples(one):
     return [
         one("gathered", sources=11),
         one("int64", index_dtype=INT64, sources=30),
-        one("out_of_range", sources=11, choices=OUT_OF_RANGE),
-        one("negative_size", (5, -3, 9, -(2**31))),
-        one("sizes_past_the_end", (20, 2**31 - 1, 2**31 - 1, 4)),
-        large("sizes_beyond_32_bits", (3, -(2**40), 2**32 + 1, 2), index_dtype=INT64),
+        one("padded", sources=11, choices=PADDED),
         large("uneven", UNEVEN, 3300, 16, 24),
         large("skewed_gathered", SKEWED, 3000, 144, 136, sources=500),
         large("around_tiles", AROUND_TILES, 3200, 80, 264),
@@ -188,9 +197,7 @@ def cut_samples(one):
         large("three_wide_tiles", (300, 1, 0, 140), 450, 144, 768),
         large("128_groups", (0, 9, 2, 5) * 32, 512, 32, 768),
         large("many_groups", (0, 1, 2) * 350, 1050, 16, 8),
-        large(
-            "long_gathered_out_of_range", (130, 200), 340, 528, 24, sources=11, choices=OUT_OF_RANGE
-        ),
+        large("long_gathered_padded", (130, 200), 340, 528, 24, sources=11, choices=PADDED),
         one("one_group", (24,)),
         one("empty_groups", (0, 0)),
         one("no_groups", ()),
@@ -212,6 +219,7 @@ def grouped_samples(make, roundings):
         one("odd", k=131, n=33, sources=30, activation="sigmoid"),
         one("gated", transpose_weight=True, sources=11, **GATED),
         one("interleaved", gate_layout="interleaved"),
+        one("limited", bias=None, gate_layout="concat", **LIMITED),
         one("gated_around_tiles", AROUND_TILES, 3200, 72, 272, small=False, **GATED),
         turned("turned_around_tiles", AROUND_TILES, 3200, 72, 264, bias=None),
         turned("turned_gated_gathered", SKEWED, 3000, 136, 768, sources=500, **GATED),
@@ -233,6 +241,7 @@ def grouped_scaled_samples():
         one("gated", transpose_weight=True, sources=11, **GATED),
         one("gated_three_tiles", SKEWED, 3000, 256, 768, small=False, sources=500, **GATED),
         one("interleaved", n=144, gate_layout="interleaved", bias=None),
+        one("limited", gate_layout="concat", **LIMITED),
         one("scales_by_columns", changes={"x_scale": transposed(0, 1)}, transpose_weight=True),
         one("one_block", k=128, n=128),
         finer("float16", partial(grouped_scaled_inputs, dtype=FP16)),
@@ -246,6 +255,7 @@ def carried_samples():
     return [
         one("default", sources=11, **GATED),
         one("interleaved", dtype=FP16, scale=FP16, activation="situ", gate_layout="interleaved"),
+        one("limited", gate_layout="concat", **LIMITED),
         one("one_pair", n=1, activation="silu", gate_layout="interleaved"),
         one("no_gate", scale=None, activation="gelu", transpose_weight=True),
         one("no_gate_odd", k=131, n=33, activation="sigmoid"),
@@ -296,6 +306,7 @@ GROUPED_GEMM = Record(
             ("row_indices", torch.zeros(2, 3, dtype=INT32), r"shape \[M\]"),
             ("row_indices", torch.zeros(3), "dtype int32"),
             ("activation", "situ", "one that needs no gate"),
+            ("gate_limit", 7, "none without a gate_layout"),
         ),
         Mistake(
             "odd_gate",

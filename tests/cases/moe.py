@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from cases.fp8 import BLOCK, E4M3
-from cases.gemm import activate
+from cases.gemm import LIMITED, activate, stored
 from cases.grouped import (
     backward_reference,
     by_group,
@@ -21,7 +21,9 @@ from cases.rowwise import BF16, FP16, FP32, normal
 from merganser.ops import experts
 
 
-def moe_reference(x, gate_up, down, expert_ids, weights, activation="silu", rounded=lambda x: x):
+def moe_reference(
+    x, gate_up, down, expert_ids, weights, activation="silu", gate_limit=None, rounded=lambda x: x
+):
     """The result, and then what the forward pass saves. `rounded` takes each product's rows."""
     slots, ids = named(expert_ids, len(gate_up))
     ids, order = ids.sort(stable=True)
@@ -29,7 +31,7 @@ def moe_reference(x, gate_up, down, expert_ids, weights, activation="silu", roun
     tokens = slots // expert_ids.shape[-1]
     flat = x.double().reshape(x.shape[:-1].numel(), x.shape[-1])
     z = by_group(rounded(flat[tokens]), gate_up.mT, ids)
-    y = by_group(rounded(activate(z, activation, "concat")), down.mT, ids)
+    y = by_group(rounded(activate(z, activation, "concat", gate_limit)), down.mT, ids)
     out = torch.zeros_like(flat).index_add(0, tokens, y * weights.double().flatten()[slots, None])
     return out.view(x.shape), padded(z, expert_ids.numel())
 
@@ -69,8 +71,9 @@ def moe_scaled_inputs(slots=(13, 3), count=6, d=272, i=128, **options):
 
 def moe_backward_inputs(*shape, wanted=None, **options):
     arguments = moe_inputs(*shape, **options)
-    out, z = (result.to(arguments["x"].dtype) for result in moe_reference(**arguments))
-    upstream = {"grad_out": normal(out.shape, out.dtype, 4), "pre_activation": z}
+    (out, z), dtype = moe_reference(**arguments), arguments["x"].dtype
+    z = stored(z, dtype, options.get("activation"), options.get("gate_limit"))
+    upstream = {"grad_out": normal(out.shape, dtype, 4), "pre_activation": z}
     return upstream | arguments | {"wanted": wanted}
 
 
@@ -82,7 +85,8 @@ def routed_samples(one):
         one("one_token", (8,), 16),
         one("one_slot_each", (20, 1)),
         one("one_expert", (70, 4), choices=(3,)),
-        one("out_of_range", choices=(0, 5, 6, 2**31 - 1)),
+        one("padded", choices=(0, 5, -6, -(2**31))),
+        one("limited", **LIMITED),
         one("all_dropped", choices=(-1,)),
         one("several_tiles", (400, 4), 5, 272, 384, small=False),
         one("no_tokens", (0, 4)),
@@ -132,6 +136,7 @@ MOE = Record(
             ("down", torch.Tensor.float, "dtype bfloat16"),
             ("expert_ids", torch.Tensor.float, "dtype int32"),
             ("weights", torch.t, "shape"),
+            ("gate_limit", -1, "a positive number"),
         ),
         Mistake("experts", partial(moe_inputs, count=4097, i=1), "gate_up: expected at most 4096"),
     ],

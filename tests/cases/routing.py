@@ -22,6 +22,7 @@ def sort_reference(expert_ids, num_experts):
     slots, experts = named(expert_ids, num_experts)
     order = slots[experts.argsort(stable=True)]
     token_of_row, row_of_slot = torch.full((2, expert_ids.numel()), -1)
+    row_of_slot[expert_ids.flatten() >= num_experts] = 2**31 - 1
     token_of_row[: len(order)] = order // max(expert_ids.shape[-1], 1)
     row_of_slot[order] = torch.arange(len(order))
     return token_of_row, row_of_slot.view(expert_ids.shape), experts.bincount(minlength=num_experts)
@@ -58,7 +59,7 @@ def draw(shape, limit, dtype=INT32, choices=None):
     """Indices below `limit`, or from `choices`. Every fifth is negative."""
     generator = torch.Generator().manual_seed(1)
     indices = torch.randint(len(choices) if choices else max(limit, 1), shape, generator=generator)
-    indices = torch.tensor(choices)[indices] if choices else indices
+    indices = torch.tensor(choices)[indices] if choices else indices.clamp(max=limit - 1)
     indices.view(-1)[2::10], indices.view(-1)[7::10] = -1, -77
     return indices.to(dtype)
 
@@ -143,9 +144,9 @@ def row_samples(make, matrix):
         ),
         one("batch_axes", (2, 3, 5)),
         one("one_row_repeated", (40, 9), choices=(3,), width=264),
-        one("out_of_range", choices=(0, 5, 30, 31, 2**31 - 1, -(2**31))),
+        one("padded", choices=(0, 5, -5, -(2**31))),
         # JAX would narrow these.
-        one("beyond_32_bits", choices=(1, 2**32 + 2, 3 - 2**32), index_dtype=INT64, small=False),
+        one("beyond_32_bits", choices=(1, 3 - 2**32), index_dtype=INT64, small=False),
         one("no_tokens", (0, 4)),
         one("no_slots", (3, 0)),
         one("no_rows", rows=0),

@@ -211,6 +211,7 @@ def grouped_gemm(
     activation: Activation | None = None,
     row_indices: Array | None = None,
     gate_layout: GateLayout | None = None,
+    gate_limit: float | None = None,
     transpose_weight: bool = False,
     x_scale: Array | None = None,
     weight_scale: Array | None = None,
@@ -224,11 +225,12 @@ def grouped_gemm(
         x: [M, K] in bfloat16, float16 or float32.
         weight: [E, K, N] in x's dtype, or with `transpose_weight` [E, N, K].
         group_sizes: [E] in int32 or int64. The groups follow one another from row 0, and the rows
-            past the last give zeros.
+            past the last give zeros. A negative size, or a sum past M, makes the result NaN.
         bias: [E, N], in any of x's possible dtypes.
         row_indices: [M] in int32 or int64. Row i is then x[row_indices[i]], or zeros if that index
-            is negative, and x may have any number of rows.
+            is negative, and x may have any number of rows. An index past them gives NaN.
         gate_layout: the result is then activation(gate) * up, [M, N / 2], as in `gemm`.
+        gate_limit: clamps the gates and the ups, as in `gemm`.
         x_scale, weight_scale: for x and a weight in float8_e4m3fn, which have no gradient. With K'
             for ceil(K / 128) and N' likewise, they are [M, K'] and [E, K', N'] in float32, or
             with `transpose_weight` [E, N', K']. An operand that is not contiguous along K is then
@@ -245,6 +247,7 @@ def grouped_gemm(
         "row_indices": row_indices,
         "activation": activation,
         "gate_layout": gate_layout,
+        "gate_limit": gate_limit,
         "transpose_weight": transpose_weight,
         "out_dtype": out_dtype,
         "tiling": tiling,
@@ -274,6 +277,7 @@ def grouped_gemm_activation_gradient(
     *,
     activation: Activation | None = None,
     gate_layout: GateLayout | None = None,
+    gate_limit: float | None = None,
     row_scale: Array | None = None,
     row_indices: Array | None = None,
     transpose_weight: bool = False,
@@ -285,7 +289,7 @@ def grouped_gemm_activation_gradient(
     Args:
         x, weight, group_sizes, row_indices, transpose_weight: as in `grouped_gemm`.
         pre_activation: [M, N] in x's dtype, or with a gate_layout [M, 2N].
-        activation, gate_layout: as in `gemm`.
+        activation, gate_layout, gate_limit: as in `gemm`.
         row_scale: [M], in any of x's possible dtypes; 1 by default.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
 
@@ -301,6 +305,7 @@ def grouped_gemm_activation_gradient(
         pre_activation=pre_activation,
         activation=activation,
         gate_layout=gate_layout,
+        gate_limit=gate_limit,
         row_scale=row_scale,
         row_indices=row_indices,
         transpose_weight=transpose_weight,
@@ -353,6 +358,7 @@ def moe(
     weights: Array,
     *,
     activation: Activation | None = "silu",
+    gate_limit: float | None = None,
     gate_up_scale: Array | None = None,
     down_scale: Array | None = None,
     implementation: str | None = None,
@@ -363,9 +369,11 @@ def moe(
         x: [..., D] in bfloat16, float16 or float32.
         gate_up: [E, 2I, D] in x's dtype, with I gate rows and then I up rows. E is at most 4096.
         down: [E, D, I] in x's dtype.
-        expert_ids: [..., K] in int32 or int64. A slot whose id is negative is dropped.
+        expert_ids: [..., K] in int32 or int64. A slot whose id is negative is dropped, and an
+            id of E or more makes its token NaN.
         weights: [..., K], in any of x's possible dtypes.
         activation: None is the identity.
+        gate_limit: clamps the gates and the ups, as in `gemm`.
         gate_up_scale, down_scale: for gate_up and down in float8_e4m3fn, a float32 for each block
             of 128 x 128. I is then a multiple of 128, x and the hidden layer are quantised with a
             scale for each 128 of a row, and there is no gradient.
@@ -378,6 +386,7 @@ def moe(
         "expert_ids": expert_ids,
         "weights": weights,
         "activation": "identity" if activation is None else activation,
+        "gate_limit": gate_limit,
         "implementation": implementation,
     }
     if gate_up_scale is None and down_scale is None:

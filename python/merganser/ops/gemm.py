@@ -146,7 +146,15 @@ GEMM_BACKWARD = Operator(
 
 def save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
     """Each operand is kept only for the other's gradient."""
-    options = ("alpha", "beta", "activation", "gate_layout", "transpose_a", "transpose_b")
+    options = (
+        "alpha",
+        "beta",
+        "activation",
+        "gate_layout",
+        "gate_limit",
+        "transpose_a",
+        "transpose_b",
+    )
     activated = is_activated(call["activation"], call["gate_layout"])
     return {
         "a": call["a"] if wants(call, "b") else None,
@@ -257,6 +265,7 @@ def gemm(
     transpose_a: bool = False,
     transpose_b: bool = False,
     gate_layout: GateLayout | None = None,
+    gate_limit: float | None = None,
     return_pre_activation: bool = False,
     pre_activation_dtype: Any = None,
     tiling: str | None = None,
@@ -279,6 +288,9 @@ def gemm(
         transpose_a, transpose_b: a is [..., K, M], or b is [..., N, K]. It costs nothing.
         gate_layout: z holds gates and then ups ("concat"), or each in turn ("interleaved"), and
             out = activation(gate) * up has N / 2 columns.
+        gate_limit: with a limit L, the activation takes min(gate, L) and clamp(up, -L, L), and a
+            clamped element has no gradient. None is 7 for "swiglu_oai", as in gpt-oss, and
+            otherwise no limit. `math.inf` turns it off.
         pre_activation_dtype: of z, where it is returned or kept for the backward pass; that of out
             by default.
         tiling: a GPU kernel's tile, such as "128x256", which on sm90 a cluster's blocks along M, N
@@ -299,6 +311,7 @@ def gemm(
         "beta": beta,
         "activation": activation,
         "gate_layout": gate_layout,
+        "gate_limit": gate_limit,
         "transpose_a": transpose_a,
         "transpose_b": transpose_b,
         "tiling": tiling,
@@ -333,6 +346,7 @@ def gemm_activation_gradient(
     *,
     activation: Activation | None = None,
     gate_layout: GateLayout | None = None,
+    gate_limit: float | None = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
     out_dtype: Any = None,
@@ -343,7 +357,7 @@ def gemm_activation_gradient(
     activation in the product's epilogue. It is a piece of a backward pass, and has none itself.
 
     Args:
-        a, b, activation, gate_layout, transpose_a, transpose_b: as in `gemm`.
+        a, b, activation, gate_layout, gate_limit, transpose_a, transpose_b: as in `gemm`.
         pre_activation: [..., M, N], or with a gate_layout [..., M, 2N].
         out_dtype, activated_dtype: of the two results; that of pre_activation by default.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
@@ -358,6 +372,7 @@ def gemm_activation_gradient(
         pre_activation=pre_activation,
         activation=activation,
         gate_layout=gate_layout,
+        gate_limit=gate_limit,
         transpose_a=transpose_a,
         transpose_b=transpose_b,
         out_dtype=out_dtype,

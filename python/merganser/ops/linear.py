@@ -38,6 +38,7 @@ def _save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
     as_gemm = {theirs: call[ours] for ours, theirs in _AS_GEMM.items()} | {
         "wanted": ",".join(theirs for ours, theirs in _AS_GEMM.items() if wants(call, ours)),
         "gate_layout": call.get("layout"),
+        "gate_limit": call.get("gate_limit"),
         "transpose_a": False,
         "transpose_b": True,
         "alpha": 1.0,
@@ -116,10 +117,11 @@ _MLP_BACKWARD = Operator(
 
 
 def _mlp_save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    options = ("activation", "layout", "gate_limit", "implementation")
     return {
         "x": call["x"] if wants(call, "up") else None,
         "pre_activation": call["pre_activation"] if _needs_pre_activation(call) else None,
-        **{name: call[name] for name in ("up", "down", "activation", "layout", "implementation")},
+        **{name: call[name] for name in ("up", "down", *options)},
         "inputs": gemm.wanted_inputs(frontend, call, _MLP_INPUTS),
     }
 
@@ -180,6 +182,7 @@ def gated_linear(
     *,
     activation: Activation | None = "silu",
     layout: GateLayout = "concat",
+    gate_limit: float | None = None,
     implementation: str | None = None,
 ) -> Array:
     """activation(gate) * up, where x @ weight.T + bias holds the gates and the ups, in one kernel.
@@ -189,6 +192,7 @@ def gated_linear(
         activation: None is the identity.
         layout: the weight has N gate rows and then N up rows ("concat"), or each in turn
             ("interleaved").
+        gate_limit: clamps the gates and the ups, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
     return frontend.call(
@@ -198,6 +202,7 @@ def gated_linear(
         bias=bias,
         activation="identity" if activation is None else activation,
         layout=layout,
+        gate_limit=gate_limit,
         implementation=implementation,
     )[0]
 
@@ -213,6 +218,7 @@ def mlp(
     down_bias: Array | None = None,
     activation: Activation | None = "silu",
     layout: GateLayout | None = None,
+    gate_limit: float | None = None,
     implementation: str | None = None,
 ) -> Array:
     """`linear` with `up`, or given a layout `gated_linear`, and then `linear` with `down`.
@@ -224,6 +230,7 @@ def mlp(
         x: [..., K].
         up: [H, K], or with a layout [2H, K].
         down: [N, H].
+        gate_limit: clamps the gates and the ups, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
     return frontend.call(
@@ -235,5 +242,6 @@ def mlp(
         down_bias=down_bias,
         activation="identity" if activation is None else activation,
         layout=layout,
+        gate_limit=gate_limit,
         implementation=implementation,
     )[0]

@@ -170,7 +170,8 @@ def sort_by_expert(
 
     Returns:
         In int32: `token_of_row`, with an entry for each slot and -1 past the rows that are used;
-        `row_of_slot`, [..., K] with -1 for a dropped slot; and `group_sizes`, [num_experts].
+        `row_of_slot`, [..., K] with -1 for a dropped slot and 2^31 - 1 for an id that is too large;
+        and `group_sizes`, [num_experts].
     """
     token_of_row, row_of_slot, group_sizes = frontend.call(
         SORT_BY_EXPERT,
@@ -188,7 +189,7 @@ def gather_rows(
 
     Args:
         x: [N, D] in bfloat16, float16 or float32. Several leading axes count as one.
-        indices: [...] in int32 or int64. A negative one gives a row of zeros.
+        indices: [...] in int32 or int64. A negative one gives zeros, and one too large NaN.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
     return frontend.call(
@@ -236,10 +237,11 @@ def combine_rows(
 
     Args:
         y: [N, D] in bfloat16, float16 or float32. Several leading axes count as one.
-        row_of_slot: [..., K] in int32 or int64. A negative one adds nothing, whatever its weight.
+        row_of_slot: [..., K] in int32 or int64. A negative one adds nothing, whatever its weight,
+            and one that is too large makes its token NaN.
         weights: [..., K] in any of y's possible dtypes; ones if absent.
-        token_of_row: [N], from the same `sort_by_expert` as `row_of_slot`. It makes the backward
-            pass a single launch with no sort.
+        token_of_row: [N], from the same `sort_by_expert` as `row_of_slot`. It spares the backward
+            pass a sort.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
     """
     return frontend.call(

@@ -48,6 +48,7 @@ struct FittedTile {
     bool is_float16;
     bool weights_transposed;
     Activation activation;
+    matmul::GateClamp clamp;
     matmul::Matrix sums;   // may be absent
     matmul::Matrix gated;  // likewise
 
@@ -56,6 +57,7 @@ struct FittedTile {
           is_float16(p.a.dtype == DType::float16),
           weights_transposed(matmul::major_of(p.b, p.n, p.k) == matmul::Major::rows),
           activation(fusion.activation),
+          clamp(fusion.clamp()),
           sums(p.pairs_halves ? fusion.pre_activation : fusion.out),
           gated(p.pairs_halves ? fusion.out : matmul::Matrix{}) {}
   };
@@ -91,6 +93,8 @@ class FittedTile::Multiplier {
                     : write<device::bf16>(halves[half], to, area);
     };
     if (o_.sums) {
+      if (o_.clamp) [[unlikely]]
+        for_each_pair(halves, rows, [&](float& gate, float& up) { o_.clamp.round_away(gate, up); });
       write_half(0, o_.sums, 0, 0);
       write_half(1, o_.sums, o_.gated ? o_.columns : kHalfColumns, o_.gated ? 0 : kHalfColumns);
     }
@@ -156,16 +160,26 @@ class FittedTile::Multiplier {
     ring.release();
   }
 
-  __device__ __forceinline__ void apply_gate(Half (&halves)[2], int rows) const {
-    matmul::with_function<true>(o_.activation, [&](auto function) {
+  // Calls change(gate, up) for each of the lane's pairs in the slices that are written.
+  template <typename Change>
+  __device__ __forceinline__ static void for_each_pair(Half (&halves)[2], int rows,
+                                                       Change&& change) {
 #pragma unroll
-      for (int i = 0; i < kSlices; ++i) {
-        if (i % 2 == 0 && i * kSliceRows >= rows) break;
-        halves[0][i] = Tile::from([&](int half, int slot) {
-          return function.gate(halves[0][i](half, slot)).value *
-                 function.up(halves[1][i](half, slot)).value;
-        });
-      }
+    for (int i = 0; i < kSlices; ++i) {
+      if (i % 2 == 0 && i * kSliceRows >= rows) break;
+#pragma unroll
+      for (int j = 0; j < sizeof(Tile) / sizeof(float); ++j)
+        change(halves[0][i].x[j], halves[1][i].x[j]);
+    }
+  }
+
+  __device__ __forceinline__ void apply_gate(Half (&halves)[2], int rows) const {
+    if (o_.clamp) [[unlikely]]
+      for_each_pair(halves, rows, [&](float& gate, float& up) { o_.clamp.apply(gate, up); });
+    matmul::with_function<true>(o_.activation, [&](auto function) {
+      for_each_pair(halves, rows, [&](float& gate, float up) {
+        gate = function.gate(gate).value * function.up(up).value;
+      });
     });
   }
 

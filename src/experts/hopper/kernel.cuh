@@ -114,8 +114,8 @@ class Roles {
         ring.release();
       }
     }
-    p_.spare_rows.clear(task.row, blockIdx.x * B::kConsumerWarps + warp,
-                        gridDim.x * B::kConsumerWarps);
+    p_.spare_rows.fill(task.row, blockIdx.x * B::kConsumerWarps + warp,
+                       gridDim.x * B::kConsumerWarps);
     // No block may leave while the other can still reach into it.
     if (paired()) {
       device::cluster::arrive();

@@ -12,7 +12,7 @@ using matmul::hopper::kStepBytes;
 struct Task {
   static constexpr int kNoMore = -1;
 
-  int group;  // or kNoMore, and then `row` is where the last group ends
+  int group;  // or kNoMore, and then `row` is Directory::rows
   int row;
   int rows;  // how many of the tile's lie inside
   int column;

@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(Shape::kThreads, kBlocksPerMultiprocessor<Shap
   const int warp = device::warp_index();
   const GroupTiles<Shape> tiles{plan};
   const Directory directory(plan.groups, tiles);
-  spare_rows.clear(directory.rows(), static_cast<int>(blockIdx.x) * Shape::kWarps + warp,
-                   static_cast<int>(gridDim.x) * Shape::kWarps);
+  spare_rows.fill(directory.rows(), static_cast<int>(blockIdx.x) * Shape::kWarps + warp,
+                  static_cast<int>(gridDim.x) * Shape::kWarps);
 
 #pragma unroll 1
   for (unsigned unit = blockIdx.x; unit < directory.units(); unit += gridDim.x) {

@@ -54,6 +54,16 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int own_row = static_cast<int>(threadIdx.x / kLanesPerRow);
   const int own_column = static_cast<int>(threadIdx.x % kLanesPerRow) * kVectorWidth;
 
+  if (directory.has_bad_sizes()) [[unlikely]] {
+#pragma unroll 1
+    for (unsigned group = blockIdx.x; group < p.groups.count; group += gridDim.x) {
+#pragma unroll 1
+      for (unsigned column = threadIdx.x; column < p.columns; column += kThreads)
+        store_float(NAN, p.out, group, column);
+    }
+    return;
+  }
+
 #pragma unroll 1
   for (unsigned unit = blockIdx.x; unit < directory.units(); unit += gridDim.x) {
     const Entry entry = directory.find(static_cast<int>(unit));

@@ -36,11 +36,12 @@ void activate(const Fusion& f, float z, Row at, int column) {
   at.store(cpu::gate_function(f.activation, z).value, f.out, column);
 }
 
-void gate(const Fusion& f, float gate, float up, Row at, int column, GatedColumns from) {
+void gate(const Fusion& f, const GateClamp& clamp, float gate, float up, Row at, int column,
+          GatedColumns from) {
+  at.store(cpu::gated_function(f.activation, clamp, gate, up).value(), f.out, column);
+  clamp.round_away(gate, up);
   at.store(gate, f.pre_activation, from.gate);
   at.store(up, f.pre_activation, from.up);
-  at.store(cpu::gate_function(f.activation, gate).value * cpu::up_function(f.activation, up).value,
-           f.out, column);
 }
 
 void differentiate(const Fusion& f, float gradient, Row at, int column) {
@@ -49,12 +50,14 @@ void differentiate(const Fusion& f, float gradient, Row at, int column) {
   at.store(point.value, f.activated, column);
 }
 
-void differentiate_gated(const Fusion& f, float gradient, Row at, int column, GatedColumns from) {
-  const cpu::Point gate = cpu::gate_function(f.activation, at.load(f.pre_activation, from.gate));
-  const cpu::Point up = cpu::up_function(f.activation, at.load(f.pre_activation, from.up));
-  at.store(gate.pass(gradient * up.value), f.out, from.gate);
-  at.store(gradient * gate.value * up.slope, f.out, from.up);
-  at.store(gate.value * up.value, f.activated, column);
+void differentiate_gated(const Fusion& f, const GateClamp& clamp, float gradient, Row at,
+                         int column, GatedColumns from) {
+  const cpu::GatedPoint point =
+      cpu::gated_function(f.activation, clamp, at.load(f.pre_activation, from.gate),
+                          at.load(f.pre_activation, from.up));
+  at.store(point.to_gate(gradient), f.out, from.gate);
+  at.store(point.to_up(gradient), f.out, from.up);
+  at.store(point.value(), f.activated, column);
 }
 
 // Whether two sums make one result. A block then lists each gate's column and its up's in turn.
@@ -62,6 +65,7 @@ bool pairs_sums(const Fusion& f) { return f.gating && !f.backward; }
 
 void finish(const Product& p, const Fusion& f, const cpu::Block& block, int first_result) {
   const cpu::Sums sums(p, block);
+  const GateClamp clamp = f.clamp();
   const std::vector<int>& columns = block.columns;
   for (std::size_t i = 0; i < block.rows.size(); ++i) {
     const Row at{block.batch, block.rows[i]};
@@ -69,9 +73,9 @@ void finish(const Product& p, const Fusion& f, const cpu::Block& block, int firs
     int column = first_result;
     for (std::size_t j = 0; j < columns.size(); j += pairs_sums(f) ? 2 : 1, ++column) {
       if (pairs_sums(f)) {
-        gate(f, z(j), z(j + 1), at, column, {columns[j], columns[j + 1]});
+        gate(f, clamp, z(j), z(j + 1), at, column, {columns[j], columns[j + 1]});
       } else if (f.gating) {
-        differentiate_gated(f, z(j), at, column, gated_columns(*f.gating, column, p.n));
+        differentiate_gated(f, clamp, z(j), at, column, gated_columns(*f.gating, column, p.n));
       } else if (f.backward) {
         differentiate(f, z(j), at, column);
       } else {

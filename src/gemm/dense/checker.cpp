@@ -44,6 +44,16 @@ View<3> as_rows(const Check& check, std::string_view name, const std::optional<T
   return rows;
 }
 
+float check_gate_limit(const Check& check, std::optional<double> limit, Activation activation,
+                       bool gated, std::string_view gate) {
+  constexpr float kLimitOfGptOss = 7;
+  if (!limit) return activation == Activation::swiglu_oai ? kLimitOfGptOss : kNoGateLimit;
+  check.that(gated, "gate_limit", "expected none without ", gate, ", got ", *limit);
+  const auto rounded = static_cast<float>(*limit);
+  check.that(rounded > 0, "gate_limit", "expected a positive number, got ", *limit);
+  return rounded;
+}
+
 ProductChecker::ProductChecker(Check check, const Operand& a, const Operand& b,
                                std::span<const DType> dtypes)
     : check_(check),

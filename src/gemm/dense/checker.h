@@ -21,6 +21,10 @@ struct Shape {
 // A tensor as [batch, row, column].
 View<3> as_rows(const Check& check, std::string_view name, const std::optional<Tensor>& tensor);
 
+// The limit that a call's gate_limit stands for. `gate` names the option that asks for a gate.
+float check_gate_limit(const Check& check, std::optional<double> limit, Activation activation,
+                       bool gated, std::string_view gate);
+
 // Checks the two operands of a product, and then every other tensor against them.
 class ProductChecker {
  public:

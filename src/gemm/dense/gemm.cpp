@@ -37,6 +37,7 @@ struct Gemm : DenseDefinition<Gemm, GemmArgs> {
       field(Role::option, "beta", &Args::beta),
       field(Role::option, "activation", &Args::activation),
       field(Role::option, "gate_layout", &Args::gate_layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "transpose_a", &Args::transpose_a),
       field(Role::option, "transpose_b", &Args::transpose_b),
       field(Role::option, "tiling", &Args::tiling),
@@ -74,6 +75,8 @@ struct Gemm : DenseDefinition<Gemm, GemmArgs> {
          .beta = args.beta,
          .activation = activation,
          .gating = args.gate_layout,
+         .gate_limit = check_gate_limit(check, args.gate_limit, activation,
+                                        args.gate_layout.has_value(), "a gate_layout"),
          .tiling = args.tiling ? hopper::parse_tiling(check, *args.tiling) : Tiling{}}));
   }
 };
@@ -101,6 +104,7 @@ struct GemmBackward : DenseDefinition<GemmBackward, GemmBackwardArgs> {
       field(Role::option, "beta", &Args::beta),
       field(Role::option, "activation", &Args::activation),
       field(Role::option, "gate_layout", &Args::gate_layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "transpose_a", &Args::transpose_a),
       field(Role::option, "transpose_b", &Args::transpose_b),
       field(Role::option, "implementation", &Args::implementation),
@@ -170,6 +174,7 @@ struct GemmActivationGradient
       field(Role::input, "pre_activation", &Args::pre_activation),
       field(Role::option, "activation", &Args::activation),
       field(Role::option, "gate_layout", &Args::gate_layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "transpose_a", &Args::transpose_a),
       field(Role::option, "transpose_b", &Args::transpose_b),
       field(Role::option, "implementation", &Args::implementation),
@@ -186,14 +191,17 @@ struct GemmActivationGradient
     product.matrices("pre_activation", args.pre_activation, product.shape(columns));
     product.output("grad_pre_activation", args.grad_pre_activation, product.shape(columns));
     product.output("activated", args.activated, product.shape(product.n()));
-    plan.add(Multiplication({.a = product.a(),
-                             .b = product.b(),
-                             .pre_activation = args.pre_activation,
-                             .activated = args.activated,
-                             .out = args.grad_pre_activation,
-                             .activation = activation,
-                             .gating = args.gate_layout,
-                             .backward = true}));
+    plan.add(Multiplication(
+        {.a = product.a(),
+         .b = product.b(),
+         .pre_activation = args.pre_activation,
+         .activated = args.activated,
+         .out = args.grad_pre_activation,
+         .activation = activation,
+         .gating = args.gate_layout,
+         .gate_limit = check_gate_limit(check, args.gate_limit, activation,
+                                        args.gate_layout.has_value(), "a gate_layout"),
+         .backward = true}));
   }
 };
 

@@ -6,6 +6,7 @@
 #include "core/divisor.h"
 #include "core/variant.h"
 #include "core/view.h"
+#include "gemm/gating.h"
 #include "merganser/gemm.h"
 
 namespace merganser::matmul {
@@ -25,6 +26,7 @@ struct GradientPass {
   Activation activation = Activation::identity;
   bool gated = false;
   GateLayout layout = GateLayout::concat;
+  GateClamp clamp{};
   float beta = 1;
 
   Rows grad_out{};

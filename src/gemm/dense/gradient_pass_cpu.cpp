@@ -36,11 +36,15 @@ void GradientPass::run_on_cpu() const {
       for (int i = 0; i < count; ++i) {
         const GatedColumns from = sources(i);
         const float gradient = load(grad_out, first + i);
-        const cpu::Point gate = cpu::gate_function(activation, load(pre_activation, from.gate));
-        const cpu::Point up =
-            gated ? cpu::up_function(activation, load(pre_activation, from.up)) : cpu::Point{1, 0};
-        gate_sums[i] += pass_on(gate.pass(gradient * up.value), from.gate);
-        if (gated) up_sums[i] += pass_on(gradient * gate.value * up.slope, from.up);
+        const float z = load(pre_activation, from.gate);
+        if (gated) {
+          const cpu::GatedPoint point =
+              cpu::gated_function(activation, clamp, z, load(pre_activation, from.up));
+          gate_sums[i] += pass_on(point.to_gate(gradient), from.gate);
+          up_sums[i] += pass_on(point.to_up(gradient), from.up);
+        } else {
+          gate_sums[i] += pass_on(cpu::gate_function(activation, z).pass(gradient), from.gate);
+        }
       }
     }
 

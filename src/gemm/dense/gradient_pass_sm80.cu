@@ -124,12 +124,12 @@ class Share {
         halves[i] = interleaved ? z(2 * i) : z(i);
         halves[kWidth + i] = interleaved ? z(2 * i + 1) : z(kWidth + i);
       });
-      with_function<true>(p.activation, [&](auto function) {
+      with_gated_function(p.activation, p.clamp, [&](auto function) {
         for_each([&](int i) {
           const Point gate = function.gate(halves[i]);
           const Point up = function.up(halves[kWidth + i]);
           halves[i] = gate.pass(grad_z[i] * up.value);
-          halves[kWidth + i] = grad_z[i] * gate.value * up.slope;
+          halves[kWidth + i] = up.pass(grad_z[i] * gate.value);
         });
       });
 #pragma unroll

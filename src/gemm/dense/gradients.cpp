@@ -21,6 +21,8 @@ Tensor add_gradient_pass(Plan& plan, const Check& check, const ProductChecker& p
   const bool activated = activation != Activation::identity || args.gate_layout;
   check.that(!activated || args.pre_activation, "pre_activation",
              "expected it with an activation or a gate, got none");
+  const float gate_limit = check_gate_limit(check, args.gate_limit, activation,
+                                            args.gate_layout.has_value(), "a gate_layout");
   const DType dtype = product.a().dtype;
   const bool changed = activated || args.grad_pre_activation || args.row_scale ||
                        args.column_scale || args.grad_out.dtype != dtype;
@@ -41,6 +43,7 @@ Tensor add_gradient_pass(Plan& plan, const Check& check, const ProductChecker& p
       .activation = activation,
       .gated = args.gate_layout.has_value(),
       .layout = args.gate_layout.value_or(GateLayout::concat),
+      .clamp = GateClamp(gate_limit),
       .beta = static_cast<float>(args.beta),
       .grad_out = as_rows(check, "grad_out", args.grad_out),
       .pre_activation =

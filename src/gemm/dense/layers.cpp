@@ -8,7 +8,7 @@ namespace {
 
 template <typename Args>
 void lower_layer(const Check& check, const Args& args, Activation activation,
-                 std::optional<GateLayout> gating, Plan& plan) {
+                 std::optional<GateLayout> gating, std::optional<double> gate_limit, Plan& plan) {
   const auto layer = ProductChecker::of_layer(check, "x", args.x, "weight", args.weight);
   const std::int64_t columns =
       layer.activated_columns(activation, gating.has_value(), "gated_linear");
@@ -21,7 +21,9 @@ void lower_layer(const Check& check, const Args& args, Activation activation,
                            .pre_activation = args.pre_activation,
                            .out = args.out,
                            .activation = activation,
-                           .gating = gating}));
+                           .gating = gating,
+                           .gate_limit = check_gate_limit(check, gate_limit, activation,
+                                                          gating.has_value(), "gated_linear")}));
 }
 
 struct Linear : DenseDefinition<Linear, LinearArgs> {
@@ -37,7 +39,8 @@ struct Linear : DenseDefinition<Linear, LinearArgs> {
   };
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
-    lower_layer(check, args, args.activation.value_or(Activation::identity), std::nullopt, plan);
+    lower_layer(check, args, args.activation.value_or(Activation::identity), std::nullopt,
+                std::nullopt, plan);
   }
 };
 
@@ -49,19 +52,21 @@ struct GatedLinear : DenseDefinition<GatedLinear, GatedLinearArgs> {
       field(Role::input, "bias", &Args::bias),
       field(Role::option, "activation", &Args::activation),
       field(Role::option, "layout", &Args::layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "out", &Args::out),
       field(Role::output, "pre_activation", &Args::pre_activation),
   };
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
-    lower_layer(check, args, args.activation, args.layout, plan);
+    lower_layer(check, args, args.activation, args.layout, args.gate_limit, plan);
   }
 };
 
 struct MlpLayers {
   ProductChecker up;
   ProductChecker down;
+  float gate_limit;
 };
 
 template <typename Args>
@@ -70,7 +75,9 @@ MlpLayers check_layers(const Check& check, const Tensor& x, const Args& args) {
   const Shape hidden =
       up.shape(up.activated_columns(args.activation, args.layout.has_value(), "a layout"));
   const Tensor like_hidden(nullptr, x.dtype, {}, hidden.span());
-  return {up, ProductChecker::of_layer(check, "the hidden layer", like_hidden, "down", args.down)};
+  return {up, ProductChecker::of_layer(check, "the hidden layer", like_hidden, "down", args.down),
+          check_gate_limit(check, args.gate_limit, args.activation, args.layout.has_value(),
+                           "a layout")};
 }
 
 struct Mlp : DenseDefinition<Mlp, MlpArgs> {
@@ -83,6 +90,7 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
       field(Role::input, "down_bias", &Args::down_bias),
       field(Role::option, "activation", &Args::activation),
       field(Role::option, "layout", &Args::layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "out", &Args::out),
       field(Role::output, "pre_activation", &Args::pre_activation),
@@ -91,7 +99,7 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
   static std::size_t workspace_size(const Problem& problem) { return problem.workspace_size(); }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
-    const auto [up, down] = check_layers(check, args.x, args);
+    const auto [up, down, gate_limit] = check_layers(check, args.x, args);
     up.per_column("up_bias", args.up_bias);
     down.per_column("down_bias", args.down_bias);
     down.output("out", args.out, down.shape(down.n()));
@@ -104,7 +112,8 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
                              .pre_activation = args.pre_activation,
                              .out = hidden,
                              .activation = args.activation,
-                             .gating = args.layout}));
+                             .gating = args.layout,
+                             .gate_limit = gate_limit}));
     plan.add(
         Multiplication({.a = hidden, .b = args.down, .bias = args.down_bias, .out = args.out}));
   }
@@ -122,6 +131,7 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
       field(Role::input, "pre_activation", &Args::pre_activation),
       field(Role::option, "activation", &Args::activation),
       field(Role::option, "layout", &Args::layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "grad_x", &Args::grad_x),
       field(Role::output, "grad_up", &Args::grad_up),
@@ -138,7 +148,7 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
     const Tensor x = args.x.value_or(
         Tensor(nullptr, args.up.dtype, {}, {rows_of(args.grad_out), columns_of(args.up)}));
     check.rank("x", x, 2, "M, K");
-    const auto [up, down] = check_layers(check, x, args);
+    const auto [up, down, gate_limit] = check_layers(check, x, args);
     up.matrices("pre_activation", args.pre_activation, up.shape(up.n()));
     down.matrices("grad_out", args.grad_out, down.shape(down.n()));
     up.output("grad_x", args.grad_x, up.shape(up.k()));
@@ -162,6 +172,7 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
                      .out = grad_z,
                      .activation = args.activation,
                      .gating = args.layout,
+                     .gate_limit = gate_limit,
                      .backward = true};
     // If only the hidden layer is wanted, a depth of 0 leaves just the epilogue.
     if (!reaches_up) through.a.shape[1] = through.b.shape[1] = 0;

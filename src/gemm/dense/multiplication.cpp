@@ -79,6 +79,7 @@ Multiplication::Multiplication(const Operands& o)
                                    .beta = static_cast<float>(o.beta)},
                         .activation = o.activation,
                         .gating = o.gating,
+                        .gate_limit = o.gate_limit,
                         .backward = o.backward}} {
   const Tensors tensors = tensors_of(o);
   Axis rows = axis_of(tensors, o.out, kLastButOne);

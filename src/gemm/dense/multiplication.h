@@ -27,6 +27,7 @@ struct Operands {
   double beta = 1;
   Activation activation = Activation::identity;
   std::optional<GateLayout> gating{};
+  float gate_limit = kNoGateLimit;
   bool backward = false;
   Tiling tiling{};
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/math.cuh"
+#include "gemm/gating.h"
 #include "merganser/gemm.h"
 
 // Each activation with its derivative. A gated one is gate(g) up(u). The compiler drops whichever
@@ -10,8 +11,8 @@ namespace merganser::matmul {
 struct Point {
   float value;
   float slope;
-  bool dead =
-      false;  // as in PyTorch, not even an infinite gradient gets through a ReLU that is off
+  // As in PyTorch, not even an infinite gradient gets through a clamp, or a ReLU that is off.
+  bool dead = false;
 
   [[nodiscard]] __device__ float pass(float gradient) const { return dead ? 0 : gradient * slope; }
 };
@@ -20,16 +21,28 @@ namespace activations {
 
 using namespace device;
 
-// x sigmoid(2 u), given u and its derivative.
-__device__ inline Point times_sigmoid(float x, float u, float u_slope) {
+// From here on, the smooth steps are exactly 0 or 1 in float32. Inputs are cut off at it wherever
+// an infinity would be multiplied by such a zero.
+inline constexpr float kFlat = 128;
+
+// x sigmoid(2 u(x)), where `u` gives a Point.
+template <typename Inner>
+__device__ Point times_sigmoid(float x, Inner u) {
+  x = max_keeping_nan(x, -kFlat);
   const float half = 0.5F * x;
-  const float t = coarse_tanh(u);
-  return {half * t + half, half * u_slope * (1 - t * t) + (0.5F * t + 0.5F)};
+  const float t = coarse_tanh(u(x).value);
+  const float finite = fminf(x, kFlat);
+  return {half * t + half, finite * (0.5F * u(finite).slope) * (1 - t * t) + (0.5F * t + 0.5F)};
+}
+
+// x sigmoid(rate x)
+__device__ inline Point swish(float x, float rate) {
+  return times_sigmoid(x, [=](float y) { return Point{rate / 2 * y, rate / 2}; });
 }
 
 __device__ inline Point gelu(float x) {
   // A minimax fit of log2 of the normal distribution's tail, which puts that within 1.2e-5.
-  const float distance = fabsf(x);
+  const float distance = min_keeping_nan(fabsf(x), kFlat);
   float exponent = -3.2080317e-4F;
   exponent = exponent * distance + 5.9809177e-3F;
   exponent = exponent * distance - 4.9364161e-2F;
@@ -37,15 +50,17 @@ __device__ inline Point gelu(float x) {
   exponent = exponent * distance - 1.1505339F;
   const float tail = fast_exp2(exponent * distance - 1);
   constexpr float kPeakDensity = 0.39894228F;
-  return {fmaxf(x, 0) - distance * tail,
-          (x < 0 ? tail : 1 - tail) + x * kPeakDensity * fast_exp2(-0.5F * kLog2E * x * x)};
+  const float left_slope = tail - distance * kPeakDensity * fast_exp2(-0.5F * kLog2E * x * x);
+  return {fmaxf(x, 0) - distance * tail, x < 0 ? left_slope : 1 - left_slope};
 }
 
 __device__ inline Point gelu_tanh(float x) {
-  constexpr float kLinear = 0.79788456F;
-  constexpr float kCubic = kLinear * 0.044715F;
-  const float square = x * x;
-  return times_sigmoid(x, x * (kLinear + kCubic * square), kLinear + 3 * kCubic * square);
+  return times_sigmoid(x, [](float y) {
+    constexpr float kLinear = 0.79788456F;
+    constexpr float kCubic = kLinear * 0.044715F;
+    const float square = y * y;
+    return Point{y * (kLinear + kCubic * square), kLinear + 3 * kCubic * square};
+  });
 }
 
 // limit tanh(x / limit). As 1 - tanh^2, the slope would lose its digits.
@@ -73,8 +88,8 @@ struct Function {
       case Activation::gelu: return gelu(x);
       case Activation::gelu_tanh: return gelu_tanh(x);
       case Activation::quick_gelu:
-      case Activation::swiglu_oai: return times_sigmoid(x, 1.702F / 2 * x, 1.702F / 2);
-      case Activation::silu: return times_sigmoid(x, 0.5F * x, 0.5F);
+      case Activation::swiglu_oai: return swish(x, 1.702F);
+      case Activation::silu: return swish(x, 1);
       case Activation::sigmoid: return sigmoid(x);
       case Activation::tanh: return capped(x, 1);
       default: {
@@ -111,6 +126,34 @@ __device__ __forceinline__ void with_function(Activation activation, Visit&& vis
     case tanh: return visit(Function<tanh>{});
     default: return visit(Function<identity>{});
   }
+}
+
+// A function behind a gate_limit.
+template <typename Inner>
+struct Clamped {
+  const GateClamp& clamp;
+
+  __device__ Point gate(float x) const {
+    Point point = Inner::gate(clamp.gate(x));
+    point.dead |= clamp.clamps_gate(x);
+    return point;
+  }
+
+  __device__ Point up(float u) const {
+    Point point = Inner::up(clamp.up(u));
+    point.dead |= clamp.clamps_up(u);
+    return point;
+  }
+};
+
+// with_function for a gate's backward pass. The clamp has code of its own, so that a call with no
+// limit pays no instructions or registers for it.
+template <typename Visit>
+__device__ __forceinline__ void with_gated_function(Activation activation, const GateClamp& clamp,
+                                                    Visit&& visit) {
+  if (!clamp) [[likely]]
+    return with_function<true>(activation, visit);
+  with_function<true>(activation, [&]<typename Inner>(Inner) { visit(Clamped<Inner>{clamp}); });
 }
 
 }  // namespace merganser::matmul

@@ -12,6 +12,7 @@ struct ForwardEpilogue {
   Affine affine;
   Activation activation;
   GateLayout layout;
+  GateClamp clamp;
   bool has_affine;
   bool is_gated;
   bool only_rounds;
@@ -22,6 +23,7 @@ struct ForwardEpilogue {
         affine(f.affine),
         activation(f.activation),
         layout(f.gating.value_or(GateLayout::concat)),
+        clamp(f.clamp()),
         has_affine(!affine.is_identity()),
         is_gated(f.gating.has_value()),
         only_rounds(!has_affine && !f.pre_activation && !is_gated &&
@@ -55,9 +57,18 @@ struct ForwardEpilogue {
     // Its own copy keeps the commonest call's code together: each jump costs a cold kernel a miss.
     if (only_rounds && io.write_if_usual(out, sheet)) return;
     if (has_affine) apply(affine, entries, sheet, io);
-    if (pre_activation) io.write(pre_activation, sheet);
-    if constexpr (kStrips % 2 == 0) {
-      if (is_gated) return io.write(out, gated(activation, layout, sheet));
+    constexpr bool kMayGate = kStrips % 2 == 0;
+    if (pre_activation) {
+      if (kMayGate && clamp) [[unlikely]]
+        for_each_pair(layout, sheet, [&](float& gate, float& up) { clamp.round_away(gate, up); });
+      io.write(pre_activation, sheet);
+    }
+    if constexpr (kMayGate) {
+      if (is_gated) {
+        if (clamp) [[unlikely]]
+          for_each_pair(layout, sheet, [&](float& gate, float& up) { clamp.apply(gate, up); });
+        return io.write(out, gated(activation, layout, sheet));
+      }
     }
     activate(activation, sheet);
     io.write(out, sheet);
@@ -69,6 +80,7 @@ struct BackwardEpilogue {
   Destination activated;
   Matrix pre_activation;
   Activation activation;
+  GateClamp clamp;
   bool gated;
   bool interleaved;
   int n;
@@ -78,6 +90,7 @@ struct BackwardEpilogue {
         activated(f.activated, p, p.n, tier),
         pre_activation(f.pre_activation),
         activation(f.activation),
+        clamp(f.gate_limit),
         gated(f.gating.has_value()),
         interleaved(f.gating == GateLayout::interleaved),
         n(p.n) {}
@@ -142,12 +155,12 @@ struct BackwardEpilogue {
       pairs::split(before);
       after = pairs::to_pair_order(after);
     }
-    with_function<true>(activation, [&](auto function) {
+    with_gated_function(activation, clamp, [&](auto function) {
       Strip::for_each([&](Strip::Index i) {
         const Point gate = function.gate(before[0][i]);
         const Point up = function.up(before[1][i]);
         before[0][i] = gate.pass(after[i] * up.value);
-        before[1][i] = after[i] * gate.value * up.slope;
+        before[1][i] = up.pass(after[i] * gate.value);
         after[i] = gate.value * up.value;
       });
     });

@@ -137,6 +137,22 @@ __device__ inline Strip to_pair_order(const Strip& strip) {
 
 }  // namespace pairs
 
+// Calls change(gate, up) for each of the lane's pairs.
+template <int kStrips, typename Change>
+__device__ __forceinline__ void for_each_pair(GateLayout layout, Sheet<kStrips>& sheet,
+                                              Change&& change) {
+  constexpr int kHalf = kStrips / 2;
+  if (layout == GateLayout::concat) {
+    for_each(sheet, [&](float& value, int strip, Strip::Index i) {
+      if (strip < kHalf) change(value, sheet.strips[kHalf + strip][i]);
+    });
+  } else {
+    for_each(sheet, [&](float& value, int strip, Strip::Index i) {
+      if (i.slot % 2 == 0) change(value, sheet.strips[strip][{i.half, i.slot + 1}]);
+    });
+  }
+}
+
 // The outputs of a sheet of gates and ups.
 template <int kStrips>
 __device__ __forceinline__ Sheet<kStrips / 2> gated(Activation activation, GateLayout layout,

@@ -16,11 +16,11 @@ constexpr int kPieces = 4;
 
 template <typename Piece>
 __device__ void differentiate_slot(const CombineBackwardProblem& p, int slot, int token) {
-  const int row = index_below(p.rows, p.row_of_slot, slot);
+  const int row = named_row(p.rows, p.row_of_slot, slot);
   const float weight = p.weights ? load_float(p.weights, slot) : 1;
   const int row_to_read = p.grad_weights ? row : -1;
   const int row_to_write = p.grad_y ? row : -1;
-  float dot = 0;
+  float dot = empty_sum(row);
 #pragma unroll 1
   for (int first = 0; row >= 0 && first < p.columns; first += kPieces * Piece::kSpan) {
     Piece y[kPieces];
@@ -56,6 +56,27 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     Piece::store([](int) { return 0.0F; }, p.grad_y, i, first, p.columns);
 }
 
+// Where the maps disagree, a row of grad_y had no writer or several. Thread i checks row i against
+// its token's slots and slot i against its row's token, and makes such a row NaN.
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    mark_bad_maps_kernel(const __grid_constant__ CombineBackwardProblem p, const Divisor by_k) {
+  const int i = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
+  const int token = i < p.rows ? named_row(p.tokens, p.token_of_row, i) : -1;
+  const int row = i < p.tokens * p.k ? index_below(p.rows, p.row_of_slot, i) : -1;
+  const bool stray = row >= 0 && load_index(p.token_of_row, row) != by_k.quotient(i);
+  int writers = 0;
+  if (token >= 0) {
+#pragma unroll 8
+    for (int j = 0; j < p.k; ++j) writers += int{load_index(p.row_of_slot, token * p.k + j) == i};
+  }
+  const auto mark = [&](int bad) {
+#pragma unroll 1
+    for (int column = 0; column < p.columns; ++column) store_float(NAN, p.grad_y, bad, column);
+  };
+  if (stray) mark(row);
+  if (token != -1 && writers != 1) mark(i);
+}
+
 void launch_slots(const CombineBackwardProblem& p, const Context& context) {
   const int warps = std::max(p.tokens * p.k, p.grad_y ? p.rows : 0);
   if (warps == 0 || !(p.grad_y || p.grad_weights)) return;
@@ -65,6 +86,10 @@ void launch_slots(const CombineBackwardProblem& p, const Context& context) {
                           {.blocks = dim3(ceil_div(warps, kWarps)), .threads = kWarps * kWarpSize},
                           context, p, Divisor(p.k));
                  });
+  if (!p.grad_y) return;
+  constexpr int kThreads = kWarps * kWarpSize;
+  launch(mark_bad_maps_kernel, {.blocks = dim3(ceil_div(warps, kThreads)), .threads = kThreads},
+         context, p, Divisor(p.k));
 }
 
 }  // namespace

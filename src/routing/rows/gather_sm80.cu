@@ -18,6 +18,15 @@ constexpr int kSlotsPerThread = 4;
 // An H100 keeps what all its SMs read in both halves of its 50 MB.
 constexpr std::int64_t kSliceBytes = 4 << 20;
 
+template <typename Word>
+__device__ Word repeated(std::uint32_t bits) {
+  if constexpr (std::is_same_v<Word, uint4>) {
+    return {bits, bits, bits, bits};
+  } else {
+    return static_cast<Word>(bits);
+  }
+}
+
 // A block is one slice wide. Columns and strides count Words.
 template <typename Word>
 __global__ void __launch_bounds__(kThreads)
@@ -29,11 +38,12 @@ __global__ void __launch_bounds__(kThreads)
   int rows[kSlotsPerThread];
 #pragma unroll
   for (int i = 0; i < kSlotsPerThread; ++i)
-    rows[i] = index_below(p.rows, p.indices, min(first + i, p.slots - 1));
+    rows[i] = named_row(p.rows, p.indices, min(first + i, p.slots - 1));
   const Word* from = p.x.at<Word>(0, column);
-  Word words[kSlotsPerThread]{};
+  Word words[kSlotsPerThread];
 #pragma unroll
   for (int i = 0; i < kSlotsPerThread; ++i) {
+    words[i] = repeated<Word>(rows[i] == kBadRow ? kNanBits : 0);
     if (rows[i] >= 0) words[i] = __ldg(from + p.x.offset(rows[i]));
   }
   Word* to = p.out.at<Word>(first, column);

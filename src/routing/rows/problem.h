@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -21,6 +22,25 @@ MERGANSER_HOST_DEVICE inline int index_below(int limit, const View<1>& indices, 
   const std::int64_t index = load_index(indices, position);
   return static_cast<std::uint64_t>(index) < static_cast<unsigned>(limit) ? static_cast<int>(index)
                                                                           : -1;
+}
+
+// The same, but it tells an entry that is too large from padding.
+inline constexpr int kBadRow = -2;
+MERGANSER_HOST_DEVICE inline int named_row(int rows, const View<1>& indices, int position) {
+  const std::int64_t index = load_index(indices, position);
+  if (index < 0) return -1;
+  return index < rows ? static_cast<int>(index) : kBadRow;
+}
+
+// Where a sum over a named row starts.
+MERGANSER_HOST_DEVICE inline float empty_sum(int row) { return row == kBadRow ? NAN : 0.0F; }
+
+// All ones are NaN in every floating dtype.
+inline constexpr std::uint32_t kNanBits = 0xffffffff;
+
+// The row_of_slot of a slot that names no expert. A bad id gives a bad index for a combine.
+MERGANSER_HOST_DEVICE inline int row_of_unsorted(const View<1>& expert_ids, int slot) {
+  return load_index(expert_ids, slot) < 0 ? -1 : INT32_MAX;
 }
 
 struct ExpertSortProblem {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstring>
 #include <numeric>
 #include <vector>
@@ -36,6 +37,8 @@ class RowSum {
     for (std::size_t i = 0; i < sums_.size(); ++i) sums_[i] += weight * cpu::load(matrix, row, i);
   }
 
+  void make_nan() { std::ranges::fill(sums_, NAN); }
+
   void store(const View<2>& matrix, std::int64_t row) const {
     for (std::size_t i = 0; i < sums_.size(); ++i) cpu::store(sums_[i], matrix, row, i);
   }
@@ -57,7 +60,10 @@ void run_on_cpu(const ExpertSortProblem& p, const Context& /*context*/) {
   const SortedSlots sorted(p.expert_ids, slots, p.experts);
   for (int expert = 0; expert < p.experts; ++expert)
     *p.group_sizes.at<int>(expert) = sorted.starts[expert + 1] - sorted.starts[expert];
-  for (int i = 0; i < slots; ++i) *p.token_of_row.at<int>(i) = *p.row_of_slot.at<int>(i) = -1;
+  for (int i = 0; i < slots; ++i) {
+    *p.token_of_row.at<int>(i) = -1;
+    *p.row_of_slot.at<int>(i) = row_of_unsorted(p.expert_ids, i);
+  }
   for (int row = 0; row < sorted.starts.back(); ++row) {
     *p.token_of_row.at<int>(row) = sorted.slots[row] / p.k;
     *p.row_of_slot.at<int>(sorted.slots[row]) = row;
@@ -69,12 +75,12 @@ void run_on_cpu(const GatherProblem& p, const Context& /*context*/) {
   const int step = contiguous ? p.columns : 1;
   const std::size_t bytes = static_cast<std::size_t>(step) * size_of(p.x.dtype);
   parallel_for(p.slots, cost_of(p.slots, p.columns), [&](std::int64_t slot) {
-    const int row = index_below(p.rows, p.indices, static_cast<int>(slot));
+    const int row = named_row(p.rows, p.indices, static_cast<int>(slot));
     for (int column = 0; column < p.columns; column += step) {
       if (row >= 0) {
         std::memcpy(element(p.out, slot, column), element(p.x, row, column), bytes);
       } else {
-        std::memset(element(p.out, slot, column), 0, bytes);
+        std::memset(element(p.out, slot, column), row == kBadRow ? 0xff : 0, bytes);
       }
     }
   });
@@ -84,8 +90,9 @@ void run_on_cpu(const CombineProblem& p, const Context& /*context*/) {
   parallel_for(p.tokens, cost_of(p.tokens * p.k, p.columns), [&](std::int64_t token) {
     RowSum sum(p.columns);
     for (int slot = static_cast<int>(token) * p.k; slot < (token + 1) * p.k; ++slot) {
-      const int row = index_below(p.rows, p.row_of_slot, slot);
+      const int row = named_row(p.rows, p.row_of_slot, slot);
       if (row >= 0) sum.add(p.y, row, p.weights, slot);
+      if (row == kBadRow) sum.make_nan();
     }
     sum.store(p.out, token);
   });
@@ -104,8 +111,8 @@ void run_on_cpu(const ScatterProblem& p, const Context& /*context*/) {
 void run_on_cpu(const CombineBackwardProblem& p, const Context& context) {
   const int slots = p.grad_weights ? p.tokens * p.k : 0;
   parallel_for(slots, cost_of(slots, p.columns), [&](std::int64_t slot) {
-    const int row = index_below(p.rows, p.row_of_slot, static_cast<int>(slot));
-    double dot = 0;
+    const int row = named_row(p.rows, p.row_of_slot, static_cast<int>(slot));
+    double dot = empty_sum(row);
     for (int i = 0; row >= 0 && i < p.columns; ++i)
       dot += double{cpu::load(p.y, row, i)} * cpu::load(p.grad_out, slot / p.k, i);
     cpu::store(static_cast<float>(dot), p.grad_weights, slot);

@@ -54,7 +54,7 @@ struct ExpertMaps {
   __device__ void move(int expert, int slot, int row) const {
     const bool kept = expert < p.experts;
     *p.token_of_row.at<int>(row) = kept ? static_cast<int>(by_k.quotient(slot)) : -1;
-    *p.row_of_slot.at<int>(slot) = kept ? row : -1;
+    *p.row_of_slot.at<int>(slot) = kept ? row : row_of_unsorted(p.expert_ids, slot);
   }
 };
 

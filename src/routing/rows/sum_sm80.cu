@@ -37,10 +37,10 @@ struct Sums {
     const bool grouped = groups.starts != nullptr;
     const int slot = grouped ? groups.slots[position] : position;
     const std::uint32_t bits = weights ? load_bits(weights, slot) : 0;
-    const int row = grouped ? static_cast<int>(by_k.quotient(slot))
-                            : index_below(source_rows, row_of_slot, slot);
+    const int row =
+        grouped ? static_cast<int>(by_k.quotient(slot)) : named_row(source_rows, row_of_slot, slot);
     const float weight = weights ? bits_to_float(bits, weights.dtype) : 1;
-    return {.row = row, .weight = row >= 0 ? weight : 0};
+    return {.row = row, .weight = row >= 0 ? weight : empty_sum(row)};
   }
 };
 

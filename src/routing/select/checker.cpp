@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <span>
+#include <vector>
+
+#include "core/contents.h"
 
 namespace merganser::selection {
 
@@ -39,6 +42,22 @@ Refusal unless_contiguous_rows(std::initializer_list<Matrix> matrices) {
   };
   if (std::ranges::all_of(matrices, contiguous)) return {};
   return "needs a stride of 1 along the last axis of every operand";
+}
+
+void check_chosen(const Check& check, std::string_view name, const Tensor& indices,
+                  std::int64_t columns, const Context& context) {
+  std::vector<std::int64_t> entries = entries_to_check(indices, context);
+  const std::int64_t k = last_size(indices);
+  for (std::int64_t row = 0; row * k < std::ssize(entries); ++row) {
+    const auto chosen = std::span(entries).subspan(row * k, k);
+    std::ranges::sort(chosen);
+    check.that(chosen.back() < columns, name, "expected entries below ", columns, ", got ",
+               chosen.back(), " in row ", row);
+    const auto twice =
+        std::ranges::adjacent_find(std::ranges::lower_bound(chosen, 0), chosen.end());
+    if (twice != chosen.end())
+      check.fail(name, "expected distinct entries, got ", *twice, " twice in row ", row);
+  }
 }
 
 }  // namespace merganser::selection

@@ -40,4 +40,8 @@ Refusal no_refusal(const Problem& /*problem*/) {
   return {};
 }
 
+// Under MERGANSER_CHECK=1: that each row of [..., k] names columns that exist, and none twice.
+void check_chosen(const Check& check, std::string_view name, const Tensor& indices,
+                  std::int64_t columns, const Context& context);
+
 }  // namespace merganser::selection

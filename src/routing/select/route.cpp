@@ -109,6 +109,10 @@ struct RouteBackward {
             .k = checker.k(),
             .weighting = weighting_of(check, args)};
   }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_chosen(Check(kName), "expert_ids", args.expert_ids, last_size(args.logits), context);
+  }
 };
 
 const Registration kForward(Contract<Route>::describe);

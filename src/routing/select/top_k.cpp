@@ -96,6 +96,10 @@ struct TopKBackward {
             .values = args.values ? checker.places("values", *args.values, dtype) : Places(),
             .k = checker.k()};
   }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_chosen(Check(kName), "indices", args.indices, args.columns, context);
+  }
 };
 
 const Registration kForward(Contract<TopK>::describe);

@@ -4,6 +4,7 @@ The options that only steer QuACK's scheduling are accepted and not read: `batch
 `dynamic_scheduler`, `tuned`, `config`, `split_k` and `split_k_mode`.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 import merganser.torch as mg
 from merganser.ops.experts import GROUPED_GEMM
-from merganser.ops.gemm import Activation, GateLayout
+from merganser.ops.gemm import Activation
 from merganser.torch._frontend import FRONTEND
 from merganser.torch._library import dispatch
 
@@ -82,7 +83,7 @@ def gemm(
         _refuse_in_groups(alpha, bias=bias, cu_seqlens_m=cu_seqlens_m)
         with torch.no_grad():
             sums = mg.grouped_outer(
-                A.mT, B, cu_seqlens_k.diff(), row_indices=A_idx, out_dtype=dtype
+                A.mT, B, _sizes(cu_seqlens_k), row_indices=A_idx, out_dtype=dtype
             )
         return _fill("out", out, sums)
     if cu_seqlens_m is not None:
@@ -180,18 +181,18 @@ def gemm_act(
     split_k_mode: int = 0,
 ) -> tuple[Tensor | None, Tensor]:
     """alpha * A @ B + C + bias, if it is stored, and its activation."""
-    function, layout = _activation(activation)
+    options = _activation(activation)
     stores = store_preact or preact_out is not None
     if concat_layout:
         # QuACK's pre-activation, and its C, stay interleaved whatever the layout of B.
         whole = {*concat_layout} | ({"bias"} if bias is None else set()) == {"B", "bias"}
-        if not (whole and layout and B.stride(-1) != 1 and C is None and not stores):
+        gated = options["gate_layout"] is not None
+        if not (whole and gated and B.stride(-1) != 1 and C is None and not stores):
             raise NotImplementedError(
                 "concat_layout: supported only for B and any bias together, with a gated "
                 "activation, a B that is contiguous along K, no C and store_preact=False"
             )
-        layout = "concat"
-    options: dict[str, Any] = {"activation": function, "gate_layout": layout}
+        options["gate_layout"] = "concat"
     if cu_seqlens_m is not None:
         other_dtype = stores and _dtype(preact_out, out_dtype) not in (None, A.dtype)
         _refuse_in_groups(alpha, C=C, out_dtype=other_dtype or None)
@@ -240,7 +241,7 @@ def gemm_dact(
 ) -> tuple[Tensor, ...]:
     """The gradient of PreAct, given that of colvec_scale times its activation as A @ B; that scaled
     activation; and with `colvec_reduce`, the scale's gradient."""
-    function, layout = _activation(activation)
+    options = _activation(activation)
     if cu_seqlens_m is not None:
         other = [
             _dtype(*each) not in (None, A.dtype) or None
@@ -251,10 +252,9 @@ def gemm_dact(
             dx, postact, reduced = mg.grouped_gemm_activation_gradient(
                 A,
                 B,
-                cu_seqlens_m.diff(),
+                _sizes(cu_seqlens_m),
                 PreAct,
-                activation=function,
-                gate_layout=layout,
+                **options,
                 row_scale=colvec_scale,
                 row_indices=A_idx,
             )
@@ -266,8 +266,7 @@ def gemm_dact(
             A,
             B,
             PreAct,
-            activation=function,
-            gate_layout=layout,
+            **options,
             out_dtype=_dtype(dx_out, out_dtype or A.dtype),
             activated_dtype=_dtype(postact_out, postact_dtype),
         )
@@ -291,13 +290,19 @@ def _refuse_in_groups(alpha: float | Tensor, **options: Any) -> None:
             raise NotImplementedError(f"{name}: not supported in this grouped product")
 
 
-def _activation(name: str | None) -> tuple[Activation, GateLayout | None]:
+def _activation(name: str | None) -> dict[str, Any]:
     if name in _GATED:
-        return _GATED[name], "interleaved"
+        # Unlike gpt-oss's, the swiglu_oai that QuACK's products name has no clamp.
+        return {"activation": _GATED[name], "gate_layout": "interleaved", "gate_limit": math.inf}
     if name not in _PLAIN:
         known = ", ".join(map(str, _PLAIN | _GATED))
         raise ValueError(f"activation: expected one of {known}, got {name!r}")
-    return _PLAIN[name], None
+    return {"activation": _PLAIN[name], "gate_layout": None}
+
+
+def _sizes(boundaries: Tensor) -> Tensor:
+    """Groups start at row 0, so any other start gives negative sizes, and with them NaN."""
+    return boundaries.diff().masked_fill_(boundaries[:1] != 0, -1)
 
 
 def _multiply(
@@ -340,7 +345,7 @@ def _multiply_groups(
         | {
             "x": a,
             "weight": b,
-            "group_sizes": boundaries.diff(),
+            "group_sizes": _sizes(boundaries),
             "bias": bias.expand(len(b), -1) if bias is not None and bias.ndim == 1 else bias,
             "row_indices": indices,
             "transpose_weight": False,

@@ -16,6 +16,12 @@ def _check_ranks(x: jax.Array, indices: jax.Array) -> None:
             raise ValueError(f"{name}: expected rank {rank}, got shape {array.shape}")
 
 
+def _rows(x: jax.Array, indices: jax.Array, valid: jax.Array) -> jax.Array:
+    """As in JAX, a negative index counts from the end. One outside x reads NaN."""
+    rows = jnp.where(indices < 0, indices + len(x), indices)
+    return jnp.where(valid, jnp.where(rows < 0, len(x), rows), -1)
+
+
 def ragged_gather(
     x: jax.Array,
     indices: jax.Array,
@@ -30,7 +36,7 @@ def ragged_gather(
     _check_shape("start", start, (1,))
     _check_shape("end", end, (1,))
     rows = jnp.arange(len(indices))
-    return mg.gather_rows(x, jnp.where((start <= rows) & (rows < end), indices, -1))
+    return mg.gather_rows(x, _rows(x, indices, (start <= rows) & (rows < end)))
 
 
 def ragged_gather_reduce(
@@ -53,5 +59,5 @@ def ragged_gather_reduce(
             f"got {reduce_group_size}"
         )
     slots = (len(indices) // reduce_group_size, reduce_group_size)
-    rows = jnp.where(valid_rows_mask, indices, -1)
+    rows = _rows(x, indices, valid_rows_mask)
     return mg.combine_rows(x, rows.reshape(slots), topk_weights.reshape(slots))

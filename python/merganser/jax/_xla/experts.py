@@ -18,20 +18,33 @@ from merganser.jax._xla._pieces import (
     wide,
     zeros_beside,
 )
-from merganser.jax._xla.gemm import activate, quantize_fp8, spread, through_activation
-from merganser.jax._xla.routing import combine_rows, sort_by_expert
+from merganser.jax._xla.gemm import activation_of, quantize_fp8, spread
+from merganser.jax._xla.routing import combine_rows, named_rows, sort_by_expert
 
 
 def _rows(x: Array, row_indices: Array | None) -> Array:
     """Through float32, in which the gradients of a repeated row then add up."""
-    return x if row_indices is None else take(wide(x), row_indices).astype(x.dtype)
+    return x if row_indices is None else named_rows(wide(x), row_indices).astype(x.dtype)
 
 
 def _boundaries(group_sizes: Array, rows: int) -> Array:
-    """Negative sizes count as zero, and no sum overflows."""
-    sizes = jnp.pad(jnp.clip(group_sizes, 0, rows), (1, 0)).astype(jnp.uint32)
-    ends: Array = jax.lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes)
+    """They saturate one past the last row, where a negative size takes them too."""
+    sizes = jnp.where(group_sizes < 0, rows + 1, jnp.minimum(group_sizes, rows + 1))
+    sizes = jnp.pad(sizes, (1, 0)).astype(jnp.uint32)
+    ends: Array = jax.lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows + 1), sizes)
     return ends.astype(jnp.int32)
+
+
+def _checked(lowering: Callable[..., Results]) -> Callable[..., Results]:
+    """For sizes that come from the caller. Bad ones make every result NaN."""
+
+    def checked(group_sizes: Array, **call: Any) -> Results:
+        rows = len(call["x"] if call["row_indices"] is None else call["row_indices"])
+        bad = _boundaries(group_sizes, rows)[-1] > rows
+        results = lowering(group_sizes=jnp.where(bad, 0, group_sizes), **call)
+        return {name: jnp.where(bad, jnp.nan, x) for name, x in results.items()}
+
+    return checked
 
 
 def _grouped_gemm(
@@ -41,9 +54,7 @@ def _grouped_gemm(
     row_indices: Array | None = None,
     transpose_weight: bool = False,
     bias: Array | None = None,
-    activation: str | None = None,
-    gate_layout: str | None = None,
-    **_: Any,
+    **options: Any,
 ) -> Results:
     rows, weight = _rows(x, row_indices), weight.mT if transpose_weight else weight
     boundaries = _boundaries(group_sizes, len(rows))
@@ -58,11 +69,8 @@ def _grouped_gemm(
             jnp.float32,
         )
     z = rows_where(group >= 0, z if bias is None else z + take(wide(bias), group))
-    out = rows_where(group >= 0, activate(z, activation, gate_layout))
+    out = rows_where(group >= 0, activation_of(options)(z))
     return {"out": out, "pre_activation": z}
-
-
-_grouped_gemm_backward = backward_of(_grouped_gemm, "x", "weight", "bias")
 
 
 def _unscaled(values: Array, scales: Array) -> Array:
@@ -77,16 +85,10 @@ def _grouped_gemm_scaled(
     return _grouped_gemm(_unscaled(x, x_scale), weight, **call)
 
 
-def _activation_gradient(
-    pre_activation: Array,
-    row_scale: Array | None,
-    activation: str | None,
-    gate_layout: str | None,
-    **product: Any,
-) -> Results:
-    sums = _grouped_gemm(**product)["out"]
+def _activation_gradient(pre_activation: Array, row_scale: Array | None, **call: Any) -> Results:
+    sums = _grouped_gemm(**call | dict.fromkeys(("activation", "gate_layout", "gate_limit")))["out"]
     scale = 1 if row_scale is None else wide(row_scale)[:, None]
-    gradient, activated = through_activation(pre_activation, scale * sums, activation, gate_layout)
+    gradient, activated = activation_of(call).pull_back(pre_activation, scale * sums)
     return {
         "grad_pre_activation": gradient,
         "activated": scale * activated,
@@ -111,15 +113,14 @@ def _moe(
     down: Array,
     expert_ids: Array,
     weights: Array,
-    activation: str,
     as_operand: Callable[[Array], Array] = lambda rows: rows,
-    **_: Any,
+    **options: Any,
 ) -> Results:
     tokens = as_operand(jax.lax.collapse(x[None], 0, x.ndim))
     order = sort_by_expert(expert_ids, len(gate_up))
     sizes = order["group_sizes"]
     hidden = _grouped_gemm(
-        tokens, gate_up, sizes, order["token_of_row"], True, None, activation, "concat"
+        tokens, gate_up, sizes, order["token_of_row"], True, gate_layout="concat", **options
     )
     y = _grouped_gemm(as_operand(hidden["out"].astype(x.dtype)), down, sizes, None, True)["out"]
     return hidden | combine_rows(y, order["row_of_slot"], weights)
@@ -137,11 +138,11 @@ def _moe_scaled(
 
 
 LOWERINGS: dict[str, Lowering] = {
-    "grouped_gemm": _grouped_gemm,
-    "grouped_gemm_backward": _grouped_gemm_backward,
-    "grouped_gemm_scaled": _grouped_gemm_scaled,
-    "grouped_gemm_activation_gradient": _activation_gradient,
-    "grouped_outer": _grouped_outer,
+    "grouped_gemm": _checked(_grouped_gemm),
+    "grouped_gemm_backward": _checked(backward_of(_grouped_gemm, "x", "weight", "bias")),
+    "grouped_gemm_scaled": _checked(_grouped_gemm_scaled),
+    "grouped_gemm_activation_gradient": _checked(_activation_gradient),
+    "grouped_outer": _checked(_grouped_outer),
     "moe": _moe,
     "moe_backward": backward_of(_moe, "x", "gate_up", "down", "weights"),
     "moe_scaled": _moe_scaled,

@@ -1,48 +1,20 @@
 """Matrix products with their epilogues, in 16 bits and float8."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from merganser.jax._xla._activations import Activation
 from merganser.jax._xla._pieces import Lowering, Results, divided, dot, wide
 
 _BLOCK = 128
 
-_PLAIN: dict[str | None, Callable[[Array], Array]] = {
-    None: lambda x: x,
-    "identity": lambda x: x,
-    "relu": jax.nn.relu,
-    "relu_sq": lambda x: jnp.square(jax.nn.relu(x)),
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": jax.nn.gelu,
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
-    "silu": jax.nn.silu,
-    "sigmoid": jax.nn.sigmoid,
-    "tanh": jnp.tanh,
-}
 
-
-def activate(z: Array, activation: str | None, layout: str | None) -> Array:
-    if layout is None:
-        return _PLAIN[activation](z)
-    gate, up = jnp.split(z, 2, -1) if layout == "concat" else (z[..., ::2], z[..., 1::2])
-    if activation == "swiglu_oai":
-        return _PLAIN["quick_gelu"](gate) * (up + 1)
-    if activation == "situ":
-        return 4 * jnp.tanh(gate / 4) * jax.nn.sigmoid(gate) * 25 * jnp.tanh(up / 25)
-    return _PLAIN[activation](gate) * up
-
-
-def through_activation(
-    z: Array, gradient: Array, activation: str | None, layout: str | None
-) -> tuple[Array, Array]:
-    """The gradient of z, and its activation."""
-    activated, pull_back = jax.vjp(lambda z: activate(z, activation, layout), wide(z))
-    return pull_back(wide(gradient))[0], activated
+def activation_of(call: dict[str, Any]) -> Activation:
+    layout = call.get("gate_layout") or call.get("layout")
+    return Activation(call.get("activation"), layout, call.get("gate_limit"))
 
 
 def _product(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
@@ -66,7 +38,9 @@ def _gemm(a: Array, b: Array, c: Array | None, beta: float, **call: Any) -> Resu
     if c is not None:
         z = z + (beta * wide(c) if beta else jnp.zeros(c.shape, z.dtype))
     z = _biased(z, call["bias"])
-    return {"out": activate(z, call["activation"], call["gate_layout"]), "pre_activation": z}
+    activation = activation_of(call)
+    stored = call.get("pre_activation_dtype") or call.get("out_dtype") or a.dtype
+    return {"out": activation(z), "pre_activation": activation.to_store(z, stored)}
 
 
 def _gemm_backward(
@@ -74,9 +48,7 @@ def _gemm_backward(
 ) -> Results:
     grad_z = wide(grad_out)
     if pre_activation is not None:
-        grad_z, _ = through_activation(
-            pre_activation, grad_z, call["activation"], call["gate_layout"]
-        )
+        grad_z, _ = activation_of(call).pull_back(pre_activation, grad_z)
     grad_z = _biased(grad_z, call["grad_pre_activation"])
     gradients = {"grad_c": call["beta"] * grad_z, "grad_bias": grad_z.sum(range(grad_z.ndim - 1))}
     of_sums = _scaled(grad_z, 1.0, call["row_scale"], call["column_scale"])
@@ -91,26 +63,17 @@ def _gemm_backward(
 
 def _gemm_activation_gradient(a: Array, b: Array, pre_activation: Array, **call: Any) -> Results:
     sums = _product(a, b, call["transpose_a"], call["transpose_b"])
-    gradient, activated = through_activation(
-        pre_activation, sums, call["activation"], call["gate_layout"]
-    )
+    gradient, activated = activation_of(call).pull_back(pre_activation, sums)
     return {"grad_pre_activation": gradient, "activated": activated}
 
 
-def _linear(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    activation: str | None = None,
-    layout: str | None = None,
-    **_: Any,
-) -> Results:
-    z = _biased(dot("...k,nk->...n", x, weight), bias)
-    return {"out": activate(z, activation, layout), "pre_activation": z}
+def _linear(x: Array, weight: Array, bias: Array | None, **call: Any) -> Results:
+    z, activation = _biased(dot("...k,nk->...n", x, weight), bias), activation_of(call)
+    return {"out": activation(z), "pre_activation": activation.to_store(z, x.dtype)}
 
 
 def _mlp(x: Array, up: Array, down: Array, **call: Any) -> Results:
-    hidden = _linear(x, up, call["up_bias"], call["activation"], call["layout"])
+    hidden = _linear(x, up, call["up_bias"], **call)
     return hidden | {"out": _linear(hidden["out"].astype(x.dtype), down, call["down_bias"])["out"]}
 
 
@@ -125,9 +88,7 @@ def _mlp_backward(
     gradients = {"grad_down_bias": wide(grad_out).sum(0)}
     if pre_activation is None:
         return gradients
-    grad_z, hidden = through_activation(
-        pre_activation, _product(grad_out, down), call["activation"], call["layout"]
-    )
+    grad_z, hidden = activation_of(call).pull_back(pre_activation, _product(grad_out, down))
     if x is not None:
         gradients["grad_up"] = _product(grad_z.astype(x.dtype), x, True)
     return gradients | {
@@ -163,7 +124,7 @@ def _scaled_gemm(a: Array, b: Array, a_scale: Array, b_scale: Array, **call: Any
     )
     dtype = jnp.promote_types(a.dtype, b.dtype)
     z = dot("...k,nk->...n", a.astype(dtype), b.astype(dtype)) * of_rows * of_columns.T
-    return {"out": activate(_biased(z, call["bias"]), call["activation"], None)}
+    return {"out": activation_of(call)(_biased(z, call["bias"]))}
 
 
 def quantize_fp8(x: Array, granularity: str, **_: Any) -> Results:

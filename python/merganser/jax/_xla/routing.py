@@ -11,7 +11,6 @@ from merganser.jax._xla._pieces import (
     Lowering,
     Results,
     backward_of,
-    names_a_row,
     or_past,
     take,
     wide,
@@ -62,6 +61,8 @@ def _weights(
 def _route(
     logits: Array, bias: Array | None, k: int, groups: int, top_groups: int, **options: Any
 ) -> Results:
+    if bias is None and top_groups == groups:  # Scores rise with logits, but may round to ties.
+        return _weights(logits, _largest(logits, k), **options)
     merits = _scores(logits, options["scoring"]) + (0 if bias is None else wide(bias))
     if top_groups < groups:
         grouped = merits.reshape(*merits.shape[:-1], groups, merits.shape[-1] // groups)
@@ -76,15 +77,21 @@ def sort_by_expert(expert_ids: Array, num_experts: int, **_: Any) -> Results:
     order = ids.argsort(stable=True)
     tokens = order // max(expert_ids.shape[-1], 1)
     rows = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
+    unsorted = jnp.where(expert_ids.ravel() < 0, -1, jnp.iinfo(jnp.int32).max)
     return {
         "token_of_row": jnp.where(ids[order] < num_experts, tokens, -1),
-        "row_of_slot": jnp.where(ids < num_experts, rows, -1).reshape(expert_ids.shape),
+        "row_of_slot": jnp.where(ids < num_experts, rows, unsorted).reshape(expert_ids.shape),
         "group_sizes": jnp.zeros(num_experts + 1, jnp.int32).at[ids].add(1)[:-1],
     }
 
 
+def named_rows(x: Array, indices: Array) -> Array:
+    """Zeros for a negative index, and NaN for one that is too large."""
+    return jnp.where((indices >= len(x))[..., None], jnp.nan, take(x, indices))
+
+
 def _gather_rows(x: Array, indices: Array, **_: Any) -> Results:
-    return {"out": take(x, indices)}
+    return {"out": named_rows(x, indices)}
 
 
 def _scatter_rows(x: Array, indices: Array, num_rows: int, **_: Any) -> Results:
@@ -94,9 +101,9 @@ def _scatter_rows(x: Array, indices: Array, num_rows: int, **_: Any) -> Results:
 
 
 def combine_rows(y: Array, row_of_slot: Array, weights: Array | None, **_: Any) -> Results:
-    terms = take(wide(y), row_of_slot)
+    terms = named_rows(wide(y), row_of_slot)
     if weights is not None:
-        terms *= jnp.where(names_a_row(row_of_slot, len(y)), wide(weights), 0)[..., None]
+        terms *= jnp.where(row_of_slot >= 0, wide(weights), 0)[..., None]
     return {"out": terms.sum(-2)}
 
 
