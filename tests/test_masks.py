@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import operator
 import pickle
-from functools import partial
+import tracemalloc
+from functools import partial, reduce
 
 import jax
 import numpy as np
@@ -18,8 +20,9 @@ from cases.attention import RECORD, blocky, coin, exact, inputs, local_or_chunke
 from cases.record import assert_close, assert_same_bits, moved
 from harness import Guarded
 from merganser import _native, masks
-from merganser.masks import _blocks
+from merganser.masks import _blocks, _shapes
 from merganser.ops.attention import COMPILE_MASK
+from merganser.torch._frontend import FRONTEND
 
 
 def written_out(compiled, queries, keys):
@@ -113,6 +116,71 @@ def test_a_million_tokens_compile_to_little():
     assert lists.nbytes + entries.nbytes < 2 << 20
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda j: masks.Causal() & (masks.Local(1024) | masks.Dense(j[None] < 4)),
+        lambda j: masks.Local(64, 64) | masks.Dense(j[None] < 4) | masks.Dense(j[:, None] < 4),
+        lambda j: masks.Dense(j[None] // 128 % 2 == 0) & masks.Causal() & masks.Local(1024),
+        lambda j: masks.Local(128) | masks.Local(128, offset=-len(j) // 2),
+        lambda j: masks.Dense(np.eye(-(-len(j) // 1000), dtype=bool), block=1000),
+    ],
+    ids=["first_keys", "global_tokens", "strided", "two_bands", "layout"],
+)
+def test_only_blocks_that_may_be_kept_are_looked_at(make, monkeypatch):
+    tokens, looked_at, blocks = 2**17, [], _blocks.Runs.blocks
+    monkeypatch.setattr(
+        _blocks.Runs, "blocks", lambda runs, n: looked_at.append(runs.size()) or blocks(runs, n)
+    )
+    _, entries, _ = make(np.arange(tokens)).compile(tokens, tokens)
+    assert len(entries) / 2 <= sum(looked_at) <= len(entries) < 32 * tokens // 128
+
+
+def test_a_mask_compiles_in_pieces(monkeypatch):
+    monkeypatch.setattr(_blocks, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(_blocks, "_BLOCKS_AT_ONCE", 3)
+    booleans, keys = blocky(700, 900).numpy(), np.arange(900) % 300 < 50
+    mask = masks.Causal(offset=-7) & (masks.Dense(booleans) | masks.Dense(keys[None]))
+    wanted = np.tri(700, 900, 193, dtype=bool) & (booleans | keys)
+    assert (written_out(mask.compile(700, 900), 700, 900) == wanted).all()
+
+
+def test_compiling_holds_little_beside_its_result():
+    tracemalloc.start()
+    _, entries, _ = _blocks.compiled.__wrapped__(masks.Causal(offset=-1).description, 2**18, 2**18)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.3 * entries.nbytes
+
+
+def test_a_long_chain_of_masks_compiles():
+    mask = reduce(operator.or_, (masks.Local(0, offset=-2 * n) for n in range(1100)))
+    i, j = np.ogrid[:100, :100]
+    assert (written_out(mask.compile(100, 100), 100, 100) == (j <= i) & ((i - j) % 2 == 0)).all()
+
+
+def test_too_many_distinct_blocks_are_refused(monkeypatch):
+    monkeypatch.setattr(_shapes, "_MOST_PATTERNS", 4)
+    with pytest.raises(ValueError, match="expected at most 4 distinct partial blocks"):
+        masks.Dense(coin(256, 256, seed=12)).compile(256, 256)
+
+
+@pytest.mark.parametrize(("left", "offset"), [(None, -1), (50, -30), (None, -500)])
+def test_a_band_that_ends_early_needs_no_blocks(left, offset, monkeypatch, device):
+    monkeypatch.setattr(FRONTEND, "block_mask", None)
+    ids = torch.arange(140).expand(2, 140) // 100
+    options = {"segment_ids": ids, "window": (60, 3), "bias": coin(140, 140).float()}
+    arguments, (i, j) = inputs(140, **options), np.ogrid[:140, :140]
+    seen = torch.tensor((j <= i + offset) & (j >= i + offset - (left or 999)))
+    k = arguments["k"].requires_grad_()
+    out = mg.attention(
+        **moved(arguments, device) | {"k": k.to(device)}, mask=masks.Local(left, offset=offset)
+    )
+    wanted = exact(**arguments, mask=seen)[0]
+    gradients = [torch.autograd.grad(x.sum(), k)[0] for x in (out, wanted)]
+    assert_close([out, gradients[0]], [wanted, gradients[1]], 0.01)
+
+
 def test_equal_masks_and_equal_heads_share_what_is_compiled():
     make = partial(local_or_chunked, 5, 300)
     assert make() == make() != masks.Causal()
@@ -139,6 +207,8 @@ def test_a_dense_mask_keeps_its_own_copy_and_survives_pickling():
         (lambda: masks.Chunked(0), ValueError, r"\[Chunked\] size: expected at least 1"),
         (lambda: masks.Causal(offset=2**70), ValueError, "offset: expected at most"),
         (lambda: masks.Dense(np.ones((4, 4))), ValueError, "expected dtype bool"),
+        (lambda: masks.Causal().compile(2**40, 1), ValueError, "at most 536870912 queries"),
+        (lambda: masks.Causal().compile(2**29, 2**29), ValueError, "blocks that are not empty"),
         (lambda: masks.PerHead([]), TypeError, "expected one or more masks"),
         (lambda: masks.Causal() & coin(4, 4).numpy().tolist(), TypeError, "unsupported operand"),
         (

@@ -46,6 +46,21 @@ def test_dot_product_attention_aligns_the_first_query_with_the_first_key(
     assert_close([torch.tensor(np.asarray(got))], [wanted], 1e-3)
 
 
+def test_dot_product_attention_ignores_nan_past_the_lengths(device):
+    lengths = np.array([9, 18])
+    padding = (np.arange(20) >= lengths[:, None])[..., None, None]
+    arrays = split(inputs(20, dtype=torch.float16), device)[0].values()
+    function = partial(
+        tokamax.dot_product_attention, query_seq_lengths=lengths, key_value_seq_lengths=lengths
+    )
+
+    def results(filler):
+        out, pull_back = jax.vjp(function, *(jnp.where(padding, filler, x) for x in arrays))
+        return to_torch([out, *pull_back(jnp.where(padding, filler, out))])
+
+    assert_close(results(np.nan), results(0), 1e-3)
+
+
 @pytest.mark.parametrize(
     ("options", "error"),
     [

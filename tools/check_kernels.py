@@ -83,6 +83,10 @@ RULES = (
         Rule(f"attention_{name}_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS"))
         for name in ("portable_forward", "portable_backward", "bias_gradient")
     ),
+    *(
+        Rule(f"attention_repair_{name}_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS"))
+        for name in ("output", "large_rows", "gradients")
+    ),
     *(Rule(f"mask_{name}_kernel", ("VOTE",)) for name in ("bitmaps", "lists", "schedule")),
     Rule("moe_gate_gradient_kernel", ("LDG.E", "STG.E", "SHFL"), tuned=True),
     Rule("conv_forward_kernel", ("STG.E",), tuned=True),

@@ -87,6 +87,10 @@ struct Masks {
     return {sequence, first, rows & Range{first, first + height}};
   }
 
+  [[nodiscard]] MERGANSER_HOST_DEVICE int batch_of(const Strip& strip) const {
+    return is_packed() ? 0 : strip.sequence;
+  }
+
   [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t segment(Rows side, int batch, int row) const {
     return side == Rows::queries ? load_index(query_segments, batch, row)
                                  : load_index(key_segments, batch, row);

@@ -77,7 +77,7 @@ def exact(
     if bias is not None:
         logits = logits + bias.double()
     if softcap is not None:
-        logits = softcap * (logits / softcap).tanh()
+        logits = (softcap * (logits / softcap).tanh()).where(logits != -torch.inf, -torch.inf)
     seen, inside = visible(
         *logits.shape[-2:], causal, window, mask, segment_ids, cu_seqlens_q, cu_seqlens_k
     )
@@ -86,8 +86,11 @@ def exact(
     logits = torch.cat([logits.where(seen, -torch.inf), sink[..., None]], -1)
     empty = (logits == -torch.inf).all(-1, keepdim=True)
     logits = logits.where(~empty, 0)
+    # Even in float64, the gradient of logsumexp is wrong at float32's lowest value.
+    top = logits.detach().amax(-1)
+    lse = top + (logits - top[..., None]).logsumexp(-1)
     out = logits.softmax(-1)[..., :-1].where(~empty, 0) @ v
-    return out.transpose(-3, -2), logits.logsumexp(-1).where(~empty[..., 0], -torch.inf).mT
+    return out.transpose(-3, -2), lse.where(~empty[..., 0], -torch.inf).mT
 
 
 def reference(**arguments):
@@ -154,6 +157,12 @@ def masking_bias(queries, keys):
     values = normal(queries, keys).where(coin(queries, keys, heads=0.8), -torch.inf)
     values[::3, :130] = values[5] = -torch.inf
     return values
+
+
+def left_padding_bias(length, padding, value):
+    """A causal mask as transformers adds it: the padding's own rows have the value throughout."""
+    seen = torch.ones(length, length, dtype=torch.bool).tril() & (torch.arange(length) >= padding)
+    return torch.zeros(length, length).where(seen, value)
 
 
 def blocky(*shape):
@@ -409,6 +418,20 @@ SAMPLES = [
             ("causal", (2, 1), {"causal": True, "differentiable": False}),
             ("float16", (1, 1), {"dtype": FP16, "differentiable": False}),
         ]
+    ),
+    sample(
+        "softcap_over_minus_infinity",
+        inputs,
+        140,
+        300,
+        bias=partial(masking_bias, 140, 300),
+        softcap=5.0,
+    ),
+    sample(
+        "rows_of_the_lowest_bias",
+        inputs,
+        200,
+        bias=partial(left_padding_bias, 200, 70, torch.finfo(torch.float32).min),
     ),
 ]
 

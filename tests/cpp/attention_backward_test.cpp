@@ -77,7 +77,7 @@ std::vector<std::span<const std::byte>> regions_of(const Plan& plan, int heads) 
   const int strips = heads * plan.terms.strips;
   std::vector regions{region(plan.terms.lse, strips * plan.terms.height),
                       region(plan.terms.row_sum, strips * plan.terms.height),
-                      region(plan.terms.sink_shares, strips),
+                      region(plan.terms.summaries, strips),
                       sums_of(plan.grad_q),
                       sums_of(plan.grad_k),
                       sums_of(plan.grad_v)};

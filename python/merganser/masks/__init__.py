@@ -24,6 +24,9 @@ _FURTHEST_OFFSET = 1 << 31
 class Mask:
     """Which keys each query sees. Masks are immutable, and combine with `&` and `|`."""
 
+    band: Window | None = None
+    """For a `Local`, how many keys a query sees before and after its own. One may be negative."""
+
     def __init__(
         self, description: str, parts: Sequence[Any] = (), window: Window | None = None
     ) -> None:
@@ -38,12 +41,19 @@ class Mask:
             return NotImplemented
         if self.window is not None and other.window is not None:
             return Local(*common_window(self.window, other.window))
-        return Mask(f'["and", {self.description}, {other.description}]', (self, other))
+        return self._joined("and", other)
 
     def __or__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
             return NotImplemented
-        return Mask(f'["or", {self.description}, {other.description}]', (self, other))
+        return self._joined("or", other)
+
+    def _joined(self, kind: str, other: "Mask") -> "Mask":
+        """A chain stays flat, so that its length is not limited by recursion."""
+        head = f'["{kind}", '
+        if self.description.startswith(head):
+            return Mask(f"{self.description[:-1]}, {other.description}]", (*self._parts, other))
+        return Mask(f"{head}{self.description}, {other.description}]", (self, other))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mask) and self.description == other.description
@@ -72,6 +82,7 @@ class Local(Mask):
         holds_own_key = all(end is None or end >= 0 for end in (left, right))
         window = (left, right) if holds_own_key else None
         super().__init__(f'["local", {ends[0]}, {ends[1]}]', window=window)
+        self.band = (left, right)
 
 
 class Causal(Local):

@@ -3,19 +3,19 @@
 Nothing here looks at single elements outside partial blocks, but for a mask given by elements.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from merganser.masks._booleans import Booleans
+from merganser.masks._runs import Integers, Runs
 
 BLOCK = 128
 EMPTY, FULL = 0, 1
+_MOST_PATTERNS = 1 << 21
 
-Integers = NDArray[np.int64]
 Bits = NDArray[np.uint8]
 
 # Row n has its first n bits set.
@@ -27,14 +27,27 @@ class Patterns:
 
     def __init__(self) -> None:
         self._numbers: dict[bytes, int] = {}
+        self._blocks: list[bytes] = []
         self.number(np.repeat(_PREFIXES[[0, BLOCK], np.newaxis], BLOCK, axis=1))
 
-    def number(self, blocks: Iterable[Bits]) -> Integers:
-        numbers = self._numbers
-        return np.array([numbers.setdefault(x.tobytes(), len(numbers)) for x in blocks], np.int64)
+    def __len__(self) -> int:
+        return len(self._blocks)
 
-    def blocks(self) -> Bits:
-        return np.frombuffer(b"".join(self._numbers), np.uint8).reshape(-1, BLOCK, BLOCK // 8)
+    def __getitem__(self, number: int) -> Bits:
+        return np.frombuffer(self._blocks[number], np.uint8).reshape(BLOCK, BLOCK // 8)
+
+    def number(self, blocks: Iterable[Bits]) -> Integers:
+        return np.array([self._number(x.tobytes()) for x in blocks], np.int64)
+
+    def _number(self, block: bytes) -> int:
+        if block not in self._numbers:
+            if len(self) == _MOST_PATTERNS:
+                raise ValueError(
+                    f"[attention] mask: expected at most {_MOST_PATTERNS} distinct partial blocks"
+                )
+            self._numbers[block] = len(self)
+            self._blocks.append(block)
+        return self._numbers[block]
 
 
 @dataclass(frozen=True)
@@ -50,41 +63,53 @@ class Grid:
     def key_blocks(self) -> int:
         return -(-self.keys // BLOCK)
 
-    def rows(self, blocks: Integers) -> Integers:
-        """[blocks, 128] queries. The last goes on past the edge."""
-        rows: Integers = blocks[:, np.newaxis] * BLOCK + np.arange(BLOCK)
-        return rows.clip(max=self.queries - 1)
+    def positions(self, blocks: Integers, within: Integers | int) -> Integers:
+        """The own keys of queries of these blocks. The last query goes on past the edge."""
+        queries: Integers = np.minimum(blocks * BLOCK + within, self.queries - 1)
+        return queries + self.keys - self.queries
 
 
 class Shape(Protocol):
-    def reach(self, grid: Grid) -> tuple[Integers, Integers]:
-        """For each block of queries, a range of key blocks outside which all is empty."""
+    @property
+    def runs_per_row(self) -> float:
+        """About into how many `narrowed` cuts a whole row."""
 
-    def patterns(self, grid: Grid, rows: Integers, columns: Integers, known: Patterns) -> Integers:
+    def narrowed(self, runs: Runs) -> Runs:
+        """Those of the blocks that may not be empty."""
+
+    def patterns(self, rows: Integers, columns: Integers, known: Patterns) -> Integers:
         """The number of each block's pattern. `rows` are in rising order."""
 
 
+@dataclass(frozen=True)
 class _Interval:
     """Each query sees one run of keys, whose ends do not fall from one query to the next."""
+
+    grid: Grid
+
+    @property
+    def runs_per_row(self) -> float:
+        return 1
 
     def seen_from(self, positions: Integers) -> tuple[Integers, Integers]:
         raise NotImplementedError
 
-    def _seen(self, grid: Grid, blocks: Integers) -> tuple[Integers, Integers]:
-        return self.seen_from(grid.rows(blocks) + grid.keys - grid.queries)
+    def _seen(self, blocks: Integers, within: Integers | int) -> tuple[Integers, Integers]:
+        return self.seen_from(self.grid.positions(blocks, within))
 
-    def reach(self, grid: Grid) -> tuple[Integers, Integers]:
-        begin, end = self._seen(grid, np.arange(grid.query_blocks))
-        return begin[:, 0] // BLOCK, -(-end[:, -1] // BLOCK)
+    def narrowed(self, runs: Runs) -> Runs:
+        (begin, _), (_, end) = self._seen(runs.rows, 0), self._seen(runs.rows, BLOCK - 1)
+        return runs.clipped(begin // BLOCK, -(-end // BLOCK))
 
-    def patterns(self, grid: Grid, rows: Integers, columns: Integers, known: Patterns) -> Integers:
-        begin, end = self._seen(grid, np.arange(grid.query_blocks))
+    def patterns(self, rows: Integers, columns: Integers, known: Patterns) -> Integers:
+        (begin, early_end), (late_begin, end) = self._seen(rows, 0), self._seen(rows, BLOCK - 1)
         first = columns * BLOCK
-        last = np.minimum(first + BLOCK, grid.keys)
-        full = (begin[rows, -1] <= first) & (last <= end[rows, 0])
-        partial = ~full & (begin[rows, 0] < last) & (first < end[rows, -1])
+        last = np.minimum(first + BLOCK, self.grid.keys)
+        full = (late_begin <= first) & (last <= early_end)
+        partial = ~full & (begin < last) & (first < end)
         low, high = (
-            np.clip(x[rows[partial]] - first[partial, np.newaxis], 0, BLOCK) for x in (begin, end)
+            np.clip(x - first[partial, np.newaxis], 0, BLOCK)
+            for x in self._seen(rows[partial, np.newaxis], np.arange(BLOCK))
         )
         numbers = np.where(full, FULL, EMPTY)
         numbers[partial] = known.number(_PREFIXES[high] & ~_PREFIXES[low])
@@ -116,65 +141,36 @@ class Chunks(_Interval):
 
 
 @dataclass(frozen=True)
-class Table:
-    """One plane of a Dense mask."""
-
-    booleans: Booleans
-    batch: int
-    head: int
-    block: int
-
-    def _read(self, queries: Integers) -> NDArray[np.bool_]:
-        rows = np.minimum(queries // self.block, self.booleans.shape[2] - 1)
-        return self.booleans.rows(self.batch, self.head, rows)
-
-    def _columns(self, keys: Integers) -> Integers:
-        columns: Integers = np.minimum(keys // self.block, self.booleans.shape[3] - 1)
-        return columns
-
-    def reach(self, grid: Grid) -> tuple[Integers, Integers]:
-        return np.zeros(grid.query_blocks, np.int64), np.full(grid.query_blocks, grid.key_blocks)
-
-    def patterns(self, grid: Grid, rows: Integers, columns: Integers, known: Patterns) -> Integers:
-        numbers = np.empty_like(rows)
-        starts = np.searchsorted(rows, np.arange(grid.query_blocks + 1))
-        for row in np.flatnonzero(np.diff(starts)):
-            part = slice(starts[row], starts[row + 1])
-            queries, first = grid.rows(np.array([row]))[0], columns[part] * BLOCK
-            if self.block % BLOCK == 0:
-                numbers[part] = np.where(self._read(queries[0])[self._columns(first)], FULL, EMPTY)
-                continue
-            keys = self._columns(first[:, np.newaxis] + np.arange(BLOCK))
-            bits = np.packbits(self._read(queries).take(keys, axis=1), axis=-1, bitorder="little")
-            numbers[part] = known.number(bits.swapaxes(0, 1))
-        return numbers
-
-
-@dataclass(frozen=True)
 class Combination:
-    both: bool
-    """Whether a query must see a key in both, and not in either."""
-    first: Shape
-    second: Shape
+    in_all: bool
+    """Whether a query must see a key in all of the parts, and not in any."""
+    parts: tuple[Shape, ...]
 
-    def reach(self, grid: Grid) -> tuple[Integers, Integers]:
-        begins, ends = zip(self.first.reach(grid), self.second.reach(grid), strict=True)
-        if self.both:
-            return np.maximum(*begins), np.minimum(*ends)
-        return np.minimum(*begins), np.maximum(*ends)
+    @property
+    def runs_per_row(self) -> float:
+        counts = [part.runs_per_row for part in self.parts]
+        return min(counts) if self.in_all else sum(counts)
 
-    def patterns(self, grid: Grid, rows: Integers, columns: Integers, known: Patterns) -> Integers:
-        neutral, decisive = (FULL, EMPTY) if self.both else (EMPTY, FULL)
-        first = self.first.patterns(grid, rows, columns, known)
-        second = np.full_like(first, neutral)
-        undecided = first != decisive
-        second[undecided] = self.second.patterns(grid, rows[undecided], columns[undecided], known)
-        numbers = np.where((first == neutral) | (second == decisive), second, first)
+    def narrowed(self, runs: Runs) -> Runs:
+        if not self.in_all:
+            return Runs.covering([part.narrowed(runs) for part in self.parts])
+        # The scattered parts go last, and so look only at what the others have left.
+        for part in sorted(self.parts, key=lambda part: part.runs_per_row):
+            runs = part.narrowed(runs)
+        return runs
 
-        mixed = (first > FULL) & (second > FULL)
-        blocks = known.blocks()
-        pairs, places = np.unique(first[mixed] * len(blocks) + second[mixed], return_inverse=True)
-        combine: Callable[..., Any] = np.bitwise_and if self.both else np.bitwise_or
-        combined = combine(blocks[pairs // len(blocks)], blocks[pairs % len(blocks)])
-        numbers[mixed] = known.number(combined)[places]
+    def patterns(self, rows: Integers, columns: Integers, known: Patterns) -> Integers:
+        neutral, decisive = (FULL, EMPTY) if self.in_all else (EMPTY, FULL)
+        combine = np.bitwise_and if self.in_all else np.bitwise_or
+        numbers = np.full_like(rows, neutral)
+        for part in self.parts:
+            undecided = numbers != decisive
+            first = numbers[undecided]
+            second = part.patterns(rows[undecided], columns[undecided], known)
+            joined = np.where((first == neutral) | (second == decisive), second, first)
+            mixed, count = (first > FULL) & (second > FULL), len(known)
+            pairs, places = np.unique(first[mixed] * count + second[mixed], return_inverse=True)
+            blocks = (combine(known[pair // count], known[pair % count]) for pair in pairs)
+            joined[mixed] = known.number(blocks)[places]
+            numbers[undecided] = joined
         return numbers

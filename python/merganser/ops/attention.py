@@ -127,6 +127,23 @@ def _window(window: Any) -> Window:
     return None if left == -1 else left, None if right == -1 else right
 
 
+def _early_window(mask: Any, window: Window) -> tuple[Window, int] | None:
+    """If the mask is a band that ends so many keys before a query's own: what it and the window
+    are without as many of the last keys, and that number."""
+    if not isinstance(mask, Mask) or mask.band is None or (window[1] or 0) < 0:
+        return None
+    left, right = common_window(window, mask.band)
+    if right is None or right >= 0 or (left is not None and left + right < 0):
+        return None
+    return (None if left is None else left + right, 0), -right
+
+
+def _without_last(array: Any, axis: int, count: int) -> Any:
+    if not 0 <= axis < len(shape_of(array)):
+        return array  # It is absent, or the library reports it.
+    return array[(slice(None),) * axis + (slice(None, -count),)]
+
+
 def _block_mask(
     frontend: Frontend[Array], mask: Any, q: Array, k: Array, implementation: str | None
 ) -> Sequence[Array | None]:
@@ -183,8 +200,8 @@ def operands(
         segments = (segments, None)
     segments = _pair("segment_ids", segments, "an array, or one for queries and one for keys")
     window = _window(window)
-    # A window needs no blocks. Packed sequences would each have their own, though.
-    if isinstance(mask, Mask) and mask.window is not None and given["cu_seqlens_q"] is None:
+    # A window needs no blocks. Keys with boundaries of their own would shift it, though.
+    if isinstance(mask, Mask) and mask.window is not None and given["cu_seqlens_k"] is None:
         window, mask = common_window(window, mask.window), None
 
     lead = shape_of(q)[:-3]
@@ -192,6 +209,14 @@ def operands(
         q, k, v = (_folded(frontend, x, lead, 3) for x in (q, k, v))
         segments = [_folded(frontend, x, lead, 1) for x in segments]
         mask, given["bias"] = (_folded_broadcast(frontend, x, lead) for x in (mask, given["bias"]))
+    # Nor does one that ends before a query's own key, once the keys that none sees are dropped.
+    if given["cu_seqlens_q"] is None and (early := _early_window(mask, window)):
+        (window, unseen), mask = early, None
+        k, v = (_without_last(x, 1, unseen) for x in (k, v))
+        of_keys = segments[0] if segments[1] is None else segments[1]
+        segments = [segments[0], _without_last(of_keys, 1, unseen)]
+        if shape_of(given["bias"])[-1:] != (1,):
+            given["bias"] = _without_last(given["bias"], len(shape_of(given["bias"])) - 1, unseen)
     compiler = XLA if given["implementation"] == XLA else None
     return {
         **dict(zip(_QKV, (q, k, v), strict=True)),
@@ -246,7 +271,7 @@ def attention(
             empty. Rows outside the boundaries are ignored and give zeros. `causal` and `window`
             apply within each sequence, and `mask` and `bias` to the packed rows.
         cu_seqlens_k: the same for the keys; by default the queries'.
-        bias: floats that broadcast to [B, H, Tq, Tk].
+        bias: floats that broadcast to [B, H, Tq, Tk]. -inf hides a key, under a softcap too.
         softcap: turns x into softcap * tanh(x / softcap).
         sinks: [H], one more logit in each row of a head, whose value is zero.
         return_lse: also return the log of each row's sum of exponentials.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "attention/dense/cpu_rows.h"
@@ -72,10 +73,17 @@ struct Operands {
   [[nodiscard]] Row key(Pair at) const { return k(at.batch, at.key, at.head / group); }
   [[nodiscard]] Row value(Pair at) const { return v(at.batch, at.key, at.head / group); }
 
-  [[nodiscard]] float logit(Pair at) const {
-    float x = scoring.scale * dot(query(at), key(at));
-    if (scoring.bias) x += cpu::load(scoring.bias, at.batch, at.head, at.query, at.key);
-    return scoring.softcap > 0 ? scoring.softcap * std::tanh(x / scoring.softcap) : x;
+  // A bias is added in float32, as on a GPU and in the frameworks, so a huge one absorbs the score.
+  // Otherwise double keeps the differences of large scores.
+  [[nodiscard]] double logit(Pair at) const {
+    double x = double{scoring.scale} * dot(query(at), key(at));
+    if (scoring.bias) {
+      const float bias = cpu::load(scoring.bias, at.batch, at.head, at.query, at.key);
+      if (bias == -INFINITY) return bias;
+      x = static_cast<float>(x + bias);
+    }
+    if (scoring.softcap == 0) return x;
+    return scoring.softcap * std::tanh(static_cast<float>(x) / scoring.softcap);
   }
 
   [[nodiscard]] float sink(const Band& band, int head) const {
@@ -87,27 +95,68 @@ struct Operands {
   Heads q, k, v;
 };
 
+// The softmax of one query, over the keys that are not hidden and the sink.
+class RowSoftmax {
+ public:
+  RowSoftmax(const Masks& masks, const Operands& operands, const Sequence& sequence, int head,
+             int query) {
+    const float sink = operands.sink(sequence.band, head);
+    maximum_ = sink;
+    for_each_pair(masks, Rows::queries, sequence, head, query, [&](Pair at) {
+      const double logit = operands.logit(at);
+      if (logit == -INFINITY) return;
+      seen_.emplace_back(logit, operands.value(at));
+      maximum_ = std::max(maximum_, logit);
+    });
+    if (sink != -INFINITY) total_ = std::exp(distance(sink, maximum_));
+    for (auto& [weight, value] : seen_) {
+      weight = std::exp(static_cast<float>(weight - maximum_));
+      total_ += weight;
+    }
+  }
+
+  // sink - maximum, which is 0 also where the sink is infinite.
+  static double distance(float sink, double maximum) {
+    return sink == maximum ? 0 : sink - maximum;
+  }
+
+  // Each key's weight, which `total` divides, and its value.
+  [[nodiscard]] const auto& seen() const { return seen_; }
+  [[nodiscard]] double maximum() const { return maximum_; }
+  [[nodiscard]] double total() const { return total_; }
+
+ private:
+  std::vector<std::pair<double, Row>> seen_;
+  double maximum_;
+  double total_ = 0;
+};
+
 class Backward {
  public:
   explicit Backward(const BackwardProblem& p)
       : p_(p),
         operands_(p),
         grad_out_(p.grad_out, p.masks.batches, p.masks.queries, p.heads, p.value_size),
-        row_sums_(static_cast<std::size_t>(p.masks.batches) * p.heads * p.masks.queries) {
+        rows_(static_cast<std::size_t>(p.masks.batches) * p.heads * p.masks.queries) {
     const Heads out(p.out, p.masks.batches, p.masks.queries, p.heads, p.value_size);
+    // Results in float32 show the rounding of lse sooner.
+    const float limit = p.q.dtype == DType::float32 ? kLargeLse / 16 : kLargeLse;
     for_each_row(p, Rows::queries, p.heads, [&](const Sequence& sequence, int head, int query) {
       const int batch = sequence.batch;
-      const float grad_lse = p.grad_lse ? cpu::load(p.grad_lse, batch, head, query) : 0;
-      row_sums_[row_index(batch, head, query)] =
-          dot(grad_out_(batch, query, head), out(batch, query, head)) - grad_lse;
+      const float lse = cpu::load(p.lse, batch, head, query);
+      QueryTerms& row = rows_[row_index(batch, head, query)];
+      row = is_large_lse(lse, limit)
+                ? renormalised(sequence, head, query)
+                : QueryTerms{lse, 0, dot(grad_out_(batch, query, head), out(batch, query, head))};
+      if (p.grad_lse) row.row_sum -= cpu::load(p.grad_lse, batch, head, query);
     });
   }
 
   void sum_queries() const {
     for_each_row(p_, Rows::queries, p_.heads, [&](const Sequence& sequence, int head, int query) {
       RowSum grad_q(p_.head_size);
-      for_each_pair(p_.masks, Rows::queries, sequence, head, query,
-                    [&](Pair at) { grad_q.add(terms(at).grad_logit, operands_.key(at)); });
+      for_each_seen(Rows::queries, sequence, head, query,
+                    [&](Pair at, Terms terms) { grad_q.add(terms.grad_logit, operands_.key(at)); });
       grad_q.store(p_.scoring.scale, p_.grad_q, sequence.batch, query, head);
     });
   }
@@ -117,10 +166,9 @@ class Backward {
       RowSum grad_k(p_.head_size);
       RowSum grad_v(p_.value_size);
       for (int head = kv_head * p_.group(); head < (kv_head + 1) * p_.group(); ++head) {
-        for_each_pair(p_.masks, Rows::keys, sequence, head, key, [&](Pair at) {
-          const auto [probability, grad_logit] = terms(at);
-          grad_k.add(grad_logit, operands_.query(at));
-          grad_v.add(probability, grad_out_(at.batch, at.query, at.head));
+        for_each_seen(Rows::keys, sequence, head, key, [&](Pair at, Terms terms) {
+          grad_k.add(terms.grad_logit, operands_.query(at));
+          grad_v.add(terms.probability, grad_out_(at.batch, at.query, at.head));
         });
       }
       grad_k.store(p_.scoring.scale, p_.grad_k, sequence.batch, key, kv_head);
@@ -139,7 +187,7 @@ class Backward {
     const int queries = size(2, masks.queries);
     const int keys = size(3, masks.keys);
     const std::int64_t rows = std::int64_t{size(0, masks.batches)} * heads * queries;
-    const double cost = static_cast<double>(row_sums_.size()) * masks.keys * p_.head_size;
+    const double cost = static_cast<double>(rows_.size()) * masks.keys * p_.head_size;
     parallel_for(rows, cost, [&](std::int64_t row) {
       const auto batch = static_cast<int>(row / queries / heads);
       const auto head = static_cast<int>(row / queries % heads);
@@ -149,8 +197,9 @@ class Backward {
           masks.is_packed() ? Range{0, masks.sequences()} : sources(0, masks.batches, batch);
       for_each_query(sequences, sources(1, p_.heads, head), sources(2, masks.queries, query),
                      [&](const Sequence& sequence, int from_head, int from_query) {
-                       for_each_pair(masks, Rows::queries, sequence, from_head, from_query,
-                                     [&](Pair at) { sums[at.key % keys] += terms(at).grad_logit; });
+                       for_each_seen(
+                           Rows::queries, sequence, from_head, from_query,
+                           [&](Pair at, Terms terms) { sums[at.key % keys] += terms.grad_logit; });
                      });
       for (int key = 0; key < keys; ++key)
         cpu::store(static_cast<float>(sums[key]), p_.grad_bias, batch, head, query, key);
@@ -164,9 +213,9 @@ class Backward {
                      [&](const Sequence& sequence, int /*head*/, int query) {
                        const float sink = operands_.sink(sequence.band, head);
                        if (sink == -INFINITY) return;
-                       const float lse = cpu::load(p_.lse, sequence.batch, head, query);
-                       sum -=
-                           std::exp(sink - lse) * row_sums_[row_index(sequence.batch, head, query)];
+                       const QueryTerms& row = rows_[row_index(sequence.batch, head, query)];
+                       sum -= std::exp(RowSoftmax::distance(sink, row.offset) - row.log_total) *
+                              row.row_sum;
                      });
       cpu::store(static_cast<float>(sum), p_.grad_sinks, head);
     }
@@ -178,14 +227,36 @@ class Backward {
     float grad_logit = 0;  // before the softcap
   };
 
-  [[nodiscard]] Terms terms(Pair at) const {
-    const float logit = operands_.logit(at);
-    if (logit == -INFINITY) return {};
-    const float probability = std::exp(logit - cpu::load(p_.lse, at.batch, at.head, at.query));
-    const float grad_probability = dot(grad_out_(at.batch, at.query, at.head), operands_.value(at));
-    const float row_sum = row_sums_[row_index(at.batch, at.head, at.query)];
-    const float capped = p_.scoring.softcap > 0 ? logit / p_.scoring.softcap : 0;
-    return {probability, probability * (grad_probability - row_sum) * (1 - capped * capped)};
+  // A probability is exp((logit - offset) - log_total).
+  struct QueryTerms {
+    double offset = 0;
+    float log_total = 0;
+    float row_sum = 0;  // sum(grad_out * out) - grad_lse
+  };
+
+  // Without lse and the output, whose rounding large logits would magnify.
+  [[nodiscard]] QueryTerms renormalised(const Sequence& sequence, int head, int query) const {
+    const RowSoftmax softmax(p_.masks, operands_, sequence, head, query);
+    double sum = 0;
+    for (const auto& [weight, value] : softmax.seen())
+      sum += weight * dot(grad_out_(sequence.batch, query, head), value);
+    return {softmax.maximum(), static_cast<float>(std::log(softmax.total())),
+            static_cast<float>(sum / softmax.total())};
+  }
+
+  // As for_each_pair, but without those that a bias hides. Calls visit(pair, terms).
+  template <typename Visit>
+  void for_each_seen(Rows side, const Sequence& sequence, int head, int row, Visit&& visit) const {
+    for_each_pair(p_.masks, side, sequence, head, row, [&](Pair at) {
+      const double logit = operands_.logit(at);
+      if (logit == -INFINITY) return;
+      const auto [offset, log_total, row_sum] = rows_[row_index(at.batch, at.head, at.query)];
+      const float probability = std::exp(static_cast<float>(logit - offset) - log_total);
+      const float grad_p = dot(grad_out_(at.batch, at.query, at.head), operands_.value(at));
+      const float softcap = p_.scoring.softcap;
+      const float capped = softcap > 0 ? static_cast<float>(logit) / softcap : 0;
+      visit(at, Terms{probability, probability * (grad_p - row_sum) * (1 - capped * capped)});
+    });
   }
 
   // On this thread, in a fixed order.
@@ -207,7 +278,7 @@ class Backward {
   BackwardProblem p_;
   Operands operands_;
   Heads grad_out_;
-  std::vector<float> row_sums_;  // sum(grad_out * out) - grad_lse
+  std::vector<QueryTerms> rows_;
 };
 
 }  // namespace
@@ -215,24 +286,12 @@ class Backward {
 void run(const ForwardProblem& p, const Context& /*context*/) {
   const Operands operands(p);
   for_each_row(p, Rows::queries, p.heads, [&](const Sequence& sequence, int head, int query) {
-    const float sink = operands.sink(sequence.band, head);
-    float largest = sink;
-    std::vector<std::pair<float, Row>> seen;
-    for_each_pair(p.masks, Rows::queries, sequence, head, query, [&](Pair at) {
-      seen.emplace_back(operands.logit(at), operands.value(at));
-      largest = std::max(largest, seen.back().first);
-    });
-
-    const float offset = largest == -INFINITY ? 0 : largest;
-    double total = std::exp(sink - offset);
+    const RowSoftmax softmax(p.masks, operands, sequence, head, query);
     RowSum out(p.value_size);
-    for (const auto& [logit, value] : seen) {
-      const float weight = std::exp(logit - offset);
-      total += weight;
-      out.add(weight, value);
-    }
+    for (const auto& [weight, value] : softmax.seen()) out.add(static_cast<float>(weight), value);
+    const double total = softmax.total();
     out.store(total == 0 ? 0 : static_cast<float>(1 / total), p.out, sequence.batch, query, head);
-    const auto lse = static_cast<float>(offset + std::log(total));
+    const auto lse = static_cast<float>(softmax.maximum() + std::log(total));
     if (p.lse) cpu::store(lse, p.lse, sequence.batch, head, query);
   });
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -33,6 +35,11 @@ struct Inputs {
 
   // Query heads kv_head * group() and the next group() - 1 share keys and values.
   [[nodiscard]] MERGANSER_HOST_DEVICE int group() const { return heads / kv_heads; }
+
+  // Whether the GPU tiers check their results for a NaN or an infinity that was hidden.
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool hides_non_finite() const {
+    return masks.query_segments || masks.blocks || scoring.bias;
+  }
 };
 
 struct ForwardProblem : Inputs {
@@ -84,13 +91,41 @@ void run(const BackwardProblem& problem, const Context& context);
 Refusal tensor_core_refusal(const ForwardProblem& problem);
 Refusal tensor_core_refusal(const BackwardProblem& problem);
 
+// The last pass of every GPU tier's forward. Their products multiply hidden values by zero, which
+// keeps a NaN; this computes such rows again.
+void repair_output(const ForwardProblem& problem, const Context& context);
+
+// Up to here, the rounding of a float32 lse changes a probability by about 1e-4. The backward pass
+// finds the maximum and the sum of a row with a larger one again.
+inline constexpr float kLargeLse = 1024;
+
+MERGANSER_HOST_DEVICE inline bool is_large_lse(float lse, float limit = kLargeLse) {
+  return lse > limit || (lse < -limit && lse != -INFINITY);
+}
+
+// Of a strip of queries, in one word: the flag takes the last bit of the float.
+class StripSummary {
+ public:
+  MERGANSER_HOST_DEVICE StripSummary(float sink_share, bool has_large_rows)
+      : bits_((std::bit_cast<std::uint32_t>(sink_share) & ~1U) | (has_large_rows ? 1U : 0U)) {}
+
+  // What it adds to the sink's gradient.
+  [[nodiscard]] MERGANSER_HOST_DEVICE float sink_share() const {
+    return std::bit_cast<float>(bits_ & ~1U);
+  }
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool has_large_rows() const { return (bits_ & 1U) != 0; }
+
+ private:
+  std::uint32_t bits_;
+};
+
 // What a backward kernel needs of each query, laid out by strips so that every strip of `height`
 // queries is aligned and whole: [H, masks.strips(Rows::queries, height), height]. A query that has
-// no key, or is not of the strip's sequence, has lse = +inf and row_sum = 0.
+// no key, has a large lse, or is not of the strip's sequence, has lse = +inf and row_sum = 0.
 struct RowTerms {
-  float* lse = nullptr;          // in base 2
-  float* row_sum = nullptr;      // sum(grad_out * out) - grad_lse
-  float* sink_shares = nullptr;  // [H, strips]: what each strip adds to the sink's gradient
+  float* lse = nullptr;               // in base 2
+  float* row_sum = nullptr;           // sum(grad_out * out) - grad_lse
+  StripSummary* summaries = nullptr;  // [H, strips]
   int height = 0;
   int strips = 0;
 
@@ -104,7 +139,8 @@ struct RowTerms {
     const int strips = inputs.masks.strips(Rows::queries, height);
     const std::int64_t count = std::int64_t{inputs.heads} * strips * height;
     auto* floats = static_cast<float*>(memory);
-    return {floats, floats + count, floats + 2 * count, height, strips};
+    return {floats, floats + count, reinterpret_cast<StripSummary*>(floats + 2 * count), height,
+            strips};
   }
 
   // Of a strip's first query. Later strips of the same sequence follow on.
@@ -113,13 +149,22 @@ struct RowTerms {
   }
 };
 
-// The first pass of every GPU tier's backward: fills in `terms`, writes grad_sinks if it is wanted,
-// and zeroes `cleared` (accumulators and counters), which is aligned to 16 bytes at both ends.
+// The first pass of every GPU tier's backward: fills in `terms`, and zeroes `cleared` (accumulators
+// and counters), which is aligned to 16 bytes at both ends.
 void prepare_rows(const BackwardProblem& problem, const RowTerms& terms,
                   std::span<std::byte> cleared, const Context& context);
 
-// Writes grad_bias if it is wanted, in a fixed order, by a pass of its own after prepare_rows. So
-// the tiers' kernels never store a gradient of the scores.
+// The last passes of every GPU tier's backward. They add the part of the rows with a large lse,
+// repair what a hidden NaN has spoilt, and write grad_bias and grad_sinks if those are wanted.
+void finish_gradients(const BackwardProblem& problem, const RowTerms& terms,
+                      const Context& context);
+
+// Its first three, in order. The sums are in a fixed order, and the bias has a pass of its own so
+// that the tiers' kernels never store a gradient of the scores.
+void renormalise_large_rows(const BackwardProblem& problem, const RowTerms& terms,
+                            const Context& context);
+void sum_sink_gradient(const BackwardProblem& problem, const RowTerms& terms,
+                       const Context& context);
 void sum_bias_gradient(const BackwardProblem& problem, const RowTerms& terms,
                        const Context& context);
 

@@ -78,6 +78,7 @@ __global__ void __launch_bounds__(kThreads)
   const float sink = p.grad_sinks ? load_float(p.scoring.sinks, head) : -INFINITY;
 
   float sink_share = 0;
+  bool has_large_rows = false;
 #pragma unroll 1
   for (auto row = static_cast<int>(threadIdx.x / kLanesPerRow); row < terms.height;
        row += kRowsPerPass) {
@@ -87,21 +88,23 @@ __global__ void __launch_bounds__(kThreads)
     const float grad_lse = inside && p.grad_lse ? load_float(p.grad_lse, batch, head, query) : 0;
     const float row_sum = row_product<T>(p, batch, query, head, inside) - grad_lse;
     if (lane_index() % kLanesPerRow != 0) continue;
-    const bool sees_nothing = lse == -INFINITY;
-    terms.lse[terms.offset(head, index) + row] = sees_nothing ? INFINITY : lse * kLog2E;
-    terms.row_sum[terms.offset(head, index) + row] = sees_nothing ? 0 : row_sum;
-    if (!sees_nothing) sink_share -= fast_exp2((sink - lse) * kLog2E) * row_sum;
+    has_large_rows |= is_large_lse(lse);
+    const bool left_out = lse == -INFINITY || is_large_lse(lse);
+    terms.lse[terms.offset(head, index) + row] = left_out ? INFINITY : lse * kLog2E;
+    terms.row_sum[terms.offset(head, index) + row] = left_out ? 0 : row_sum;
+    if (!left_out && sink != -INFINITY) sink_share -= fast_exp2((sink - lse) * kLog2E) * row_sum;
   }
-  if (!p.grad_sinks) return;
-  sink_share = sum_of_block(sink_share);
-  if (threadIdx.x == 0) terms.sink_shares[std::int64_t{head} * terms.strips + index] = sink_share;
+  has_large_rows = __syncthreads_or(has_large_rows) != 0;
+  if (p.grad_sinks) sink_share = sum_of_block(sink_share);
+  if (threadIdx.x == 0)
+    terms.summaries[std::int64_t{head} * terms.strips + index] = {sink_share, has_large_rows};
 }
 
 __global__ void __launch_bounds__(kThreads)
     attention_sinks_kernel(const RowTerms terms, const View<1> grad_sinks) {
-  const float* shares = terms.sink_shares + std::int64_t{blockIdx.x} * terms.strips;
+  const StripSummary* summaries = terms.summaries + std::int64_t{blockIdx.x} * terms.strips;
   float sum = 0;
-  for (unsigned i = threadIdx.x; i < terms.strips; i += kThreads) sum += shares[i];
+  for (unsigned i = threadIdx.x; i < terms.strips; i += kThreads) sum += summaries[i].sink_share();
   sum = sum_of_block(sum);
   if (threadIdx.x == 0) store_float(sum, grad_sinks, blockIdx.x);
 }
@@ -120,10 +123,13 @@ void prepare_rows(const BackwardProblem& problem, const RowTerms& terms,
              reinterpret_cast<uint4*>(cleared.data()), cleared.size() / sizeof(uint4));
     });
   }
-  if (problem.grad_sinks) {
-    launch(attention_sinks_kernel, {dim3(problem.heads), kThreads}, context, terms,
-           problem.grad_sinks);
-  }
+}
+
+void sum_sink_gradient(const BackwardProblem& problem, const RowTerms& terms,
+                       const Context& context) {
+  if (!problem.grad_sinks) return;
+  launch(attention_sinks_kernel, {dim3(problem.heads), kThreads}, context, terms,
+         problem.grad_sinks);
 }
 
 }  // namespace merganser::attention::dense

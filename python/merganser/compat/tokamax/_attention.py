@@ -43,6 +43,9 @@ def dot_product_attention(
     if key_value_seq_lengths is not None:
         inside = jnp.arange(keys) < key_value_seq_lengths[..., None, None, None]
         mask = inside if mask is None else mask & inside
+    if query_seq_lengths is not None:
+        # A NaN in a padded query would reach the gradients of the keys and values that it sees.
+        query = _within(query, query_seq_lengths)
 
     # Merganser's window is about the diagonal that ends in the last query and key. Without the rows
     # and columns that the window never reaches, that diagonal lies inside it.
@@ -65,10 +68,13 @@ def dot_product_attention(
     )
     if rows < queries:
         out = jnp.pad(out, [(0, 0)] * (out.ndim - 3) + [(0, queries - rows), (0, 0), (0, 0)])
-    if query_seq_lengths is not None:
-        inside = jnp.arange(queries) < query_seq_lengths[..., None]
-        out = jnp.where(inside[..., None, None], out, 0)
-    return out
+    return out if query_seq_lengths is None else _within(out, query_seq_lengths)
+
+
+def _within(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    """With zeros in the rows of [..., T, N, H] that lie past the lengths."""
+    inside = jnp.arange(x.shape[-3]) < lengths[..., None]
+    return jnp.where(inside[..., None, None], x, 0)
 
 
 def _reach(size: int | tuple[int, int] | None, is_causal: bool) -> tuple[int | None, int | None]:

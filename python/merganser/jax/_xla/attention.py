@@ -20,6 +20,11 @@ from merganser.jax._xla._pieces import (
 
 _BLOCK = 128  # That of a compiled mask.
 _WORD = 32
+_SMALLEST_UNIT = 1e-30
+
+_SCORES = "bthgd,bjhd->bhgtj"
+_OVER_KEYS = "bhgtj,bjhd->bthgd"
+_OVER_QUERIES = "bhgtj,bthgd->bjhd"
 
 
 def attend(
@@ -32,40 +37,88 @@ def attend(
     softcap: float | None,
     sinks: Array | None,
     bias: Array | None = None,
+    isolates: bool = False,
 ) -> tuple[Array, Array]:
     """The output and its lse. `seen` broadcasts to [B, H, Tq, Tk], and `inside` says which of the
-    queries are any sequence's."""
+    queries are any sequence's. If it `isolates`, no NaN or infinity passes between a query and a
+    key that it does not see, forward or backward."""
     (batch, queries, heads, size), (_, keys, key_heads, values) = q.shape, v.shape
     grouped = (key_heads, heads // max(key_heads, 1))
-    logits = dot("bthgd,bjhd->bhgtj", q.reshape(batch, queries, *grouped, size), k)
-    logits = scale * logits.reshape(batch, heads, queries, keys)
-    logits = jnp.where(seen, capped(logits if bias is None else logits + bias, softcap), -jnp.inf)
+    whole, by_group = (batch, heads, queries, keys), (batch, *grouped, queries, keys)
+    seen = seen if bias is None else seen & (bias != -jnp.inf)
+    pairs = jnp.broadcast_to(seen, whole).reshape(by_group) if isolates else None
+    q = q.reshape(batch, queries, *grouped, size)
+    logits = (dot(_SCORES, q, k) if pairs is None else _scores(q, k, pairs)).reshape(whole)
+    # As in the kernels, plain scores are scaled only once their maximum is subtracted.
+    plain = bias is None and softcap is None and scale > _SMALLEST_UNIT
+    if not plain:
+        logits = scale * logits if bias is None else scale * logits + bias
+        logits = capped(jnp.where(seen, logits, 0), softcap)
+    logits = jnp.where(seen, logits, -jnp.inf)
     sink = -jnp.inf if sinks is None else jnp.where(inside, wide(sinks)[:, None], -jnp.inf)
 
-    top = jax.lax.stop_gradient(jnp.maximum(logits.max(-1, initial=-jnp.inf), sink))
-    empty = top == -jnp.inf
-    top = jnp.where(empty, 0, top)
-    weights = jnp.exp(logits - top[..., None])
-    total = jnp.where(empty, 1, weights.sum(-1) + jnp.exp(sink - top))
-    out = _weighted((weights / total[..., None]).reshape(batch, *grouped, queries, keys), v)
-    out = out.reshape(batch, queries, heads, values)
-    return out, jnp.where(empty, -jnp.inf, top + jnp.log(total)).mT
+    weights, lse = _softmax(logits, scale if plain else 1, sink)
+    weights = jnp.where(seen, weights, 0) if isolates else weights
+    out = _weighted(weights.reshape(by_group), v, pairs)
+    return out.reshape(batch, queries, heads, values), lse.mT
 
 
-_WEIGHTED = "bhgtj,bjhd->bthgd"
+def _softmax(logits: Array, unit: float, sink: Any) -> tuple[Array, Array]:
+    """Of unit * logits and the sink: the former's weights, and lse."""
+    top = jax.lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
+    weights = jnp.exp((logits - jnp.where(top == -jnp.inf, 0, top)[..., None]) * unit)
+    sink = jnp.minimum(sink, jnp.finfo(jnp.float32).max)
+    peak = jax.lax.stop_gradient(jnp.maximum(top * unit, sink))
+    empty = peak == -jnp.inf
+    share = jnp.where(sink > top * unit, jnp.exp(top * unit - peak), 1)
+    total = weights.sum(-1) * share + jnp.exp(sink - jnp.where(empty, 0, peak))
+    total = jnp.where(empty, 1, total)
+    return weights * (share / total)[..., None], jnp.where(empty, -jnp.inf, peak + jnp.log(total))
 
 
-@jax.custom_jvp
-def _weighted(weights: Array, v: Array) -> Array:
-    return dot(_WEIGHTED, weights.astype(v.dtype), v)
+def _over_seen(subscripts: str, weights: Array, rows: Array, seen: Array | None) -> Array:
+    """A product in which an element of `rows` that is not finite counts only where it is seen."""
+    if seen is None:
+        return dot(subscripts, weights, rows)
+
+    def with_the_rest(sums: Array) -> Array:
+        for infinity, others in ((jnp.inf, rows < jnp.inf), (-jnp.inf, rows > -jnp.inf)):
+            count = dot(subscripts, seen.astype(jnp.bfloat16), (~others).astype(jnp.bfloat16))
+            sums += jnp.where(count > 0, infinity, 0)  # A NaN is both.
+        return sums
+
+    finite = jnp.isfinite(rows)
+    sums = dot(subscripts, weights, jnp.where(finite, rows, 0))
+    result: Array = jax.lax.cond(finite.all(), lambda sums: sums, with_the_rest, sums)
+    return result
 
 
-@_weighted.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+@jax.custom_vjp
+def _scores(q: Array, k: Array, seen: Array) -> Array:
+    return dot(_SCORES, q, k)
+
+
+def _scores_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, Array, None]:
+    q, k, seen = saved
+    grad_q = _over_seen(_OVER_KEYS, grad, wide(k), seen)
+    grad_k = _over_seen(_OVER_QUERIES, grad, wide(q), seen)
+    return grad_q.astype(q.dtype), grad_k.astype(k.dtype), None
+
+
+@jax.custom_vjp
+def _weighted(weights: Array, v: Array, seen: Array | None) -> Array:
+    return _over_seen(_OVER_KEYS, weights.astype(v.dtype), v, seen)
+
+
+def _weighted_backward(saved: tuple[Any, ...], grad: Array) -> tuple[Array, Array, None]:
     """The weights' gradient stays in float32, for the softmax cancels most of it."""
-    (weights, v), (of_weights, of_v) = primals, tangents
-    through_weights = jnp.einsum(_WEIGHTED, of_weights, wide(v), precision="highest")
-    return _weighted(weights, v), through_weights + dot(_WEIGHTED, weights.astype(v.dtype), of_v)
+    weights, v, seen = saved
+    grad_v = _over_seen(_OVER_QUERIES, weights.astype(v.dtype), grad.astype(v.dtype), seen)
+    return dot(_SCORES, grad, wide(v)), grad_v.astype(v.dtype), None
+
+
+_scores.defvjp(lambda *given: (_scores(*given), given), _scores_backward)
+_weighted.defvjp(lambda *given: (_weighted(*given), given), _weighted_backward)
 
 
 def _mask_block(block: Array, lists: Array, entries: Array, bitmaps: Array, keys: int) -> Array:
@@ -94,6 +147,7 @@ def _attention(q: Array, k: Array, v: Array, bias: Array | None, **call: Any) ->
     key_segments = segments if key_segments is None else key_segments
     bias = None if bias is None else wide(bias)[(None,) * (4 - bias.ndim)]
     scale = q.shape[3] ** -0.5 if call["scale"] is None else call["scale"]
+    hiding = (bias, segments, call["cu_seqlens_q"], call["mask_lists"])
 
     @jax.checkpoint
     def of_block(block: Array) -> tuple[Array, Array]:
@@ -120,6 +174,7 @@ def _attention(q: Array, k: Array, v: Array, bias: Array | None, **call: Any) ->
             call["softcap"],
             call["sinks"],
             bias if bias is None or bias.shape[2] == 1 else take(bias, rows, 2),
+            isolates=any(x is not None for x in hiding),
         )
 
     if queries == 0:

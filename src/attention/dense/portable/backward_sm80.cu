@@ -194,7 +194,7 @@ void run(const BackwardProblem& problem, const Context& context) {
              launch<T, kSize, Rows::keys>(problem, terms, context);
              launch<T, kSize, Rows::queries>(problem, terms, context);
            });
-  sum_bias_gradient(problem, terms, context);
+  finish_gradients(problem, terms, context);
 }
 
 }  // namespace merganser::attention::dense::portable

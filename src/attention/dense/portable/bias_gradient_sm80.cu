@@ -1,5 +1,5 @@
-#include "attention/dense/portable/gradients.cuh"
 #include "attention/dense/portable/operand.cuh"
+#include "attention/dense/repair/terms.cuh"
 #include "device/launch.cuh"
 
 // The gradient of the bias, for every GPU tier. A block owns a square of it, and forms the scores
@@ -67,7 +67,9 @@ __device__ __forceinline__ void add_square(Square& sums, const BackwardProblem& 
   auto& [q, k, grad_out, v] = device::shared_storage<Storage<T>>().operands;
   const auto& [head, strip] = assignment;
   const int top = device::warp_index() * kTile;
-  const LaneTerms own_terms = LaneTerms::load(terms, p.masks, work, top);
+  const repair::SequenceTerms sequence(p, terms, work);
+  const repair::QueryTerms own_terms[2] = {sequence(head, strip.first + top + device::tile_row(0)),
+                                           sequence(head, strip.first + top + device::tile_row(1))};
   Square scores{};
   Square grads{};
 #pragma unroll 1
@@ -84,8 +86,13 @@ __device__ __forceinline__ void add_square(Square& sums, const BackwardProblem& 
     add_dot_products(scores, q, top, k, kPanelColumns);
     add_dot_products(grads, grad_out, top, v, kPanelColumns);
   }
-  differentiate<Rows::queries>(scores[0], grads[0], own_terms, p, work.band,
-                               walk.patch(walk.step(), top));
+  to_logits<Rows::queries>(scores[0], p.scoring, p.masks, work.band, walk.patch(walk.step(), top));
+#pragma unroll
+  for (int i = 0; i < 8 * kSide / kTile; ++i) {
+    const int half = i % 2;
+    const int slot = i / 2 % 4;
+    own_terms[half].differentiate(scores[0][i / 8](half, slot), grads[0][i / 8](half, slot), p);
+  }
 #pragma unroll
   for (int j = 0; j < kSide / kTile; ++j) sums[0][j] = sums[0][j] + grads[0][j];
 }

@@ -9,7 +9,7 @@ void run(const BackwardProblem& problem, const Context& context) {
   backward::run_passes(problem, plan, context);
   for (const backward::Output& output : {plan.grad_q, plan.grad_k, plan.grad_v})
     backward::finish_sums(problem.masks, output, context);
-  sum_bias_gradient(problem, plan.terms, context);
+  finish_gradients(problem, plan.terms, context);
 }
 
 }  // namespace merganser::attention::dense::hopper
