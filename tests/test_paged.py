@@ -1,18 +1,23 @@
 """What the records of the operators on paged caches cannot say."""
 
-from itertools import accumulate
+from functools import cache, partial
+from itertools import accumulate, product
 
+import jax
 import pytest
 import torch
 
+import in_jax
+import merganser.jax
 import merganser.torch as mg
-from cases import append, merge, paged
+from cases import PUBLIC, append, merge, paged, public_function
 from cases.paged import BF16, E4M3, FP16, LATENT, PAGED, TOLERANCES, with_entries
 from cases.record import assert_close, assert_same_bits, moved
 from harness import Call, device_of, variants
 
 RECORD = PAGED
 INPUTS = {PAGED.name: paged.inputs, LATENT.name: paged.latent_inputs}
+BAD_BOUNDARIES = [[0, 5, 3, 9], [0, 1, 7, 10], [-7, 2**31 - 1, -(2**31), 4]]
 
 
 def each_variant(gpu_only=False):
@@ -27,8 +32,29 @@ def each_variant(gpu_only=False):
     )
 
 
+def each_way(*records):
+    """Each variant, and the lowering to XLA."""
+    return pytest.mark.parametrize(
+        ("record", "variant"),
+        [
+            pytest.param(record, *v.values, marks=v.marks, id=f"{record.name}-{v.values[0]}")
+            for record in records
+            for v in (*variants(record), pytest.param("xla"))
+        ],
+    )
+
+
+@cache
+def lowering(name, **options):
+    [record] = (x for x in PUBLIC if x.name == name)
+    return jax.jit(partial(public_function(merganser.jax, record), **options, implementation="xla"))
+
+
 def run(record, variant, arguments):
-    return Call(record, variant, arguments).run()
+    if variant != "xla":
+        return Call(record, variant, arguments).run()
+    arrays, options = in_jax.split(arguments, "cpu")
+    return in_jax.to_torch(lowering(record.name, **options)(**arrays))
 
 
 @each_variant()
@@ -60,6 +86,18 @@ def test_batch_invariant_bits_do_not_depend_on_the_batch(record, variant, querie
     )
 
 
+def test_the_lowering_is_batch_invariant_too():
+    among = paged.inputs((90, 1300, 2000), [20, 3, 1], batch_invariant=True, return_lse=True)
+    alone = among | {
+        "q": among["q"][:, 20:23],
+        "page_table": among["page_table"][1:2, :82],
+        "kv_lens": among["kv_lens"][1:2],
+        "cu_seqlens_q": None,
+    }
+    expected = [x[:, 20:23].contiguous() for x in run(PAGED, "xla", among)]
+    assert_same_bits(run(PAGED, "xla", alone), expected)
+
+
 @each_variant(gpu_only=True)
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_a_graph_replays_with_new_lengths_and_boundaries(record, variant, batch_invariant):
@@ -75,13 +113,108 @@ def test_a_graph_replays_with_new_lengths_and_boundaries(record, variant, batch_
         assert_close(replayed, record.reference(**arguments), TOLERANCES[BF16])
 
 
-@each_variant()
-@pytest.mark.parametrize("boundaries", [[5, 0, 9, 2], [-7, 2**31 - 1, -(2**31), 4]])
-def test_bad_boundaries_lead_nowhere_else(record, variant, boundaries):
-    arguments = INPUTS[record.name]((700, 30, 5), [1, 6, 2], unused=0.0, return_lse=True)
+@each_way(PAGED, LATENT)
+@pytest.mark.parametrize("boundaries", BAD_BOUNDARIES)
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_bad_boundaries_give_nan(record, variant, boundaries, batch_invariant):
+    arguments = INPUTS[record.name](
+        (1100, 30, 5), [1, 6, 2], 2, unused=0.0, return_lse=True, batch_invariant=batch_invariant
+    )
     arguments["cu_seqlens_q"] = torch.tensor(boundaries, dtype=torch.int32)
-    out, _ = run(record, variant, arguments)  # which checks the guard bands
-    assert out.isfinite().all()
+    assert all(x.isnan().all() for x in run(record, variant, arguments))
+
+
+@each_way(PAGED, LATENT)
+def test_a_bad_length_or_page_gives_nan_to_the_queries_that_it_touches(record, variant):
+    arguments = INPUTS[record.name]((1500, 1500, 65, 9, 9, 70), 2, 2, return_lse=True)
+    expected = record.reference(**arguments)
+    pages, page_size = arguments["k_cache" if record is PAGED else "cache"].shape[:2]
+    table = arguments["page_table"]
+    table[1, 7], table[2, 64 // page_size] = pages, 2**31 - 1
+    arguments["kv_lens"][3:5] = torch.tensor([-1, table.shape[1] * page_size + 1])
+    bad = torch.tensor([[0, 0], [1, 1], [0, 1], [1, 1], [1, 1], [0, 0]]).bool()
+    results = [x.cpu() for x in run(record, variant, arguments)]
+    assert all(x[bad].isnan().all() for x in results)
+    assert_close([x[~bad] for x in results], [x[~bad] for x in expected], TOLERANCES[BF16])
+
+
+@each_variant()
+def test_indices_are_not_cut_to_32_bits(record, variant):
+    arguments = INPUTS[record.name]((70, 30), index_dtype=torch.int64)
+    arguments["page_table"][0, 0] += 2**32
+    arguments["kv_lens"][1] += 2**32
+    assert run(record, variant, arguments)[0].isnan().all()
+
+
+@each_way(PAGED, LATENT)
+def test_a_request_of_negative_pages_has_no_keys(record, variant):
+    arguments = INPUTS[record.name]((1500, 9), 1, 2, return_lse=True)
+    arguments["page_table"].fill_(-1)
+    out, lse = run(record, variant, arguments)
+    assert (out == 0).all()
+    assert (lse == -torch.inf).all()
+
+
+@each_way(append.APPEND_LATENT)
+@pytest.mark.parametrize("boundaries", BAD_BOUNDARIES)
+def test_bad_boundaries_append_nothing_but_nan(record, variant, boundaries):
+    arguments = append.latent_append_inputs((70, 30, 5), [1, 6, 2], 8)
+    arguments["page_table"] %= len(arguments["cache"])
+    arguments["cu_seqlens_q"] = torch.tensor(boundaries, dtype=torch.int32)
+    before = arguments["cache"].clone()
+    [after] = run(record, variant, arguments)
+    assert (after.isnan().cpu() | (after.cpu() == before)).all()
+
+
+@each_way(PAGED, LATENT)
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("logit", [1e7, -1e7, 1e30])
+def test_huge_equal_logits_give_the_mean(record, variant, batch_invariant, logit):
+    """The long request is cut into unequal pieces."""
+    arguments = INPUTS[record.name]((1100, 70), 3, 2, batch_invariant=batch_invariant)
+    keys = arguments["k_cache" if record is PAGED else "cache"]
+    keys[..., -1] = 3
+    arguments["q"].zero_()
+    expected = record.reference(**arguments)
+    arguments["q"][..., -1] = logit
+    assert_close(run(record, variant, arguments), expected, TOLERANCES[BF16])
+
+
+@each_way(PAGED)
+@pytest.mark.parametrize("lengths", [(1100, 9), (200, 9)])
+def test_huge_sinks_have_their_exact_share(record, variant, lengths):
+    arguments = paged.inputs(lengths, scale=0.25)
+    arguments["k_cache"][..., -1] = 4
+    arguments["q"].zero_()[..., -1] = 2.0**23
+    arguments["sinks"] = torch.tensor([2.0**23, 2.0**23 + 6, 3e38, -3e38])
+    assert_close(run(record, variant, arguments), record.reference(**arguments), TOLERANCES[BF16])
+
+
+@each_way(PAGED)
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(("heads", "size"), [(4, 64), (4, 128), (48, 128), (4, 256)])
+def test_nan_in_a_float8_cache_reaches_what_it_should(record, variant, dtype, heads, size):
+    arguments = paged.inputs((600,) * 5, 1, heads, 2, size, dtype=dtype, **paged.FLOAT8)
+    # So that sm90 takes few rows too.
+    arguments["batch_invariant"] = variant == "sm90"
+    expected = record.reference(**arguments)[0]
+    for b, (name, bits) in enumerate(product(paged.CACHES, (0x7F, 0xFF))):
+        page, channel = arguments["page_table"][b, 11 * b], size - 1 - 9 * b
+        arguments[name].view(torch.uint8)[page, 5 * b, 0, channel] = bits
+        expected[b, :, : heads // 2, channel if name == "v_cache" else slice(None)] = torch.nan
+    out = run(record, variant, arguments)[0].cpu()
+    assert torch.equal(out.isnan(), expected.isnan())
+    assert_close([out.nan_to_num()], [expected.nan_to_num()], TOLERANCES[dtype])
+
+
+@each_way(append.APPEND)
+def test_nan_is_appended_to_float8_as_nan(record, variant):
+    arguments = append.append_inputs(**paged.FLOAT8)
+    arguments["k"][0, 1, 0, 3], arguments["v"][2, 0, 1, 8] = torch.nan, -torch.nan
+    expected = record.reference(**arguments)
+    assert [int(x.isnan().sum()) for x in expected] == [1, 1]
+    for got, wanted in zip(run(record, variant, arguments), expected, strict=True):
+        torch.testing.assert_close(got.cpu().double(), wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @each_variant(gpu_only=True)
@@ -134,11 +267,13 @@ def test_every_finite_float8_value_is_read_exactly(dtype, variant):
     torch.testing.assert_close(lse.flatten(), cache.float().flatten(), rtol=1e-6, atol=1e-6)
 
 
-def test_a_window_may_be_a_pair():
-    arguments = paged.inputs(window=20)
-    expected = mg.paged_attention(**arguments)
-    for window in ((20, 0), [20, 7], (20, None)):
-        assert torch.equal(mg.paged_attention(**arguments | {"window": window}), expected)
+@pytest.mark.parametrize("window", [(16, 0), [16, 8], (3, None), (None, 2), (-1, -1)])
+def test_a_pair_is_the_window_of_attention(window, device):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, n, 2, 64, generator=generator).to(device, FP16) for n in (12, 32, 32))
+    tables = torch.tensor([[0]], device=device), torch.tensor([32], device=device)
+    out = mg.paged_attention(q, k, v, *tables, window=window)
+    assert_close([out], [mg.attention(q, k, v, window=window)], 2 * TOLERANCES[FP16])
 
 
 def test_appending_in_steps_gives_causal_attention(device):
@@ -181,7 +316,7 @@ def test_merging_two_empty_rows_gives_an_empty_row(variant):
 @pytest.mark.parametrize(
     ("name", "entry", "message"),
     [
-        ("page_table", (1, 1, -1), r"page_table: expected entry \[1, 1\] in \[0, 10\), got -1"),
+        ("page_table", (1, 1, 10), r"page_table: expected entry \[1, 1\] in \[0, 10\), .* got 10"),
         ("kv_lens", (2, 97), r"kv_lens: expected entry 2 in \[0, 96\], got 97"),
         ("cu_seqlens_q", (1, 9), r"cu_seqlens_q: expected entry 1 in \[0, 4\], got 9"),
     ],
@@ -198,6 +333,30 @@ def test_contents_are_checked_on_request(name, entry, message, device, monkeypat
         function(**arguments)  # Unused entries of the table hold bad ids.
         with pytest.raises(ValueError, match=message):
             function(**arguments | {name: with_entries(entry)(arguments[name])})
+
+
+def test_negative_pages_pass_the_check(device, monkeypatch):
+    monkeypatch.setenv("MERGANSER_CHECK", "1")
+    arguments = paged.inputs()
+    arguments["page_table"] = paged.with_holes(arguments["page_table"])
+    out = mg.paged_attention(**moved(arguments, device))
+    assert_close([out], paged.reference(**arguments), TOLERANCES[BF16])
+
+
+def test_two_tokens_with_one_slot_are_named_on_request(device, monkeypatch):
+    monkeypatch.setenv("MERGANSER_CHECK", "1")
+    for function, inputs in (
+        (mg.append_to_cache, append.append_inputs),
+        (mg.append_to_latent_cache, append.latent_append_inputs),
+    ):
+        arguments = moved(inputs((70, 30, 5)), device)
+        arguments["page_table"][:2] = 3  # These two share a page, but no slot.
+        arguments["page_table"][2] = -1
+        function(**arguments)
+        arguments["page_table"][2] = 3
+        message = "slot 4 of page 3 for key 68 of request 0 and key 4 of request 2"
+        with pytest.raises(ValueError, match=f"page_table: .*{message}"):
+            function(**arguments)
 
 
 def test_a_table_of_too_many_keys_is_refused():

@@ -35,7 +35,8 @@ def calls(function, tensors, tables, device, cache_dtype="bfloat16"):
     ("key_heads", "size", "dtype", "packing"),
     [(2, 128, "bfloat16", 2), (3, 64, "float8_e4m3fn", 4)],
 )
-def test_ragged_paged_attention(key_heads, size, dtype, packing, device):
+@pytest.mark.parametrize("q_scale", [None, 2**-8])
+def test_ragged_paged_attention(key_heads, size, dtype, packing, q_scale, device):
     given = append.append_inputs(
         LENGTHS, QUERIES, key_heads, size, cache_dtype=getattr(torch, dtype)
     )
@@ -55,6 +56,7 @@ def test_ragged_paged_attention(key_heads, size, dtype, packing, device):
         sm_scale=0.2,
         sliding_window=21,
         soft_cap=3.0,
+        q_scale=q_scale,
         return_lse=True,
         **scales,
     )
@@ -64,6 +66,8 @@ def test_ragged_paged_attention(key_heads, size, dtype, packing, device):
     caches = append.append_reference(**given | live)
     assert torch.equal(cache, packed(*caches))
     options = {"scale": 0.2, "window": 20, "softcap": 3.0, "sinks": sinks, "return_lse": True}
+    if q_scale and dtype == "float8_e4m3fn":  # Some saturate.
+        q = (q / q_scale).clamp(-448, 448).to(paged.E4M3).double() * q_scale
     expected = paged.reference(q[None], *caches, **live, **options, **scales)
     assert_close([out], [expected[0][0]], 2**-8)
     torch.testing.assert_close(lse, expected[1][0].float())
@@ -94,6 +98,8 @@ def test_multi_head_latent_attention(device):
         (tokamax.ragged_paged_attention, "kv_layout", "seq_along_lane"),
         (tokamax.ragged_paged_attention, "cp_group_size", 2),
         (tokamax.multi_head_latent_attention, "soft_cap", 30.0),
+        (tokamax.ragged_paged_attention, "mask_value", -5.0),
+        (tokamax.multi_head_latent_attention, "mask_value", 0.0),
     ],
 )
 def test_an_unsupported_option_names_itself(function, option, value):

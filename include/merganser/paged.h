@@ -16,8 +16,9 @@
 // requests has Tq new tokens. With cu_seqlens_q they are packed instead: the tokens' shape starts
 // with [1, total], and request b has those from cu_seqlens_q[b] to cu_seqlens_q[b + 1].
 //
-// Slots and table entries that no query sees are never read, and may hold anything. A page id
-// outside the cache reads as zeros, and is not written.
+// Slots and table entries that no query sees are never read, and may hold anything. A negative page
+// holds no keys. A query gives NaN if it sees a page past the cache, if its length is outside
+// [0, max_pages * page_size], or if any boundary is out of order or outside [0, total].
 namespace merganser {
 
 /// H query heads; query head i reads key head i / (H / HK). Without a v_cache, k_cache is
@@ -27,7 +28,7 @@ struct PagedAttentionArgs {
   Tensor k_cache;                        ///< [pages, page_size, HK, D], q's dtype or float8_e4m3fn
   std::optional<Tensor> v_cache{};       ///< [pages, page_size, HK, DV], the dtype of k_cache
   Tensor page_table;                     ///< [B, max_pages]
-  Tensor kv_lens;                        ///< [B], clamped to [0, max_pages * page_size]
+  Tensor kv_lens;                        ///< [B]
   std::optional<Tensor> cu_seqlens_q{};  ///< [B + 1]
   std::optional<Tensor> sinks{};         ///< [H]: one more logit in each row, whose value is zero
   Tensor out;                            ///< [B, Tq, H, DV], the dtype of q
@@ -40,9 +41,11 @@ struct PagedAttentionArgs {
   double v_scale = 1;
   bool batch_invariant = false;  ///< a request's bits do not depend on the other requests
   std::optional<std::string_view> implementation{};  ///< a variant's name; the fastest if absent
+  std::optional<std::int64_t>
+      window_right{};  ///< keys that a query sees after its own; 0 if absent
 };
 
-/// Causal attention. A query that sees no key gives zeros.
+/// Causal attention, unless window_right says otherwise. A query that sees no key gives zeros.
 MERGANSER_API void paged_attention(const PagedAttentionArgs& args, const Context& context);
 MERGANSER_API std::size_t paged_attention_workspace_size(const PagedAttentionArgs& args);
 
@@ -51,7 +54,7 @@ struct MlaAttentionArgs {
   Tensor q;                              ///< [B, Tq, H, D]
   Tensor cache;                          ///< [pages, page_size, D], the dtype of q
   Tensor page_table;                     ///< [B, max_pages]
-  Tensor kv_lens;                        ///< [B], clamped to [0, max_pages * page_size]
+  Tensor kv_lens;                        ///< [B]
   std::optional<Tensor> cu_seqlens_q{};  ///< [B + 1]
   Tensor out;                            ///< [B, Tq, H, value_dim], the dtype of q
   std::optional<Tensor> lse{};           ///< [B, Tq, H], float32
@@ -81,7 +84,8 @@ struct AppendToCacheArgs {
 };
 
 /// Writes the new tokens where paged_attention, with the same tables, expects them. A token whose
-/// place is outside the page table is dropped. No two tokens may have the same slot.
+/// place is outside the page table, or whose page is outside the cache, is dropped. Of several
+/// tokens with one slot, the last is written. With bad boundaries, what is written is NaN.
 MERGANSER_API void append_to_cache(const AppendToCacheArgs& args, const Context& context);
 
 struct AppendToLatentCacheArgs {

@@ -58,6 +58,10 @@ def latent_append_inputs(lengths=(70, 30, 5), queries=2, size=576, **options):
     return {"latent": k[:, :, 0], "cache": cache[:, :, 0]} | arguments
 
 
+def in_two_pages(table):
+    return table % 2
+
+
 def append_samples(sample, tokens, caches):
     return [
         sample("speculation"),
@@ -72,6 +76,21 @@ def append_samples(sample, tokens, caches):
             changes=dict.fromkeys(tokens, within_wider_rows) | dict.fromkeys(caches, with_gaps),
         ),
         sample("bad_page_ids", changes={"page_table": with_entries((0, 4, -1), (1, 1, 10**6))}),
+        sample("one_slot_twice", (70, 21, 5), 4, changes={"page_table": in_two_pages}),
+        *(
+            sample(
+                f"shared_pages_of_{page_size}_{name}",
+                (900, 333, 0, 610, 45),
+                queries,
+                size=40,
+                page_size=page_size,
+                small=False,
+                changes={"page_table": lambda x: x % max(x.shape[1] // 2, 2)},
+            )
+            for page_size in (1, 16, 300)
+            for name, queries in (("packed", [700, 1, 0, 301, 45]), ("in_rows", 330))
+        ),
+        sample("many_tokens", (3000, 2500), 2500, size=136, small=False),
         sample(
             "past_the_table",
             (32, 32, 32),

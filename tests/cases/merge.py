@@ -20,11 +20,8 @@ from merganser.ops.paged import (
 def merge_reference(out_a, lse_a, out_b, lse_b):
     lse = lse_a.double().logaddexp(lse_b.double())
 
-    def share(out, own):
-        weight = (own - lse).exp()[..., None]
-        return (weight * out).where(weight > 0, 0)
-
-    return share(out_a, lse_a) + share(out_b, lse_b), lse
+    weights = torch.stack([lse_a, lse_b]).double().softmax(0)[..., None]
+    return (weights * torch.stack([out_a, out_b])).where(weights > 0, 0).sum(0), lse
 
 
 def merge_inputs(shape=(2, 5, 3, 64), dtype=BF16, spread=2):
@@ -48,6 +45,13 @@ MERGE = Record(
         _merge("odd_size", (1, 2, 2, 3)),
         _merge("no_tokens", (2, 0, 3, 8)),
         _merge("far_apart", spread=1000),
+        *(
+            _merge(
+                f"offset_{offset:g}",
+                changes=dict.fromkeys(("lse_a", "lse_b"), partial(torch.add, other=offset)),
+            )
+            for offset in (1e7, -1e30)
+        ),
         _merge("strided", changes={"out_a": transposed(1, 2), "lse_b": transposed(1, 2)}),
         _merge(
             "nan_where_no_key_was_seen",

@@ -43,32 +43,32 @@ def reference(
 ):
     if v_cache is None:
         k_cache, v_cache = k_cache.unbind(3)
-    pages, page_size, key_heads, size = k_cache.shape
+    _, page_size, key_heads, size = k_cache.shape
     batches, tokens, heads, _ = q.shape
     scale = size**-0.5 if scale is None else scale
+    left, right = window if isinstance(window, tuple) else (window, 0)
+    left, right = (torch.inf if side in (None, -1) else side for side in (left, right))
     out = torch.zeros(batches, tokens, heads, v_cache.shape[-1], dtype=torch.float64)
     lse = torch.full((batches, tokens, heads), -torch.inf, dtype=torch.float64)
     for request, (batch, own) in enumerate(tokens_of(q, cu_seqlens_q)):
         queries = q[batch, own].double().unflatten(1, (key_heads, -1))
-        length = min(max(int(kv_lens[request]), 0), page_table.shape[1] * page_size)
+        length = int(kv_lens[request])
         distance = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
-        sees = (distance >= 0) & (distance <= (length if window is None else window))
+        sees = (distance >= -right) & (distance <= left)
+        sees &= page_table[request, torch.arange(length) // page_size] >= 0
         keys = sees.any(0).nonzero()[:, 0]
-        page = page_table[request, keys // page_size].long()
-        real = (page >= 0) & (page < pages)
-        k, v = (torch.zeros(len(keys), *x.shape[2:]).double() for x in (k_cache, v_cache))
-        k[real] = k_cache[page[real], keys[real] % page_size].double() * k_scale
-        v[real] = v_cache[page[real], keys[real] % page_size].double() * v_scale
+        slots = page_table[request, keys // page_size].long(), keys % page_size
+        k, v = k_cache[slots].double() * k_scale, v_cache[slots].double() * v_scale
 
         logits = torch.einsum("thgd,jhd->hgtj", queries, k) * scale
         logits = softcap * (logits / softcap).tanh() if softcap else logits
         logits = logits.masked_fill(~sees[:, keys], -torch.inf)
-        total = logits.logsumexp(-1)
-        if sinks is not None:
-            total = total.logaddexp(sinks.double().view(key_heads, -1, 1))
-        weights = (logits - total[..., None]).exp().masked_fill(~sees[:, keys], 0)
+        sink = torch.full((heads,), -torch.inf) if sinks is None else sinks
+        sink = sink.double().view(key_heads, -1, 1, 1).expand(*logits.shape[:-1], 1)
+        logits = torch.cat([logits, sink], -1)
+        weights = logits.softmax(-1)[..., :-1].masked_fill(~sees[:, keys], 0)
         out[batch, own] = torch.einsum("hgtj,jhd->thgd", weights, v).flatten(1, 2)
-        lse[batch, own] = total.flatten(0, 1).T
+        lse[batch, own] = logits.logsumexp(-1).flatten(0, 1).T
     return (out, lse) if return_lse else (out,)
 
 
@@ -103,8 +103,10 @@ def inputs(
     order = torch.randperm(sum(needed) + 2, generator=generator)
     table = torch.full((len(lengths), max(needed, default=0) + 1), UNUSED_PAGE)
     seen = torch.zeros(len(order), page_size, 1, 1, dtype=torch.bool)
+    window = options.get("window", max(lengths, default=0))
+    left = window[0] if isinstance(window, tuple) else window
     for b, (length, count, end) in enumerate(zip(lengths, counts, accumulate(needed), strict=True)):
-        keys = torch.arange(max(length - count - options.get("window", length), 0), length)
+        keys = torch.arange(max(length - count - left, 0), length)
         table[b, keys // page_size] = order[end - needed[b] + keys // page_size]
         seen[table[b, keys // page_size], keys % page_size] = True
 
@@ -167,6 +169,14 @@ def with_entries(*entries):
     return change
 
 
+def with_holes(table):
+    """The first request has no page at all, and the others lack a random third of theirs, and the
+    second quarter of the table."""
+    holes = torch.rand(table.shape, generator=torch.Generator().manual_seed(0)) < 1 / 3
+    holes[0] = holes[:, table.shape[1] // 4 : table.shape[1] // 2] = True
+    return table.masked_fill(holes, -1)
+
+
 def sampler(base, tolerances=TOLERANCES):
     def sample(name, *arguments, small=True, changes=None, **options):
         make = changed(partial(base, *arguments, **options), **changes or {})
@@ -176,6 +186,7 @@ def sampler(base, tolerances=TOLERANCES):
 
 
 AROUND_BLOCKS = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 257)
+HOLES = {"page_table": with_holes}
 UNEQUAL = (3, 9000, 1, 130, 0, 2100, 64)
 MIXED = {"lengths": (300, 77, 40, 9, 0, 520), "queries": [1, 77, 0, 4, 0, 18]}
 
@@ -200,9 +211,15 @@ def common_samples(base, caches):
         sample("nan_after_each_length", (32, 64, 96, 48), page_size=128),
         sample("gaps_between_pages", changes=dict.fromkeys(caches, with_gaps)),
         sample(
-            "bad_page_ids",
-            changes={"page_table": with_entries((0, 0, -1), (1, 1, 10**6), (1, 4, -(2**31)))},
+            "negative_pages",
+            queries=2,
+            changes={"page_table": with_entries((0, 0, -1), (1, 1, -2), (1, 4, -(2**31)))},
         ),
+        *(
+            big(f"holes_in_pages_of_{n}", (300, 4000, 130), [1, 2, 11], page_size=n, changes=HOLES)
+            for n in (1, 3, 8, 64, 200)
+        ),
+        big("holes_batch_invariant", (2100, 5000), batch_invariant=True, changes=HOLES),
         big("long", (20000,), return_lse=True),
         big("unequal", UNEQUAL),
         big("unequal_batch_invariant", (*UNEQUAL, 20000), batch_invariant=True),
@@ -222,15 +239,9 @@ def common_samples(base, caches):
         big("zero_scale", queries=2, scale=0.0),
         big("large_logits", scale=8.0),
         big(
-            "lengths_out_of_range",
-            (128, 128),
-            page_size=64,
-            changes={"kv_lens": torch.tensor([-5, 2**40]), "page_table": lambda x: x[:, :2]},
-        ),
-        big(
             "page_ids_beyond_32_bits",
             index_dtype=torch.int64,
-            changes={"page_table": with_entries((0, 0, 2**32 + 1), (1, 2, -(2**32)))},
+            changes={"page_table": with_entries((0, 0, 1 - 2**32), (1, 2, -(2**32)))},
         ),
     ]
 
@@ -276,6 +287,30 @@ PAGED = Record(
         _sample("window", **MIXED, size=128, window=40),
         _sample("softcap_and_sinks", **MIXED, size=256, softcap=1.5, sinks=FP32, return_lse=True),
         Sample("one_cache", in_one_cache, TOLERANCES[BF16]),
+        _sample("window_on_both_sides", **MIXED, window=(16, 8)),
+        _big("window_open_to_the_right", (700, 3, 90), [200, 9, 1], window=(300, None)),
+        _big("holes_in_a_prefill", (40, 900), 150, window=500, changes=HOLES),
+        _big(
+            "holes_under_a_softcap",
+            (70, 900),
+            softcap=2.0,
+            sinks=FP32,
+            return_lse=True,
+            changes=HOLES,
+        ),
+        *(
+            _big(
+                f"holes_e4m3_{size}_{queries}",
+                (70, 900),
+                queries,
+                size=size,
+                page_size=5,
+                **FLOAT8,
+                changes=HOLES,
+            )
+            for size in (64, 128, 256)
+            for queries in (1, 20)
+        ),
         _big("sinks_without_keys", (0, 1, 900), 2, sinks=BF16, return_lse=True),
         _big("sinks_batch_invariant", (3000,), sinks=FP16, batch_invariant=True, return_lse=True),
         _big("scales_in_16_bits", k_scale=0.5, v_scale=2.5),
@@ -344,7 +379,8 @@ PAGED = Record(
                 ("no_slots", dict.fromkeys(CACHES, lambda x: x[:, :0]), "k_cache: expected a page"),
                 ("sinks", {"sinks": torch.zeros(2)}, r"sinks: expected shape \[H\] = \[4\]"),
                 ("window", {"window": -1}, "window: expected at least 0, got -1"),
-                ("window_ahead", {"window": (4, -1)}, r"window: expected \(left, right\)"),
+                ("window_ahead", {"window": (4, -2)}, "window: expected a right side of at least"),
+                ("window_of_three", {"window": (4, 0, 0)}, r"window: expected \(left, right\)"),
                 ("softcap", {"softcap": 0.0}, "softcap: expected a positive"),
                 ("scale", {"scale": torch.inf}, "scale: expected a finite"),
                 ("k_scale", {"k_scale": 0.0}, "k_scale: expected a positive"),

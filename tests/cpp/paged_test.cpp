@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "attention/paged/append.h"
 #include "attention/paged/schedule.h"
 
 namespace merganser::attention::paged {
@@ -88,7 +89,7 @@ void expect_exact_cover(const Problem& problem, const Plan& plan) {
       tiles[{piece.request.index, piece.key_head, piece.first_row}].push_back(piece);
   }
   const auto capacity =
-      static_cast<std::int64_t>(workspace_size(problem) / sizeof(float) / (problem.value_size + 1));
+      static_cast<std::int64_t>(workspace_size(problem) / sizeof(float) / (problem.value_size + 2));
   std::set<std::int64_t> partials;
   int rows = 0;
   for (const auto& [_, pieces] : tiles) {
@@ -164,6 +165,50 @@ TEST(PagedSchedule, LeavesEqualTilesWholeWhereThatCostsLittle) {
   const Problem problem = requests.problem();
   for (const auto& own : pieces_of(problem, plan_for(problem, 132)))
     EXPECT_TRUE(std::ranges::all_of(own, &Piece::whole));
+}
+
+// The GPU's append finds tokens with one slot by this list alone.
+TEST(PagedAppend, ListsEveryRun) {
+  std::mt19937 random(0);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+  for (int trial = 0; trial < 500; ++trial) {
+    std::vector<int> keys(1 + below(5));
+    std::vector<int> queries(keys.size());
+    std::ranges::generate(keys, [&] { return below(150); });
+    std::ranges::generate(queries, [&] { return 1 + below(1 + trial % 90); });
+    Requests requests(keys, queries);
+    Batch batch = requests.problem();
+    batch.packed = trial % 2 == 0;
+    batch.page_size = 1 + below(20);
+    batch.by_page_size = Divisor(batch.page_size);
+    batch.max_keys = 120 / batch.page_size * batch.page_size;
+    batch.pages = 1;
+    int page = 0;
+    batch.page_table = View<2>(Tensor(&page, DType::int32, Device::cpu(), {1, 1}));
+    const AppendProblem problem{batch, {}, {}, 1};
+
+    std::map<int, int> index_of_run;
+    for (int i = 0; i < problem.listed_runs(); ++i) {
+      if (const paged::Run run = problem.listed_run(i); run.page == 0)
+        index_of_run[run.first_token] = i;
+    }
+    for (int token = 0; token < problem.all_tokens(); ++token) {
+      const paged::Run run = problem.run_of(token);
+      if (run.page != 0) continue;
+      ASSERT_TRUE(index_of_run.contains(run.first_token)) << trial;
+      ASSERT_GE(index_of_run[run.first_token], problem.first_listed_after(run.first_token));
+      ASSERT_TRUE(run.offsets.contains(run.slot(token).offset));
+    }
+  }
+}
+
+TEST(PagedAppend, TheLaterOfTwoRunsKeepsTheSlotsThatTheyShare) {
+  const paged::Run early{.page = 7, .first_token = 10, .offsets = {2, 9}};
+  const paged::Run late{.page = 7, .first_token = 40, .offsets = {5, 16}};
+  EXPECT_EQ(early.overwritten_by(late), (Range{13, 17}));
+  EXPECT_TRUE(late.overwritten_by(early).empty());
+  EXPECT_TRUE(early.overwritten_by(early).empty());
+  EXPECT_TRUE(early.overwritten_by({.page = 8, .first_token = 40, .offsets = {0, 16}}).empty());
 }
 
 }  // namespace

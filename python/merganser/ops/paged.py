@@ -1,10 +1,11 @@
 """Attention for serving, on caches of pages."""
 
-from numbers import Integral
 from typing import Any
 
 from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, Split, shape_of
 from merganser.ops.splits import along, by_rows
+
+_ALL_KEYS = 1 << 30  # More than a request can have.
 
 
 def _attended(arguments: Arguments, value_size: tuple[int, ...]) -> dict[str, Output]:
@@ -75,17 +76,13 @@ MERGE_ATTENTION = Operator(
 )
 
 
-def _keys_before(window: Any) -> Any:
-    """The mask is causal, so the right side of a pair changes nothing."""
+def _window_sides(window: Any) -> dict[str, Any]:
     if not isinstance(window, tuple | list):
-        return window
-    if len(window) != 2 or not (
-        window[1] is None or (isinstance(window[1], int | Integral) and int(window[1]) >= 0)
-    ):
-        raise ValueError(
-            f"[paged_attention] window: expected (left, right) with right at least 0, got {window}"
-        )
-    return window[0]
+        return {"window": window, "window_right": None}
+    if len(window) != 2:
+        raise ValueError(f"[paged_attention] window: expected (left, right), got {window}")
+    left, right = (None if side == -1 else side for side in window)
+    return {"window": left, "window_right": _ALL_KEYS if right is None else right}
 
 
 def paged_attention(
@@ -111,8 +108,8 @@ def paged_attention(
     """Causal attention of each request's new tokens to its keys in a cache. It has no gradient.
 
     Key j of request b is at [page_table[b, j // page_size], j % page_size]. Slots and table entries
-    that no query sees may hold anything. A page id outside the cache reads as zeros, and a query
-    that sees no key gives zeros.
+    that no query sees may hold anything. A negative page holds no keys, and a query that sees no
+    key gives zeros. A page past the cache, a bad length or a bad boundary gives NaN.
 
     Args:
         q: [B, Tq, H, D] in bfloat16 or float16, or on the CPU float32.
@@ -125,7 +122,8 @@ def paged_attention(
         cu_seqlens_q: [B + 1]. With it q is [1, total, H, D], and request b has the tokens from
             cu_seqlens_q[b] to cu_seqlens_q[b + 1]. Tokens of no request give zeros.
         scale: D ** -0.5 by default.
-        window: how many keys before its own a query sees, or (left, right) as in `attention`.
+        window: how many keys before its own a query sees, or (left, right) as in `attention`:
+            a right side other than 0 lets it see later new tokens too. None or -1 is no limit.
         softcap: scaled logits become softcap * tanh(logit / softcap).
         sinks: [H], one more logit in each row's softmax, whose value is zero.
         k_scale, v_scale: keys and values are so many times what the caches hold.
@@ -146,7 +144,7 @@ def paged_attention(
         cu_seqlens_q=cu_seqlens_q,
         sinks=sinks,
         scale=scale,
-        window=_keys_before(window),
+        **_window_sides(window),
         softcap=softcap,
         k_scale=k_scale,
         v_scale=v_scale,
@@ -219,7 +217,7 @@ def append_to_cache(
     """Writes new keys and values where `paged_attention`, with the same tables, expects them.
 
     A token is dropped if its place is outside the page table, or its page outside the cache. No two
-    tokens may have the same slot.
+    tokens should have the same slot; if they do, the last is written.
 
     Args:
         k: [B, Tq, HK, D], or [1, total, HK, D] with `cu_seqlens_q`.

@@ -34,6 +34,9 @@ inline constexpr int kKeyPanels = kLatentKeySize / kPanelColumns;
 // The scorers' registers hold so many channels of the queries, and shared memory the others.
 inline constexpr int kHeldChannels = 448;
 
+// Weights may reach 2^kSlack, so that the summers seldom have to correct their sums.
+inline constexpr float kSlack = 6;
+
 // A piece's queries pass through the ring ahead of its keys.
 inline constexpr int kQueryStages = 2;
 inline constexpr int kStageQueries = kBlockRows / kQueryStages;
@@ -43,6 +46,7 @@ struct Parameters {
   paged::Plan plan;
   int cluster_blocks;  // 1 or 2: the blocks that share a tile's keys and divide its rows
   bool reads_once;     // whether a typical request is one tile
+  float slack;         // kSlack in the problem's unit
   CUtensorMap cache;   // [page][panel][slot][column]
 };
 
@@ -68,6 +72,13 @@ struct StageSignals {
 // For the two rows of each four lanes.
 using RowFactors = float2[kGroupWarps][kWarpSize / 4];
 
+// For each box of a step: kNoPage, kBadPage, or 0 if its page is in the cache.
+struct alignas(4) MissingPages {
+  std::int8_t of_box[kStepBoxes];
+
+  [[nodiscard]] __device__ bool any() const { return *reinterpret_cast<const int*>(of_box) != 0; }
+};
+
 struct PlannedPiece {
   paged::Piece piece;  // with no rows after the last
   device::Handover<> planned;
@@ -78,7 +89,9 @@ struct Shared {
   device::SwizzledMatrix<kBlockRows> query_rest[(kLatentKeySize - kHeldChannels) / kPanelColumns];
   RowFactors corrections[kStages];  // of the sums, before a step is added to them
   RowFactors normalisers[kStages];  // of the sums, after a piece's last step
-  RowFactors lse[kStages];          // likewise
+  RowFactors maxima[kStages];       // likewise, with `totals` a RowTotal
+  RowFactors totals[kStages];
+  MissingPages missing[kStages];
   StageSignals signals[kStages];
   PlannedPiece pieces[kPieceSlots];
   paged::Walk walk;

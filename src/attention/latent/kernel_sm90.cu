@@ -119,6 +119,7 @@ void attend_sm90(const paged::Problem& problem, const Context& context) {
                               .plan = plan,
                               .cluster_blocks = blocks,
                               .reads_once = mean_rows(problem) <= plan.tiling.rows,
+                              .slack = kSlack / problem.unit.base2,
                               .cache = map_cache(problem)};
   device::dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
     device::launch(latent_hopper_kernel<T>,

@@ -58,15 +58,16 @@ class Loader {
     cursor_.advance();
   }
 
-  // TMA gives zeros for kNoPage, and for slots before a page's first.
+  // TMA gives zeros for a negative page, and for slots before a page's first.
   __device__ void load_keys(const paged::Piece& piece, int key) {
     const int slot = static_cast<int>(p_.problem.by_page_size.remainder(key));
-    const device::tma::Corner corner{
-        {device::uniform(page_of(piece, key)), 0, slot - box_shift(key, piece.keys.end), 0}};
+    const int page = device::uniform(page_of(piece, key));
+    const device::tma::Corner corner{{page, 0, slot - box_shift(key, piece.keys.end), 0}};
     const device::tma::CachePolicy policy(p_.reads_once);
     void* box = shared_.stages[cursor_.index()].step.keys[warp_];
     cursor_->emptied.wait(cursor_.lap().previous());
     if (device::elect_one()) {
+      shared_.missing[cursor_.index()].of_box[warp_] = static_cast<std::int8_t>(min(page, 0));
       const std::uint32_t barrier = cursor_->filled.arrive_expecting(kBoxKeys * kRowBytes);
       if (p_.cluster_blocks == 1) {
         device::tma::load(box, p_.cache, corner, barrier, policy);

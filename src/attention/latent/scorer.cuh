@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "attention/latent/block.cuh"
+#include "attention/logits.cuh"
 #include "attention/softmax.cuh"
 #include "device/wgmma_blocks.cuh"
 #include "device/wgmma_registers.cuh"
@@ -25,40 +26,48 @@ class Scorer {
     // So many of the last steps have a key that some row does not see.
     const int masked_steps = piece.blocks.begin + steps -
                              max(min(piece.keys.end, last_key(piece, 0) + 1), 0) / kStepKeys;
+    const Unit unit = p_.problem.unit;
     OnlineSoftmax softmax;
 
     // Each step's weights are made while the next step's products run. Before the first there are
     // only masked logits, whose weights nobody gets.
-    Scores logits;
+    Scores logits;  // less their rows' maxima
 #pragma unroll
     for (auto& tile : logits) tile = device::Tile::from([](int, int) { return -INFINITY; });
     int before = cursor_.index();
 #pragma unroll 1
     do {
       Scores scores;
+      bool lacks_pages = false;
       multiply(queries, scores, [&](int channel) {
-        if (channel == kWeighChannel) weigh(softmax, logits, before);
+        if (channel == kWeighChannel) {
+          lacks_pages = shared_.missing[cursor_.index()].any();
+          weigh(softmax, logits, before);
+        }
         if (channel == kHandOverChannel && before != cursor_.index())
           shared_.signals[before].weighed.signal();
       });
-      const float scale = p_.problem.scale * device::kLog2E;
-#pragma unroll
-      for (int i = 0; i < kStepKeys / kTile; ++i)
-        logits[i] = scores[i] * device::Columns{{scale, scale, scale, scale}};
-      if (steps <= masked_steps) [[unlikely]]
-        mask(piece, (piece.blocks.begin + steps_of(piece) - steps) * kStepKeys, logits);
+      const bool plain = p_.problem.scoring().is_plain();
+      if (steps <= masked_steps || lacks_pages || !plain) [[unlikely]] {
+        if (!plain) scale_scores(scores, p_.problem.scale);
+        mask(piece, (piece.blocks.begin + steps_of(piece) - steps) * kStepKeys, scores);
+      }
       RowValues corrections{{1, 1}};
-      if (softmax.exceeds_maxima(logits, kSlack)) [[unlikely]]
-        corrections = softmax.raise_maxima(logits, Unit::bit());
+      if (softmax.exceeds_maxima(scores, p_.slack)) [[unlikely]]
+        corrections = softmax.raise_maxima(scores, unit);
+#pragma unroll
+      for (int i = 0; i < kStepKeys / kTile; ++i) logits[i] = scores[i];
+      softmax.subtract_maxima(logits);
       before = cursor_.index();
       leave(shared_.corrections[before], corrections);
       cursor_.advance();
     } while (--steps > 0);
 
     weigh(softmax, logits, before);
-    const auto [normalisers, lse, peak, total] = softmax.finish(Unit::bit());
-    leave(shared_.normalisers[before], normalisers);
-    leave(shared_.lse[before], lse);
+    const auto result = softmax.finish(unit, piece.request.valid ? -INFINITY : NAN);
+    leave(shared_.normalisers[before], result.factors);
+    leave(shared_.maxima[before], {{softmax.subtrahend(0), softmax.subtrahend(1)}});
+    leave(shared_.totals[before], result.total);
     shared_.signals[before].weighed.signal();
   }
 
@@ -66,8 +75,6 @@ class Scorer {
   using Queries = device::PackedTile<T>[kHeldChannels / kTile];
   using Scores = device::Tile[kStepKeys / kTile];
 
-  // Weights may reach 2^kSlack, so that the summers seldom have to correct their sums.
-  static constexpr float kSlack = 6;
   // When so many channels of a step have been started, the step before gets its weights, and then
   // goes to the summers. Their products are thus ready to run as this step's end.
   static constexpr int kWeighChannel = 256;
@@ -159,7 +166,10 @@ class Scorer {
       for (int i = 0; i < kStepKeys / 4; ++i) {
         const int box_key = first_key + i / 2 * kBoxKeys;
         const int key = box_key + device::tile_column(i % 2) - box_shift(box_key, piece.keys.end);
-        if (key < box_key || key > last) scores[i / 4](half, i % 4) = -INFINITY;
+        const int missing = shared_.missing[cursor_.index()].of_box[i / 2];
+        if (missing == paged::kBadPage) scores[i / 4](half, i % 4) = NAN;
+        if (key < box_key || key > last || missing == paged::kNoPage)
+          scores[i / 4](half, i % 4) = -INFINITY;
       }
     }
   }
@@ -170,8 +180,7 @@ class Scorer {
   }
 
   __device__ __forceinline__ void weigh(OnlineSoftmax& softmax, Scores& logits, int stage) const {
-    softmax.subtract_maxima(logits);
-    softmax.exponentiate(logits, Unit::bit(), true);
+    softmax.exponentiate(logits, p_.problem.unit, true);
     const auto weights = shared_.stages[stage].step.weights();
 #pragma unroll
     for (int i = 0; i < kStepKeys / kTile; ++i)

@@ -33,7 +33,7 @@ class Summer {
       if (--steps == 0) break;
     }
     scale_rows(sums, own(shared_.normalisers[cursor_.index()]));
-    write_lse(piece, own(shared_.lse[cursor_.index()]));
+    write_total(piece, own(shared_.maxima[cursor_.index()]), own(shared_.totals[cursor_.index()]));
     move_on();
     if (piece.whole()) {
       write_out(piece, sums);
@@ -83,15 +83,17 @@ class Summer {
     wgmma::wait<0>(sums);
   }
 
-  __device__ void write_lse(const paged::Piece& piece, RowValues lse) const {
+  __device__ void write_total(const paged::Piece& piece, RowValues maxima, RowValues sums) const {
     const int half = device::lane_index() % 4;
     if (first_channel_ > 0 || half >= 2 || row(half) >= piece.rows) return;
-    const float value = half == 0 ? lse.x[0] : lse.x[1];
+    const paged::RowTotal total{half == 0 ? maxima.x[0] : maxima.x[1],
+                                half == 0 ? sums.x[0] : sums.x[1]};
     if (!piece.whole()) {
-      p_.plan.partial_lse[p_.plan.partial(piece, piece.part, row(half))] = value;
+      p_.plan.partial_totals[p_.plan.partial(piece, piece.part, row(half))] = total;
     } else if (p_.problem.lse) {
       const auto [token, head] = piece.place(p_.problem, row(half));
-      *p_.problem.lse.at<float>(piece.request.batch, token, head) = value;
+      *p_.problem.lse.at<float>(piece.request.batch, token, head) =
+          fmaf(total.maximum, p_.problem.unit.natural, __logf(total.sum));
     }
   }
 

@@ -26,7 +26,7 @@ Refusal transfer_refusal(const Transfer& transfer) {
 constexpr auto kAppendVariants = std::to_array<Variant<AppendProblem>>({
     {.name = "sm80",
      .tier = Tier::sm80,
-     .summary = "a thread block for each token; head sizes that are multiples of 8",
+     .summary = "a thread block for a few tokens; head sizes that are multiples of 8",
      .refusal =
          [](const AppendProblem& problem) {
            Refusal refusal = transfer_refusal(problem.keys);
@@ -82,7 +82,7 @@ struct AppendToCache {
   }
 
   static void check_contents(const Args& args, const Context& context) {
-    check_tables(Check(kName), check(args), Tables::of(args), 0, context);
+    check_appended_slots(Check(kName), check(args), Tables::of(args), context);
   }
 };
 
@@ -116,7 +116,7 @@ struct AppendToLatentCache {
   }
 
   static void check_contents(const Args& args, const Context& context) {
-    check_tables(Check(kName), check(args), Tables::of(args), 0, context);
+    check_appended_slots(Check(kName), check(args), Tables::of(args), context);
   }
 };
 

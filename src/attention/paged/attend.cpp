@@ -40,6 +40,9 @@ Problem check_problem(const Check& check, const PagedAttentionArgs& args, const 
   }
   const std::int64_t window = args.window.value_or(kMaxCount);
   check.that(window >= 0, "window", "expected at least 0, got ", window);
+  const std::int64_t window_right = args.window_right.value_or(0);
+  check.that(window_right >= 0, "window", "expected a right side of at least 0, got ",
+             window_right);
 
   problem.q = View<4>(args.q);
   problem.k_cache = View<4>(args.k_cache);
@@ -53,11 +56,12 @@ Problem check_problem(const Check& check, const PagedAttentionArgs& args, const 
   problem.key_size = static_cast<int>(shape[3]);
   problem.value_size = static_cast<int>(value_size);
   problem.window = static_cast<int>(std::min<std::int64_t>(window, kMaxCount));
+  problem.window_right = static_cast<int>(std::min<std::int64_t>(window_right, kMaxCount));
   problem.by_group = Divisor(problem.group);
   const double scale = args.scale.value_or(1 / std::sqrt(problem.key_size));
-  problem.scale =
-      check_finite(check, "scale", scale * check_positive(check, "k_scale", args.k_scale));
   problem.softcap = args.softcap ? check_positive(check, "softcap", *args.softcap) : 0;
+  problem.set_scale(
+      check_finite(check, "scale", scale * check_positive(check, "k_scale", args.k_scale)));
   problem.v_scale = check_positive(check, "v_scale", args.v_scale);
   problem.batch_invariant = args.batch_invariant;
   return problem;
@@ -153,6 +157,7 @@ struct PagedAttention {
       field(Role::input, "sinks", &Args::sinks),
       field(Role::option, "scale", &Args::scale),
       field(Role::option, "window", &Args::window),
+      field(Role::option, "window_right", &Args::window_right),
       field(Role::option, "softcap", &Args::softcap),
       field(Role::option, "k_scale", &Args::k_scale),
       field(Role::option, "v_scale", &Args::v_scale),

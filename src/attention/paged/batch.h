@@ -11,7 +11,8 @@ namespace merganser::attention::paged {
 
 // Bounds keys, pages and tokens times heads, so that sums of two such counts fit an int.
 inline constexpr int kMaxCount = (1 << 30) - 1;
-inline constexpr int kNoPage = -1;
+inline constexpr int kNoPage = -1;   // any negative page id: it holds no keys
+inline constexpr int kBadPage = -2;  // any id past the cache: a query that sees its keys gives NaN
 
 // A request's queries are the last of its keys. If it has fewer keys, its first queries see none.
 struct Request {
@@ -20,8 +21,9 @@ struct Request {
   int first_token;  // its first query is q[batch, first_token]
   int queries;
   int keys;
+  bool valid;  // if not, its results are NaN
 
-  // The last key that a query sees. It may be negative.
+  // A query's own key. It may be negative.
   [[nodiscard]] MERGANSER_HOST_DEVICE int position(int query) const {
     return keys - queries + query;
   }
@@ -47,20 +49,22 @@ struct Batch {
 
   // Whatever the index tensors hold, the result lies within q and the page table.
   [[nodiscard]] MERGANSER_HOST_DEVICE Request request(int entry) const {
-    const int keys = entry < requests ? clamped(kv_lens, entry, max_keys) : 0;
-    if (!packed) return {entry, entry, 0, tokens, keys};
-    const int begin = entry <= requests ? boundary(entry) : 0;
-    const int end = entry == requests ? tokens : boundary(entry < requests ? entry + 1 : 0);
-    return {entry, 0, begin, std::max(end - begin, 0), keys};
+    const std::int64_t length = entry < requests ? load_index(kv_lens, entry) : 0;
+    const bool valid = length >= 0 && length <= max_keys;
+    const int keys = valid ? static_cast<int>(length) : 0;
+    if (!packed) return {entry, entry, 0, tokens, keys, valid};
+    const int begin = clamped(begin_of(entry));
+    return {entry, 0, begin, std::max(clamped(end_of(entry)) - begin, 0), keys, valid};
   }
 
-  [[nodiscard]] MERGANSER_HOST_DEVICE int boundary(int index) const {
-    return clamped(cu_seqlens_q, index, tokens);
+  // Unless this holds for every entry, tokens may have several owners, and no request is valid.
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool in_order(int entry) const {
+    return !packed || begin_of(entry) <= end_of(entry);
   }
 
-  // An entry of the page table, or kNoPage if it is outside the pool. Such a page reads as zeros.
   [[nodiscard]] MERGANSER_HOST_DEVICE int checked_page(std::int64_t page) const {
-    return page >= 0 && page < pages ? static_cast<int>(page) : kNoPage;
+    if (page < 0) return kNoPage;
+    return page < pages ? static_cast<int>(page) : kBadPage;
   }
 
   [[nodiscard]] MERGANSER_HOST_DEVICE int page_of(int request, int key) const {
@@ -68,10 +72,17 @@ struct Batch {
   }
 
  private:
-  MERGANSER_HOST_DEVICE static int clamped(const View<1>& counts, int index, int limit) {
-    const std::int64_t count = load_index(counts, index);
-    if (count < 0) return 0;
-    return count < limit ? static_cast<int>(count) : limit;
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t begin_of(int entry) const {
+    return entry <= requests ? load_index(cu_seqlens_q, entry) : 0;
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t end_of(int entry) const {
+    return entry == requests ? tokens : load_index(cu_seqlens_q, entry < requests ? entry + 1 : 0);
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE int clamped(std::int64_t boundary) const {
+    if (boundary < 0) return 0;
+    return boundary < tokens ? static_cast<int>(boundary) : tokens;
   }
 };
 

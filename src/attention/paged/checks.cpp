@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,39 @@ int checked_count(const Check& check, std::string_view name, std::string_view wh
   check.that(factor == 0 || count <= kMaxCount / factor, name, "expected at most ", kMaxCount, " ",
              what, ", got ", count, factor == 1 ? "" : concat(" x ", factor));
   return static_cast<int>(count * factor);
+}
+
+// The keys that a call uses in a page of the cache.
+struct UsedEntry {
+  std::size_t request;
+  std::int64_t page;
+  std::int64_t first_key, end_key;
+};
+
+void check_entries(const Check& check, const Batch& batch, const Tables& tables, int earlier,
+                   const Context& context, const auto& visit) {
+  std::vector<std::int64_t> boundaries;
+  if (tables.cu_seqlens_q) {
+    check.boundaries("cu_seqlens_q", *tables.cu_seqlens_q, batch.tokens, context);
+    boundaries = entries_to_check(*tables.cu_seqlens_q, context);
+  }
+  const std::vector<std::int64_t> lengths = entries_to_check(tables.kv_lens, context);
+  const std::vector<std::int64_t> pages = entries_to_check(tables.page_table, context);
+  for (std::size_t b = 0; b < lengths.size(); ++b) {
+    check.that(lengths[b] >= 0 && lengths[b] <= batch.max_keys, "kv_lens", "expected entry ", b,
+               " in [0, ", batch.max_keys, "], got ", lengths[b]);
+    const std::int64_t queries = batch.packed ? boundaries[b + 1] - boundaries[b] : batch.tokens;
+    if (queries == 0) continue;
+    const std::int64_t first_key = std::max<std::int64_t>(lengths[b] - queries - earlier, 0);
+    for (auto i = first_key / batch.page_size; i * batch.page_size < lengths[b]; ++i) {
+      const std::int64_t page = pages[b * tables.page_table.shape[1] + i];
+      check.that(page < batch.pages, "page_table", "expected entry [", b, ", ", i, "] in [0, ",
+                 batch.pages, "), or negative for no page, got ", page);
+      if (page < 0) continue;
+      visit(UsedEntry{b, page, std::max(first_key, i * batch.page_size),
+                      std::min(lengths[b], (i + 1) * batch.page_size)});
+    }
+  }
 }
 
 }  // namespace
@@ -79,25 +113,21 @@ void check_latent_cache(const Check& check, const Tensor& cache, std::int64_t si
 
 void check_tables(const Check& check, const Batch& batch, const Tables& tables, int earlier,
                   const Context& context) {
-  std::vector<std::int64_t> boundaries;
-  if (tables.cu_seqlens_q) {
-    check.boundaries("cu_seqlens_q", *tables.cu_seqlens_q, batch.tokens, context);
-    boundaries = entries_to_check(*tables.cu_seqlens_q, context);
-  }
-  const std::vector<std::int64_t> lengths = entries_to_check(tables.kv_lens, context);
-  const std::vector<std::int64_t> pages = entries_to_check(tables.page_table, context);
-  for (std::size_t b = 0; b < lengths.size(); ++b) {
-    check.that(lengths[b] >= 0 && lengths[b] <= batch.max_keys, "kv_lens", "expected entry ", b,
-               " in [0, ", batch.max_keys, "], got ", lengths[b]);
-    const std::int64_t queries = batch.packed ? boundaries[b + 1] - boundaries[b] : batch.tokens;
-    if (queries == 0) continue;
-    const std::int64_t first_key = std::max<std::int64_t>(lengths[b] - queries - earlier, 0);
-    for (auto i = first_key / batch.page_size; i * batch.page_size < lengths[b]; ++i) {
-      const std::int64_t page = pages[b * tables.page_table.shape[1] + i];
-      check.that(batch.checked_page(page) != kNoPage, "page_table", "expected entry [", b, ", ", i,
-                 "] in [0, ", batch.pages, "), got ", page);
+  check_entries(check, batch, tables, earlier, context, [](const UsedEntry&) {});
+}
+
+void check_appended_slots(const Check& check, const Batch& batch, const Tables& tables,
+                          const Context& context) {
+  std::map<std::pair<std::int64_t, std::int64_t>, std::pair<std::size_t, std::int64_t>> writers;
+  check_entries(check, batch, tables, 0, context, [&](const UsedEntry& entry) {
+    for (auto key = entry.first_key; key < entry.end_key; ++key) {
+      const std::int64_t slot = key % batch.page_size;
+      const auto [writer, first] = writers.try_emplace({entry.page, slot}, entry.request, key);
+      check.that(first, "page_table", "expected a slot of its own for each new token, got slot ",
+                 slot, " of page ", entry.page, " for key ", writer->second.second, " of request ",
+                 writer->second.first, " and key ", key, " of request ", entry.request);
     }
-  }
+  });
 }
 
 float check_finite(const Check& check, std::string_view name, double value) {

@@ -33,6 +33,10 @@ void check_latent_cache(const Check& check, const Tensor& cache, std::int64_t si
 void check_tables(const Check& check, const Batch& batch, const Tables& tables, int earlier,
                   const Context& context);
 
+// The same for the new tokens alone, and that no two have one slot.
+void check_appended_slots(const Check& check, const Batch& batch, const Tables& tables,
+                          const Context& context);
+
 // As a float, which must be finite, and positive if that is asked.
 float check_finite(const Check& check, std::string_view name, double value);
 float check_positive(const Check& check, std::string_view name, double value);

@@ -13,6 +13,16 @@ namespace merganser::attention::paged {
 inline constexpr int kCopyBytes = 16;
 inline constexpr std::uint64_t kNoRow = 0;
 
+// A key whose page is not in the cache is read from here, and its value is zeros. Its scores are
+// then NaN, which tells the warps that multiply to look at the page table: see
+// Sight::hide_absent_keys. A latent key starts with its value, and any other key at `nan`.
+struct alignas(128) StandIn {
+  std::uint16_t latent_value[kLatentValueSize];
+  std::uint16_t nan[kMaxHeadSize];
+};
+// These bits are NaN in bfloat16, in float16 and in float8.
+static __device__ const StandIn kStandIn{.latent_value = {}, .nan = {0x7fff}};
+
 // The global addresses of one key and its value. A key outside the piece has kNoRow.
 struct KeyRows {
   std::uint64_t key;
@@ -20,7 +30,7 @@ struct KeyRows {
 };
 
 // A lane's key in each block of a piece. Its page is looked up a block ahead.
-template <int kBlockKeys>
+template <int kBlockKeys, bool kLatent = false>
 class KeyFinder {
  public:
   __device__ KeyFinder(const Problem& problem, const Piece& piece, int key_in_block)
@@ -35,11 +45,14 @@ class KeyFinder {
   __device__ KeyRows next(int element_bytes) {
     const int page = problem_.checked_page(std::int64_t{entry_[1]} << 32 | entry_[0]);
     const unsigned slot = problem_.by_page_size.remainder(key_);
-    const auto row = [&](const View<4>& cache) -> std::uint64_t {
+    const auto row = [&](const View<4>& cache, std::uint64_t otherwise) -> std::uint64_t {
       const std::int64_t offset = cache.offset(page, slot, key_head_) * element_bytes;
-      return page == kNoPage ? kNoRow : __cvta_generic_to_global(cache.data) + offset;
+      return page < 0 ? otherwise : __cvta_generic_to_global(cache.data) + offset;
     };
-    const KeyRows rows{row(problem_.k_cache), row(problem_.v_cache)};
+    const std::uint64_t stand_in =
+        __cvta_generic_to_global(kLatent ? +kStandIn.latent_value : +kStandIn.nan);
+    const KeyRows rows{row(problem_.k_cache, keys_.contains(key_) ? stand_in : kNoRow),
+                       row(problem_.v_cache, kNoRow)};
     key_ += kBlockKeys;
     look_up();
     return rows;

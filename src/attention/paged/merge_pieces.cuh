@@ -36,26 +36,28 @@ __device__ void merge_vectors(const Problem& problem, const Plan& plan, const Pi
     const int vector = first + static_cast<int>(threadIdx.x) / lanes;
     const int row = vector / row_vectors;
     const int channel = vector % row_vectors * kVectorWidth;
-    Blend blend;
+    Blend blend(problem.unit);
     for (int part = own; part < piece.parts; part += lanes * kPartsAtOnce) {
-      float lse[kPartsAtOnce];
+      float2 totals[kPartsAtOnce];
       device::Vector<float> values[kPartsAtOnce]{};
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         const bool real = vector < end && part + i * lanes < piece.parts;
         const std::int64_t partial = plan.partial(piece, part + i * lanes, row);
-        lse[i] = real ? __ldcg(plan.partial_lse + partial) : -INFINITY;
+        totals[i] = real ? __ldcg(reinterpret_cast<const float2*>(plan.partial_totals + partial))
+                         : float2{};
         device::load_aligned_if<device::Reuse::none>(
             real, values[i], plan.partial_out + partial * problem.value_size + channel);
       }
 #pragma unroll
-      for (int i = 0; i < kPartsAtOnce; ++i) blend.add(lse[i], values[i]);
+      for (int i = 0; i < kPartsAtOnce; ++i) blend.add({totals[i].x, totals[i].y}, values[i]);
     }
     for (int distance = lanes / 2; distance > 0; distance /= 2) blend.add_from_lane_above(distance);
     if (own != 0 || vector >= end) continue;
 
     const auto [token, query_head] = piece.place(problem, row);
     const int batch = piece.request.batch;
+    blend.add_sink(problem, piece.request, query_head);
     if (problem.out.dtype == DType::bfloat16) {
       blend.store<device::bf16>(problem.out, problem.lse, batch, token, query_head, channel);
     } else {

@@ -32,9 +32,9 @@ __global__ void __launch_bounds__(kThreads)
     device::load_aligned_if<device::Reuse::none>(true, values[i],
                                                  part.out.at<T>(batch, token, head) + channel);
   }
-  Blend blend;
-  blend.add(lse[0], values[0]);
-  blend.add(lse[1], values[1]);
+  Blend blend(Unit::of(1));
+  blend.add(Blend::of_lse(lse[0]), values[0]);
+  blend.add(Blend::of_lse(lse[1]), values[1]);
   blend.store<T>(problem.merged.out, problem.merged.lse, batch, token, head, channel);
 }
 

@@ -50,6 +50,13 @@ void load_row(std::span<float> row, const View<4>& view, Index... index) {
   for (std::size_t i = 0; i < row.size(); ++i) row[i] = cpu::load(view, index..., i);
 }
 
+bool boundaries_in_order(const Batch& batch) {
+  for (int entry = 0; entry < batch.entries(); ++entry) {
+    if (!batch.in_order(entry)) return false;
+  }
+  return true;
+}
+
 // One token's heads that share a key head.
 void attend(const Problem& problem, const Request& request, int query, int key_head) {
   const int token = request.first_token + query;
@@ -61,13 +68,15 @@ void attend(const Problem& problem, const Request& request, int query, int key_h
   for (int i = 0; i < problem.group; ++i) {
     load_row(queries[i], problem.q, request.batch, token, first_head + i);
     if (problem.has_sinks(request)) means[i].add(cpu::load(problem.sinks, first_head + i), value);
+    if (!request.valid) means[i].add(NAN, value);
   }
 
   const Range visible = problem.visible(request, query, query);
   for (int j = visible.begin; j < visible.end; ++j) {
-    if (const int page = problem.page_of(request.index, j); page == kNoPage) {
-      std::ranges::fill(key, 0);
-      std::ranges::fill(value, 0);
+    const int page = problem.page_of(request.index, j);
+    if (page == kNoPage) continue;
+    if (page == kBadPage) {
+      std::ranges::fill(key, NAN);
     } else {
       load_row(key, problem.k_cache, page, j % problem.page_size, key_head);
       load_row(value, problem.v_cache, page, j % problem.page_size, key_head);
@@ -84,9 +93,10 @@ void attend(const Problem& problem, const Request& request, int query, int key_h
                    first_head + i);
 }
 
-void append(const Transfer& transfer, int batch, int token, int head, Slot slot) {
+void append(const Transfer& transfer, int batch, int token, int head, Slot slot, bool valid) {
+  const float scale = valid ? transfer.scale : NAN;
   for (int i = 0; i < transfer.size; ++i) {
-    const float x = cpu::load(transfer.tokens, batch, token, head, i) / transfer.scale;
+    const float x = cpu::load(transfer.tokens, batch, token, head, i) / scale;
     if (transfer.cache.dtype == DType::float8_e4m3fn) {
       *transfer.cache.at<std::uint8_t>(slot.page, slot.offset, head, i) = saturated_e4m3(x);
     } else {
@@ -99,40 +109,38 @@ void append(const Transfer& transfer, int batch, int token, int head, Slot slot)
 
 void attend_cpu(const Problem& problem, const Context& /*context*/) {
   struct Query {
-    int entry;
+    Request request;
     int index;
   };
+  // Boundaries out of order give every token to one request that is not valid.
+  const bool in_order = boundaries_in_order(problem);
   std::vector<Query> queries;
   double cost = 0;
-  // Bad boundaries could give a token to two requests, and their threads would race.
-  int taken = 0;
-  for (int entry = 0; entry < problem.entries(); ++entry) {
-    const Request request = problem.request(entry);
-    const bool follows = problem.packed && entry <= problem.requests;
-    for (int i = follows ? std::max(taken - request.first_token, 0) : 0; i < request.queries; ++i)
-      queries.push_back({entry, i});
-    taken = std::max(taken, request.first_token + request.queries);
+  for (int entry = 0; entry < (in_order ? problem.entries() : 1); ++entry) {
+    const Request request =
+        in_order ? problem.request(entry) : Request{0, 0, 0, problem.tokens, 0, false};
+    for (int i = 0; i < request.queries; ++i) queries.push_back({request, i});
     cost += 1.0 * request.queries * request.keys * problem.heads * problem.key_size;
   }
   parallel_for(std::ssize(queries) * problem.key_heads, cost, [&](std::int64_t item) {
     const Query query = queries[item / problem.key_heads];
-    attend(problem, problem.request(query.entry), query.index,
-           static_cast<int>(item % problem.key_heads));
+    attend(problem, query.request, query.index, static_cast<int>(item % problem.key_heads));
   });
 }
 
 void append_cpu(const AppendProblem& problem, const Context& /*context*/) {
   if (problem.empty()) return;
-  // Threads take heads, so that even tokens with the same slot do not race.
+  const bool in_order = boundaries_in_order(problem);
+  // Threads take heads, so that of several tokens with one slot the last is left.
   const double cost = 1.0 * problem.all_tokens() * problem.heads * problem.keys.size;
   parallel_for(problem.heads, cost, [&](std::int64_t head) {
     for (int i = 0; i < problem.all_tokens(); ++i) {
       const int batch = i / problem.tokens;
       const int token = i % problem.tokens;
-      const Slot slot = problem.slot(batch, token);
-      if (slot.page == kNoPage) continue;
-      append(problem.keys, batch, token, static_cast<int>(head), slot);
-      append(problem.values, batch, token, static_cast<int>(head), slot);
+      const Slot slot = problem.run_of(i).slot(i);
+      if (slot.page < 0) continue;
+      append(problem.keys, batch, token, static_cast<int>(head), slot, in_order);
+      append(problem.values, batch, token, static_cast<int>(head), slot, in_order);
     }
   });
 }

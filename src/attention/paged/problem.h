@@ -4,6 +4,7 @@
 
 #include "attention/band.h"
 #include "attention/paged/batch.h"
+#include "attention/scoring.h"
 #include "core/divisor.h"
 #include "core/host_device.h"
 #include "core/view.h"
@@ -31,19 +32,31 @@ struct Problem : Batch {
   int key_size;
   int value_size;
   int window;  // a query sees so many keys before its own; kMaxCount if there is no window
+  int window_right = 0;  // and so many after it
   Divisor by_group;
 
   float scale;    // k_scale included
   float softcap;  // zero if there is none
   float v_scale;
   bool batch_invariant;
+  Unit unit;  // scoring().unit(), which kernels thus need no registers for
+
+  void set_scale(float factor) {
+    scale = factor;
+    unit = scoring().unit();
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE Scoring scoring() const {
+    return {.scale = scale, .softcap = softcap};
+  }
 
   [[nodiscard]] bool empty() const { return tokens == 0 || heads == 0 || entries() == 0; }
 
   // The keys that any query from `first` to `last`, inclusive, sees.
   [[nodiscard]] MERGANSER_HOST_DEVICE Range visible(const Request& request, int first,
                                                     int last) const {
-    return {std::max(request.position(first) - window, 0), std::max(request.position(last) + 1, 0)};
+    const int unseen = std::max(request.queries - 1 - last - window_right, 0);
+    return {std::max(request.position(first) - window, 0), std::max(request.keys - unseen, 0)};
   }
 
   // Tokens outside every request have no sink.

@@ -38,6 +38,7 @@ __device__ inline Walk start_walk(const Problem& problem, const Plan& plan, int 
   std::int64_t start = 0;  // of request `first`
   int first = 0;
   int run = entries;
+  bool in_order = true;
 #pragma unroll 1
   do {
     run = ceil_div(run, kWarpSize);
@@ -48,6 +49,7 @@ __device__ inline Walk start_walk(const Problem& problem, const Plan& plan, int 
 #pragma unroll 1
     for (int entry = own; entry < min(own + run, entries); ++entry) {
       const Load load = plan.load(problem, problem.request(entry));
+      in_order &= problem.in_order(entry);
       mine += load.total();
       if (load.units > 0)
         shortest = min(shortest, load.length), longest = max(longest, load.length);
@@ -63,7 +65,7 @@ __device__ inline Walk start_walk(const Problem& problem, const Plan& plan, int 
     if (runs_before > 0) start = __shfl_sync(kAllLanes, end, runs_before - 1);
     first += runs_before * run;
   } while (run > 1 && first < entries);
-  return {worker, member, share, position, first, start};
+  return {worker, member, share, position, first, start, __all_sync(kAllLanes, in_order) != 0};
 }
 
 }  // namespace merganser::attention::paged

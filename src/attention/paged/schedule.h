@@ -43,7 +43,7 @@ struct Piece {
   // of the page table outside this range may hold anything.
   Range keys;
   Range blocks;  // those that hold the keys; with none, the piece's results must still be written
-  int part;      // part 0 counts the sinks
+  int part;
   int parts;
   std::int64_t first_partial;  // see Plan::partial
 
@@ -77,16 +77,22 @@ inline constexpr int kMaxQueriesToCut = 4;
 inline constexpr int kMaxFixedParts = 16;
 inline constexpr int kKeysOfFixedPart = 1024;
 
+// A row's softmax over some keys, without its sink. As one log-sum-exp, a large maximum would
+// swallow the sum.
+struct alignas(8) RowTotal {
+  float maximum;  // a logit in Problem::unit
+  float sum;      // of the weights relative to it; 0 if the row saw no key
+};
+
 struct Plan {
   Tiling tiling;  // launch tiling.workers workers, which may be fewer than were asked for
   Divisor by_rows, by_keys, by_members;
   int head_groups;
   int fixed_parts;  // 0 if shares cut tiles; else the most parts that a tile's own length gives
 
-  // Each row of a piece that is not whole: what it would write to `out` and `lse`, in float32. A
-  // row that saw no key has zeros and minus infinity.
-  float* partial_out;  // [partial][value_size]
-  float* partial_lse;  // [partial]
+  // The result of each row of a piece that is not whole.
+  float* partial_out;        // [partial][value_size]
+  RowTotal* partial_totals;  // [partial]
   int head_stride;
   int part_stride;
 
@@ -179,14 +185,16 @@ struct Plan {
 class Walk {
  public:
   // Begins with the unit at `position`, which is in request `entry`. That starts at `start`.
+  // `in_order` is whether Batch::in_order holds for all entries.
   MERGANSER_HOST_DEVICE Walk(int worker, int member, std::int64_t share, std::int64_t position,
-                             int entry, std::int64_t start)
+                             int entry, std::int64_t start, bool in_order = true)
       : share_(share),
         position_(position),
         start_(start),
         worker_(worker),
         member_(member),
-        entry_(entry) {}
+        entry_(entry),
+        in_order_(in_order) {}
 
   // Moves on to the next piece. Returns false, then and ever after, if there is none.
   MERGANSER_HOST_DEVICE bool next(const Problem& problem, const Plan& plan, Piece& piece) {
@@ -215,6 +223,7 @@ class Walk {
       if (worker_ < first || worker_ > last) continue;
 
       piece = whole(problem, plan, request, plan.tile(load, unit / load.parts, member_));
+      piece.request.valid = request.valid && in_order_;
       if (load.parts > 1) {
         piece.part = unit % load.parts;
         piece.parts = load.parts;
@@ -273,6 +282,7 @@ class Walk {
   int member_;
   int entry_;
   int unit_ = 0;
+  bool in_order_;
 };
 
 // It has room for 160 thread blocks of 64 rows and 512 channels, or as many smaller ones.

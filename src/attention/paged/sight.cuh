@@ -31,6 +31,35 @@ class Sight {
     if (!sees_all(first_key, kTiles * device::kTile)) keep_ranges(scores, own_, first_key);
   }
 
+  // Whether any key's scores are NaN, as those of a StandIn are in every row.
+  template <int kTiles>
+  __device__ __forceinline__ static bool may_lack_keys(const device::Tile (&scores)[kTiles]) {
+    bool found = false;
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) found |= isnan(scores[i / 4](0, i % 4));
+    return __any_sync(device::kAllLanes, found) != 0;
+  }
+
+  // Masks the keys of negative pages. Those of pages past the cache stay NaN.
+  template <int kTiles>
+  __device__ __forceinline__ static void hide_absent_keys(device::Tile (&logits)[kTiles],
+                                                          const Problem& problem,
+                                                          const Piece& piece, int first_key) {
+    // A bit for each of a lane's elements, which come two in every eight columns.
+    unsigned absent = 0;
+#pragma unroll 1
+    for (int first = 0; first < kTiles * device::kTile; first += kWarpSize) {
+      const int key = first_key + first + device::lane_index();
+      const bool none =
+          piece.keys.contains(key) && problem.page_of(piece.request.index, key) == kNoPage;
+      const unsigned columns = __ballot_sync(device::kAllLanes, none) >> device::tile_column(0);
+      absent |= (columns & 0x03030303) << first / kWarpSize * 2;
+    }
+    change_each(logits, [&](float x, int, int offset) {
+      return (absent & 1U << (offset % kWarpSize + offset / kWarpSize * 2)) != 0 ? -INFINITY : x;
+    });
+  }
+
  private:
   Range own_[2];  // of each of the lane's rows
   Range of_all_;

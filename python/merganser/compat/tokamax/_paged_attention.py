@@ -7,12 +7,19 @@ import merganser.jax as mg
 from merganser.compat.tokamax._options import Implementation, check_implementation
 
 _LANES = 128  # Tokamax pads the channels of its caches to multiples of this.
+_HIGHEST_MASK_VALUE = -1e4
 
 
 def _refuse(**unsupported: bool) -> None:
     for name, given in unsupported.items():
         if given:
             raise NotImplementedError(f"{name}: only the default is supported")
+
+
+def _check_mask_value(mask_value: float | None) -> None:
+    """Masked keys have no weight at all."""
+    if mask_value is not None and not mask_value <= _HIGHEST_MASK_VALUE:
+        raise NotImplementedError(f"mask_value: it must be at most -1e4, got {mask_value}")
 
 
 def _padded(x: jax.Array, *sizes: int) -> jax.Array:
@@ -40,6 +47,16 @@ def _tables(
 def _as_stored(tokens: jax.Array, cache: jax.Array) -> jax.Array:
     """In a dtype that the cache takes. Float8 widens exactly."""
     return tokens.astype(jnp.float32 if cache.dtype == jnp.float8_e4m3fn else cache.dtype)
+
+
+def _quantised(queries: jax.Array, q_scale: float | None, dtype: Any) -> jax.Array:
+    """queries / q_scale, rounded to the cache's dtype but still in their own."""
+    if q_scale is None:
+        return queries
+    largest = float(jnp.finfo(dtype).max)
+    rounded = jnp.clip(queries / q_scale, -largest, largest).astype(dtype)
+    # XLA would cancel the two conversions.
+    return jax.lax.optimization_barrier(rounded).astype(queries.dtype)
 
 
 def _or_one(scale: float | None) -> float:
@@ -97,6 +114,7 @@ def ragged_paged_attention(
         attention_scope=attention_scope.lower() != "full",
         quantize_p=quantize_p,
     )
+    _check_mask_value(mask_value)
     if kv_cache.ndim != 5 or queries.ndim != 3 or keys.ndim != 3:
         raise ValueError(
             "expected a kv_cache of 5 axes, and queries and keys of 3, got shapes "
@@ -127,11 +145,11 @@ def ragged_paged_attention(
     # The queries gain the cache's padding, because a slice of the cache would be a copy of it.
     all_heads = heads // key_heads * stored_heads
     out, lse = mg.paged_attention(
-        _padded(queries, all_heads, width)[None],
+        _padded(_quantised(queries, q_scale, kv_cache.dtype), all_heads, width)[None],
         kv_cache.reshape(pages, page_size, stored_heads, 2, width),
         None,
         **tables,
-        scale=sm_scale,
+        scale=sm_scale * _or_one(q_scale),
         window=None if sliding_window is None else sliding_window - 1,
         softcap=soft_cap,
         sinks=None if attention_sink is None else _padded(attention_sink, all_heads),
@@ -179,6 +197,7 @@ def multi_head_latent_attention(
         soft_cap=soft_cap is not None,
         v_scale=_or_one(v_scale) != 1,
     )
+    _check_mask_value(mask_value)
     if cache_kv.dtype == jnp.float8_e4m3fn:
         raise NotImplementedError("cache_kv: float8 is not supported")
     new = jnp.concatenate([_in_whole_lanes(new_kv_c), _in_whole_lanes(new_k_pe)], -1)

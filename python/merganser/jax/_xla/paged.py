@@ -1,6 +1,6 @@
 """Attention on caches of pages."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,10 @@ from jax import Array
 from merganser.jax._xla._pieces import (
     Lowering,
     Results,
+    capped,
     chunks_of,
     divided,
+    dot,
     most_chunks,
     names_a_row,
     put,
@@ -19,16 +21,49 @@ from merganser.jax._xla._pieces import (
     take,
     wide,
 )
-from merganser.jax._xla.attention import attend
 
 _PACKED_QUERIES = 16  # In a chunk: few, since a request that decodes has one to itself.
 _QUERIES = 128
+_INVARIANT_KEYS = 512  # In a block.
 _ELEMENTS_AT_ONCE = 1 << 27  # Of keys and logits.
+
+
+class _Partial(NamedTuple):
+    """A softmax over some keys, for [queries, HK, H / HK] rows."""
+
+    top: Array
+    total: Array
+    """Of the weights, relative to the top."""
+    sums: Array
+
+    @staticmethod
+    def of(logits: Array, v: Array) -> "_Partial":
+        top = logits.max(-1, initial=-jnp.inf)
+        weights = jnp.exp(logits - _finite(top)[..., None])
+        return _Partial(top, weights.sum(-1), dot("thgj,jhd->thgd", weights.astype(v.dtype), v))
+
+    def merged(self, other: "_Partial") -> "_Partial":
+        top = jnp.maximum(self.top, other.top)
+        a, b = (jnp.exp(x.top - _finite(top)) for x in (self, other))
+        sums = a[..., None] * self.sums + b[..., None] * other.sums
+        return _Partial(top, a * self.total + b * other.total, sums)
+
+
+def _finite(top: Array) -> Array:
+    return jnp.where(top == -jnp.inf, 0, top)
 
 
 def _boundaries(tokens: Array, cu_seqlens_q: Array | None) -> Array:
     batch, length = tokens.shape[:2]
     return jnp.arange(batch + 1) * length if cu_seqlens_q is None else cu_seqlens_q
+
+
+def _in_order(boundaries: Array, tokens: int) -> Array:
+    return (
+        (boundaries[0] >= 0)
+        & (jnp.diff(boundaries.clip(-1, tokens + 1)) >= 0).all()
+        & (boundaries[-1] <= tokens)
+    )
 
 
 def _paged_attention(
@@ -40,18 +75,25 @@ def _paged_attention(
     cu_seqlens_q: Array | None,
     scale: float | None,
     window: int | None = None,
+    window_right: int | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    batch_invariant: bool = False,
     **_: Any,
 ) -> Results:
     k_cache, v_cache = jnp.unstack(k_cache, axis=3) if v_cache is None else (k_cache, v_cache)
     batch, length, heads, size = q.shape
     tokens, boundaries = jax.lax.collapse(q, 0, 2), _boundaries(q, cu_seqlens_q)
-    keys = page_table.shape[1] * k_cache.shape[1]
+    pages, page_size, key_heads, values = v_cache.shape
+    grouped = key_heads, heads // max(key_heads, 1)
+    keys = page_table.shape[1] * page_size
+    # Under batch_invariant, no shape within a chunk depends on the batch.
+    block_pages = -(-_INVARIANT_KEYS // page_size) if batch_invariant else page_table.shape[1]
+    block_keys = block_pages * page_size
     if cu_seqlens_q is None:
-        queries = min(max(length, 1), _QUERIES)
+        queries = _PACKED_QUERIES if batch_invariant else min(max(length, 1), _QUERIES)
         count = batch * -(-length // queries)
     else:
         queries, count = _PACKED_QUERIES, most_chunks(length, len(kv_lens), _PACKED_QUERIES)
@@ -59,33 +101,61 @@ def _paged_attention(
 
     def of_chunk(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
         request, rows = chunk
-        own_key = jnp.clip(take(kv_lens, request), 0, keys) - take(boundaries[1:], request) + rows
-        behind = own_key[:, None] - jnp.arange(keys)
-        seen = (rows[:, None] >= 0) & (behind >= 0)
-        if window is not None and window < keys:
-            seen &= behind <= window
-        k, v = (
-            jax.lax.collapse(take(cache, take(page_table, request)), 0, 2).astype(q.dtype)
-            for cache in (k_cache, v_cache)
-        )
-        operands = take(tokens, rows)[None], k[None], rows_where(seen.any(0), v)[None]
-        out, lse = attend(*operands, seen, rows >= 0, scale, softcap, sinks)
-        return v_scale * out[0], lse[0]
+        own_q = take(tokens, rows).reshape(queries, *grouped, size)
+        own_length = jnp.clip(take(kv_lens, request), 0, keys)
+        own_key = own_length - take(boundaries[1:], request) + rows
 
-    out = jnp.zeros((len(tokens), heads, v_cache.shape[3]), q.dtype)
+        def of_block(block: Array | int) -> _Partial:
+            ids = take(take(page_table, request), block * block_pages + jnp.arange(block_pages))
+            key, page = block * block_keys + jnp.arange(block_keys), jnp.repeat(ids, page_size)
+            behind = own_key[:, None] - key
+            seen = (rows[:, None] >= 0) & (key < own_length) & (page >= 0)
+            seen &= behind >= -min(window_right or 0, length)
+            if window is not None and window < keys:
+                seen &= behind <= window
+            k, v = (
+                jax.lax.collapse(take(x, ids), 0, 2).astype(q.dtype) for x in (k_cache, v_cache)
+            )
+            logits = capped(scale * dot("thgd,jhd->thgj", own_q, k), softcap)
+            logits = jnp.where(page < pages, logits, jnp.nan)
+            logits = jnp.where(seen[:, None, None], logits, -jnp.inf)
+            return _Partial.of(logits, rows_where(seen.any(0), v))
+
+        result = of_block(0)
+        if batch_invariant:
+            blocks = -(-own_length // block_keys)
+            result = jax.lax.fori_loop(1, blocks, lambda i, x: x.merged(of_block(i)), result)
+        if sinks is not None:
+            result = result.merged(
+                _Partial(wide(sinks).reshape(grouped), jnp.ones(()), jnp.zeros(()))
+            )
+        total = jnp.where(own_length == take(kv_lens, request), result.total, jnp.nan)
+        out = result.sums * jnp.where(total == 0, 0, v_scale / total)[..., None]
+        lse = result.top + jnp.log(total)
+        return out.reshape(queries, heads, values), lse.reshape(queries, heads)
+
+    out = jnp.zeros((len(tokens), heads, values), q.dtype)
     lse = jnp.full((len(tokens), heads), -jnp.inf, jnp.float32)
     if count:
         chunks = chunks_of(boundaries, queries, count)
-        elements = keys * (k_cache.shape[2] * size + heads * queries)
-        at_once = max(_ELEMENTS_AT_ONCE // max(elements, 1), 1)
+        elements = keys * (key_heads * size + heads * queries)
+        at_once = None if batch_invariant else max(_ELEMENTS_AT_ONCE // max(elements, 1), 1)
         outs, lses = jax.lax.map(of_chunk, (chunks.sequence, chunks.rows), batch_size=at_once)
         out, lse = put(out, chunks.rows, outs), put(lse, chunks.rows, lses)
-    return {"out": out.reshape(*q.shape[:3], v_cache.shape[3]), "lse": lse.reshape(q.shape[:3])}
+    out, lse = (jnp.where(_in_order(boundaries, len(tokens)), x, jnp.nan) for x in (out, lse))
+    return {"out": out.reshape(*q.shape[:3], values), "lse": lse.reshape(q.shape[:3])}
 
 
 def _mla_attention(cache: Array, value_dim: int, **call: Any) -> Results:
     keys = cache[:, :, None]
     return _paged_attention(k_cache=keys, v_cache=keys[..., :value_dim], **call)
+
+
+def _last_of_each(slots: Array) -> Array:
+    """With -1 for a token whose slot a later one has. A scatter might mix the two."""
+    order = jnp.argsort(slots, stable=True)
+    overwritten = jnp.zeros_like(slots, bool).at[order[:-1]].set(jnp.diff(slots[order]) == 0)
+    return jnp.where(overwritten, -1, slots)
 
 
 def _appended(
@@ -103,10 +173,10 @@ def _appended(
     key = take(kv_lens, request) - take(boundaries[1:], request) + jnp.arange(len(tokens))
     page = take(page_table.ravel(), request * width + key // page_size)
     placed = (request >= 0) & names_a_row(key, width * page_size) & names_a_row(page, pages)
-    stored = divided(wide(tokens), scale)
+    stored = jnp.where(_in_order(boundaries, len(tokens)), divided(wide(tokens), scale), jnp.nan)
     stored = jnp.clip(stored, -448, 448) if cache.dtype == jnp.float8_e4m3fn else stored
     slot = jnp.where(placed, page * page_size + key % page_size, -1)
-    return put(jax.lax.collapse(cache, 0, 2), slot, stored).reshape(cache.shape)
+    return put(jax.lax.collapse(cache, 0, 2), _last_of_each(slot), stored).reshape(cache.shape)
 
 
 def _append_to_cache(**call: Any) -> Results:
@@ -121,12 +191,12 @@ def _append_to_latent_cache(latent: Array, cache: Array, **tables: Any) -> Resul
 
 
 def _merge_attention(out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, **_: Any) -> Results:
-    lse = jnp.logaddexp(lse_a, lse_b)
+    # Not relative to the merged lse, whose rounding could swallow the weights.
+    def share(out: Array, own: Array, other: Array) -> Array:
+        return rows_where(own != -jnp.inf, jax.nn.sigmoid(own - other)[..., None] * wide(out))
 
-    def share(out: Array, own: Array) -> Array:
-        return rows_where(own != -jnp.inf, jnp.exp(own - lse)[..., None] * wide(out))
-
-    return {"out": share(out_a, lse_a) + share(out_b, lse_b), "lse": lse}
+    out = share(out_a, lse_a, lse_b) + share(out_b, lse_b, lse_a)
+    return {"out": out, "lse": jnp.logaddexp(lse_a, lse_b)}
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -75,8 +75,8 @@ class Consumer {
 
   __device__ __forceinline__ void attend(const Piece& piece, int steps, bool alone,
                                          device::Lap lap) {
-    const Scoring scoring{.scale = p_.problem.scale, .softcap = p_.problem.softcap};
-    const Unit unit = scoring.unit();
+    const Scoring scoring = p_.problem.scoring();
+    const Unit unit = p_.problem.unit;
     const Sight sight(p_.problem, piece, warp_ * kTile);
     int first_key = piece.blocks.begin * B::kKeys;
     OnlineSoftmax softmax;
@@ -109,7 +109,9 @@ class Consumer {
       const bool raises = softmax.is_outgrown_by(scores, unit, !plain);
       RowValues factors{};
       if (raises) [[unlikely]] {
+        const bool may_lack_keys = Sight::may_lack_keys(scores);
         sight.to_logits(scores, scoring, first_key);
+        if (may_lack_keys) Sight::hide_absent_keys(scores, p_.problem, piece, first_key);
         factors = softmax.raise_maxima(scores, unit);
         softmax.subtract_maxima(scores);
       }
@@ -132,7 +134,7 @@ class Consumer {
     const OnlineSoftmax::Result result = softmax.finish(unit, sinks_of(piece));
     wgmma::wait<0>(sums);
     release(values);
-    store(piece, sums, result);
+    store(piece, sums, softmax, result);
   }
 
   template <int kTiles>
@@ -175,8 +177,10 @@ class Consumer {
     return warp_ * kTile + device::tile_row(half);
   }
 
+  // Those of a cut tile are left to merge_pieces.
   [[nodiscard]] __device__ RowValues sinks_of(const Piece& piece) const {
-    if (piece.part != 0 || !p_.problem.has_sinks(piece.request)) return {{-INFINITY, -INFINITY}};
+    if (!piece.request.valid) return {{NAN, NAN}};
+    if (!piece.whole() || !p_.problem.has_sinks(piece.request)) return {{-INFINITY, -INFINITY}};
     const auto sink = [&](int half) {
       return device::load_float(p_.problem.sinks, piece.place(p_.problem, row_of(half)).head);
     };
@@ -184,6 +188,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void store(const Piece& piece, Sums& sums,
+                                        const OnlineSoftmax& softmax,
                                         const OnlineSoftmax::Result& result) const {
     const Problem& problem = p_.problem;
     if (warp_ * kTile >= piece.rows) return;
@@ -209,7 +214,8 @@ class Consumer {
           if (8 * i < columns)
             pairs[4 * i] = {sums[i / 2](half, i % 2 * 2), sums[i / 2](half, i % 2 * 2 + 1)};
         }
-        if (stores_lse) p_.plan.partial_lse[partial] = result.lse.x[half];
+        if (stores_lse)
+          p_.plan.partial_totals[partial] = {softmax.subtrahend(half), result.total.x[half]};
       }
     }
   }

@@ -161,20 +161,17 @@ class Producer {
     --waiting_;
   }
 
-  // Two of a word's four float8 numbers, as T. Each byte is spread with its sign, and moves up to
-  // meet T's exponent, which leaves the number a power of two too small. NaN becomes 480.
+  // Two of a word's four float8 numbers, as T.
   template <int kPair>
   __device__ static std::uint32_t widened(std::uint32_t word) {
     std::uint32_t pair;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(kPair == 0 ? 0x9180 : 0xb3a2));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+        : "=r"(pair)
+        : "h"(static_cast<std::uint16_t>(word >> 16 * kPair)));
     if constexpr (std::is_same_v<T, device::bf16>) {
-      pair = pair << 4 & 0x87f087f0;
-      auto& numbers = reinterpret_cast<__nv_bfloat162&>(pair);
-      numbers = __hmul2(numbers, __float2bfloat162_rn(0x1p120F));
-    } else {
-      pair = pair << 7 & 0xbf80bf80;
-      auto& numbers = reinterpret_cast<__half2&>(pair);
-      numbers = __hmul2(numbers, __float2half2_rn(0x1p8F));
+      // Nothing needs rounding.
+      const float2 numbers = device::unpack<device::fp16>(pair);
+      pair = __byte_perm(__float_as_uint(numbers.x), __float_as_uint(numbers.y), 0x7632);
     }
     return pair;
   }

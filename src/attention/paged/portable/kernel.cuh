@@ -23,24 +23,23 @@ __device__ void write_piece(const Problem& problem, const Plan& plan, const Piec
   for (int row = static_cast<int>(threadIdx.x) / kRowVectors; row < piece.rows;
        row += L::kThreads / kRowVectors) {
     const Piece::Place place = piece.place(problem, row);
-    Blend blend;
-    if (piece.part == 0 && problem.has_sinks(piece.request))
-      blend.add(device::load_float(problem.sinks, place.head), device::Vector<float>{});
+    Blend blend(problem.unit);
 #pragma unroll 1
     for (int i = 0; i < sources; ++i) {
       const int source = row + i * kTile;
       const auto values =
           *reinterpret_cast<const device::Vector<float>*>(&results.values[source][channel]);
-      blend.add(results.lse[source], values);
+      blend.add(results.totals[source], values);
     }
     if (piece.whole()) {
+      blend.add_sink(problem, piece.request, place.head);
       blend.store<typename L::T>(problem.out, problem.lse, piece.request.batch, place.token,
                                  place.head, channel);
     } else {
       const std::int64_t partial = plan.partial(piece, piece.part, row);
       device::store_aligned_if(true, blend.values<float>(),
                                plan.partial_out + partial * problem.value_size + channel);
-      if (channel == 0) plan.partial_lse[partial] = blend.lse();
+      if (channel == 0) plan.partial_totals[partial] = blend.total();
     }
   }
 }

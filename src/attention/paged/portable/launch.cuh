@@ -9,7 +9,10 @@
 namespace merganser::attention::paged::portable {
 
 template <typename L>
-void launch(const Problem& problem, const Context& context) {
+void launch(Problem problem, const Context& context) {
+  constexpr float kScale = Operands<typename L::T, L::kFloat8>::kScale;
+  problem.set_scale(problem.scale * kScale);
+  problem.v_scale *= kScale;
   constexpr auto kKernel = paged_attention_kernel<L>;
   device::LaunchShape shape{.threads = L::kThreads, .shared_bytes = sizeof(typename L::Storage)};
   const int blocks = std::min(device::resident_clusters(kKernel, shape, context),

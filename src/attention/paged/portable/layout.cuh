@@ -66,7 +66,7 @@ struct Layout {
   // Each team's attention over its keys, on the way out.
   struct Results {
     float values[kRows][kValueSize + 8];
-    float lse[kRows];
+    RowTotal totals[kRows];
   };
 
   struct Storage {

@@ -34,7 +34,7 @@ class Loader {
   }
 
   const Problem& problem_;
-  KeyFinder<L::kKeys> finder_;
+  KeyFinder<L::kKeys, L::kLatent> finder_;
 };
 
 }  // namespace merganser::attention::paged::portable

@@ -9,20 +9,75 @@
 // From what a cache holds to the operands of mma. `address` is a lane's, as for device::load_tile.
 namespace merganser::attention::paged::portable {
 
+// For a 16-bit cache.
+struct AsStored {};
+
+// A float8 number is so many times a bfloat16 with its exponent and mantissa.
+inline constexpr float kBfloat16Shortfall = 0x1p120F;
+
+// Widens the even or the odd bytes of a word of float8 numbers. Each is spread with its sign and
+// moves up to meet T's exponent, which is exact for subnormals too, and leaves it a power of two
+// too small, unless kRescales. A NaN would take several more instructions, so it becomes 480 and is
+// only noted.
+template <typename T, bool kRescales>
+class Widening {
+ public:
+  __device__ std::uint32_t even(std::uint32_t word) {
+    // For all four bytes: only a NaN carries into its sign, or beyond.
+    carries_ |= (word + 0x01010101) ^ word;
+    return widened<0xa280>(word);
+  }
+
+  __device__ static std::uint32_t odd(std::uint32_t word) { return widened<0xb391>(word); }
+
+  // By the whole warp. If so, the product is repeated with OnlyNans, and added.
+  [[nodiscard]] __device__ bool met_nan() const {
+    return __any_sync(device::kAllLanes, (carries_ & 0x80808080) != 0) != 0;
+  }
+
+ private:
+  template <int kSelector>
+  __device__ static std::uint32_t widened(std::uint32_t word) {
+    std::uint32_t pair;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(kSelector));
+    pair = std::is_same_v<T, device::bf16> ? pair << 4 & 0x87f087f0 : pair << 7 & 0xbf80bf80;
+    if constexpr (kRescales) {
+      auto& numbers = reinterpret_cast<__nv_bfloat162&>(pair);
+      numbers = __hmul2(numbers, __float2bfloat162_rn(kBfloat16Shortfall));
+    }
+    return pair;
+  }
+
+  std::uint32_t carries_ = 0;
+};
+
+// As Widening, with zero for every number.
+struct OnlyNans {
+  __device__ static std::uint32_t even(std::uint32_t word) {
+    return (((word & 0x007f007f) + 0x00010001) >> 7 & 0x00010001) * 0x7fff;
+  }
+
+  __device__ static std::uint32_t odd(std::uint32_t word) { return even(word >> 8); }
+};
+
 template <typename T, bool kFloat8>
 struct Operands {
   using Packed = device::PackedTile<T>;
+  using KeyConversion = AsStored;
+  using ValueConversion = AsStored;
 
   static constexpr int kTilesOfLoad = 1;
   static constexpr float kScale = 1;
 
-  __device__ static void load_keys(Packed (&tiles)[1], std::uint32_t address) {
+  __device__ static void load_keys(Packed (&tiles)[1], std::uint32_t address, AsStored) {
     tiles[0] = device::load_tile<T>(address);
   }
 
-  __device__ static void load_values(Packed (&tiles)[1], std::uint32_t address) {
+  __device__ static void load_values(Packed (&tiles)[1], std::uint32_t address, AsStored) {
     tiles[0] = device::load_tile_transposed<T>(address);
   }
+
+  __device__ static Packed pack_weights(const device::Tile& tile) { return device::pack<T>(tile); }
 
   // One of a lane's two rows of a tile, given how many of its 16 channels there are.
   __device__ static void load_query(Packed& tile, int half, const T* row, int channels) {
@@ -45,26 +100,36 @@ template <typename T>
 struct Operands<T, true> {
   using Packed = device::PackedTile<T>;
   static constexpr bool kBfloat16 = std::is_same_v<T, device::bf16>;
+  using KeyConversion = Widening<T, kBfloat16>;
+  using ValueConversion = Widening<T, false>;
 
   static constexpr int kTilesOfLoad = 2;
   // The cache's numbers are so many times the operands.
   static constexpr float kScale = kBfloat16 ? 1 : 0x1p8F;
 
-  __device__ static void load_keys(Packed (&tiles)[2], std::uint32_t address) {
+  __device__ static void load_keys(Packed (&tiles)[2], std::uint32_t address, auto& to) {
     const Packed raw = device::load_tile<T>(address);
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
       const std::uint32_t first = raw.x[2 * t];
       const std::uint32_t second = raw.x[2 * t + 1];
-      tiles[t] = widened({{first << 8, second << 8, first, second}});
+      tiles[t] = {{to.even(first), to.even(second), to.odd(first), to.odd(second)}};
     }
   }
 
-  __device__ static void load_values(Packed (&tiles)[2], std::uint32_t address) {
+  __device__ static void load_values(Packed (&tiles)[2], std::uint32_t address, auto& to) {
     const Packed raw = device::load_tile_transposed<T>(address);
 #pragma unroll
     for (int t = 0; t < 2; ++t)
-      tiles[t] = widened({{raw.x[t] << 8, raw.x[t], raw.x[t + 2] << 8, raw.x[t + 2]}});
+      tiles[t] = {
+          {to.even(raw.x[t]), to.odd(raw.x[t]), to.even(raw.x[t + 2]), to.odd(raw.x[t + 2])}};
+  }
+
+  // They are fewer than the values, and at most 1, so they are rescaled instead.
+  __device__ static Packed pack_weights(const device::Tile& tile) {
+    Packed packed = device::pack<T>(tile);
+    if constexpr (kBfloat16) packed = packed * kBfloat16Shortfall;
+    return packed;
   }
 
   __device__ static void load_query(Packed& tile, int half, const T* row, int channels) {
@@ -77,17 +142,6 @@ struct Operands<T, true> {
   __device__ static void store_sums(const device::Tile& tile, int half, float* row) {
     *reinterpret_cast<float4*>(row + 2 * device::tile_column(0)) = {tile(half, 0), tile(half, 2),
                                                                     tile(half, 1), tile(half, 3)};
-  }
-
- private:
-  // Of the high byte of each element. Exponent and mantissa move down together, which is exact for
-  // subnormals too, and leaves the number a power of two too small. NaN becomes 480.
-  __device__ static Packed widened(Packed tile) {
-    constexpr int kShift = kBfloat16 ? 4 : 1;
-#pragma unroll
-    for (auto& pair : tile.x) pair = (pair & 0x80008000) | (pair >> kShift & 0x7f007f00 >> kShift);
-    if constexpr (kBfloat16) return tile * 0x1p120F;
-    return tile;
   }
 };
 

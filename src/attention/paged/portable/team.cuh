@@ -24,6 +24,7 @@ class TeamMember {
  public:
   __device__ TeamMember(const Problem& problem, const Piece& piece, L::Storage& storage)
       : problem_(problem),
+        piece_(piece),
         storage_(storage),
         team_(device::warp_index() / L::kTeamWarps),
         member_(device::warp_index() % L::kTeamWarps),
@@ -53,9 +54,9 @@ class TeamMember {
 
   __device__ void store_results() {
     if (idle_) return;
-    const auto [factors, lse, peak, total] = softmax_.finish(scoring().unit());
-    const float scale = problem_.v_scale * Cache::kScale;
-    scale_rows(sums_, {{factors.x[0] * scale, factors.x[1] * scale}});
+    const auto result = softmax_.finish(problem_.unit, piece_.request.valid ? -INFINITY : NAN);
+    const float scale = problem_.v_scale;
+    scale_rows(sums_, {{result.factors.x[0] * scale, result.factors.x[1] * scale}});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = team_ * kTile + device::tile_row(half);
@@ -63,7 +64,8 @@ class TeamMember {
 #pragma unroll
       for (int t = 0; t < L::kValueTiles; ++t)
         Cache::store_sums(sums_[t], half, values + t * kTile);
-      if (member_ == 0 && device::tile_column(0) == 0) storage_.results.lse[row] = lse.x[half];
+      if (member_ == 0 && device::tile_column(0) == 0)
+        storage_.results.totals[row] = {softmax_.subtrahend(half), result.total.x[half]};
     }
   }
 
@@ -78,25 +80,44 @@ class TeamMember {
     const int lane = device::lane_index();
     keys += lane % kTile * L::kPitch + lane / kTile * 16;
     Tile scores[kTiles]{};
-    score(scores, keys + member_ * L::kKeyTiles * kTileBytes);
+    multiply(typename Cache::KeyConversion(), [&](auto& conversion) {
+      score(scores, keys + member_ * L::kKeyTiles * kTileBytes, conversion);
+    });
     if constexpr (L::kTeamWarps > 1) sum_over_team(scores);
 
-    sight_.to_logits(scores, scoring(), first_key);
-    const RowValues factors = softmax_.update(scores, scoring().unit());
+    const bool may_lack_keys = Sight::may_lack_keys(scores);
+    sight_.to_logits(scores, problem_.scoring(), first_key);
+    if (may_lack_keys) [[unlikely]]
+      Sight::hide_absent_keys(scores, problem_, piece_, first_key);
+    const RowValues factors = softmax_.update(scores, problem_.unit);
     // After the first few blocks, a row's maximum seldom moves.
     if (__any_sync(device::kAllLanes, factors.x[0] != 1 || factors.x[1] != 1))
       scale_rows(sums_, factors);
-    add_values(scores, keys + L::kValueOffset + member_ * L::kValueTiles * kTileBytes);
+    multiply(typename Cache::ValueConversion(), [&](auto& conversion) {
+      add_values(scores, keys + L::kValueOffset + member_ * L::kValueTiles * kTileBytes,
+                 conversion);
+    });
+  }
+
+  // `product(conversion)` adds a product with the cache to its accumulators.
+  __device__ __forceinline__ static void multiply(auto conversion, auto&& product) {
+    product(conversion);
+    if constexpr (L::kFloat8) {
+      OnlyNans nans;
+      if (conversion.met_nan()) [[unlikely]]
+        product(nans);
+    }
   }
 
   template <int kTiles>
-  __device__ __forceinline__ void score(Tile (&scores)[kTiles], std::uint32_t keys) const {
+  __device__ __forceinline__ void score(Tile (&scores)[kTiles], std::uint32_t keys,
+                                        auto& conversion) const {
 #pragma unroll
     for (int c = 0; c < L::kKeyTiles; c += Cache::kTilesOfLoad) {
 #pragma unroll
       for (int k = 0; k < kTiles; ++k) {
         device::PackedTile<T> tiles[Cache::kTilesOfLoad];
-        Cache::load_keys(tiles, keys + k * kTile * L::kPitch + c * kTileBytes);
+        Cache::load_keys(tiles, keys + k * kTile * L::kPitch + c * kTileBytes, conversion);
 #pragma unroll
         for (int i = 0; i < Cache::kTilesOfLoad; ++i)
           device::mma(scores[k], queries_[c + i], tiles[i]);
@@ -135,19 +156,16 @@ class TeamMember {
     }
   }
 
-  [[nodiscard]] __device__ Scoring scoring() const {
-    return {.scale = problem_.scale * Cache::kScale, .softcap = problem_.softcap};
-  }
-
   template <int kTiles>
-  __device__ __forceinline__ void add_values(const Tile (&weights)[kTiles], std::uint32_t values) {
+  __device__ __forceinline__ void add_values(const Tile (&weights)[kTiles], std::uint32_t values,
+                                             auto& conversion) {
 #pragma unroll
     for (int k = 0; k < kTiles; ++k) {
-      const auto packed = device::pack<T>(weights[k]);
+      const auto packed = Cache::pack_weights(weights[k]);
 #pragma unroll
       for (int c = 0; c < L::kValueTiles; c += Cache::kTilesOfLoad) {
         device::PackedTile<T> tiles[Cache::kTilesOfLoad];
-        Cache::load_values(tiles, values + k * kTile * L::kPitch + c * kTileBytes);
+        Cache::load_values(tiles, values + k * kTile * L::kPitch + c * kTileBytes, conversion);
 #pragma unroll
         for (int i = 0; i < Cache::kTilesOfLoad; ++i) device::mma(sums_[c + i], packed, tiles[i]);
       }
@@ -155,6 +173,7 @@ class TeamMember {
   }
 
   const Problem& problem_;
+  const Piece& piece_;
   L::Storage& storage_;
   int team_;
   int member_;
