@@ -67,11 +67,15 @@ def test_padded_rows_may_hold_nan_and_change_no_slot(device):
 @each_variant
 @pytest.mark.parametrize(("record", "make"), [(RECORD, inputs), (BACKWARD, backward_inputs)])
 @pytest.mark.parametrize("boundaries", [[-5, 2**40, 3, 50], [40, 30, 20, 10], [0, 39, 1, 38]])
-def test_bad_boundaries_stay_inside_the_operands(record, make, boundaries, variant, monkeypatch):
+def test_bad_boundaries_give_nan_and_stay_inside_the_operands(
+    record, make, boundaries, variant, monkeypatch
+):
     arguments = make((1, 40, 24), boundaries=[0, 1, 2, 40])
     call = Call(record, variant, arguments | {"cu_seqlens": torch.tensor(boundaries)})
     monkeypatch.delenv("MERGANSER_CHECK", raising=False)
-    call.run()
+    for result in call.run():
+        assert result.isnan().all()
+        assert (result.view(torch.int16) != -1).any(), "that NaN is the harness's own"
     monkeypatch.setenv("MERGANSER_CHECK", "1")
     with pytest.raises(ValueError, match="cu_seqlens: expected entry"):
         call.run()

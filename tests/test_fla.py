@@ -135,15 +135,13 @@ def test_old_name_of_state_v_first(function):
     ("function", "name", "value"),
     [
         *((f, name, True) for f in FUNCTIONS for name in ("allow_neg_eigval", "head_first")),
-        (chunk_kda, "return_intermediate_states", True),
-        (chunk_gated_delta_rule, "return_intermediate_states", True),
-        (chunk_kda, "cp_context", object()),
-        (chunk_gated_delta_rule, "cp_context", object()),
+        *((f, "return_intermediate_states", True) for f in FUNCTIONS),
+        *((f, "cp_context", object()) for f in FUNCTIONS),
+        *((f, name, torch.zeros(1, 40, 4, 32)) for f in FUNCTIONS for name in ("gk", "gv", "out")),
+        *((f, "lower_bound", -5.0) for f in FUNCTIONS if f not in KDA),
         (fused_recurrent_kda, "ssm_state_indices", torch.zeros(1, dtype=torch.int32)),
         (fused_recurrent_kda, "beta", torch.ones(1, 40, 4, 24)),
         (fused_recurrent_gated_delta_rule, "beta", torch.ones(1, 40, 4, 24)),
-        (fused_recurrent_gated_delta_rule, "gk", torch.zeros(1, 40, 4, 32)),
-        (fused_recurrent_gated_delta_rule, "gv", torch.zeros(1, 40, 4, 24)),
     ],
 )
 def test_an_unsupported_option_names_itself(function, name, value):
@@ -156,7 +154,7 @@ def test_an_unsupported_option_names_itself(function, name, value):
     [
         *((f, {"A_log": None}, "A_log: .* needs it") for f in FUNCTIONS if f not in KDA),
         *((f, {"dt_bias": torch.ones(3)}, "dt_bias: expected shape") for f in FUNCTIONS),
-        (chunk_kda, {"safe_gate": True}, "lower_bound: .* needs it"),
+        *((f, {"safe_gate": True}, "lower_bound: .* needs it") for f in KDA),
         (fused_recurrent_gated_delta_rule, {"g": None}, "g: .* needs it"),
     ],
 )

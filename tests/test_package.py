@@ -60,7 +60,9 @@ def test_demo(run):
 
 
 def test_serving_example(run):
-    assert "match one long prefill" in run(sys.executable, EXAMPLES / "serve.py")
+    printed = run(sys.executable, EXAMPLES / "serve.py")
+    assert "match one long prefill" in printed
+    assert "Speculative decoding matches plain decoding" in printed
 
 
 def test_cpp_example_builds_against_the_wheel(run):

@@ -47,6 +47,7 @@ RULES = (
     Rule("cluster_probe_kernel", (), SM90),
     Rule("delta_decode_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("delta_step_kernel", ("LDG.E", "SHFL")),
+    Rule("slot_faults_kernel", ("ATOMS",)),
     *(
         Rule(f"{name}_kernel", ("LDG.E", ".128"))
         for name in (

@@ -57,13 +57,20 @@ MERGANSER_API std::size_t causal_conv1d_backward_workspace_size(
     const CausalConv1dBackwardArgs& args);
 
 struct CausalConv1dDecodeArgs : CausalConv1dCommon {
-  Tensor state;  ///< [slots, W - 1, D], updated in place
+  Tensor state;  ///< [slots, W - 1 + drafts, D], updated in place
   /// [B] distinct slots; row b has slot b if absent. A row whose index is outside the pool, or is
-  /// `null_slot`, is padding: it touches no state, and its output is zero.
+  /// `null_slot`, is padding: it touches no state, and its output is zero. Rows that share a slot
+  /// give NaN, and leave it there.
   std::optional<Tensor> state_indices{};
   std::optional<std::int64_t> null_slot{};
 
   Tensor out;  ///< like x
+
+  /// [B], for speculative decoding: how many of the last step's tokens count, from 1 to drafts + 1,
+  /// or the row gives NaN. With a of them, the history is columns a - 1 to a + W - 3, and the call
+  /// stores it less its first column, and then all T inputs. If absent, the state is the first
+  /// W - 1 columns.
+  std::optional<Tensor> num_accepted{};
 };
 
 /// Continues each row's sequence by a few tokens, with the bits that `causal_conv1d` gives.

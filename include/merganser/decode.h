@@ -15,7 +15,8 @@
 //
 // An index that is negative, past the pool or equal to null_slot is padding. A row that reads from
 // one gives zeros and writes no state; a write to one is skipped. A slot that one row writes must
-// not be read or written by another row of the same call.
+// not be read or written by another row of the same call. That other row gives NaN, in its output
+// and in the slots that it writes, and so does a row whose num_accepted is out of range.
 namespace merganser {
 
 /// B rows of T tokens; H query and key heads of size K; HV value heads of size V; N slots.
@@ -39,14 +40,14 @@ struct DecodeCommon {
   std::optional<std::string_view> implementation{};  ///< a variant's name; the fastest if absent
 };
 
-/// For speculative decoding, state_indices may be [B, T]: row b starts from slot
-/// [b, num_accepted[b] - 1], and the state after token t goes to slot [b, t].
+/// For speculative decoding, state_indices may be a table [B, S] with S >= T: row b starts from
+/// slot [b, num_accepted[b] - 1], and the state after token t goes to slot [b, t].
 struct DecodeArgs : DecodeCommon {
   Tensor q;                               ///< [B, T, H, K]
   Tensor k;                               ///< [B, T, H, K], the dtype of q
   Tensor v;                               ///< [B, T, HV, V], the dtype of q
-  std::optional<Tensor> num_accepted{};   ///< [B], clamped to [1, T]; 1 if absent
-  std::optional<Tensor> write_indices{};  ///< [B] or [B, T]; state_indices if absent
+  std::optional<Tensor> num_accepted{};   ///< [B], from 1 to S; 1 if absent
+  std::optional<Tensor> write_indices{};  ///< [B] or a table; state_indices if absent
 };
 
 /// The recurrence of `kda`, all in float32 and with no floor under the log decay.
@@ -58,13 +59,17 @@ MERGANSER_API void gated_delta_rule_decode(const DecodeArgs& args, const Context
 struct DecodeStepArgs : DecodeCommon {
   Tensor qkv;          ///< [B, T, D]: q, then k, then v
   Tensor norm_gate;    ///< [B, T, HV, V]
-  Tensor conv_state;   ///< [N, W - 1, D], oldest token first, the dtype of qkv; updated
+  Tensor conv_state;   ///< [N, W - 1 + drafts, D], oldest first, the dtype of qkv; updated
   Tensor conv_weight;  ///< [D, W]
   std::optional<Tensor> conv_bias{};  ///< [D]
   Tensor norm_weight;                 ///< [V]
 
   GateActivation gate_activation = GateActivation::silu;
   double eps = 1e-6;
+
+  /// [B], as in DecodeArgs. With a table of slots, the convolution's history is in the slot of its
+  /// first column, laid out as `causal_conv1d_decode` does with num_accepted.
+  std::optional<Tensor> num_accepted{};
 };
 
 /// All that lies between a layer's input and output projections, in one launch:

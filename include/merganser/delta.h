@@ -64,7 +64,8 @@ MERGANSER_API std::size_t gated_delta_rule_workspace_size(const KdaArgs& args);
 ///
 /// An index that is negative, past the pool or equal to null_slot names no slot: reading it gives a
 /// zero state, and a write to it is skipped. A slot is written at most once in a call, and only the
-/// sequence that writes it may read it.
+/// sequence that writes it may read it. A sequence that reads another's slot, or writes one that is
+/// written twice, gives NaN in its output and in the slots that it writes.
 struct PrefillArgs {
   Tensor q, k, v, g, beta;
   std::optional<Tensor> a_log{}, dt_bias{}, cu_seqlens{};

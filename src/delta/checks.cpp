@@ -1,5 +1,6 @@
 #include "delta/checks.h"
 
+#include <algorithm>
 #include <cmath>
 #include <span>
 #include <utility>
@@ -108,6 +109,16 @@ View<4> check_states(const Check& check, std::string_view name, const Tensor& st
   View<4> view(states);
   std::swap(view.stride[2], view.stride[3]);
   return view;
+}
+
+int check_history(const Check& check, std::string_view name, const Tensor& pool, std::int64_t slots,
+                  std::int64_t taps, std::int64_t channels, std::int64_t drafts) {
+  std::int64_t columns = taps - 1 + drafts;
+  if (pool.rank == 3 && pool.shape[2] == channels) columns = std::max(columns, pool.shape[1]);
+  check.shape(name, pool, {slots, columns, channels},
+              drafts > 0 ? "slots, W - 1 + drafts, D" : "slots, W - 1, D");
+  check.that(columns <= kMaxCount, name, "expected at most 2^30 columns, got ", columns);
+  return static_cast<int>(columns);
 }
 
 }  // namespace merganser::delta

@@ -71,6 +71,10 @@ View<4> check_like_values(const Check& check, std::string_view name, const Tenso
 View<4> check_states(const Check& check, std::string_view name, const Tensor& states,
                      std::int64_t count, StateLayout layout, const Tokens& tokens);
 
+// A convolution's pool of states has W - 1 columns, and one more for each draft. Gives how many.
+int check_history(const Check& check, std::string_view name, const Tensor& pool, std::int64_t slots,
+                  std::int64_t taps, std::int64_t channels, std::int64_t drafts);
+
 // A view with further axes of stride zero, up to kRank.
 template <int kRank>
 View<kRank> broadcast_view(std::optional<Tensor> tensor) {

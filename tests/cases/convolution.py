@@ -41,13 +41,20 @@ def backward_reference(grad_out, grad_final_state=None, **arguments):
     return torch.autograd.grad((out, state), list(leaves.values()), (grad_out.double(), upstream))
 
 
-def decode_reference(x, weight, bias, state, *, state_indices=None, null_slot=None, **options):
-    out, pool = torch.zeros_like(x, dtype=torch.float64), state.double()
+def decode_reference(
+    x, weight, bias, state, *, state_indices=None, num_accepted=None, null_slot=None, **options
+):
+    out, pool = torch.zeros_like(x, dtype=torch.float64), state.to(torch.float64, copy=True)
     for row, slot in enumerate(range(len(x)) if state_indices is None else state_indices.tolist()):
         if 0 <= slot < len(pool) and slot != null_slot:
-            out[row : row + 1], pool[slot : slot + 1] = reference(
-                x[row : row + 1], weight, bias, initial_state=pool[slot : slot + 1], **options
+            first = 0 if num_accepted is None else int(num_accepted[row]) - 1
+            history = pool[slot, first : first + weight.shape[1] - 1]
+            [out[row]], [kept] = reference(
+                x[row : row + 1], weight, bias, initial_state=history[None], **options
             )
+            if num_accepted is not None:
+                kept = torch.cat([history[1:], x[row].double()])
+            pool[slot, : len(kept)] = kept
     return out, pool
 
 
@@ -101,14 +108,18 @@ def decode_inputs(
     indices=(4, 0, 2),
     index_dtype=torch.int32,
     null_slot=None,
+    drafts=0,
+    accepted=None,
     **options,
 ):
     arguments = inputs(shape, dtype, state=False, **options)
     weight = arguments["weight"]
-    pool = normal((slots, weight.shape[1] - 1, shape[2]), weight.dtype, 3)
+    pool = normal((slots, weight.shape[1] - 1 + drafts, shape[2]), weight.dtype, 3)
     arguments |= {"bias": arguments.get("bias"), "state": pool}
     if indices is not None:
         arguments["state_indices"] = torch.tensor(indices, dtype=index_dtype)
+    if accepted is not None:
+        arguments["num_accepted"] = torch.tensor(accepted, dtype=index_dtype)
     return arguments | {"null_slot": null_slot}
 
 
@@ -185,6 +196,7 @@ def sequence_samples(make):
 
 def decode_samples():
     add = partial(sample, decode_inputs)
+    speculative = {"drafts": 3, "accepted": (4, 1, 2)}
     shuffled = torch.randperm(70000, generator=torch.Generator().manual_seed(0)).tolist()
     return [
         *shared_samples(add, 3, 2, "state"),
@@ -194,6 +206,14 @@ def decode_samples():
         add("no_slots", (2, 1, 24), slots=0, indices=(-1, 0)),
         add("padded", (5, 2, 24), indices=(0, -1, 5, -7, 3), index_dtype=torch.int64),
         add("null_slot", (4, 1, 24), indices=(0, 3, 0, 1), null_slot=0),
+        *(
+            add(f"speculative_W{w}_T{t}", (3, t, 24), taps=w, **speculative)
+            for w, t in ((2, 4), (3, 2), (4, 1), (4, 4))
+        ),
+        add("speculative_odd", (3, 3, 13), FP32, indices=None, **speculative),
+        add("speculative_float32_pool", (3, 3, 24), weight=FP32, **speculative),
+        add("speculative_padded", (3, 2, 24), indices=(-1, 3, -1), drafts=1, accepted=(0, 2, 9)),
+        add("plain_on_a_wide_pool", (3, 2, 24), drafts=3),
         add("many_rows", (70000, 1, 8), slots=70000, indices=shuffled, small=False),
     ]
 
@@ -251,6 +271,14 @@ DECODE_MISTAKES = [
         "few_slots",
         partial(decode_inputs, slots=2, indices=None),
         "state: expected a slot for each of 3 rows, got 2",
+    ),
+    Mistake(
+        "no_room_for_drafts",
+        partial(decode_inputs, (3, 4, 24), drafts=2, accepted=(1, 1, 1)),
+        r"state: expected shape \[slots, W - 1 \+ drafts, D\] = \[5, 6, 24\], got \[5, 5, 24\]",
+    ),
+    Mistake(
+        "accepted_count", partial(decode_inputs, accepted=(1,)), "num_accepted: expected shape"
     ),
     Mistake("index_count", partial(decode_inputs, indices=(0, 1)), "state_indices: expected shape"),
     Mistake(

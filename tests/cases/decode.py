@@ -39,7 +39,7 @@ def reference(
     writes = reads if write_indices is None else write_indices
     out, pool = torch.zeros(v.shape, dtype=torch.float64), state.to("cpu", torch.float64, copy=True)
     for row in range(batch if tokens else 0):
-        accepted = 1 if num_accepted is None else min(max(int(num_accepted[row]), 1), tokens)
+        accepted = 1 if num_accepted is None else int(num_accepted[row])
         source = int(reads[row, accepted - 1] if reads.ndim == 2 else reads[row])
         if state_indices is not None and not is_live(source, pool, null_slot):
             continue
@@ -187,8 +187,14 @@ def pool_samples(base):
         sample("write_elsewhere_one_token", slots=4, write_indices=[3, -1]),
         sample("write_every_token", 2, slots=5, write_indices=[[2, 0], [5, 4]]),
         sample("speculative_default", 3, **SPECULATIVE),
-        sample("speculative_clamped", 3, **SPECULATIVE, num_accepted=[0, 99, -5]),
-        sample("speculative_one_token", slots=3, state_indices=[[2], [0]], num_accepted=[1, 2]),
+        *(
+            sample(f"wide_table_{tokens}_tokens", tokens, **SPECULATIVE, num_accepted=[3, 1, 2])
+            for tokens in (1, 2)
+        ),
+        sample("wide_table_from_the_first_column", **SPECULATIVE),
+        sample("wide_write_table", 2, slots=6, write_indices=[[2, 0, 1], [5, 4, 0]]),
+        sample("speculative_one_token", slots=3, state_indices=[[2], [0]], num_accepted=[1, 1]),
+        sample("one_slot_for_all_tokens", 2, slots=3, state_indices=[[2, 2], [0, 0]]),
         sample("speculative_null", 3, **SPECULATIVE, num_accepted=[1, 2, 3], null_slot=9),
         sample("speculative_skipped_write", 3, **SPECULATIVE, null_slot=0),
         sample("speculative_last_only", 3, **SPECULATIVE, write_indices=[6, -1, 8]),
@@ -226,7 +232,7 @@ def mistakes(base, gate_axes):
         mistake("state_dtype", "state: expected dtype .*, got int32", state=torch.Tensor.int),
         mistake("few_slots", "state: expected a slot for each of 2 rows", state=lambda x: x[:1]),
         mistake("index_count", r"state_indices: .* = \[2\], got \[1\]", state_indices=rows[:1]),
-        mistake("index_tokens", r"state_indices: .* \[B, T\]", state_indices=rows.expand(2, 2)),
+        mistake("index_tokens", r"state_indices: .* \[B, T\]", state_indices=rows[:, None][:, :0]),
         mistake("float_indices", "state_indices: expected dtype int32", state_indices=rows.float()),
         mistake("write_count", "write_indices: expected shape", write_indices=rows[:1]),
         mistake(

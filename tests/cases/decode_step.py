@@ -10,6 +10,7 @@ from merganser.ops.decode import GATED_DELTA_RULE_DECODE_STEP, KDA_DECODE_STEP
 
 TOKEN_INPUTS = ("qkv", "g", "beta", "norm_gate")
 F = torch.nn.functional
+SPECULATIVE = decode.SPECULATIVE | {"num_accepted": [3, 1, 2], "drafts": 2}
 
 
 def reference(
@@ -30,17 +31,22 @@ def reference(
     batch, tokens, heads, values = norm_gate.shape
     keys = state.shape[2 if options["state_layout"] == "kv" else 3]
     indices = options.get("state_indices")
-    slots = range(batch) if indices is None else indices.tolist()
+    speculative = indices is not None and indices.ndim == 2
+    slots = (
+        range(batch) if indices is None else (indices[:, 0] if speculative else indices).tolist()
+    )
     null_slot = None if indices is None else options.get("null_slot")
     live = [row for row in range(batch) if decode.is_live(slots[row], state, null_slot)]
 
-    history = conv_state.to(torch.float64, copy=True)
+    history, width = conv_state.to(torch.float64, copy=True), conv_weight.shape[1]
     convolved = torch.zeros_like(qkv)
     for row in live if tokens else ():
-        x = torch.cat([history[slots[row]], qkv[row].double()])
-        y = (x.unfold(0, conv_weight.shape[1], 1) * conv_weight.double()).sum(-1)
+        first = 0 if options.get("num_accepted") is None else int(options["num_accepted"][row]) - 1
+        x = torch.cat([history[slots[row], first : first + width - 1], qkv[row].double()])
+        y = (x.unfold(0, width, 1) * conv_weight.double()).sum(-1)
         convolved[row] = F.silu(y if conv_bias is None else y + conv_bias.double())
-        history[slots[row]] = x[tokens:]
+        kept = x[1 if speculative else tokens :]
+        history[slots[row], : len(kept)] = kept
 
     key_heads = (qkv.shape[2] - heads * values) // (2 * keys)
     q, k, v = convolved.split([key_heads * keys, key_heads * keys, heads * values], dim=-1)
@@ -54,7 +60,7 @@ def reference(
     return out, history, pool
 
 
-def inputs(per_channel, *shape, width=4, bias=True, **options):
+def inputs(per_channel, *shape, width=4, drafts=0, bias=True, **options):
     arguments = decode.inputs(per_channel, *shape, **options)
     q, k, v = (arguments.pop(name) for name in ("q", "k", "v"))
     qkv = torch.cat([x.flatten(2) for x in (q, k, v)], dim=-1)
@@ -69,7 +75,7 @@ def inputs(per_channel, *shape, width=4, bias=True, **options):
         | arguments
         | {
             "norm_gate": normal(*v.shape),
-            "conv_state": normal(len(arguments["state"]), width - 1, channels),
+            "conv_state": normal(len(arguments["state"]), width - 1 + drafts, channels),
             "conv_weight": normal(channels, width) / 2,
             "conv_bias": normal(channels) if bias else None,
             "norm_weight": normal(v.shape[3]),
@@ -93,6 +99,7 @@ def rule_samples(base):
             lambda: in_one_projection(base(2, 3, dtype=BF16), TOKEN_INPUTS),
             ROUNDED,
         ),
+        sample("speculative", 3, 4, key_heads=2, **SPECULATIVE),
         sample("many_rows", 1, 16, key_heads=8, batch=40, dtype=BF16, small=False),
     ]
 
@@ -116,6 +123,14 @@ def stage_samples(base):
             for width in (2, 3)
             for tokens in (1, 2, 4)
         ),
+        *(
+            sample(f"speculative_width_{width}_{tokens}_tokens", tokens, width=width, **SPECULATIVE)
+            for width, tokens in ((2, 3), (3, 2), (4, 1))
+        ),
+        sample("speculative_default", 3, **decode.SPECULATIVE, drafts=2),
+        sample("speculative_skipped_write", 3, **SPECULATIVE, null_slot=0),
+        sample("wide_table_from_the_first_column", **decode.SPECULATIVE),
+        sample("plain_on_a_wide_pool", 2, drafts=2),
         sample("no_bias", bias=False),
         sample("sigmoid_gate", gate_activation="sigmoid", eps=0.01),
         sample("fp16", dtype=FP16),
@@ -158,9 +173,14 @@ def mistakes(base):
         mistake("activation", "gate_activation: expected one of", gate_activation="gelu"),
         mistake("negative_eps", "eps: expected a finite number of at least 0", eps=-1.0),
         mistake(
-            "speculative",
-            r"state_indices: expected shape \[B\], got \[2, 1\]",
-            state_indices=torch.tensor([[0], [1]]),
+            "accepted_alone",
+            r"num_accepted: expected state_indices of shape \[B, T\] beside it, got none",
+            num_accepted=torch.tensor([1, 1]),
+        ),
+        Mistake(
+            "no_room_for_drafts",
+            partial(base, 3, **SPECULATIVE | {"drafts": 1}),
+            r"conv_state: expected shape \[slots, W - 1 \+ drafts, D\] = \[10, 5, 768\]",
         ),
     ]
 

@@ -38,7 +38,7 @@ def _gradients(arguments: Arguments) -> dict[str, Output]:
 def _splits(call: Arguments) -> list[Split]:
     rows = ("x", "out", "initial_state", "final_state", "state")
     channels = along(2, *rows) | along(0, "weight", "bias")
-    return [along(0, *rows), channels] if has_own_states(call, "x") else [channels]
+    return [along(0, *rows, "num_accepted"), channels] if has_own_states(call, "x") else [channels]
 
 
 _BACKWARD = Operator(
@@ -148,6 +148,7 @@ def causal_conv1d_decode(
     state_indices: Array | None = None,
     null_slot: int | None = None,
     implementation: str | None = None,
+    num_accepted: Array | None = None,
 ) -> Any:
     """Continues each row's sequence by a few tokens, with the bits that `causal_conv1d` gives.
 
@@ -156,11 +157,16 @@ def causal_conv1d_decode(
     Args:
         x: [B, T, D], with a small T.
         weight, bias, activation: as for `causal_conv1d`.
-        state: a pool of states, [slots, W - 1, D] with any strides, which is updated in place.
+        state: a pool of states, [slots, W - 1 + drafts, D] with any strides, which is updated in
+            place. Without `num_accepted`, a state is the first W - 1 columns.
         state_indices: [B] distinct slots; by default row b has slot b. A row whose index is outside
-            the pool is padding: it touches no state, and its output is zero.
+            the pool is padding: it touches no state, and its output is zero. Rows that share a
+            slot give NaN, and leave it there.
         null_slot: an index that also means padding.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+        num_accepted: [B], for speculative decoding: how many of the last step's tokens count, from
+            1 to drafts + 1, or the row gives NaN. With a of them, the history is columns a - 1 to
+            a + W - 3. The call stores it less its first column, and then all T inputs.
 
     Returns:
         The output, like x. In JAX, (output, updated pool).
@@ -172,6 +178,7 @@ def causal_conv1d_decode(
         bias=bias,
         state=state,
         state_indices=state_indices,
+        num_accepted=num_accepted,
         null_slot=null_slot,
         activation=activation,
         implementation=implementation,

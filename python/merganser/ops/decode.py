@@ -59,7 +59,8 @@ def kda_decode(
 
     An index that is negative, past the pool or equal to `null_slot` is padding. A row that reads
     from one gives zeros and writes no state; a write to one is skipped. A slot that one row writes
-    must not be read or written by another row of the same call.
+    must not be read or written by another row of the same call. That other row gives NaN, in its
+    output and in the slots that it writes.
 
     Args:
         q, k: [B, T, H, K] in bfloat16, float16 or float32. It is meant for small T.
@@ -67,11 +68,11 @@ def kda_decode(
         g: [B, T, HV, K].
         beta: [B, T, HV].
         state: the pool, [N, HV, K, V] or [N, HV, V, K] by `state_layout`, with any slot stride.
-        state_indices: [B], each row's slot; by default row b has slot b. Or [B, T], for
-            speculative decoding: the state after token t goes to slot [b, t].
-        num_accepted: [B], beside indices of [B, T]. Row b starts from slot
-            [b, num_accepted[b] - 1]. It is clamped to [1, T], and 1 by default.
-        write_indices: [B] or [B, T], to write somewhere else than `state_indices`.
+        state_indices: [B], each row's slot; by default row b has slot b. Or a table [B, S] with
+            S >= T, for speculative decoding: the state after token t goes to slot [b, t].
+        num_accepted: [B], beside a table: how many of the last step's tokens count. Row b starts
+            from slot [b, num_accepted[b] - 1]. It is 1 by default, and outside [1, S] gives NaN.
+        write_indices: [B] or a table, to write somewhere else than `state_indices`.
         null_slot: a further index that means padding.
         scale, gate, a_log, dt_bias, lower_bound, l2norm, beta_sigmoid, state_layout: as in `kda`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
@@ -181,6 +182,7 @@ def kda_decode_step(
     beta_sigmoid: bool = False,
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
+    num_accepted: Array | None = None,
 ) -> Any:
     """All that lies between a layer's input and output projections, in one launch:
 
@@ -193,14 +195,16 @@ def kda_decode_step(
         qkv: [B, T, D] with D = 2 H K + HV V: q, then k, then v. `state` gives HV, K and V.
         g, beta, state: as in `kda_decode`.
         norm_gate: [B, T, HV, V].
-        conv_state: [N, W - 1, D] in the dtype of qkv: each slot's last inputs, oldest first.
+        conv_state: [N, W - 1 + drafts, D] in the dtype of qkv: each slot's last inputs, oldest
+            first, as in `causal_conv1d_decode`.
         conv_weight: [D, W], with W from 2 to 4. Its last column meets the newest token.
         norm_weight: [V].
         conv_bias: [D].
         gate_activation, eps: as in `rms_norm`.
-        state_indices: [B], each row's slot in both pools; by default row b has slot b.
-        null_slot, scale, gate, a_log, dt_bias, lower_bound, l2norm, beta_sigmoid, state_layout,
-            implementation: as in `kda_decode`.
+        state_indices: [B], each row's slot in both pools; by default row b has slot b. Or a table
+            as in `kda_decode`, whose first column is the convolution's slot.
+        num_accepted, null_slot, scale, gate, a_log, dt_bias, lower_bound, l2norm, beta_sigmoid,
+            state_layout, implementation: as in `kda_decode`.
 
     Returns:
         The output, [B, T, HV, V] in the dtype of qkv. PyTorch updates both pools in place, and JAX
@@ -220,6 +224,7 @@ def kda_decode_step(
         gate_activation=gate_activation,
         eps=eps,
         state_indices=state_indices,
+        num_accepted=num_accepted,
         null_slot=null_slot,
         scale=scale,
         gate=gate,
@@ -260,6 +265,7 @@ def gated_delta_rule_decode_step(
     beta_sigmoid: bool = False,
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
+    num_accepted: Array | None = None,
 ) -> Any:
     """As `kda_decode_step`, with one gate for each head: g is [B, T, HV] and dt_bias is [HV]."""
     results = frontend.call(
@@ -276,6 +282,7 @@ def gated_delta_rule_decode_step(
         gate_activation=gate_activation,
         eps=eps,
         state_indices=state_indices,
+        num_accepted=num_accepted,
         null_slot=null_slot,
         scale=scale,
         gate=gate,

@@ -52,7 +52,8 @@ def kda_prefill(
 
     An index that is negative, past the pool or equal to `null_slot` names no slot: reading it gives
     a zero state, and a write to it is skipped. A slot is written at most once in a call, and only
-    the sequence that writes it may read it.
+    the sequence that writes it may read it. A sequence that reads another's slot, or writes one
+    that is written twice, gives NaN in its output and in the slots that it writes.
 
     Args:
         state: the pool, [S, HV, K, V] or [S, HV, V, K] by `state_layout`, with any slot stride.

@@ -1,6 +1,8 @@
 // A thread walks its run as in the forward pass. Each token adds to the gradients of four inputs,
 // and completes the oldest, which is then stored. The filter's gradient is summed along each run in
 // registers, and over the runs by a second kernel, in a fixed order.
+#include <math_constants.h>
+
 #include "delta/convolution/filter.cuh"
 #include "delta/convolution/runs.h"
 #include "delta/convolution/walk.cuh"
@@ -17,6 +19,14 @@ constexpr int kResidentBlocks = kChannels == 1   ? 6
 template <int kChannels>
 struct FilterGradient {
   Floats<kChannels> sums[kSums]{};
+
+  __device__ static FilterGradient nan() {
+    FilterGradient gradient;
+#pragma unroll
+    for (int i = 0; i < kSums * kChannels; ++i)
+      gradient.sums[i / kChannels][i % kChannels] = CUDART_NAN_F;
+    return gradient;
+  }
 
   __device__ void add(const Floats<kChannels>& upstream, const Window<kChannels>& window,
                       const Floats<kChannels>& token) {
@@ -68,7 +78,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kChannels>)
   using Queue = RowQueue<T, kChannels, 2>;
   __shared__ typename Queue::Storage storage;
   const Run run = grid.run<kChannels>(p.rows());
+  const bool spoiled = boundaries_are_bad(p);
   if (run.index >= grid.runs || run.channel >= p.channels) return;
+  if (spoiled) [[unlikely]] {
+    p.spoil(p.grad_x, {run.begin, run.end}, p.grad_initial_state, run.index, grid.runs,
+            {run.channel, run.channel + kChannels});
+    return FilterGradient<kChannels>::nan().store(partials, run, p.channels);
+  }
 
   // The three rows before the run add to gradients that it completes, and are walked for that
   // alone.

@@ -1,11 +1,13 @@
 #include "merganser/convolution.h"
 
+#include <algorithm>
 #include <array>
 #include <tuple>
 
 #include "delta/checks.h"
 #include "delta/convolution/problem.h"
 #include "delta/convolution/runs.h"
+#include "delta/slot_checks.h"
 
 namespace merganser {
 
@@ -174,21 +176,29 @@ struct Decode {
   using Problem = DecodeProblem;
 
   static constexpr std::string_view kName = "causal_conv1d_decode";
-  static constexpr auto kFields = with_common_fields(
-      field(Role::updated, "state", &Args::state),
-      field(Role::input, "state_indices", &Args::state_indices),
-      field(Role::output, "out", &Args::out), field(Role::option, "null_slot", &Args::null_slot));
+  static constexpr auto kFields =
+      std::tuple_cat(with_common_fields(field(Role::updated, "state", &Args::state),
+                                        field(Role::input, "state_indices", &Args::state_indices),
+                                        field(Role::output, "out", &Args::out),
+                                        field(Role::option, "null_slot", &Args::null_slot)),
+                     std::tuple{field(Role::input, "num_accepted", &Args::num_accepted)});
   static constexpr auto kVariants = variants<Problem>();
 
   static Problem check(const Args& args) {
     const Check check(kName);
     Inputs p = check_inputs(check, args);
-    constexpr std::string_view kAxes = "slots, W - 1, D";
-    check.rank("state", args.state, 3, kAxes);
+    check.rank("state", args.state, 3, "slots, W - 1, D");
     const auto slots = args.state.shape[0];
     check.that(slots <= kMaxCount, "state", "expected at most 2^30 slots, got ", slots);
-    p.initial_state =
-        check_floats<3>(check, "state", args.state, {slots, p.taps - 1, p.channels}, kAxes);
+    const int drafts = args.num_accepted ? std::max(p.tokens - 1, 0) : 0;
+    const int columns =
+        check_history(check, "state", args.state, slots, p.taps, p.channels, drafts);
+    check.dtype("state", args.state, kFloatTypes);
+    p.initial_state = View<3>(args.state);
+    if (args.num_accepted) {
+      check.shape("num_accepted", *args.num_accepted, {p.batches}, "B");
+      check.dtype("num_accepted", *args.num_accepted, kIndexTypes);
+    }
     if (args.state_indices) {
       check.shape("state_indices", *args.state_indices, {p.batches}, "B");
       check.dtype("state_indices", *args.state_indices, kIndexTypes);
@@ -198,8 +208,36 @@ struct Decode {
       check.that(!args.null_slot, "null_slot", "expected none with no state_indices, got ",
                  args.null_slot.value_or(0));
     }
-    return {p, check_like_x(check, "out", args.out, p), View<1>(args.state_indices),
-            args.null_slot.value_or(-1), static_cast<int>(slots)};
+    const View<2> indices = broadcast_view<2>(args.state_indices);
+    return {p,
+            check_like_x(check, "out", args.out, p),
+            {.read = indices,
+             .write = indices,
+             .accepted = View<1>(args.num_accepted),
+             .count = slots,
+             .null_slot = args.null_slot.value_or(kNoSlot),
+             .rows = p.batches,
+             .tokens = p.tokens,
+             .most_accepted = columns - p.taps + 2,
+             .writes_every_token = false,
+             .writes_where_it_reads = true,
+             .needs_first_column = false},
+            columns,
+            args.num_accepted.has_value()};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    SlotCheck contents(Check(kName), context);
+    const View<2> indices = broadcast_view<2>(contents.fetch_slots(
+        "state_indices", args.state_indices, args.state.shape[0], args.null_slot));
+    const View<1> accepted(contents.fetch(args.num_accepted));
+    if (!contents.has_contents() || args.x.shape[1] == 0) return;
+
+    Slots slots = check(args).slots;
+    slots.read = slots.write = indices;
+    slots.accepted = accepted;
+    contents.counts(slots);
+    contents.conflicts(slots, "state_indices", "row");
   }
 };
 

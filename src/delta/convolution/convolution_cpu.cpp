@@ -1,6 +1,7 @@
 // The sums as written. Each channel is a convolution of its own, and one task.
 #include <array>
 #include <cmath>
+#include <limits>
 #include <vector>
 
 #include "core/parallel.h"
@@ -42,16 +43,17 @@ class Signal {
   std::vector<float> values_;  // the initial state, and then the tokens
 };
 
+// The final state takes all of the signal but the first `dropped` positions.
 void convolve(const Inputs& p, const Sequence& sequence, int channel, const View<3>& out,
-              const View<3>& final_state) {
+              const View<3>& final_state, int dropped) {
   const Signal signal(p, sequence, channel);
   for (int position = 0; position < sequence.length; ++position) {
     const float sum = signal.filtered(position);
     store(p.silu ? sum * sigmoid(sum) : sum, out, sequence.batch, sequence.first_token + position,
           channel);
   }
-  for (int entry = 0; entry < p.taps - 1; ++entry)
-    store(signal.under(entry, sequence.length), final_state, sequence.slot, entry, channel);
+  for (int entry = 0; entry < p.taps - 1 + sequence.length - dropped; ++entry)
+    store(signal.under(entry, dropped), final_state, sequence.slot, entry, channel);
 }
 
 struct FilterGradient {
@@ -103,19 +105,30 @@ void for_each_channel(const Inputs& p, const auto& body) {
 }  // namespace
 
 void run_cpu(const ForwardProblem& p, const Context& /*context*/) {
+  if (p.has_bad_boundary())
+    return p.spoil(p.out, {0, p.tokens}, p.final_state, 0, 1, {0, p.channels});
   for_each_channel(p, [&](int channel) {
     zero_padding(p, p.out, channel);
-    for (int index = 0; index < p.sequences; ++index)
-      convolve(p, p.sequence(index), channel, p.out, p.final_state);
+    for (int index = 0; index < p.sequences; ++index) {
+      const Sequence sequence = p.sequence(index);
+      convolve(p, sequence, channel, p.out, p.final_state, sequence.length);
+    }
   });
 }
 
 void run_cpu(const BackwardProblem& p, const Context& /*context*/) {
+  const bool spoiled = p.has_bad_boundary();
+  if (spoiled) p.spoil(p.grad_x, {0, p.tokens}, p.grad_initial_state, 0, 1, {0, p.channels});
   for_each_channel(p, [&](int channel) {
-    zero_padding(p, p.grad_x, channel);
     FilterGradient filter;
-    for (int index = 0; index < p.sequences; ++index)
-      differentiate(p, p.sequence(index), channel, filter);
+    if (spoiled) {
+      filter.bias = std::numeric_limits<double>::quiet_NaN();
+      filter.taps.fill(filter.bias);
+    } else {
+      zero_padding(p, p.grad_x, channel);
+      for (int index = 0; index < p.sequences; ++index)
+        differentiate(p, p.sequence(index), channel, filter);
+    }
     for (int tap = 0; tap < p.taps; ++tap)
       store(static_cast<float>(filter.taps[tap]), p.grad_weight, channel, tap);
     if (p.grad_bias) store(static_cast<float>(filter.bias), p.grad_bias, channel);
@@ -123,12 +136,16 @@ void run_cpu(const BackwardProblem& p, const Context& /*context*/) {
 }
 
 void run_cpu(const DecodeProblem& p, const Context& /*context*/) {
+  if (p.tokens == 0 || p.channels == 0) return;
+  const std::vector<bool> faulty = spoil_faulty_rows(p);
   for_each_channel(p, [&](int channel) {
+    Inputs inputs = static_cast<const Inputs&>(p);
     for (int batch = 0; batch < p.batches; ++batch) {
       if (const Sequence sequence = p.sequence(batch); sequence.is_padding()) {
         zero_tokens(p.out, batch, 0, p.tokens, channel);
-      } else {
-        convolve(p, sequence, channel, p.out, p.initial_state);
+      } else if (!faulty[batch]) {
+        inputs.initial_state = p.states_from(p.slots.last_accepted(batch).column);
+        convolve(inputs, sequence, channel, p.out, p.initial_state, p.speculative ? 1 : p.tokens);
       }
     }
   });

@@ -16,7 +16,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kChannels>)
   using Queue = RowQueue<T, kChannels, 1>;
   __shared__ typename Queue::Storage storage;
   const Run run = grid.run<kChannels>(p.rows());
+  const bool spoiled = boundaries_are_bad(p);
   if (run.index >= grid.runs || run.channel >= p.channels) return;
+  if (spoiled) [[unlikely]] {
+    return p.spoil(p.out, {run.begin, run.end}, p.final_state, run.index, grid.runs,
+                   {run.channel, run.channel + kChannels});
+  }
 
   Queue queue(storage, {p.x}, p.tokens, run.begin, run.end, run.channel);
   const Filter<kChannels> filter(p, run.channel);

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #include "core/host_device.h"
 #include "core/view.h"
+#include "delta/slot_faults.h"
 #include "merganser/context.h"
 
 // The convolution's checked arguments, and where its sequences lie. A *row* counts tokens through
@@ -78,19 +78,37 @@ struct WholeSequences : Inputs {
     return sequence.batch * tokens + sequence.first_token;
   }
 
-  // Clamped, so that bad contents lead nowhere outside the operands.
+  // Of every `step`-th boundary from `first` on, whether one falls or lies outside the tokens. Then
+  // all results are NaN, and the functions below are not to be used.
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool has_bad_boundary(int first = 0, int step = 1) const {
+    bool found = false;
+    for (int index = first; cu_seqlens && index <= sequences; index += step) {
+      const std::int64_t token = load_index(cu_seqlens, index);
+      const std::int64_t previous = index > 0 ? load_index(cu_seqlens, index - 1) : 0;
+      found |= token < previous || token > tokens;
+    }
+    return found;
+  }
+
   [[nodiscard]] MERGANSER_HOST_DEVICE int boundary(int index) const {
-    return static_cast<int>(std::clamp<std::int64_t>(load_index(cu_seqlens, index), 0, tokens));
+    return static_cast<int>(load_index(cu_seqlens, index));
+  }
+
+  // NaN for some channels of some rows, and of every `step`-th state from `first` on.
+  MERGANSER_HOST_DEVICE void spoil(const View<3>& values, Interval rows, const View<3>& states,
+                                   int first, int step, Interval part) const {
+    fill_nan({}, values, 0, rows, part);
+    for (std::int64_t index = first; index < sequences; index += step)
+      fill_nan({}, states, index, Interval{0, taps - 1}, part);
   }
 
   [[nodiscard]] MERGANSER_HOST_DEVICE Sequence sequence(int index) const {
     if (!cu_seqlens) return {index, index, 0, tokens};
     const int begin = boundary(index);
-    return {index, 0, begin, std::max(boundary(index + 1) - begin, 0)};
+    return {index, 0, begin, boundary(index + 1) - begin};
   }
 
-  // The sequence, or the stretch of padding, around a row. It holds that row even if the
-  // boundaries do not rise.
+  // The sequence, or the stretch of padding, around a row.
   [[nodiscard]] MERGANSER_HOST_DEVICE Sequence sequence_around(int row) const {
     if (!cu_seqlens) return sequence(row / tokens);
     int low = -1;
@@ -129,14 +147,28 @@ struct BackwardProblem : WholeSequences {
 // Its initial states are the pool, which also takes the final ones.
 struct DecodeProblem : Inputs {
   View<3> out;
-  View<1> state_indices;
-  std::int64_t null_slot;  // negative if there is none
-  int slots;
+  Slots slots;
+  int columns;       // of the pool
+  bool speculative;  // then a state moves on by one token, and all the new ones follow it
 
   [[nodiscard]] MERGANSER_HOST_DEVICE Sequence sequence(int batch) const {
-    const std::int64_t slot = state_indices ? load_index(state_indices, batch) : batch;
-    const bool live = slot >= 0 && slot < slots && slot != null_slot;
-    return {live ? static_cast<int>(slot) : Sequence::kPadding, batch, 0, tokens};
+    static_assert(Sequence::kPadding == kNoSlot);
+    return {static_cast<int>(slots.slot(batch)), batch, 0, tokens};
+  }
+
+  // The pool, from a column on.
+  [[nodiscard]] MERGANSER_HOST_DEVICE View<3> states_from(int column) const {
+    View<3> states = initial_state;
+    states.data = channels_at(initial_state, 0, column).data;
+    return states;
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE Slots slot_uses() const { return slots; }
+  [[nodiscard]] MERGANSER_HOST_DEVICE int width() const { return channels; }
+
+  MERGANSER_HOST_DEVICE void spoil(int batch, Interval part, Team team) const {
+    fill_nan(team, out, batch, Interval{0, tokens}, part);
+    fill_nan(team, initial_state, slots.slot(batch), Interval{0, columns}, part);
   }
 };
 

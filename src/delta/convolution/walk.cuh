@@ -52,6 +52,12 @@ struct Grid {
   }
 };
 
+// Each warp looks at them all, since no thread may trust one while another is bad.
+__device__ inline bool boundaries_are_bad(const WholeSequences& p) {
+  return p.cu_seqlens &&
+         __any_sync(device::kAllLanes, p.has_bad_boundary(device::lane_index(), kWarpSize));
+}
+
 // Hands a thread its pieces of some tensors row by row, with the next rows always on their way.
 // They wait in shared memory, which costs no registers. A thread reads only what it copied itself,
 // so there is no barrier.

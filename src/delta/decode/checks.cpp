@@ -12,7 +12,9 @@ View<2> check_indices(const Check& check, std::string_view name,
                       const std::optional<Tensor>& indices, const Tokens& p) {
   if (!indices) return {};
   if (is_per_token(indices)) {
-    check.shape(name, *indices, {p.batches, p.tokens}, "B, T");
+    const auto [rows, columns] = std::pair(indices->shape[0], indices->shape[1]);
+    check.that(rows == p.batches && columns >= p.tokens, name, "expected shape [B, T] = [",
+               p.batches, ", ", p.tokens, "] or wider, got [", rows, ", ", columns, "]");
   } else {
     check.shape(name, *indices, {p.batches}, "B");
   }
@@ -43,24 +45,22 @@ DecodeProblem check_decode(const Check& check, const DecodeCommon& args, const T
     check.shape("num_accepted", *num_accepted, {tokens.batches}, "B");
     check.dtype("num_accepted", *num_accepted, kIndexTypes);
   }
-  const bool every_token =
-      is_per_token(write_indices ? write_indices : args.state_indices) && tokens.tokens > 1;
+  const bool every_token = is_per_token(write_indices ? write_indices : args.state_indices);
+  const std::int64_t columns = is_per_token(args.state_indices) ? args.state_indices->shape[1] : 1;
   const Slots slots{
       .read = read,
       .write = write_indices ? check_indices(check, "write_indices", write_indices, tokens) : read,
       .accepted = View<1>(num_accepted),
       .count = count,
       .null_slot = args.null_slot.value_or(kNoSlot),
+      .rows = tokens.batches,
       .tokens = tokens.tokens,
+      .most_accepted = static_cast<int>(std::min(columns, kMaxCount)),
       .writes_every_token = every_token,
-      .writes_where_it_reads = !write_indices && !every_token};
+      .writes_where_it_reads =
+          !write_indices && (!every_token || (tokens.tokens == 1 && !num_accepted)),
+      .needs_first_column = false};
   return {tokens, state, check_like_values(check, "out", args.out, tokens), slots};
-}
-
-void check_slot_contents(const Check& check, std::string_view name,
-                         const std::optional<Tensor>& indices, const DecodeCommon& args,
-                         const Context& context) {
-  if (indices) check.slots(name, *indices, args.state.shape[0], args.null_slot, context);
 }
 
 Refusal gpu_refusal(const DecodeProblem& problem, int max_head_size) {

@@ -9,6 +9,7 @@
 #include "core/variant.h"
 #include "delta/checks.h"
 #include "delta/decode/problem.h"
+#include "delta/slot_checks.h"
 #include "merganser/decode.h"
 
 // What the decode operators check alike: the pool, its indices and the output.
@@ -18,12 +19,31 @@ namespace merganser::delta {
 std::int64_t check_pool_rank(const Check& check, const DecodeCommon& args);
 
 DecodeProblem check_decode(const Check& check, const DecodeCommon& args, const Tokens& tokens,
-                           const std::optional<Tensor>& write_indices = {},
-                           const std::optional<Tensor>& num_accepted = {});
+                           const std::optional<Tensor>& write_indices,
+                           const std::optional<Tensor>& num_accepted);
 
-void check_slot_contents(const Check& check, std::string_view name,
-                         const std::optional<Tensor>& indices, const DecodeCommon& args,
-                         const Context& context);
+// Under MERGANSER_CHECK=1, the contents of the indices. `slots_of` gives those of the checked call.
+void check_slot_contents(const Check& check, const DecodeCommon& args,
+                         const std::optional<Tensor>& write_indices,
+                         const std::optional<Tensor>& num_accepted, const Context& context,
+                         const auto& slots_of) {
+  SlotCheck contents(check, context);
+  const auto fetch = [&](std::string_view name, const std::optional<Tensor>& indices) {
+    return broadcast_view<2>(
+        contents.fetch_slots(name, indices, args.state.shape[0], args.null_slot));
+  };
+  const View<2> read = fetch("state_indices", args.state_indices);
+  const View<2> write = write_indices ? fetch("write_indices", write_indices) : read;
+  if (!contents.has_contents()) return;
+
+  Slots slots = slots_of();
+  if (slots.tokens == 0) return;
+  slots.read = read;
+  slots.write = write;
+  slots.accepted = View<1>(contents.fetch(num_accepted));
+  contents.counts(slots);
+  contents.conflicts(slots, write_indices ? "write_indices" : "state_indices", "row");
+}
 
 // The kernels multiply 32-bit indices by 32-bit strides, into 64-bit offsets.
 template <int kRank>

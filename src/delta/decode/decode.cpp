@@ -52,8 +52,8 @@ struct Decode {
   }
 
   static void check_contents(const Args& args, const Context& context) {
-    check_slot_contents(Check(kName), "state_indices", args.state_indices, args, context);
-    check_slot_contents(Check(kName), "write_indices", args.write_indices, args, context);
+    check_slot_contents(Check(kName), args, args.write_indices, args.num_accepted, context,
+                        [&] { return check(args).slots; });
   }
 };
 

@@ -31,9 +31,10 @@ void decode_cpu(const DecodeProblem& problem, const Context& /*context*/) {
   if (problem.empty()) return;
   const std::int64_t tasks = std::int64_t{problem.batches} * problem.heads;
   const double cost = 1.0 * tasks * problem.tokens * problem.key_size * problem.value_size;
+  const std::vector<bool> faulty = spoil_faulty_rows(problem);
   parallel_for(tasks, cost, [&](std::int64_t task) {
-    run_head(problem, static_cast<int>(task / problem.heads),
-             static_cast<int>(task % problem.heads));
+    const auto row = static_cast<int>(task / problem.heads);
+    if (!faulty[row]) run_head(problem, row, static_cast<int>(task % problem.heads));
   });
 }
 

@@ -2,6 +2,7 @@
 // row of 32 heads then fills a card, and large batches stream through many small blocks.
 #include "core/divisor.h"
 #include "delta/decode/recurrence.cuh"
+#include "delta/slot_faults.cuh"
 #include "device/launch.cuh"
 
 namespace merganser::delta {
@@ -11,14 +12,15 @@ using namespace device;
 
 struct Operands {
   Divisor slices, heads, heads_per_key_head;  // blocks count slices fastest, then heads, then rows
+  ScannedTable table;
   Pool pool;
   Strided<4> q, k, v;
   GateOperands gates;
   Strided<4> out;
 };
 
-// The tuned kernels take one token and whole tiles. With no loop and no edges, they need the fewest
-// registers.
+// The tuned kernels take one token with no num_accepted, and whole tiles. With no loop and no
+// edges, they need the fewest registers.
 template <typename Tile>
 constexpr int kResidentBlocks =
     !Tile::kHasVectors ? 1 : (Tile::kWhole ? 768 : 640) / Tile::kThreads;
@@ -43,6 +45,7 @@ template <typename Tile>
 __global__ __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile>) void delta_decode_kernel(
     const __grid_constant__ Operands in, const __grid_constant__ DecodeProblem p) {
   __shared__ Recurrence<Tile> recurrence;
+  __shared__ TableScan<Tile::kThreads> scan;
   const unsigned row_and_head = in.slices.quotient(blockIdx.x);
   const int row = in.heads.quotient(row_and_head);
   const int head = in.heads.remainder(row_and_head);
@@ -50,7 +53,8 @@ __global__ __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile>) void delta_d
   const int value = slice + threadIdx.x;
   const bool has_value = recurrence.has_value() && (Tile::kWhole || value < in.pool.value_size);
 
-  const std::int64_t source = p.slots.source(row);
+  const Accepted accepted = Tile::kWhole ? Accepted{} : p.slots.last_accepted(row);
+  const std::int64_t source = p.slots.slot(row, accepted.column);
   if (source == kNoSlot) {
     if (has_value) zero_output(in.out, row, p.tokens, head, value);
     return;
@@ -59,6 +63,7 @@ __global__ __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile>) void delta_d
   // The state is on its way while the first token is loaded and activated.
   Tile state;
   state.load(in.pool, source, head, slice);
+  scan.start(in.table, {row, {head, head + 1}, static_cast<int>(source), accepted.in_range});
   int token = 0;
   do {
     Channel channel{};
@@ -70,6 +75,7 @@ __global__ __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile>) void delta_d
     if (destination != kNoSlot) state.store(in.pool, destination, head, slice);
     in.out.store_if(has_value, out, row, token, head, value);
   } while (!Tile::kWhole && ++token < p.tokens);
+  scan.finish(in.table, p);
 }
 
 template <typename Tile>
@@ -78,6 +84,7 @@ void launch_tiles(const DecodeProblem& p, const Context& context) {
   const Operands operands{.slices = Divisor(slices),
                           .heads = Divisor(p.heads),
                           .heads_per_key_head = Divisor(p.heads / p.key_heads),
+                          .table = ScannedTable(p.slots),
                           .pool = Pool(p),
                           .q = Strided(p.q),
                           .k = Strided(p.k),
@@ -86,6 +93,7 @@ void launch_tiles(const DecodeProblem& p, const Context& context) {
                           .out = Strided(p.out)};
   launch(delta_decode_kernel<Tile>,
          {.blocks = slices * p.heads * p.batches, .threads = Tile::kThreads}, context, operands, p);
+  if (operands.table.needs_second_kernel) launch_slot_faults(p, context);
 }
 
 }  // namespace
@@ -95,7 +103,8 @@ void decode_sm80(const DecodeProblem& problem, const Context& context) {
   dispatch_pool(problem, [&]<typename Stored, StateLayout kLayout>() {
     constexpr int kValues = sizeof(Stored) == 2 ? 64 : 32;
     if constexpr (!std::is_same_v<Stored, AnyElement>) {
-      if (problem.tokens == 1 && problem.key_size == 128 && problem.value_size % kValues == 0)
+      if (problem.tokens == 1 && !problem.slots.accepted && problem.key_size == 128 &&
+          problem.value_size % kValues == 0)
         return launch_tiles<StateTile<Stored, kLayout, 128, kValues, true>>(problem, context);
       if (problem.key_size <= 128)
         return launch_tiles<StateTile<Stored, kLayout, 128, kValues>>(problem, context);

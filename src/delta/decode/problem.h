@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "delta/slots.h"
+#include "delta/slot_faults.h"
 #include "delta/tokens.h"
 #include "merganser/context.h"
 
@@ -27,6 +27,18 @@ struct DecodeProblem : Tokens {
   Slots slots;
 
   [[nodiscard]] bool empty() const { return batches == 0 || tokens == 0 || heads == 0; }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE Slots slot_uses() const { return slots; }
+  [[nodiscard]] MERGANSER_HOST_DEVICE int width() const { return heads; }
+
+  MERGANSER_HOST_DEVICE void spoil(int row, Interval part, Team team) const {
+    const Interval values{0, value_size};
+    fill_nan(team, out, row, Interval{0, tokens}, part, values);
+    for (int column = 0; column < slots.writes_per_row(); ++column) {
+      if (const std::int64_t slot = slots.written(row, column); slot != kNoSlot)
+        fill_nan(team, state, slot, part, values, Interval{0, key_size});
+    }
+  }
 };
 
 void decode_cpu(const DecodeProblem& problem, const Context& context);

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <tuple>
@@ -59,8 +60,6 @@ int check_convolution(const Check& check, const DecodeStepArgs& args) {
     check.shape("conv_bias", *args.conv_bias, {channels}, "D");
     check.dtype("conv_bias", *args.conv_bias, kFloatTypes);
   }
-  check.shape("conv_state", args.conv_state, {args.state.shape[0], width - 1, channels},
-              "N, W - 1, D");
   check.dtype("conv_state", args.conv_state, args.qkv.dtype);
   return static_cast<int>(width);
 }
@@ -107,7 +106,9 @@ struct Step {
                  field(Role::option, "null_slot", &Args::null_slot),
                  field(Role::option, "gate_activation", &Args::gate_activation),
                  field(Role::option, "eps", &Args::eps)},
-      kOptionFields<Args>, std::tuple{field(Role::output, "out", &Args::out)});
+      kOptionFields<Args>,
+      std::tuple{field(Role::input, "num_accepted", &Args::num_accepted),
+                 field(Role::output, "out", &Args::out)});
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
       {.name = "sm80",
@@ -127,16 +128,29 @@ struct Step {
     const Tokens tokens = check_projection(check, args, kRule);
     const int conv_width = check_convolution(check, args);
     check_norm(check, args, tokens);
-    if (args.state_indices) check.rank("state_indices", *args.state_indices, 1, "B");
-    return {check_decode(check, args, tokens), View<3>(args.qkv),
-            View<2>(args.conv_weight),         View<1>(args.conv_bias),
-            View<3>(args.conv_state),          View<1>(args.norm_weight),
-            View<4>(args.norm_gate),           conv_width,
-            static_cast<float>(args.eps),      args.gate_activation};
+    DecodeProblem decode = check_decode(check, args, tokens, {}, args.num_accepted);
+    Slots& slots = decode.slots;
+    const int drafts = slots.writes_every_token ? std::max(tokens.tokens - 1, 0) : 0;
+    const int columns = check_history(check, "conv_state", args.conv_state, slots.count, conv_width,
+                                      args.qkv.shape[2], drafts);
+    slots.most_accepted = std::min(slots.most_accepted, columns - conv_width + 2);
+    slots.needs_first_column = true;
+    return {decode,
+            View<3>(args.qkv),
+            View<2>(args.conv_weight),
+            View<1>(args.conv_bias),
+            View<3>(args.conv_state),
+            View<1>(args.norm_weight),
+            View<4>(args.norm_gate),
+            conv_width,
+            columns,
+            static_cast<float>(args.eps),
+            args.gate_activation};
   }
 
   static void check_contents(const Args& args, const Context& context) {
-    check_slot_contents(Check(kName), "state_indices", args.state_indices, args, context);
+    check_slot_contents(Check(kName), args, {}, args.num_accepted, context,
+                        [&] { return check(args).slots; });
   }
 };
 

@@ -41,18 +41,22 @@ class Buffer {
   DType dtype_;
 };
 
-void convolve_row(const StepProblem& p, int row, std::int64_t slot, const View<4>& out) {
+void convolve_row(const StepProblem& p, int row, const View<4>& out) {
+  const std::int64_t slot = p.slots.slot(row);
+  const int first = p.slots.last_accepted(row).column;
+  const int dropped = p.is_speculative() ? 1 : p.tokens;
   const int history = p.conv_width - 1;
   std::vector<float> x(history + p.tokens);
   for (int channel = 0; channel < p.channels(); ++channel) {
-    for (int i = 0; i < history; ++i) x[i] = load(p.conv_state, slot, i, channel);
+    for (int i = 0; i < history; ++i) x[i] = load(p.conv_state, slot, first + i, channel);
     for (int token = 0; token < p.tokens; ++token) {
       x[history + token] = load(p.qkv, row, token, channel);
       float sum = p.conv_bias ? load(p.conv_bias, channel) : 0;
       for (int w = 0; w < p.conv_width; ++w) sum += load(p.conv_weight, channel, w) * x[token + w];
       store(sum * sigmoid(sum), out, row, token, 0, channel);
     }
-    for (int i = 0; i < history; ++i) store(x[p.tokens + i], p.conv_state, slot, i, channel);
+    for (int i = dropped; i < history + p.tokens; ++i)
+      store(x[i], p.conv_state, slot, i - dropped, channel);
   }
 }
 
@@ -77,9 +81,10 @@ void normalise_head(const StepProblem& p, const View<4>& in, int row, int token,
 void step_cpu(const StepProblem& problem, const Context& context) {
   if (problem.empty()) return;
   Buffer convolved(problem, problem.channels(), problem.qkv.dtype);
+  const std::vector<bool> faulty = spoil_faulty_rows(problem);
   for (int row = 0; row < problem.batches; ++row) {
-    const std::int64_t slot = problem.slots.source(row);
-    if (slot != kNoSlot) convolve_row(problem, row, slot, convolved.heads(0, problem.channels()));
+    if (!faulty[row] && problem.slots.source(row) != kNoSlot)
+      convolve_row(problem, row, convolved.heads(0, problem.channels()));
   }
 
   Buffer recalled(problem, problem.heads * problem.value_size, DType::float32);
@@ -91,6 +96,7 @@ void step_cpu(const StepProblem& problem, const Context& context) {
   decode_cpu(recurrence, context);
 
   for (int row = 0; row < problem.batches; ++row) {
+    if (faulty[row]) continue;
     for (int token = 0; token < problem.tokens; ++token) {
       for (int head = 0; head < problem.heads; ++head)
         normalise_head(problem, recurrence.out, row, token, head);

@@ -19,13 +19,26 @@ struct StepProblem : DecodeProblem {
   View<1> norm_weight;
   View<4> norm_gate;
   int conv_width;
+  int conv_columns;  // of the pool
   float eps;
   GateActivation gate_activation;
 
   // Where k and v begin in a row of qkv, and where it ends.
   [[nodiscard]] MERGANSER_HOST_DEVICE int first_k() const { return key_heads * key_size; }
   [[nodiscard]] MERGANSER_HOST_DEVICE int first_v() const { return 2 * first_k(); }
-  [[nodiscard]] int channels() const { return first_v() + heads * value_size; }
+  [[nodiscard]] MERGANSER_HOST_DEVICE int channels() const {
+    return first_v() + heads * value_size;
+  }
+
+  // With a table of slots, any token may be the last to be accepted.
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool is_speculative() const {
+    return slots.writes_every_token;
+  }
+
+  MERGANSER_HOST_DEVICE void spoil(int row, Interval part, Team team) const {
+    DecodeProblem::spoil(row, part, team);
+    fill_nan(team, conv_state, slots.slot(row), Interval{0, conv_columns}, Interval{0, channels()});
+  }
 };
 
 void step_cpu(const StepProblem& problem, const Context& context);

@@ -5,6 +5,7 @@
 #include "delta/decode/convolution.cuh"
 #include "delta/decode/recurrence.cuh"
 #include "delta/decode/staging.cuh"
+#include "delta/slot_faults.cuh"
 #include "device/launch.cuh"
 
 namespace merganser::delta {
@@ -21,6 +22,7 @@ enum Part : std::uint8_t { kGates, kQueries, kKeys, kValues };
 struct Operands {
   Divisor key_heads;
   int group;  // value heads for each key head
+  ScannedTable table;
   Pool pool;
   StepConvolution convolution;
   GateOperands gates;
@@ -74,15 +76,16 @@ struct Shared {
   Staging<Tile> staging;
   Recurrence<Tile> recurrence;
   Exchange exchange;
+  TableScan<Tile::kThreads> scan;
 };
 
-// The tuned kernels take one token, whole tiles and a group of kGroup heads. With no loop and no
-// edges, two blocks fit on a multiprocessor.
+// The tuned kernels take one token with no num_accepted, whole tiles and a group of kGroup heads.
+// With no loop and no edges, two blocks fit on a multiprocessor.
 template <typename Tile, int kGroup>
 __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_step_kernel(
     const __grid_constant__ Operands in, const __grid_constant__ StepProblem p) {
   static_assert(Tile::kThreads == 4 * kSize && Tile::kWhole == (kGroup != kAnyGroup));
-  auto& [staging, recurrence, exchange] = shared_storage<Shared<Tile>>();
+  auto& [staging, recurrence, exchange, scan] = shared_storage<Shared<Tile>>();
   const int group = Tile::kWhole ? kGroup : in.group;
   const int tokens = Tile::kWhole ? 1 : p.tokens;
   const int row = in.key_heads.quotient(blockIdx.x);
@@ -93,8 +96,13 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
   const bool has_value = Tile::kWhole || i < in.pool.value_size;
   const bool writes_output = part == kGates && has_value;
 
-  const std::int64_t slot = p.slots.source(row);
-  if (slot == kNoSlot) {
+  const Accepted accepted = Tile::kWhole ? Accepted{} : p.slots.last_accepted(row);
+  const StepConvolution::History history{.slot = p.slots.slot(row),
+                                         .first_column = accepted.column,
+                                         .keeps_drafts = !Tile::kWhole && p.is_speculative()};
+  const std::int64_t slot =
+      accepted.column == 0 ? history.slot : p.slots.slot(row, accepted.column);
+  if (slot == kNoSlot || history.slot == kNoSlot) {
 #pragma unroll 1
     for (int member = 0; member < group && writes_output; ++member)
       zero_output(in.out, row, tokens, key_head * group + member, i);
@@ -102,6 +110,8 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
   }
 
   staging.start(in.pool, slot, key_head * group);
+  const Interval heads{key_head * group, (key_head + 1) * group};
+  scan.start(in.table, {row, heads, static_cast<int>(slot), accepted.in_range});
   constexpr int kUnrolledHeads = Tile::kWhole ? kGroup : 1;
 #pragma unroll kUnrolledHeads
   for (int member = 0; member < group; ++member) {
@@ -118,16 +128,16 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
         gates = raw.activate(in.gates, p);
         exchange.output_gate[i] = raw_output.activate(in, p.gate_activation);
         if (i == 0) {
-          exchange.slot = slot;
+          exchange.slot = Tile::kWhole ? slot : p.slots.destination(row, token, slot);
           exchange.head = head;
         }
       } else if (part == kValues || member == 0 || tokens > 1) {  // A lone token's q and k stay.
         const int first = part == kValues
                               ? p.first_v() + head * p.value_size
                               : (part == kKeys ? p.first_k() : 0) + key_head * p.key_size;
-        const bool saves = token + 1 == tokens && (part == kValues || tokens == 1 || is_last_head);
+        const bool saves = part == kValues || tokens == 1 || is_last_head;
         exchange.of(part, i) = in.convolution.activate(part == kValues ? has_value : has_key, saves,
-                                                       row, slot, token, first + i);
+                                                       row, history, token, tokens, first + i);
       }
       if (token == 0) staging.finish(state, in.pool, slot, head);
       __syncthreads();
@@ -138,7 +148,8 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
                             .v = exchange.of(kValues, i),
                             .gates = gates};
       const float out = recurrence.advance(state, channel, p);
-      if (token + 1 == tokens) state.store(in.pool, exchange.slot, exchange.head, 0);
+      if (Tile::kWhole || exchange.slot != kNoSlot)
+        state.store(in.pool, exchange.slot, exchange.head, 0);
       const float mean_square = exchange.sum_of_squares(out) * fast_reciprocal(p.value_size);
       if (writes_output) {
         const float gated = out * rsqrtf(mean_square + p.eps) * exchange.output_gate[i];
@@ -146,6 +157,7 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
       }
     }
   }
+  scan.finish(in.table, p);
 }
 
 template <typename Stored, StateLayout kLayout, int kGroup>
@@ -153,6 +165,7 @@ void launch_heads(const StepProblem& p, const Context& context) {
   using Tile = StateTile<Stored, kLayout, kSize, kSize, kGroup != kAnyGroup>;
   const Operands operands{.key_heads = Divisor(p.key_heads),
                           .group = p.heads / p.key_heads,
+                          .table = ScannedTable(p.slots),
                           .pool = Pool(p),
                           .convolution = StepConvolution(p),
                           .gates = GateOperands(p),
@@ -164,6 +177,7 @@ void launch_heads(const StepProblem& p, const Context& context) {
           .threads = Tile::kThreads,
           .shared_bytes = sizeof(Shared<Tile>)},
          context, operands, p);
+  if (operands.table.needs_second_kernel) launch_slot_faults(p, context);
 }
 
 }  // namespace
@@ -172,7 +186,8 @@ void step_sm80(const StepProblem& problem, const Context& context) {
   if (problem.empty()) return;
   dispatch_pool(problem, [&]<typename Stored, StateLayout kLayout>() {
     if constexpr (!std::is_same_v<Stored, AnyElement>) {
-      if (problem.tokens == 1 && problem.key_size == kSize && problem.value_size == kSize) {
+      if (problem.tokens == 1 && !problem.slots.accepted && problem.key_size == kSize &&
+          problem.value_size == kSize) {
         const int group = problem.heads / problem.key_heads;
         if (group == 1) return launch_heads<Stored, kLayout, 1>(problem, context);
         if (group == 2) return launch_heads<Stored, kLayout, 2>(problem, context);

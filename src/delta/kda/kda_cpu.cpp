@@ -4,7 +4,7 @@
 #include "core/parallel.h"
 #include "core/scalar.h"
 #include "delta/cpu_token.h"
-#include "delta/kda/problem.h"
+#include "delta/kda/slot_uses.h"
 
 namespace merganser::delta {
 namespace {
@@ -46,9 +46,12 @@ void kda_cpu(const KdaProblem& problem, const Context& /*context*/) {
   }
   const double cost = 1.0 * problem.batches * problem.tokens * problem.heads * problem.key_size *
                       problem.value_size;
+  const std::vector<bool> faulty = slots_can_conflict(problem)
+                                       ? spoil_faulty_rows(PrefillOnPool{problem})
+                                       : std::vector<bool>(problem.sequences);
   parallel_for(std::int64_t{problem.sequences} * problem.heads, cost, [&](std::int64_t task) {
-    run_head(problem, static_cast<int>(task / problem.heads),
-             static_cast<int>(task % problem.heads));
+    const auto sequence = static_cast<int>(task / problem.heads);
+    if (!faulty[sequence]) run_head(problem, sequence, static_cast<int>(task % problem.heads));
   });
 }
 

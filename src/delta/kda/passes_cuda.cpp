@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "delta/kda/schedule.h"
+#include "delta/kda/slot_uses.h"
 
 namespace merganser::delta {
 
@@ -24,6 +25,7 @@ void run_passes(const KdaProblem& problem, const CostModel& cost, PassLauncher l
   }
   launch_pass(problem, schedule, Pass::output,
               blocks_for(std::int64_t{problem.sequences} + max_cuts), context);
+  spoil_faulty_sequences(problem, context);
 }
 
 }  // namespace merganser::delta

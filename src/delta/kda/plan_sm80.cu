@@ -2,7 +2,9 @@
 #include <climits>
 
 #include "delta/kda/schedule.h"
+#include "delta/kda/slot_uses.h"
 #include "delta/kda/unused_rows.cuh"
+#include "delta/slot_faults.cuh"
 #include "device/launch.cuh"
 
 namespace merganser::delta {
@@ -20,9 +22,25 @@ struct Shared {
   int cuts;
   int chains;
   int summary_runs;
+  bool faulty[kWarpSize];
   int bucket_cursor[kBuckets];
   int chunks[kMaxSequencesToCut];
 };
+
+// By one warp, with a lane for each sequence.
+__device__ bool has_conflict(const KdaProblem& problem) {
+  const int sequence = lane_index();
+  const bool exists = sequence < problem.sequences;
+  const std::int64_t source = exists ? problem.initial_slot(sequence) : kNoSlot;
+  const std::int64_t target = exists ? problem.final_slot(sequence) : kNoSlot;
+  bool found = false;
+#pragma unroll 1
+  for (int other = 0; other < problem.sequences; ++other) {
+    const std::int64_t slot = __shfl_sync(kAllLanes, target, other);
+    found |= other != sequence && slot != kNoSlot && (slot == source || slot == target);
+  }
+  return found;
+}
 
 // The longest piece, in chunks, that the fastest cutting allows.
 __device__ int choose_piece_length(const KdaProblem& problem, const CostModel& cost, int max_cuts,
@@ -79,6 +97,10 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
   }
   if (thread < kBuckets) shared.bucket_cursor[thread] = 0;
   __syncthreads();
+  // The last warp has no boundaries to wait for.
+  const bool compares_slots = planner_compares_slots(problem);
+  if (compares_slots && thread >= kThreads - kWarpSize)
+    shared.faulty[lane_index()] = has_conflict(problem);
   const int piece_chunks = choose_piece_length(problem, cost, max_cuts, shared);
 
   // A counting sort puts long runs first.
@@ -102,7 +124,8 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
     const Pieces pieces(problem.range(sequence), piece_chunks);
     const int cuts = pieces.count - 1;
     Run* output = schedule.output_runs + atomicAdd(&shared.bucket_cursor[bucket(pieces)], cuts + 1);
-    int source = kCallersState;
+    const int first_state = compares_slots && shared.faulty[sequence] ? kNanState : kCallersState;
+    int source = first_state;
     if (cuts > 0) {
       const int first_cut = atomicAdd(&shared.cuts, cuts);
       plan.chains[atomicAdd(&shared.chains, 1)] = {first_cut, cuts};
@@ -112,13 +135,12 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
       // of no tokens copies it to the slot that the first cut has no M for.
       if (in_place) {
         source = 2 * first_cut + 1;
-        *summary++ = {
-            {pieces.tokens.batch, pieces.tokens.begin, 0}, sequence, kCallersState, source};
+        *summary++ = {{pieces.tokens.batch, pieces.tokens.begin, 0}, sequence, first_state, source};
       }
       for (int i = 0; i < cuts; ++i) {
         const int slot = 2 * (first_cut + i);
         const TokenRange tokens = pieces[i];
-        *summary++ = {tokens, sequence, i == 0 ? kCallersState : kZeroState, slot};
+        *summary++ = {tokens, sequence, i == 0 ? first_state : kZeroState, slot};
         if (i > 0) *summary++ = {tokens, sequence, kIdentityState, slot + 1};
         *output++ = {tokens, sequence, source, kNoState};
         source = slot;
@@ -153,6 +175,11 @@ void launch_planner(const KdaProblem& problem, const Schedule& schedule, const C
   const int zeroing_blocks = problem.packed && problem.out ? 2 * cost.blocks : 0;
   device::launch(kda_plan_kernel, {.blocks = dim3(1 + zeroing_blocks), .threads = kThreads},
                  context, problem, schedule, cost, max_cuts);
+}
+
+void spoil_faulty_sequences(const KdaProblem& problem, const Context& context) {
+  if (slots_can_conflict(problem) && !planner_compares_slots(problem))
+    launch_slot_faults(PrefillOnPool{problem}, context);
 }
 
 }  // namespace merganser::delta

@@ -1,6 +1,8 @@
 // The forward pass on a server's pool of states.
 #include "delta/kda/definition.h"
 #include "delta/kda/schedule.h"
+#include "delta/kda/slot_uses.h"
+#include "delta/slot_checks.h"
 
 namespace merganser {
 namespace delta {
@@ -73,12 +75,24 @@ struct Prefill {
   static void check_contents(const Args& args, const Context& context) {
     const Check check(kName);
     check_boundaries(check, args, context);
-    const auto in_pool = [&](std::string_view name, const std::optional<Tensor>& indices) {
-      if (indices) check.slots(name, *indices, args.state.shape[0], args.null_slot, context);
+    SlotCheck contents(check, context);
+    const auto fetch = [&](std::string_view name, const std::optional<Tensor>& indices) {
+      return broadcast_view<2>(
+          contents.fetch_slots(name, indices, args.state.shape[0], args.null_slot));
     };
-    in_pool("state_indices", args.state_indices);
-    in_pool("write_indices", args.write_indices);
-    in_pool("checkpoint_indices", args.checkpoint_indices);
+    const View<2> read = fetch("state_indices", args.state_indices);
+    const View<2> write = fetch("write_indices", args.write_indices);
+    const View<2> checkpoints = fetch("checkpoint_indices", args.checkpoint_indices);
+    if (!contents.has_contents()) return;
+
+    PrefillOnPool on_host{Prefill::check(args)};
+    on_host.slots.read = read;
+    on_host.slots.write = write;
+    on_host.checkpoints.indices = checkpoints;
+    on_host.cu_seqlens = View<1>(contents.fetch(args.cu_seqlens));
+    const std::string_view last = args.write_indices ? "write_indices" : "state_indices";
+    contents.conflicts(on_host.slot_uses(),
+                       concat(last, checkpoints ? " and checkpoint_indices" : ""), "sequence");
   }
 
   static std::size_t workspace_size(const Problem& problem) {

@@ -35,7 +35,7 @@ struct KdaProblem : Tokens {
 
   // Each of these may be kNoSlot.
   [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t initial_slot(int sequence) const {
-    return slots.source(sequence);
+    return slots.slot(sequence);
   }
   [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t final_slot(int sequence) const {
     return slots.destination(sequence, 0, initial_slot(sequence));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <math_constants.h>
+
 #include "delta/kda/chunk.cuh"
 
 // A warp keeps 16 rows of the transposed state, S^T[value][key], in accumulator tiles for a whole
@@ -87,10 +89,11 @@ __device__ void load_state(Tile (&state)[kTiles], const KdaProblem& problem,
   const int source = item.run.source;
   const int diagonal =
       source == kIdentityState ? first_value + value_in_warp(0) - tile_column(0) : -2;
+  const float elsewhere = source == kNanState ? CUDART_NAN_F : 0.0F;
 #pragma unroll
   for (int i = 0; i < kTiles; ++i) {
     state[i] = Tile::from([&](int half, int slot) {
-      return diagonal == i * kTile + slot_offset(slot) - half ? 1.0F : 0.0F;
+      return diagonal == i * kTile + slot_offset(slot) - half ? 1.0F : elsewhere;
     });
   }
   const auto matrix =

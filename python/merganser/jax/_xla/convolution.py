@@ -18,6 +18,7 @@ from merganser.jax._xla._pieces import (
     take,
     wide,
 )
+from merganser.jax._xla._slots import conflicts, last_accepted, spoiled
 
 
 def _taps(x: Array, states: Array) -> tuple[list[Array], Array]:
@@ -63,19 +64,61 @@ def _causal_conv1d(
     return {"out": out, "final_state": final}
 
 
-def causal_conv1d_decode(
-    x: Array, state: Array, state_indices: Array | None, null_slot: int | None, **call: Any
+def _with_checked_boundaries(lowering: Lowering) -> Lowering:
+    """Every result is NaN if one falls or lies outside the tokens."""
+
+    def checked(**call: Any) -> Results:
+        results = {name: x for name, x in lowering(**call).items() if x is not None}
+        if (boundaries := call["cu_seqlens"]) is None:
+            return results
+        edges = jnp.pad(boundaries, 1, constant_values=(0, call["x"].shape[1]))
+        bad = (edges[1:] < edges[:-1]).any()
+        return {name: jnp.where(bad, jnp.nan, x) for name, x in results.items()}
+
+    return checked
+
+
+def continued(
+    x: Array, pool: Array, own: Array, first: Array, faulty: Array, speculative: bool, **call: Any
 ) -> Results:
-    own = slots(state_indices, len(x), null_slot)
-    results = _causal_conv1d(x, initial_state=take(state, own), **call)
+    """Decodes rows whose history begins at column `first` of slot `own`."""
+    states, history = take(pool, own), call["weight"].shape[1] - 1
+    columns = first[:, None] + jnp.arange(history)
+    before = wide(states[jnp.arange(len(x))[:, None], columns])
+    out = _causal_conv1d(x, initial_state=before, **call)["out"]
+    kept = jnp.concat([before, wide(x)], 1)[:, 1 if speculative else x.shape[1] :]
+    states = states.at[:, : kept.shape[1]].set(kept.astype(pool.dtype))
     return {
-        "out": rows_where(names_a_row(own, len(state)), results["out"]),
-        "state": put(state, own, results["final_state"]),
+        "out": rows_where(names_a_row(own, len(pool)), spoiled(faulty, out)),
+        "state": put(pool, own, spoiled(faulty, states)),
     }
 
 
+def causal_conv1d_decode(
+    x: Array,
+    state: Array,
+    state_indices: Array | None,
+    num_accepted: Array | None,
+    null_slot: int | None,
+    **call: Any,
+) -> Results:
+    if x.size == 0:
+        return {"out": x, "state": state}
+    own = slots(state_indices, len(x), null_slot)
+    first, faulty = last_accepted(num_accepted, len(x), most_accepted(state, call["weight"]))
+    if state_indices is not None:
+        faulty |= conflicts(own, own[:, None], len(state))
+    return continued(x, state, own, first, faulty, num_accepted is not None, **call)
+
+
+def most_accepted(pool: Array, weight: Array) -> int:
+    return pool.shape[1] - weight.shape[1] + 2
+
+
 LOWERINGS: dict[str, Lowering] = {
-    "causal_conv1d": _causal_conv1d,
-    "causal_conv1d_backward": backward_of(_causal_conv1d, "x", "weight", "bias", "initial_state"),
+    "causal_conv1d": _with_checked_boundaries(_causal_conv1d),
+    "causal_conv1d_backward": _with_checked_boundaries(
+        backward_of(_causal_conv1d, "x", "weight", "bias", "initial_state")
+    ),
     "causal_conv1d_decode": causal_conv1d_decode,
 }

@@ -23,16 +23,18 @@ from merganser.jax._xla._pieces import (
     precision_for,
     put,
     rows_where,
+    sequence_of,
     slots,
     take,
     wide,
     zeros_beside,
 )
-from merganser.jax._xla.convolution import causal_conv1d_decode
+from merganser.jax._xla._slots import conflicts, last_accepted, spoiled
+from merganser.jax._xla.convolution import continued, most_accepted
 from merganser.jax._xla.rowwise import normalized
 
 _CHUNK = 32  # Every checkpoint is then the end of one.
-_LEAST_LOG_DECAY = -30.0  # Lower ones change nothing, and their sums would lose digits.
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class _Tokens(NamedTuple):
@@ -52,13 +54,15 @@ def _tokens(q: Array, k: Array, v: Array, g: Array, beta: Array, **call: Any) ->
     q, k = (jnp.repeat(x, v.shape[-2] // max(x.shape[-2], 1), -2) for x in (q, k))
     g = g if call["dt_bias"] is None else g + wide(call["dt_bias"])
     g = g if g.ndim == v.ndim else g[..., None]
+    if call["gate"] != "log":  # At infinity, a_log's gradient would be zero times that.
+        g = jnp.where(jnp.isinf(g), jnp.sign(g) * _LARGEST, g)
     if call["gate"] == "softplus":
         g = -jnp.exp(wide(call["a_log"]))[:, None] * jax.nn.softplus(g)
     elif call["gate"] == "bounded":
         g = call["lower_bound"] * jax.nn.sigmoid(jnp.exp(wide(call["a_log"]))[:, None] * g)
     scale = q.shape[-1] ** -0.5 if call["scale"] is None else call["scale"]
     beta = jax.nn.sigmoid(beta) if call["beta_sigmoid"] else beta
-    return _Tokens(scale * q, k, v, jnp.maximum(g, _LEAST_LOG_DECAY), beta[..., None])
+    return _Tokens(scale * q, k, v, g, beta[..., None])
 
 
 def _turned(states: Array, layout: str) -> Array:
@@ -66,25 +70,40 @@ def _turned(states: Array, layout: str) -> Array:
     return states.mT if layout == "vk" else states
 
 
-def _within_chunks(tokens: _Tokens, sums: Array, product: Any) -> tuple[Array, Array]:
-    """The queries' decayed products with the keys, and (I + beta A)^-1 beta for the keys' own A.
+class _Chunk(NamedTuple):
+    of_queries: Array
+    """Their decayed products with the keys."""
+    solve: Array
+    """(I + beta A)^-1 beta, for the keys' own products A."""
+    since_start: Array
+    """The sum of the log decays up to and with each token."""
+    until_end: Array
+    """That of the ones after it."""
 
-    Each pair of tokens lies in the two halves of just one aligned run. Decays measured from that
+
+def _within_chunks(tokens: _Tokens, product: Any) -> _Chunk:
+    """Each pair of tokens lies in the two halves of just one aligned run. Decays measured from that
     run's middle are at most 1, so no gate overflows, and the same runs merge the inverse's blocks.
+
+    No log decay is ever subtracted. So one of -inf resets exactly, and a gate's gradient has only
+    terms that are as small as its own decay, where larger ones would have to cancel.
     """
     rows, identity = np.arange(_CHUNK), np.eye(_CHUNK, dtype=np.float32)
     of_queries = (tokens.q * tokens.k).sum(-1, keepdims=True) * identity
     inverse = jnp.broadcast_to(identity, of_queries.shape)
+    since_start, until_end = tokens.log_decay, jnp.zeros_like(tokens.log_decay)  # within a half
     for half in 2 ** np.arange(_CHUNK.bit_length() - 1):
         run, later = rows // (2 * half), rows // half % 2 == 1
-        from_middle = sums - sums[..., (2 * run + 1) * half - 1, :]
-        decay = jnp.exp(jnp.where(later[:, None], from_middle, -from_middle))
+        decay = jnp.exp(jnp.where(later[:, None], since_start, until_end))
         pairs = (run[:, None] == run) & later[:, None] & ~later
         keys = tokens.k * decay
         of_queries += jnp.where(pairs, product(tokens.q * decay, keys.mT), 0)
         of_keys = jnp.where(pairs, tokens.beta * product(keys, keys.mT), 0)
         inverse -= dot("...ij,...jk->...ik", dot("...ij,...jk->...ik", inverse, of_keys), inverse)
-    return of_queries, inverse * tokens.beta.mT
+        other_half = since_start[..., (rows ^ half) | (half - 1), :]
+        since_start += jnp.where(later[:, None], other_half, 0)
+        until_end += jnp.where(later[:, None], 0, other_half)
+    return _Chunk(of_queries, inverse * tokens.beta.mT, since_start, until_end)
 
 
 class _Recurrence(NamedTuple):
@@ -106,8 +125,7 @@ def _recur(initial: Array, cu_seqlens: Array | None, **call: Any) -> _Recurrence
     tokens = _Tokens(*(x.transpose(1, 0, 3, 2, 4) for x in tokens))  # [chunks, B, HV, token, .]
     product = partial(jnp.matmul, precision=precision_for(call["q"].dtype))
 
-    sums = tokens.log_decay.cumsum(-2)
-    of_queries, solve = jax.checkpoint(partial(_within_chunks, product=product))(tokens, sums)
+    within = jax.checkpoint(partial(_within_chunks, product=product))(tokens)
     restarts = None
     if packed:
         begins = jnp.arange(len(chunks.rows)) == take(chunks.first, chunks.sequence)
@@ -115,16 +133,16 @@ def _recur(initial: Array, cu_seqlens: Array | None, **call: Any) -> _Recurrence
 
     @jax.checkpoint
     def advance(state: Array, chunk: Any) -> tuple[Array, tuple[Array, Array]]:
-        (q, k, v, *_), sums, of_queries, solve, restart = chunk
+        (q, k, v, *_), (of_queries, solve, since_start, until_end), restart = chunk
         state = state if restart is None else jnp.where(restart[0], restart[1], state)
-        decay, total = jnp.exp(sums), sums[..., -1:, :]
+        decay = jnp.exp(since_start)
         written = product(solve, v - product(k * decay, state))
         out = product(q * decay, state) + product(of_queries, written)
-        state = jnp.exp(total).mT * state + product((k * jnp.exp(total - sums)).mT, written)
+        state = decay[..., -1:, :].mT * state + product((k * jnp.exp(until_end)).mT, written)
         return state, (out, state)
 
     start = jnp.zeros_like(initial, shape=(1, *initial.shape[1:])) if packed else initial
-    final, (out, states) = jax.lax.scan(advance, start, (tokens, sums, of_queries, solve, restarts))
+    final, (out, states) = jax.lax.scan(advance, start, (tokens, within, restarts))
     out = jax.lax.collapse(out.transpose(1, 0, 3, 2, 4), 1, 3)
     if not packed:
         return _Recurrence(out[:, :length], final, chunks, states)
@@ -154,82 +172,124 @@ def _prefill(state: Array, state_layout: str, null_slot: int | None, **call: Any
         for name in ("state", "write", "checkpoint")
     )
     out, final, chunks, states = _recur(_turned(wide(take(state, reads)), state_layout), **call)
+    writes = reads if call["write_indices"] is None else writes
+    targets, kept = writes[:, None], final[:, None]
+    boundaries = call["cu_seqlens"]
     if call["checkpoint_indices"] is not None:
         tokens = (1 + jnp.arange(checkpoints.shape[1])) * call["checkpoint_interval"]
         last = tokens // _CHUNK - 1
-        if call["cu_seqlens"] is None:
-            lengths, kept = jnp.full(count, out.shape[1]), take(states, last).swapaxes(0, 1)
+        if boundaries is None:
+            lengths, earlier = jnp.full(count, out.shape[1]), take(states, last).swapaxes(0, 1)
         else:
-            lengths = jnp.diff(call["cu_seqlens"])
-            kept = take(states[:, 0], chunks.first[:, None] + last)
-        reached = jnp.where(tokens <= lengths[:, None], checkpoints, -1)
-        state = put(state, reached, _turned(kept, state_layout))
-    writes = reads if call["write_indices"] is None else writes
-    return {"out": out, "state": put(state, writes, _turned(final, state_layout))}
+            lengths, earlier = (
+                jnp.diff(boundaries),
+                take(states[:, 0], chunks.first[:, None] + last),
+            )
+        repeats_last = (tokens == lengths[:, None]) & (checkpoints == targets)
+        reached = jnp.where((tokens <= lengths[:, None]) & ~repeats_last, checkpoints, -1)
+        targets, kept = jnp.concat([targets, reached], 1), jnp.concat([kept, earlier], 1)
+    if any(call[f"{name}_indices"] is not None for name in ("state", "write", "checkpoint")):
+        faulty = conflicts(reads, targets, len(state))
+        kept = spoiled(faulty, kept)
+        if boundaries is not None:
+            faulty = take(faulty, sequence_of(boundaries, out.shape[1]))[None]
+        out = spoiled(faulty, out)
+    return {"out": out, "state": put(state, targets, _turned(kept, state_layout))}
 
 
-def _decode(
-    state: Array,
-    state_layout: str,
-    state_indices: Array | None,
-    null_slot: int | None,
-    write_indices: Array | None = None,
-    num_accepted: Array | None = None,
-    **call: Any,
-) -> Results:
-    batch, length = call["q"].shape[:2]
-    if length == 0:
-        return {"out": call["v"], "state": state}
-    reads = slots(state_indices, batch, null_slot)
-    writes = reads if write_indices is None else slots(write_indices, batch, null_slot)
-    if reads.ndim == 2:
-        accepted = 1 if num_accepted is None else jnp.clip(num_accepted, 1, length)
-        reads = reads[jnp.arange(batch), accepted - 1]
-    live = names_a_row(reads, len(state))
+class _Rows(NamedTuple):
+    """Which slots the rows of a decode call use, with -1 for none."""
 
+    reads: Array
+    writes: Array
+    """[B] or [B, T]."""
+    column: Array
+    """Of the last token that was accepted."""
+    faulty: Array
+
+
+def _rows(history: Array | None = None, **call: Any) -> _Rows:
+    """`history` is a fused step's pool for the convolution."""
+    (batch, length), count = call["beta"].shape[:2], len(call["state"])
+    given = call["state_indices"], call.get("write_indices")
+    table, writes = (slots(x, batch, call["null_slot"]) for x in given)
+    writes = table if given[1] is None else writes
+    table = table if table.ndim == 2 else table[:, None]
+    most = table.shape[1]
+    if history is not None:
+        most = min(most, most_accepted(history, call["conv_weight"]))
+        table = rows_where(names_a_row(table[:, 0], count), table, -1)
+    column, faulty = last_accepted(call["num_accepted"], batch, most)
+    reads = table[jnp.arange(batch), column]
+    live = names_a_row(reads, count)
+    reads, writes = jnp.where(live, reads, -1), rows_where(live, writes, -1)
+    if writes.ndim == 2:
+        # Of tokens that name the same slot, the last is to stay.
+        writes = writes[:, :length]
+        writes = jnp.where(jnp.triu(writes[:, :, None] == writes[:, None], 1).any(-1), -1, writes)
+    if any(x is not None for x in given):
+        faulty |= conflicts(reads, writes if writes.ndim == 2 else writes[:, None], count)
+    return _Rows(reads, writes, column, faulty)
+
+
+def _decayed(state: Array, log_decay: Array) -> Array:
+    """Near 1, a decay would round the same way at every token, and the error would add up."""
+    slow = log_decay > -0.5
+    change = jnp.where(slow, jnp.expm1(log_decay), jnp.exp(log_decay))
+    return jnp.where(slow, state, 0) + change * state
+
+
+def _advance(rows: _Rows, state: Array, state_layout: str, **call: Any) -> Results:
     def advance(current: Array, token: _Tokens) -> tuple[Array, tuple[Array, Array]]:
         q, k, v, log_decay, beta = token
-        current = jnp.exp(log_decay)[..., None] * current
+        current = _decayed(current, log_decay[..., None])
         written = beta * (v - (k[..., None] * current).sum(-2))
         current += k[..., None] * written[..., None, :]
         return current, ((q[..., None] * current).sum(-2), current)
 
     tokens = _Tokens(*(x.swapaxes(0, 1) for x in _tokens(**call)))
-    start = _turned(wide(take(state, reads)), state_layout)
-    final, steps = jax.lax.scan(advance, start, tokens)
-    out, states = steps
-    writes = rows_where(live, writes, -1)
-    if writes.ndim == 2:
-        # Of tokens that name the same slot, the last is to stay.
-        replaced = jnp.triu(writes[:, :, None] == writes[:, None], 1).any(-1)
-        writes, final = jnp.where(replaced, -1, writes), states.swapaxes(0, 1)
+    start = spoiled(rows.faulty, _turned(wide(take(state, rows.reads)), state_layout))
+    final, (out, states) = jax.lax.scan(advance, start, tokens)
+    kept = states.swapaxes(0, 1) if rows.writes.ndim == 2 else final
     return {
-        "out": rows_where(live, out.swapaxes(0, 1)),
-        "state": put(state, writes, _turned(final, state_layout)),
+        "out": rows_where(rows.reads >= 0, out.swapaxes(0, 1)),
+        "state": put(state, rows.writes, _turned(kept, state_layout)),
     }
+
+
+def _decode(**call: Any) -> Results:
+    if call["q"].shape[1] == 0:
+        return {"out": call["v"], "state": call["state"]}
+    return _advance(_rows(**call), **call)
 
 
 def _decode_step(qkv: Array, norm_gate: Array, conv_state: Array, **call: Any) -> Results:
     batch, length, heads, values = norm_gate.shape
+    if length == 0:
+        return {"out": norm_gate, "conv_state": conv_state, "state": call["state"]}
     keys = _turned(call["state"], call["state_layout"]).shape[2]
-    pool = {name: call[name] for name in ("state_indices", "null_slot")}
-    convolved = causal_conv1d_decode(
+    rows = _rows(conv_state, **call)
+    speculative = rows.writes.ndim == 2
+    own = jnp.where(rows.reads >= 0, call["state_indices"][:, 0], -1) if speculative else rows.reads
+    convolved = continued(
         qkv,
         conv_state,
+        own,
+        rows.column,
+        rows.faulty,
+        speculative,
         weight=call["conv_weight"],
         bias=call["conv_bias"],
         activation="silu",
-        **pool,
     )
     width = (qkv.shape[2] - heads * values) // 2
     q, k, v = jnp.split(convolved["out"].astype(qkv.dtype), [width, 2 * width], -1)
     q, k = (x.reshape(batch, length, width // keys, keys) for x in (q, k))
-    recalled = _decode(q=q, k=k, v=v.reshape(norm_gate.shape), **call)
+    recalled = _advance(rows, q=q, k=k, v=v.reshape(norm_gate.shape), **call)
     out = normalized(
         recalled["out"], call["norm_weight"], norm_gate, call["gate_activation"], call["eps"]
     )
-    live = names_a_row(slots(call["state_indices"], batch, call["null_slot"]), len(conv_state))
-    return recalled | {"out": rows_where(live, out), "conv_state": convolved["state"]}
+    return recalled | {"out": rows_where(rows.reads >= 0, out), "conv_state": convolved["state"]}
 
 
 _DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "a_log", "dt_bias", "initial_state")

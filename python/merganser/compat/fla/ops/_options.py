@@ -8,7 +8,17 @@ from torch import Tensor
 
 # FLA lets unknown keywords pass, and models rely on that. A caller who gives one of these expects
 # an effect, so ignoring it would return wrong results.
-_NEVER_IGNORED = ("head_first", "inplace_final_state", "num_accepted_tokens", "ssm_state_indices")
+_NEVER_IGNORED = (
+    "cp_context",
+    "gk",
+    "gv",
+    "head_first",
+    "inplace_final_state",
+    "num_accepted_tokens",
+    "out",
+    "return_intermediate_states",
+    "ssm_state_indices",
+)
 
 
 def refuse(function: str, others: dict[str, Any], **options: object) -> None:
@@ -23,6 +33,12 @@ def refuse(function: str, others: dict[str, Any], **options: object) -> None:
 def refuse_channel_beta(function: str, beta: Tensor, v: Tensor) -> None:
     if beta.ndim == v.ndim:
         raise NotImplementedError(f"[{function}] beta: one for each value channel is not supported")
+
+
+def check_safe_gate(function: str, safe: bool, fused: bool, lower_bound: float | None) -> None:
+    if safe and fused and lower_bound is None:
+        # The caller means the bounded gate, and would get softplus.
+        raise ValueError(f"[{function}] lower_bound: safe_gate with use_gate_in_kernel needs it")
 
 
 def state_layout(function: str, v_first: bool, old_name: bool | None) -> Literal["kv", "vk"]:

@@ -59,6 +59,7 @@ def chunk_gated_delta_rule(
         allow_neg_eigval=allow_neg_eigval,
         return_intermediate_states=return_intermediate_states,
         cp_context=cp_context,
+        lower_bound=use_gate_in_kernel and kwargs.get("lower_bound"),
     )
     out, state = mg.gated_delta_rule(
         q,
@@ -105,7 +106,13 @@ def fused_recurrent_gated_delta_rule(
     By default nothing decays and beta is 1. `gk`, a log decay for each key channel, may replace g.
     """
     name = "fused_recurrent_gated_delta_rule"
-    _options.refuse(name, kwargs, gv=gv, allow_neg_eigval=allow_neg_eigval)
+    _options.refuse(
+        name,
+        kwargs,
+        gv=gv,
+        allow_neg_eigval=allow_neg_eigval,
+        lower_bound=use_gate_in_kernel and kwargs.get("lower_bound"),
+    )
     if g is not None and gk is not None:
         raise NotImplementedError(f"[{name}] gk: not supported together with g")
     if g is None:

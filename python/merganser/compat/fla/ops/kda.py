@@ -56,9 +56,7 @@ def chunk_kda(
         return_intermediate_states=return_intermediate_states,
         cp_context=cp_context,
     )
-    if safe_gate and use_gate_in_kernel and lower_bound is None:
-        # The caller means the bounded gate, and would get softplus.
-        raise ValueError(f"[{name}] lower_bound: safe_gate with use_gate_in_kernel needs it")
+    _options.check_safe_gate(name, safe_gate, use_gate_in_kernel, lower_bound)
     out, state = mg.kda(
         q,
         k,
@@ -102,6 +100,7 @@ def fused_recurrent_kda(
     name = "fused_recurrent_kda"
     _options.refuse(name, kwargs, allow_neg_eigval=allow_neg_eigval)
     _options.refuse_channel_beta(name, beta, v)
+    _options.check_safe_gate(name, kwargs.get("safe_gate", False), use_gate_in_kernel, lower_bound)
     out, state = mg.kda(
         q,
         k,

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "delta/kda/problem.h"
+#include "delta/slot_faults.h"
+
+// A prefill's use of its pool, in the terms of slot_faults.h. A row is a sequence.
+namespace merganser::delta {
+
+// A sequence writes its last state, and then its checkpoints.
+struct SequenceSlots {
+  static constexpr bool kWritesInOrder = false;  // the pieces of a cut sequence run side by side
+
+  const KdaProblem& problem;
+  int rows;
+  std::int64_t count;
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE int writes_per_row() const {
+    return 1 + problem.checkpoints.count;
+  }
+  [[nodiscard]] MERGANSER_HOST_DEVICE static bool accepted_in_range(int /*sequence*/) {
+    return true;
+  }
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t source(int sequence) const {
+    return problem.initial_slot(sequence);
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t written(int sequence, int column) const {
+    const std::int64_t last = problem.final_slot(sequence);
+    if (column == 0) return last;
+    const int length = problem.range(sequence).length;
+    const std::int64_t position = std::int64_t{column} * problem.checkpoints.interval;
+    if (position > length) return kNoSlot;
+    const std::int64_t slot = problem.checkpoint_slot(sequence, static_cast<int>(position));
+    return position == length && slot == last ? kNoSlot : slot;  // That is the same state twice.
+  }
+};
+
+struct PrefillOnPool : KdaProblem {
+  [[nodiscard]] MERGANSER_HOST_DEVICE SequenceSlots slot_uses() const {
+    return {*this, sequences, slots.count};
+  }
+  [[nodiscard]] MERGANSER_HOST_DEVICE int width() const { return heads; }
+
+  MERGANSER_HOST_DEVICE void spoil(int sequence, Interval part, Team team) const {
+    const auto [batch, begin, length] = range(sequence);
+    const Interval values{0, value_size};
+    fill_nan(team, out, batch, Interval{begin, begin + length}, part, values);
+    const SequenceSlots uses = slot_uses();
+    for (int column = 0; column < uses.writes_per_row(); ++column) {
+      if (const std::int64_t slot = uses.written(sequence, column); slot != kNoSlot)
+        fill_nan(team, final_state, slot, part, values, Interval{0, key_size});
+    }
+  }
+};
+
+MERGANSER_HOST_DEVICE inline bool slots_can_conflict(const KdaProblem& p) {
+  return p.checkpoints.count > 0 || (p.sequences > 1 && (p.slots.read || p.slots.write));
+}
+
+// Whether one warp of the planner compares the slots, which spares a short call a launch. It starts
+// a faulty sequence from a state of NaN.
+MERGANSER_HOST_DEVICE inline bool planner_compares_slots(const KdaProblem& p) {
+  return slots_can_conflict(p) && p.packed && p.sequences <= kWarpSize && p.checkpoints.count == 0;
+}
+
+// For the other calls, after the output pass.
+void spoil_faulty_sequences(const KdaProblem& problem, const Context& context);
+
+}  // namespace merganser::delta
