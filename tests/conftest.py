@@ -1,5 +1,6 @@
 import os
 import shutil
+import zlib
 from contextlib import closing
 
 # Several test processes share one machine.
@@ -22,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--family", action="append", help="leave out the tests of other operator families"
     )
+    parser.addoption("--shard", help="as 0/8: only the first of eight parts of the tests")
     parser.addoption("--exhaustive", action="store_true", help="also the tests with that mark")
 
 
@@ -41,6 +43,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="it has only the CPU variant"))
     if families := config.getoption("family"):
         items[:] = [x for x in items if dict(x.user_properties)["family"] in (*families, "general")]
+    if shard := config.getoption("shard"):
+        index, count = map(int, shard.split("/"))
+        # Neighbours differ in their variant, and some variants are far slower.
+        items[:] = [x for x in items if zlib.crc32(x.nodeid.encode()) % count == index]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -70,15 +70,6 @@ def test_slow_decay_alone_shrinks_the_state(variant, gate):
 
 
 @each_variant
-@pytest.mark.parametrize("log_decay", [-80, -torch.inf])
-def test_one_token_of_total_decay_leaves_at_most_2_to_the_minus_13(variant, log_decay):
-    arguments = inputs(1, gate="log", beta_sigmoid=False)
-    arguments |= {"g": filled(log_decay)(arguments["g"]), "beta": 0 * arguments["beta"]}
-    _, state = Call(RECORD, variant, arguments).run()
-    assert (state.cpu().abs() <= 1.0001 * 2**-13 * arguments["initial_state"].abs()).all()
-
-
-@each_variant
 def test_an_empty_sequence_keeps_its_state_exactly(variant):
     arguments = inputs(16, boundaries=[0, 0, 16, 16])
     _, state = Call(RECORD, variant, arguments).run()

@@ -93,8 +93,7 @@ def test_a_family_answers_for_its_own_tests_and_names_unfinished_steps():
         counts = {step: {"passed": passed, "failed": failed, "skipped": 0}}
         return families.status({"sources": "x", "steps": {step: False}, "tests": counts}, "x")
 
-    assert status(5, 0) == "current (tests)"
-    assert status(5, 1) == status(5, 0, "racecheck") == "FAILED when it ran"
+    assert status(5, 0) == status(5, 1) == status(5, 0, "racecheck") == "FAILED when it ran"
     assert "did not finish: racecheck" in status(0, 0, "racecheck")
 
 

@@ -55,10 +55,9 @@ def status(entry: dict[str, Any] | None, sources: str) -> str:
     passed, unfinished = [], []
     for step, succeeded in entry["steps"].items():
         counts = entry.get("tests", {}).get(step)
-        # The tests of all families run together, and a run that is cut short leaves no counts.
-        if succeeded or (step == "tests" and counts and counts["passed"] and not counts["failed"]):
+        if succeeded:
             passed.append(step)
-        elif counts and not any(counts.values()):
+        elif counts and not any(counts.values()):  # A run that is cut short leaves no counts.
             unfinished.append(step)
         else:
             return "FAILED when it ran"

@@ -5,18 +5,23 @@ import datetime
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 BUNDLE = Path(__file__).parent
-SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
+SANITIZERS = ("racecheck", "memcheck", "synccheck", "initcheck")
+RACECHECK_SHARDS = {"delta": 8, "gemm": 2, "attention": 2}
+TESTS_FAILED = 1  # pytest's exit status when it has run every test
 DEFAULT_STEPS = ("tests", *SANITIZERS, "bench", "sweep")
 # These time all families together, and the record keeps the whole report of one that passes.
 OF_ALL_FAMILIES = ("jax", "models")
@@ -146,13 +151,16 @@ def bench_runs(family: str) -> dict[str, list[str]]:
 class Runner:
     def __init__(self, options: argparse.Namespace, site: Path) -> None:
         self.options = options
-        self.scratch = site
+        self.reports: Path = options.out / "reports"
+        shutil.rmtree(self.reports, ignore_errors=True)
+        self.reports.mkdir()
         self.environment = os.environ | {"PYTHONPATH": str(site), "PYTHONUNBUFFERED": "1"}
         self.sources: dict[str, str] = json.loads((BUNDLE / "sources.json").read_text())
         self.families = options.families or sorted(self.sources)
         self.logs: dict[str, str] = {}
+        self.verdicts: list[tuple[str, str, bool]] = []  # family, step, and whether a run passed
 
-    def run(self, step: str, *command: str | Path, **variables: str) -> bool:
+    def run(self, step: str, *command: str | Path, **variables: str) -> int:
         start = time.monotonic()
         result = subprocess.run(
             ["timeout", "--kill-after=5", str(self.options.timeout), *command],
@@ -175,62 +183,70 @@ class Runner:
             f"{step}: exit {result.returncode} after {time.monotonic() - start:.0f} s\n{tail}",
             flush=True,
         )
-        return result.returncode == 0
+        return result.returncode
 
-    def pytest(self, step: str) -> list[str]:
-        report = f"--junitxml={self.scratch / step}.xml"
+    def pytest(self, name: str, families: Sequence[str]) -> list[str]:
+        report = f"--junitxml={self.reports / name}.xml"
         common = ["-q", "--tb=short", "-p", "no:cacheprovider", "-o", "junit_family=legacy", report]
-        common += [f"--family={family}" for family in self.families]
+        common += [f"--family={family}" for family in families]
         return [sys.executable, "-m", "pytest", *common, "-k", self.options.keyword]
 
-    def check(self, step: str) -> bool:
-        if step == "tests":
-            sanitizers = sum(name in SANITIZERS for name in self.options.steps)
-            workers = str(max((os.cpu_count() or 1) - sanitizers, 1))
-            return self.run(
-                step,
-                *self.pytest(step),
-                "-n",
-                workers,
-                "--dist=worksteal",
-                "-m",
-                "gpu and not sanitize or installed",
-            )
-        # Only our kernels are checked. Without PyTorch's cache, each tensor is its own allocation.
-        sanitizer = ["compute-sanitizer", f"--tool={step}", "--error-exitcode=1", "--print-limit=5"]
-        if step != "initcheck":  # It must see every kernel that writes.
-            sanitizer.append("--kernel-name=kns=merganser")
-        tests = ["-m", "sanitize and gpu", "--ignore=tests/test_jax.py"]
-        if step == "racecheck":  # The slowest. A sanitizer follows up to ten processes.
-            tests += ["-n", "4", "--dist=worksteal"]
-        return self.run(
-            step, *sanitizer, *self.pytest(step), *tests, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
-        )
+    def tests(self) -> None:
+        """The families run together, and each is judged by its own tests and the general ones."""
+        workers = ["-n", str(os.cpu_count()), "--dist=worksteal"]
+        marks = ["-m", "gpu and not sanitize or installed"]
+        status = self.run("tests", *self.pytest("tests", self.families), *workers, *marks)
+        for family in self.families:
+            counts, _ = self.results("tests", family)
+            self.judge(family, "tests", status in (0, TESTS_FAILED) and not counts["failed"])
 
-    def bench(self, family: str, run: str, *options: str) -> bool:
+    def sanitize(self, tool: str, family: str, shard: int, shards: int) -> None:
+        """A sanitizer tells its findings only by its exit status, so each family has its own."""
+        sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=5"]
+        if tool != "initcheck":  # It must see every kernel that writes.
+            sanitizer.append("--kernel-name=kns=merganser")
+        name = f"{tool}-{family}-{shard}"
+        files = [
+            x for x in sorted(BUNDLE.glob("tests/test_*.py")) if "mark.sanitize" in x.read_text()
+        ]
+        tests = [
+            *self.pytest(name, [family]),
+            "-m",
+            "sanitize and gpu",
+            f"--shard={shard}/{shards}",
+        ]
+        # Without PyTorch's cache, each tensor is its own allocation.
+        status = self.run(name, *sanitizer, *tests, *files, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+        self.judge(family, tool, status == 0)
+
+    def check(self) -> None:
+        """The checks share the GPU. Racecheck is the slowest, so it starts first, and in shards."""
+        jobs: list[Callable[[], None]] = [self.tests] if "tests" in self.options.steps else []
+        for tool in (tool for tool in SANITIZERS if tool in self.options.steps):
+            for family in self.families:
+                shards = RACECHECK_SHARDS.get(family, 1) if tool == "racecheck" else 1
+                jobs += [partial(self.sanitize, tool, family, i, shards) for i in range(shards)]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(lambda job: job(), jobs))
+
+    def judge(self, family: str, step: str, passed: bool) -> None:
+        self.verdicts.append((family, step, passed))
+
+    def bench(self, step: str, family: str, run: str, *options: str) -> None:
         name = f"{family}-{run}"
         peers = [] if self.options.peers or family in ALWAYS_WITH_PEERS else ["--no-peers"]
-        report = ["--json", str(self.scratch / f"{name}.json")]
-        return self.run(
-            name,
-            sys.executable,
-            "-m",
-            "merganser",
-            "bench",
-            *options,
-            *peers,
-            *report,
-            COLUMNS="120",
-        )
+        report = ["--json", str(self.reports / f"{name}.json")]
+        bench = [sys.executable, "-m", "merganser", "bench", *options, *peers, *report]
+        self.judge(family, step, self.run(name, *bench, COLUMNS="120") == 0)
 
     def against_xla(self) -> bool:
         report = ["--json", str(self.options.out / "jax.json")]
         bench = [sys.executable, "-m", "merganser", "bench", JAX_CASES, *report]
-        return self.run("jax-default", *bench, COLUMNS="120")
+        return self.run("jax-default", *bench, COLUMNS="120") == 0
 
     def models(self) -> bool:
         report = ["--json", str(self.options.out / "models.json")]
-        return self.run("models-default", sys.executable, "end_to_end.py", *report)
+        return self.run("models-default", sys.executable, "end_to_end.py", *report) == 0
 
     def profile(self) -> bool:
         ncu = [
@@ -244,14 +260,14 @@ class Runner:
         ]
         bench = [sys.executable, "-m", "merganser", "bench", "--no-peers", "--rounds=1"]
         case = (self.options.cases or ["kda_fwd/T8192_H96"])[0]
-        return self.run("profile", *ncu, "-o", self.options.out / "profile", *bench, case)
+        return self.run("profile", *ncu, "-o", self.options.out / "profile", *bench, case) == 0
 
     def results(self, step: str, family: str) -> tuple[dict[str, int], dict[str, Any]]:
         """A family's test counts in one step, and the figures that its tests reported."""
         counts = Counter({"passed": 0, "failed": 0, "skipped": 0})
         figures: dict[str, Any] = {}
-        report = self.scratch / f"{step}.xml"
-        for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
+        reports = self.reports.glob("tests.xml" if step == "tests" else f"{step}-{family}-*.xml")
+        for case in (case for x in reports for case in ElementTree.parse(x).iter("testcase")):
             properties = {p.attrib["name"]: p.attrib["value"] for p in case.iter("property")}
             if properties.pop("family", "general") not in (family, "general"):
                 continue
@@ -267,11 +283,11 @@ class Runner:
         return dict(counts), dict(sorted(figures.items()))
 
     def timings(self, family: str, run: str) -> dict[str, Any]:
-        report = self.scratch / f"{family}-{run}.json"
+        report = self.reports / f"{family}-{run}.json"
         return dict(json.loads(report.read_text())["cases"]) if report.exists() else {}
 
 
-def update_record(runner: Runner, passed: dict[str, bool], reports: list[str]) -> None:
+def update_record(runner: Runner, reports: list[str]) -> None:
     """Steps that ran earlier on the same sources stay in the record."""
     host = json.loads(runner.logs["host"].splitlines()[-1])
     name = re.sub(r"\W+", "-", host["card"]).lower() + ".json"
@@ -280,7 +296,13 @@ def update_record(runner: Runner, passed: dict[str, bool], reports: list[str]) -
     record |= host | {"date": datetime.date.today().isoformat()}
     for step in reports:
         record[step] = json.loads((runner.options.out / f"{step}.json").read_text())
-    for family in runner.families if passed else ():
+    for family in runner.families:
+        passed: dict[str, bool] = {}
+        for of, step, ok in runner.verdicts:
+            if of == family:
+                passed[step] = passed.get(step, True) and ok
+        if not passed:
+            continue
         sources = runner.sources[family]
         if record["families"].get(family, {}).get("sources") != sources:
             record["families"][family] = {
@@ -291,9 +313,7 @@ def update_record(runner: Runner, passed: dict[str, bool], reports: list[str]) -
                 "timings": {},
             }
         entry = record["families"][family]
-        entry["steps"] |= {
-            step: ok for step, ok in passed.items() if step != "sweep" or family == "rowwise"
-        }
+        entry["steps"] |= dict(sorted(passed.items()))
         for step in passed.keys() - {"bench", "sweep"}:
             entry["tests"][step], figures = runner.results(step, family)
             entry["figures"] |= figures
@@ -334,13 +354,11 @@ def main() -> int:
             "--no-deps",
             "--no-compile",
         ]
-        if not runner.run("install", *pip, "--target", site, *(BUNDLE / "wheels").glob("*.whl")):
+        if runner.run("install", *pip, "--target", site, *(BUNDLE / "wheels").glob("*.whl")):
             return 1
 
-        # Checks share the GPU. Whatever is timed has it alone.
-        checks = [step for step in options.steps if step in ("tests", *SANITIZERS)]
-        with ThreadPoolExecutor(len(STEPS)) as pool:
-            passed = dict(zip(checks, pool.map(runner.check, checks), strict=True))
+        runner.check()
+        # Whatever is timed has the GPU alone.
         if "bench" in options.steps:
             runs = [
                 (family, run, *cases)
@@ -348,16 +366,17 @@ def main() -> int:
                 for run, cases in bench_runs(family).items()
             ]
             runs = [("chosen", "default", *options.cases)] if options.cases else runs
-            passed["bench"] = all([runner.bench(*run) for run in runs])  # noqa: C419 (all must run)
+            for run in runs:
+                runner.bench("bench", *run)
         if "sweep" in options.steps and "rowwise" in runner.families:
-            passed["sweep"] = runner.bench("rowwise", "sweep", *SWEEP_CASES, "--rounds=7")
+            runner.bench("sweep", "rowwise", "sweep", *SWEEP_CASES, "--rounds=7")
         further = {"profile": runner.profile, "jax": runner.against_xla, "models": runner.models}
         others = {step: run() for step, run in further.items() if step in options.steps}
         reports = [step for step in OF_ALL_FAMILIES if others.get(step)]
-        whole = (passed or reports) and not options.keyword and not options.cases
-        if whole and runner.run("host", sys.executable, "-c", DESCRIBE_HOST):
-            update_record(runner, passed, reports)
-    return int(not (all(others.values()) and all(passed.values())))
+        whole = (runner.verdicts or reports) and not options.keyword and not options.cases
+        if whole and runner.run("host", sys.executable, "-c", DESCRIBE_HOST) == 0:
+            update_record(runner, reports)
+    return int(not (all(others.values()) and all(ok for *_, ok in runner.verdicts)))
 
 
 if __name__ == "__main__":

@@ -18,11 +18,28 @@ namespace merganser::delta {
 
 using namespace device;
 
-// exp(-G) must fit the exponent of float32 and bfloat16. So G restarts every 16 tokens, a token
-// halves the state at most kMaxHalvings times, and decays carry a factor that centres their range.
-inline constexpr float kMaxHalvings = 13;
-inline constexpr float kHeadroomBits = kTile * kMaxHalvings / 2;
+// exp(-G) must fit the exponent of float32 and bfloat16. So G restarts every 16 tokens, each token
+// adds kHalvingsPerToken to how far it may fall, and decays carry a factor that centres their
+// range.
+inline constexpr float kHalvingsPerToken = 13;
+inline constexpr float kHeadroomBits = kTile * kHalvingsPerToken / 2;
 inline constexpr float kRemoveHeadroom = 0x1p-104F;
+
+// This many halvings give a decay of zero. A gate that is held to it loses nothing, and differences
+// of running sums keep their digits.
+inline constexpr float kZeroHalvings = 160;
+// A gate beyond this is no trained one, but a reset. Its chunk takes a slower path with no floor.
+inline constexpr float kResetHalvings = 0x1p16F;
+
+// The decays of a slice's 16 channels at the edges of its two tiles of tokens, in slot_order. No
+// pair of tokens within a tile meets its first gate, so what the floor takes from that gate, its
+// excess, is put back here.
+struct EdgeDecays {
+  float upper_excess[kTile];
+  float lower_total[kTile];  // with headroom
+  float upper_total[kTile];  // with headroom, and with the lower tile's excess
+  float to_lower[kTile];     // from the chunk's start; it removes the lower tile's headroom
+};
 
 // Where the queries start, below the keys.
 inline constexpr int kQueryRow = kChunk;
@@ -42,11 +59,14 @@ struct Chunk {
   SwizzledMatrix<2 * kChunk> keys_queries[kKeySize / 64];
   // exp(G) with headroom; see decay_row.
   float decay[kSlices][kTile][2][kTile];
-  // X^T and then P. Both serve as scratch until they are written.
-  std::uint16_t token_matrices[2][kChunk * kChunk];
+  union {
+    EdgeDecays edges[kSlices];
+    // X^T and then P. Both serve as scratch until they are written.
+    std::uint16_t token_matrices[2][kChunk * kChunk];
+  };
 
   // All in slot_order.
-  float gamma[kKeySize];
+  float gamma[kKeySize];  // -0 marks a channel that is reset
   float value_weight[kChunk];
   float key_weight[kChunk];
   float output_weight[kChunk];

@@ -48,39 +48,43 @@ class GateFunction {
     shifts_[1] = slope_ * bias(channel + 1);
     rate_ =
         problem.gate == Gate::softplus ? a : kLog2E * (bounded ? fabsf(problem.lower_bound) : 1.0F);
-    ceiling_ = kMaxHalvings * fast_reciprocal(rate_);
   }
 
   [[nodiscard]] __device__ float rate() const { return rate_; }
 
-  // f, held to kMaxHalvings.
   template <Gate kGate>
   [[nodiscard]] __device__ float activate(float g, int half) const {
     const float x = slope_ * g + shifts_[half];
-    if constexpr (kGate == Gate::bounded) return min_keeping_nan(sigmoid_base2(x), ceiling_);
-    return min_keeping_nan(kGate == Gate::softplus ? softplus_base2(x) : -g, ceiling_);
+    if constexpr (kGate == Gate::bounded) return sigmoid_base2(x);
+    return kGate == Gate::softplus ? softplus_base2(x) : -g;
   }
 
-  // Both are zero where the gate is held.
+  // Of the first channel, and held to kZeroHalvings.
+  [[nodiscard]] __device__ float halvings(Gate gate, float g) const {
+    float activation = 0;
+    dispatch_gate(gate, [&](auto kind) { activation = activate<kind()>(g, 0); });
+    return min_keeping_nan(rate_ * activation, kZeroHalvings);
+  }
+
+  // Both are finite for an infinite gate, whose log decay has a gradient of zero.
   template <Gate kGate>
   [[nodiscard]] __device__ GateSlopes slopes(float g, int half) const {
     const float x = slope_ * g + shifts_[half];
-    const float f = activate<kGate>(g, half);
-    GateSlopes found{1, 0};
-    if constexpr (kGate == Gate::softplus)
-      found = {-rate_ * sigmoid_base2(x), -rate_ * f * (1 / kLog2E)};
-    if constexpr (kGate == Gate::bounded) {
+    if constexpr (kGate == Gate::softplus) {
+      return {-rate_ * sigmoid_base2(x),
+              fminf(rate_ * softplus_base2(x), kZeroHalvings) * (-1 / kLog2E)};
+    } else if constexpr (kGate == Gate::bounded) {
       const float per_x = -rate_ * sigmoid_slope_base2(x) * (1 / (kLog2E * kLog2E));
-      found = {per_x * slope_, per_x == 0 ? 0 : per_x * x};
+      return {per_x * slope_, per_x == 0 ? 0 : per_x * x};
+    } else {
+      return {1, 0};
     }
-    return f >= ceiling_ ? GateSlopes{} : found;
   }
 
  private:
   float slope_;
   float shifts_[2];
   float rate_;
-  float ceiling_;
 };
 
 class GateLane {
@@ -98,44 +102,70 @@ class GateLane {
     return {function_.activate<kGate>(g.x, 0), function_.activate<kGate>(g.y, 1)};
   }
 
-  // Takes the tile's rows in order, and adds each one's activation to `sum`.
+  // Writes the decays of this lane's tile, given activation(row).
+  //
+  // The floor is on the running sum, so a fast gate may spend what the slower ones before it have
+  // left, and is exact unless they were fast too. Even then it forgets all but 2^-13.
   template <typename Chunk>
-  __device__ void store_decay(Chunk& chunk, int row, float2 activation, float2& sum) const {
-    sum = row == 0 ? activation : float2{sum.x + activation.x, sum.y + activation.y};
-    *reinterpret_cast<float2*>(chunk.decay_row(channel_ / kTile, tile(), row) +
-                               slot_order(channel_ % kTile)) = {
-        fast_exp2(kHeadroomBits - function_.rate() * sum.x),
-        fast_exp2(kHeadroomBits - function_.rate() * sum.y)};
-  }
-
-  // The two lanes of a channel pair finish one channel each. Gamma compounds over the whole
-  // sequence, so it is taken without the headroom, whose addition rounds small sums.
-  template <typename Chunk>
-  __device__ void store_gamma(Chunk& chunk, float2 sum) const {
-    const bool lower = tile() == 1;
-    const float total =
-        (lower ? sum.y : sum.x) + __shfl_xor_sync(kAllLanes, lower ? sum.x : sum.y, 8);
-    chunk.gamma[slot_order(channel_) + tile()] = fast_exp2(-function_.rate() * total);
+  __device__ void store_decays(Chunk& chunk, auto activation) const {
+    float2 sum{}, excess{}, exponent{kHeadroomBits, kHeadroomBits};
+#pragma unroll
+    for (int row = 0; row < kTile; ++row) {
+      const float2 own = activation(row);
+      const float2 wanted{exponent.x - function_.rate() * own.x,
+                          exponent.y - function_.rate() * own.y};
+      const float floor = kHeadroomBits - kHalvingsPerToken * static_cast<float>(row + 1);
+      exponent = {max_keeping_nan(wanted.x, floor), max_keeping_nan(wanted.y, floor)};
+      sum = row == 0 ? own : float2{sum.x + own.x, sum.y + own.y};
+      if (row == 0) excess = {wanted.x - exponent.x, wanted.y - exponent.y};
+      store_exp2(chunk.decay_row(channel_ / kTile, tile(), row), exponent);
+    }
+    store_edges(chunk, sum, excess, exponent);
   }
 
  private:
+  __device__ void store_exp2(float* slice, float2 exponent) const {
+    *reinterpret_cast<float2*>(slice + slot_order(channel_ % kTile)) = {fast_exp2(exponent.x),
+                                                                        fast_exp2(exponent.y)};
+  }
+
+  // The two lanes of a pair of channels finish one channel each. This gives that channel's value in
+  // the upper tile (x) and in the lower (y).
+  __device__ static float2 of_both_tiles(float2 pair) {
+    const bool lower = tile() == 1;
+    const float other = __shfl_xor_sync(kAllLanes, lower ? pair.x : pair.y, 8);
+    return lower ? float2{other, pair.y} : float2{pair.x, other};
+  }
+
+  // Gamma compounds over the whole sequence, so it comes from the true sums: with no floor, and
+  // without the headroom, whose addition rounds small ones.
+  template <typename Chunk>
+  __device__ void store_edges(Chunk& chunk, float2 sum, float2 excess, float2 last) const {
+    const bool lower = tile() == 1;
+    EdgeDecays& edges = chunk.edges[channel_ / kTile];
+    store_exp2(lower ? edges.lower_total : edges.upper_excess, lower ? last : excess);
+
+    const auto [upper_last, lower_excess] = of_both_tiles(lower ? excess : last);
+    const auto [upper_sum, lower_sum] = of_both_tiles(sum);
+    const int place = slot_order(channel_ % kTile) + tile();
+    edges.upper_total[place] = fast_exp2(upper_last + lower_excess);
+    edges.to_lower[place] =
+        fast_exp2(lower_excess - function_.rate() * upper_sum) * kRemoveHeadroom;
+    const float halvings = function_.rate() * (upper_sum + lower_sum);
+    chunk.gamma[slot_order(channel_) + tile()] =
+        halvings > kResetHalvings ? -0.0F : fast_exp2(-halvings);
+  }
+
   unsigned channel_;
   GateFunction function_;
 };
 
-// By how many halvings one token decays a head whose channels share a gate.
-__device__ inline float head_halvings(const GateFunction& function, Gate gate, float raw) {
-  float activation = 0;
-  dispatch_gate(gate, [&](auto kind) { activation = function.activate<kind()>(raw, 0); });
-  return function.rate() * activation;
-}
-
-// The sum over this lane and those before it.
-__device__ inline float running_sum(float value) {
+// The sum over this lane and the `reach` before it, by default all.
+__device__ inline float running_sum(float value, int reach = lane_index()) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const float earlier = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value += earlier;
+    if (distance <= reach) value += earlier;
   }
   return value;
 }

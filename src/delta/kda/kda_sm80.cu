@@ -3,7 +3,7 @@
 #include "core/gpu.h"
 #include "delta/kda/backward/problem.h"
 #include "delta/kda/gates.cuh"
-#include "delta/kda/prepare.cuh"
+#include "delta/kda/reset.cuh"
 #include "delta/kda/reverse.cuh"
 #include "device/global_memory.cuh"
 #include "device/launch.cuh"
@@ -92,10 +92,7 @@ __device__ void load_decays(Chunk& chunk, const KdaProblem& problem, const GateL
 #pragma unroll
     for (float2& pair : gates) pair = lane.activate<gate()>(pair);
   });
-  float2 sum{};
-#pragma unroll
-  for (int t = 0; t < kTile; ++t) lane.store_decay(chunk, t, gates[t], sum);
-  lane.store_gamma(chunk, sum);
+  lane.store_decays(chunk, [&](int row) { return gates[row]; });
 }
 
 // Brings a chunk's rows of one input into L2, a lane for each token.
@@ -112,9 +109,11 @@ __device__ void prefetch(const KdaProblem& problem, const Item& item, TokenRange
 
 // Four warps share the slices.
 template <typename T, int kKeySize>
-__device__ void prepare_share(Shared<kKeySize>& shared, int warp) {
+__device__ void prepare_share(Shared<kKeySize>& shared, const KdaProblem& problem, const Item& item,
+                              TokenRange at, int warp) {
   constexpr int kSlicesPerWarp = kKeySize / kTile / kPrepareWarps;
-  const auto sums = prepare_slices<T, true, kSlicesPerWarp>(shared.chunk, warp * kSlicesPerWarp);
+  const auto sums = prepare_channels<T, true, kSlicesPerWarp>(shared.chunk, warp * kSlicesPerWarp,
+                                                              problem, item, at);
 #pragma unroll
   for (int i = 0; i < kSumsPerLane; ++i) {
     shared.partial_sums[warp][i][lane_index()] = reinterpret_cast<const float*>(&sums)[i];
@@ -213,7 +212,7 @@ __device__ void run_item(Shared<kKeySize>& shared, const KdaProblem& problem,
     q.store(shared.chunk, kChunk);
     __syncthreads();
     if (warp < kPrepareWarps) {
-      prepare_share<T>(shared, warp);
+      prepare_share<T>(shared, problem, item, at, warp);
     } else if (TokenRange next = at; advance(next, item.run.tokens.begin, pass)) {
       prefetch(problem, item, next, warp - kPrepareWarps);
     }
@@ -275,7 +274,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <int kKeySize>
 void launch_pass(const KdaProblem& problem, const Schedule& schedule, Pass pass, int blocks,
                  const Context& context) {
-  static_assert(sizeof(Shared<kKeySize>) <= 99 << 10, "the least that a supported card offers");
+  static_assert(sizeof(Shared<kKeySize>) <= kPortableSharedBytes);
   dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
     launch(kda_portable_kernel<T, kKeySize>,
            {.blocks = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared<kKeySize>)},

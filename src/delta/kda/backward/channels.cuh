@@ -19,6 +19,10 @@ struct KeptTile {
     const uint4 bits = lanes[lane_index()];
     return {{bits.x, bits.y, bits.z, bits.w}};
   }
+  [[nodiscard]] __device__ float at(unsigned row, unsigned column) const {
+    const auto* elements = reinterpret_cast<const bf16*>(&lanes[row % 8 * 4 + column % 8 / 2]);
+    return elements[column / 8 * 4 + row / 8 * 2 + column % 2];
+  }
 };
 
 // Tokens by 16 values.
@@ -34,6 +38,10 @@ struct TokenGradients {
 
   KeptTile tiles[2][3];  // [Of][Place]
   KeptTile transposes[2][3];
+
+  [[nodiscard]] __device__ float at(Of of, unsigned later, unsigned earlier) const {
+    return tiles[of][later / kTile + earlier / kTile].at(later % kTile, earlier % kTile);
+  }
 };
 
 // The first of a lane's two channels within its warp's 16. See keys_by_values.
@@ -122,6 +130,66 @@ class ChannelGradients {
       of_undone_(half, token) =
           of_undone_(half, token) * fast_reciprocal(decay(half, token)) * size;
     });
+  }
+
+  // All of find_decays, add_tokens and finish, for channels that are reset. It goes through the
+  // tokens one by one, and gives each pair its own decay, so it needs no floor and nothing cancels.
+  template <typename T>
+  __device__ TokenTiles add_tokens_exactly(const TokenPairs<T>& q, const TokenPairs<T>& k,
+                                           TokenTiles halvings, PerToken output_weight,
+                                           PerToken key_weight, const TokenGradients& tokens,
+                                           float size) {
+    TokenTiles grad_decay{};
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float total =
+          scan_row<false>(halvings.tiles[1], h, scan_row<false>(halvings.tiles[0], h));
+      float queries[kLaneTokens], keys[kLaneTokens];
+#pragma unroll
+      for (int i = 0; i < kLaneTokens; ++i) {
+        queries[i] = q(h, i) * output_weight[i];
+        keys[i] = k(h, i) * -key_weight[i];
+        of_queries_(h, i) *= fast_exp2(-halvings(h, i));
+        of_keys_(h, i) *= fast_exp2(-halvings(h, i));
+        of_undone_(h, i) *= fast_exp2(halvings(h, i) - total);
+      }
+      // What the state and the tokens before t leave in the next chunk's state.
+      float passed_on = diagonal(state_products_, h) * fast_exp2(-total);
+#pragma unroll 1
+      for (int t = 0; t < kChunk; ++t) {
+        const auto sum = [&](auto term) {
+          float own = 0;
+#pragma unroll
+          for (int i = 0; i < kLaneTokens; ++i) own += term(i, lane_token(i));
+          return quad_sum(own);
+        };
+        const auto of_t = [&](const auto& x) {
+          return sum([&](int i, int token) { return token == t ? x(h, i) : 0.0F; });
+        };
+        // A gate decays all that crosses it, which is what the sums hold so far.
+        const float crossing =
+            passed_on + sum([&](int i, int token) {
+              return token >= t ? queries[i] * of_queries_(h, i) + keys[i] * of_keys_(h, i) : 0.0F;
+            });
+        const float key = of_t(k), so_far = of_t(halvings);
+        passed_on += key * of_t(of_undone_);
+        const float read = sum([&](int i, int token) {
+          if (token <= t) return 0.0F;
+          const float decay = fast_exp2(so_far - halvings(h, i)) * size;
+          const float by_query = tokens.at(TokenGradients::kQueries, token, t) * decay;
+          const float by_key = tokens.at(TokenGradients::kKeys, token, t) * decay;
+          of_queries_(h, i) += by_query * key;
+          of_keys_(h, i) += by_key * key;
+          return queries[i] * by_query + keys[i] * by_key;
+        });
+#pragma unroll
+        for (int i = 0; i < kLaneTokens; ++i) {
+          of_undone_(h, i) += lane_token(i) == t ? read : 0.0F;
+          grad_decay(h, i) = lane_token(i) == t ? crossing : grad_decay(h, i);
+        }
+      }
+    }
+    return grad_decay;
   }
 
   // After `finish`. None has the diagonal of P, whose decays cancel.

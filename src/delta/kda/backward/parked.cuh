@@ -15,10 +15,13 @@ class Parked {
     uint4 pieces[kPieces][kThreads];
   };
 
-  __device__ Parked(Place& place, const Value& value) : place_(place) {
+  __device__ explicit Parked(Place& place) : place_(place) {}
+  __device__ Parked(Place& place, const Value& value) : place_(place) { store(value); }
+
+  __device__ void store(const Value& value) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i)
-      place.pieces[i][threadIdx.x] = reinterpret_cast<const uint4*>(&value)[i];
+      place_.pieces[i][threadIdx.x] = reinterpret_cast<const uint4*>(&value)[i];
   }
 
   // In assembly, or the compiler would keep the registers after all.
@@ -44,7 +47,10 @@ class Parked<Value, 0> {
  public:
   struct Place {};
 
+  __device__ explicit Parked(Place& /*place*/) {}
   __device__ Parked(Place& /*place*/, const Value& value) : value_(value) {}
+
+  __device__ void store(const Value& value) { value_ = value; }
   __device__ Value operator*() const { return value_; }
 
  private:

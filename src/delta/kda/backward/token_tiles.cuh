@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "delta/kda/chunk.cuh"
+#include "device/math.cuh"
 
 // A warp's 16 channels of a chunk, as two tiles whose columns are tokens. A lane's two rows stand
 // for neighbouring channels, so that they move as a pair.
@@ -10,6 +11,9 @@ namespace merganser::delta {
 
 // A lane has eight tokens: token i is slot i % 4 of tile i / 4.
 inline constexpr int kLaneTokens = 8;
+
+// Which of the chunk's tokens that is.
+__device__ inline int lane_token(int i) { return i / 4 * kTile + tile_column(i % 4); }
 
 struct alignas(16) TokenTiles {
   Tile tiles[kTokenTiles];
@@ -28,6 +32,17 @@ struct alignas(16) TokenTiles {
     TokenTiles result;
     for_each([&](int half, int token) { result(half, token) = element(half, token); });
     return result;
+  }
+
+  // Of the whole warp's, and at least zero.
+  [[nodiscard]] __device__ float largest() const {
+    float own = 0;
+    for_each([&](int half, int token) { own = fmaxf(own, (*this)(half, token)); });
+    return __int_as_float(__reduce_max_sync(kAllLanes, __float_as_int(own)));
+  }
+
+  [[nodiscard]] __device__ TokenTiles at_most(float limit) const {
+    return from([&](int half, int token) { return min_keeping_nan((*this)(half, token), limit); });
   }
 };
 
@@ -148,7 +163,7 @@ struct PerToken {
   float own;
 
   // Which of the chunk's tokens `own` belongs to.
-  __device__ static int token() { return tile_row(0) / 4 * kTile + tile_column(tile_row(0) % 4); }
+  __device__ static int token() { return lane_token(tile_row(0)); }
 
   // By the whole warp: the number of this lane's token i.
   __device__ float operator[](int i) const {

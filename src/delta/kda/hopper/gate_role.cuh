@@ -30,11 +30,7 @@ __device__ void make_decays(ChannelChunk& chunk, const GateLane& lane, int warp,
   }
   __syncwarp();
 
-  float2 sum{};
-#pragma unroll
-  for (int t = 0; t < kTile; ++t)
-    lane.store_decay(chunk, t, lane.activate<kGate>(unpack<G>(raw[t])), sum);
-  lane.store_gamma(chunk, sum);
+  lane.store_decays(chunk, [&](int row) { return lane.activate<kGate>(unpack<G>(raw[row])); });
 }
 
 // By one lane: box 0 or 1 of k, or for 2 and 3, of q.
@@ -143,7 +139,7 @@ __device__ void fill_stage(const Parameters& parameters, const Cursor<Rule::gate
   }
   label(*stage, item, rest);
 
-  const float own = head_halvings(function, problem.gate, bits_to_float(gate, problem.g.dtype));
+  const float own = function.halvings(problem.gate, bits_to_float(gate, problem.g.dtype));
   const float sum = running_sum(exists ? own : 0);
   const float total = __shfl_sync(kAllLanes, sum, kChunk - 1);
   const int place = slot_order(lane_index());

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "delta/kda/hopper/ring.cuh"
-#include "delta/kda/prepare.cuh"
+#include "delta/kda/reset.cuh"
 
 // Each prepare warp takes every fourth chunk, and makes its operands.
 namespace merganser::delta::hopper {
@@ -22,7 +22,8 @@ template <typename T, bool kWithQueries>
 __device__ void prepare(const Parameters& parameters, Stage<Rule::kda>& stage) {
   ChannelChunk& chunk = stage.chunk;
   const std::uint32_t beta = load_beta(parameters.problem, stage.rest, stage.item.head);
-  const ChannelSums sums = prepare_slices<T, kWithQueries, kSlices>(chunk, 0);
+  const ChannelSums sums = prepare_channels<T, kWithQueries, kSlices>(chunk, 0, parameters.problem,
+                                                                      stage.item, stage.rest);
 
   // The decays are spent, so V can land on them while the triangle is inverted.
   fence_async_proxy();

@@ -25,9 +25,15 @@ struct TokenNumbers {
     });
   }
 
-  [[nodiscard]] __device__ TokenNumbers running_sums() const {
-    const float first = running_sum(x[0]);
-    return {{first, running_sum(x[1]) + __shfl_sync(kAllLanes, first, kWarpSize - 1)}};
+  // They begin anew at each token that has a bit in `restarts`.
+  [[nodiscard]] __device__ TokenNumbers running_sums(std::uint64_t restarts = 0) const {
+    const auto reach = [&](int i) {
+      return __clzll(static_cast<long long>((restarts | 1) << (kSpan - 1 - token(i))));
+    };
+    const float first = running_sum(x[0], reach(0));
+    const float carried = __shfl_sync(kAllLanes, first, kWarpSize - 1);
+    return {{first, running_sum(x[1], min(reach(1), lane_index())) +
+                        (reach(1) > lane_index() ? carried : 0.0F)}};
   }
 
   [[nodiscard]] __device__ TokenNumbers reversed() const {
@@ -45,7 +51,7 @@ __device__ inline void gate_role(const KdaProblem& p, Shared& shared) {
     const auto betas = TokenNumbers::load(p.beta, task, 0);
     const GateFunction function(p, task.head, 0);
     const TokenNumbers halvings = TokenNumbers::from([&](int i) {
-                                    return head_halvings(function, p.gate, gates.x[i]);
+                                    return function.halvings(p.gate, gates.x[i]);
                                   }).running_sums();
     shared.values_spent.wait(lap.previous());
     lap = lap.next();
@@ -61,8 +67,9 @@ __device__ inline void gate_role(const KdaProblem& p, Shared& shared) {
 }
 
 // A gate decays all that crosses it: what its own and later tokens read, what earlier ones leave in
-// the state, and the state itself.
-__device__ inline TokenNumbers log_decay_gradients(const Shared& shared) {
+// the state, and the state itself. Nothing crosses one of `resets`, so the sums stop there, where
+// they would only cancel to within their rounding.
+__device__ inline TokenNumbers log_decay_gradients(const Shared& shared, std::uint64_t resets) {
   const TokenNumbers later = TokenNumbers::from(
       [&](int i) { return shared.total(kSinceStart, kSpan - 1 - TokenNumbers::token(i)); });
   const TokenNumbers earlier = TokenNumbers::from([&](int i) {
@@ -72,8 +79,12 @@ __device__ inline TokenNumbers log_decay_gradients(const Shared& shared) {
   float through_state = 0;
 #pragma unroll
   for (const float part : shared.state_products) through_state += part;
-  const TokenNumbers read = later.running_sums().reversed(), left = earlier.running_sums();
-  return TokenNumbers::from([&](int i) { return read.x[i] + left.x[i] + through_state; });
+  const TokenNumbers read = later.running_sums(__brevll(resets) << 1).reversed();
+  const TokenNumbers left = earlier.running_sums();
+  return TokenNumbers::from([&](int i) {
+    const bool is_reset = (resets >> TokenNumbers::token(i) & 1) != 0;
+    return is_reset ? 0.0F : read.x[i] + left.x[i] + through_state;
+  });
 }
 
 __device__ inline void gate_gradient_role(const KdaBackwardProblem& p, float* gate_sums,
@@ -82,11 +93,15 @@ __device__ inline void gate_gradient_role(const KdaBackwardProblem& p, float* ga
   for_each_task(p, [&](int slot, int /*sequence*/, const Task& task) {
     float of_a_log = 0, of_bias = 0;
     if (task.tokens.length > 0) {
-      const auto gates = TokenNumbers::load(p.g, task, 0);
+      const auto gates = TokenNumbers::load(p.g, task, neutral_gate(p.gate));
       const GateFunction function(p, task.head, 0);
+      const auto resets = [&](int i) -> std::uint64_t {
+        return __ballot_sync(kAllLanes, function.halvings(p.gate, gates.x[i]) == kZeroHalvings);
+      };
+      const std::uint64_t all_resets = resets(0) | resets(1) << kChunk;
       shared.sums_posted.wait(lap);
       lap = lap.next();
-      const TokenNumbers gradients = log_decay_gradients(shared);
+      const TokenNumbers gradients = log_decay_gradients(shared, all_resets);
       shared.sums_read.signal();
 #pragma unroll
       for (int i = 0; i < TokenNumbers::kCount; ++i) {

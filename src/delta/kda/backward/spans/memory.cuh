@@ -79,7 +79,8 @@ struct Shared {
 
   float halvings_so_far[kSpan];  // -G to base 2, in slot_order
   float raw_beta[kSpan];
-  float diagonal[kSpan];  // of grad_p
+  float diagonal[kSpan];         // of grad_p
+  float solved_products[kSpan];  // Y . U
   float sums[kSums][kBoxes][kSpan];
   float state_products[kSummingWarps];  // parts of the sum of S dS', element by element
   Task task;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "delta/kda/backward/beta.cuh"
 #include "delta/kda/backward/spans/memory.cuh"
 #include "device/global_rows.cuh"
 #include "device/math.cuh"
@@ -187,9 +188,10 @@ class Share {
     for (int h = 0; h < 2; ++h) {
       carried.along_key.x[h] +=
           of_value_weight[h] * value_weight()[h] + 2 * of_key_weight[h] * key_weight()[h];
-      const float slope = p_.beta_sigmoid ? sigmoid_slope_base2(raw_beta_[h] * kLog2E) : 1;
       if (box_ == 1 && lane_index() % 4 == 0 && token(h) < task_.tokens.length) {
-        store_float(slope * key_norm_[h] * (of_value_weight[h] + of_key_weight[h] * key_norm_[h]),
+        const float expanded =
+            key_norm_[h] * (of_value_weight[h] + of_key_weight[h] * key_norm_[h]);
+        store_float(beta_gradient(p_, raw_beta_[h], shared_.solved_products[token(h)], expanded),
                     p_.grad_beta, task_.tokens.batch, task_.tokens.begin + token(h), task_.head);
       }
     }
@@ -328,7 +330,11 @@ class Share {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float own = diagonal(grad_p, h) * output_weight()[h];
-      if (column_tile == row_tile_ && lane_index() % 4 == 0) shared_.diagonal[token(h)] = own;
+      const float solved_product = diagonal(grad_a, h);
+      if (column_tile == row_tile_ && lane_index() % 4 == 0) {
+        shared_.diagonal[token(h)] = own;
+        shared_.solved_products[token(h)] = solved_product;
+      }
     }
   }
 
