@@ -1,7 +1,5 @@
 """Joins the records in `cases` to pytest."""
 
-from contextlib import contextmanager
-
 import pytest
 
 from cases import PUBLIC, direct
@@ -46,22 +44,36 @@ def variant_for_other_hardware(record, device):
     return variant
 
 
-@contextmanager
-def skipped_if_refused(device):
-    """The CPU tier takes everything, but a GPU may have no variant for a call."""
-    try:
-        yield
-    except NotImplementedError as refusal:
-        if device != "cuda" or "no variant can run this" not in str(refusal):
-            raise
-        pytest.skip(str(refusal))
+def refusal_of_hardware(record, variant):
+    """Why this machine, or this build, cannot run the variant on anything."""
+    device = _native.devices()[0 if variant == "cpu" else 1]
+    return device.refusals.get(f"{record.name}.{variant}")
+
+
+def need_hardware(record, variant):
+    if refusal := refusal_of_hardware(record, variant):
+        pytest.skip(f"{variant} {refusal}")
+
+
+def run_unless_outside_limits(record, sample, device, run):
+    """What `run` gives. None if every variant on the device refuses the sample, and so it did."""
+    chosen_from = [
+        variant
+        for variant in _native.VARIANTS[record.name]
+        if device_of(variant) == device
+        and f"{record.name}.{variant}" not in _native.OPT_IN
+        and not refusal_of_hardware(record, variant)
+    ]
+    if sample.copied or not set(chosen_from) <= set(sample.refused_by):
+        return run()
+    with pytest.raises(NotImplementedError, match="no variant can run this"):
+        run()
+    return None
 
 
 class Call(direct.Call):
-    """Skips the test if the variant refuses the arguments."""
+    """Skips the test if the variant's hardware is absent. A refusal of the arguments raises."""
 
     def __init__(self, record, variant, arguments):
-        try:
-            super().__init__(record, variant, arguments)
-        except NotImplementedError as refusal:
-            pytest.skip(str(refusal))
+        need_hardware(record, variant)
+        super().__init__(record, variant, arguments)

@@ -22,6 +22,9 @@ workspace_size = _library["workspace_size"]
 select = _library["select"]
 """select(operator, tvm_ffi.Device, *values): the name of the variant that would run."""
 
+select_for_capability = _library["select_for_capability"]
+"""As `select`, with a compute capability such as 90 for the device. It needs no GPU."""
+
 
 @dataclass(frozen=True)
 class Field:

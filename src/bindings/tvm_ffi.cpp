@@ -137,6 +137,14 @@ ffi::Any select(Arguments arguments) {
   return text(call.op().select(call.values(), device_info(device)));
 }
 
+// (name, compute capability, *values): for a card that need not be here.
+ffi::Any select_for_capability(Arguments arguments) {
+  const Call call(arguments, 1);
+  const DeviceInfo card{
+      .device = Device::cuda(0), .name = "GPU", .capability = arguments[1].cast<int>()};
+  return text(call.op().select(call.values(), card));
+}
+
 Record describe_operator(const Operator& op) {
   constexpr std::array kRoles{"input", "updated", "output", "option"};
   ffi::Array<Record> fields;
@@ -289,6 +297,7 @@ int guarded(ffi::Any (*function)(Arguments), const TVMFFIAny* arguments, int cou
 MERGANSER_EXPORT(run)
 MERGANSER_EXPORT(workspace_size)
 MERGANSER_EXPORT(select)
+MERGANSER_EXPORT(select_for_capability)
 MERGANSER_EXPORT(describe_operators)
 MERGANSER_EXPORT(describe_build)
 MERGANSER_EXPORT(driver_problem)

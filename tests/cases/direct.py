@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import partial
 
 import torch
 import tvm_ffi
@@ -27,6 +28,30 @@ def with_defaults(record, arguments):
     }
     given = record.lowered(defaults | arguments)
     return {p.name: given.get(p.name) for p in record.operator.parameters}
+
+
+def assert_refusal_is_named(sample, variant, refusal):
+    """A variant refuses the samples that name it, and no others. `refusal` is None if it took it."""
+    if variant in sample.refused_by:
+        assert refusal, f"{variant} takes it, though the sample's refused_by says that it does not"
+    else:
+        assert not refusal, f"refused, though the sample's refused_by does not say so: {refusal}"
+
+
+def call_on(record, sample, variant):
+    """None if the variant refuses the sample, as it then must."""
+    try:
+        call, refusal = Call(record, variant, sample.make()), None
+    except NotImplementedError as error:
+        call, refusal = None, error
+    assert_refusal_is_named(sample, variant, refusal)
+    return call
+
+
+def empty(output, allocate):
+    """Calls `allocate` with the shape and the dtype of an operator's output."""
+    dtype = output.dtype
+    return allocate(output.shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
 
 class Guarded:
@@ -55,12 +80,7 @@ class Call:
         self.outputs_by_name = {}
         self.buffers = []
         for name, output in record.operator.outputs(self.arguments).items():
-            shape, dtype = output.shape, output.dtype
-            self.buffers.append(
-                Guarded(
-                    shape, getattr(torch, dtype) if isinstance(dtype, str) else dtype, self.device
-                )
-            )
+            self.buffers.append(empty(output, partial(Guarded, device=self.device)))
             self.outputs_by_name[name] = self.buffers[-1].tensor
         self.updated = [self.arguments[name] for name in record.operator.updated]
         self.before = [x.clone() for x in self.updated]

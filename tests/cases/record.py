@@ -1,7 +1,7 @@
 """One record per operator drives the suites for the variants, PyTorch and JAX."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -19,6 +19,12 @@ class Sample:
     """Whether it is quick enough for the front ends' suites and the sanitizers."""
     differentiable: bool = True
     """False if a true gradient is all but zero, so that its relative error says nothing."""
+    refused_by: tuple[str, ...] = ()
+    """The variants that must refuse it, as outside their limits. All others must take it."""
+
+    def outside(self, *variants):
+        """The same sample, which these variants must refuse too."""
+        return replace(self, refused_by=(*self.refused_by, *variants))
 
 
 @dataclass(frozen=True)

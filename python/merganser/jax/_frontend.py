@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,10 +13,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from merganser.jax import _lowering, _rules, _sharding
-from merganser.jax._rules import Call
+from merganser.jax import _batching, _debugging, _gradients, _lowering, _sharding, _watch
+from merganser.jax._call import BatchAxis, Call
 from merganser.masks._blocks import CACHED_MASKS, compiled
-from merganser.ops.spec import XLA, Operator
+from merganser.ops.spec import XLA, Arguments, Operator, with_merged_rows
 
 _DETERMINISM = re.compile(
     r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=true|=1)?(\s|$)", re.IGNORECASE
@@ -28,24 +29,50 @@ class JaxFrontend:
     returns_updated = True
 
     def __init__(self) -> None:
-        self._jitted: dict[Operator, Any] = {}
+        self._runners: dict[Operator, _batching.Bind] = {}
         self._operators: dict[str, Operator] = {}
+        self._sums: tuple[tuple[str, ...], ...] = ()
+        self.summed: set[str] = set()
 
     def __reduce__(self) -> str:
         return "FRONTEND"
 
     def call(self, operator: Operator, /, **arguments: Any) -> Sequence[jax.Array]:
+        call, arrays = self._parted(operator, arguments)
+        return self._run(call, arrays)
+
+    def call_on_rows(
+        self, operator: Operator, rows: Sequence[str], /, **arguments: Any
+    ) -> Sequence[jax.Array]:
+        first = arguments[rows[0]]
+        if first.ndim <= 2 or not self.may_be_split(first):
+            return self.call(operator, **with_merged_rows(self, rows, arguments))
+        call, arrays = self._parted(operator, arguments)
+        inputs = tuple(name for name in call.names if name in rows)
+        summed = tuple(f.name for f in operator.fields if f.role == "output" and f.name not in rows)
+        axes = (BatchAxis(inputs, summed, is_rows=True),) * (first.ndim - 2)
+        return self._run(replace(call, batch_axes=axes), arrays)
+
+    def summing(self, sums: Iterable[Iterable[str]]) -> "JaxFrontend":
+        """A front end whose calls have these `Call.sums`. Its `summed` lists those that they did."""
+        other = JaxFrontend()
+        other._runners = self._runners
+        other._sums = tuple(map(tuple, sums))
+        return other
+
+    def _parted(self, operator: Operator, arguments: Arguments) -> tuple[Call, list[jax.Array]]:
         if operator.selective and operator.gradient:
-            arguments["wanted"] = ""  # until it is differentiated
+            arguments = {**arguments, "wanted": ""}  # until it is differentiated
         checked = operator.checked(self, arguments)
         given = [field for field in operator.parameters if checked[field.name] is not None]
         names = tuple(field.name for field in given if field.type == "Tensor")
         options = tuple((f.name, checked[f.name]) for f in given if f.role == "option")
-        return tuple(
-            self._jitted[operator](
-                Call(operator, names, options), *(checked[name] for name in names)
-            )
-        )
+        return Call(operator, names, options, sums=self._sums), [checked[name] for name in names]
+
+    def _run(self, call: Call, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        if call.sums:
+            self.summed |= call.outputs(arrays).keys() & {n for names in call.sums for n in names}
+        return tuple(self._runners[call.operator](call, *arrays))
 
     def trains_in_place(self, operator: Operator, array: jax.Array) -> bool:
         return True  # XLA makes a copy first if anything else needs the array.
@@ -63,6 +90,8 @@ class JaxFrontend:
         return str(np.dtype(dtype).name)
 
     def reshape(self, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        if len(shape) < array.ndim and self.may_be_split(array):
+            array = _watch.before_merging(array, shape)
         return array.reshape(shape)
 
     def broadcast_to(self, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -88,7 +117,7 @@ class JaxFrontend:
         return array.sum(axes).reshape(shape).astype(dtype)
 
     def register(self, operator: Operator) -> None:
-        if operator in self._jitted:
+        if operator in self._runners:
             return
         self._operators[operator.name] = operator
         whole, shared = (Primitive(f"merganser_{operator.name}{end}") for end in ("", "_shared"))
@@ -96,7 +125,14 @@ class JaxFrontend:
         def bind(call: Call, *arrays: jax.Array) -> Any:
             # The compiler knows by itself how to partition plain XLA.
             is_shared = call.implementation != XLA and _sharding.is_left_to_compiler()
-            return (shared if is_shared else whole).bind(*arrays, call=call)
+            if is_shared:
+                return shared.bind(*arrays, call=call)
+            if call.implementation != XLA:
+                _sharding.warn_if_partly_manual(operator.name)
+            _lowering.check(call, arrays)  # Merged axes must not hide a bad shape.
+            return _batching.over_batch_axes(
+                lambda one, each, _: whole.bind(*each, call=one), call, arrays, call.outputs(arrays)
+            )
 
         def apply(call: Call, *arrays: jax.Array) -> Any:
             return _sharding.over_explicit_axes(
@@ -105,19 +141,28 @@ class JaxFrontend:
 
         def run_eagerly(*arrays: jax.Array, call: Call) -> Any:
             with jax.disable_jit(False):
-                return self._jitted[operator](call, *arrays)
+                return _debugging.run_checked(jitted, call, arrays)
+
+        def run(call: Call, *arrays: jax.Array) -> Any:
+            if not _debugging.is_on():
+                return jitted(call, *arrays)
+            # A jit would also check the residuals, which may hold anything where nothing reads.
+            if any(isinstance(x, jax.core.Tracer) for x in arrays):
+                return apply(call, *arrays)
+            return run_eagerly(*arrays, call=call)
 
         apply.__name__ = whole.name
-        self._jitted[operator] = jax.jit(apply, static_argnums=0)
+        jitted = jax.jit(apply, static_argnums=0)
+        self._runners[operator] = run
         _sharding.needs_devices(shared)
         for primitive in (whole, shared):
             primitive.multiple_results = True
             primitive.def_impl(run_eagerly)
             primitive.def_abstract_eval(_lowering.abstract_outputs)
             ad.primitive_jvps[primitive] = partial(
-                _rules.differentiate, _rules.with_gradient(self, bind)
+                _gradients.differentiate, _gradients.with_gradient(self, bind)
             )
-            batching.primitive_batchers[primitive] = partial(_rules.batch, bind)
+            batching.primitive_batchers[primitive] = partial(_batching.batch, apply)
             mlir.register_lowering(primitive, _lowering.rule_for(None))
         for platform in _lowering.PLATFORMS:
             mlir.register_lowering(whole, _lowering.rule_for(platform), platform=platform)

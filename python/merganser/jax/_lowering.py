@@ -1,7 +1,7 @@
 """A call on one device: into the library through src/bindings/xla.cpp, or as plain XLA."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,10 @@ import tvm_ffi
 from jax.interpreters import mlir
 
 from merganser import _native, install_prefix
-from merganser.jax._rules import Call
+from merganser.jax._batching import over_batch_axes
+from merganser.jax._call import Call, Outputs
 from merganser.jax._xla import LOWERINGS
-from merganser.ops.spec import XLA, Output
+from merganser.ops.spec import XLA
 
 PLATFORMS = ("cpu", "cuda")
 """Those that the library runs on."""
@@ -24,8 +25,6 @@ _TARGET = "merganser"
 _handlers = ctypes.CDLL(str(install_prefix() / "lib" / "libmerganser_xla.so"))
 jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handlers.merganser_xla_cpu), "cpu")
 jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handlers.merganser_xla_cuda), "CUDA")
-
-Outputs = Mapping[str, Output]
 
 
 def _values(call: Call, arrays: Sequence[Any], outputs: Outputs) -> list[Any]:
@@ -46,6 +45,7 @@ def _values(call: Call, arrays: Sequence[Any], outputs: Outputs) -> list[Any]:
 
 def check(call: Call, arrays: Sequence[Any]) -> None:
     """The library checks the arguments for every platform."""
+    call, arrays = call.unbatched(arrays)
     _native.workspace_size(call.operator.name, *_values(call, arrays, call.outputs(arrays)))
 
 
@@ -95,13 +95,13 @@ def _in_plain_xla(call: Call, arrays: Sequence[jax.Array], outputs: Outputs) -> 
 
 def _lowered(platform: str | None, *arrays: jax.Array, call: Call) -> Sequence[jax.Array]:
     if platform is not None and call.implementation != XLA:
-        return custom_call(platform, call, arrays, call.outputs(arrays))
+        return over_batch_axes(partial(custom_call, platform), call, arrays, call.outputs(arrays))
     if call.implementation not in (None, XLA):
         raise NotImplementedError(
             f"[{call.operator.name}] implementation: {call.implementation} needs a CPU or an "
             f'NVIDIA GPU, and other platforms have only "{XLA}"'
         )
-    return _in_plain_xla(call, arrays, call.outputs(arrays))
+    return over_batch_axes(_in_plain_xla, call, arrays, call.outputs(arrays))
 
 
 def rule_for(platform: str | None) -> Any:

@@ -4,12 +4,13 @@ Explicit axes are in an array's type, so the call is traced inside a shard_map. 
 known only to the compiler, which asks how to partition it.
 """
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import gcd
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.experimental.custom_partitioning import (
@@ -21,21 +22,64 @@ from jax.experimental.custom_partitioning import (
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from merganser.jax import _lowering
-from merganser.jax._rules import Call
+from merganser._warnings import GatherWarning
+from merganser.jax import _debugging, _lowering
+from merganser.jax._batching import over_batch_axes
+from merganser.jax._call import Call, Outputs
 from merganser.ops.spec import Operator, Output
 from merganser.ops.splits import Way, plan, warn_of_gather, ways_to_split
 
 
 def _ways(call: Call, arrays: Sequence[Any]) -> list[Way]:
-    return ways_to_split(call.operator, call.arguments(arrays))
+    if not call.batch_axes:
+        return ways_to_split(call.operator, call.arguments(arrays))
+    axis, (size, inner, shapes) = call.batch_axes[0], call.peeled(arrays)
+    outputs = inner.outputs(shapes)
+    summed = [name for name in outputs if name in axis.summed]
+    own = {name: 0 for name in (*axis.inputs, *outputs) if name not in summed}
+    shifted = [
+        way._replace(axes={name: place + (name in own) for name, place in way.axes.items()})
+        for way in _ways(inner, shapes)
+    ]
+    return [Way(own, [size], summed), *shifted]
 
 
 def is_left_to_compiler() -> bool:
-    manual = jax.sharding.get_abstract_mesh().manual_axes
     is_shared = jax.device_count() > 1 and jax.default_backend() in ("cpu", "gpu")
-    # The older partitioner would abort on our rules.
-    return is_shared and not manual and getattr(jax.config, "jax_use_shardy_partitioner", True)
+    return is_shared and not jax.sharding.get_abstract_mesh().manual_axes
+
+
+def warn_if_partly_manual(operator: str) -> None:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes and (axes := [axis for axis in mesh.auto_axes if mesh.shape[axis] > 1]):
+        _warn_of_all(operator, f"other axes of its mesh are manual or explicit, but not {axes}")
+
+
+def _warn_of_all(operator: str, reason: str) -> None:
+    warnings.warn(
+        f"[{operator}] any operand that is sharded over an automatic axis is gathered: {reason}",
+        GatherWarning,
+        stacklevel=2,
+    )
+
+
+def can_ask(context: Any, operator: str) -> bool:
+    """Whether the program has automatic axes, and the compiler will ask how to partition a call."""
+    module = context.module_context
+    mesh = getattr(module.axis_context, "abstract_mesh", None)
+    if mesh is None:
+        if getattr(module.axis_context, "num_devices", 1) > 1:
+            _warn_of_all(operator, "the program has no mesh")
+        return False
+    if all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
+        return False
+    if module.lowering_parameters.for_export:
+        _warn_of_all(operator, "an exported program cannot call Python for the rules")
+    elif not getattr(jax.config, "jax_use_shardy_partitioner", True):
+        _warn_of_all(operator, "only the Shardy partitioner takes the rules")
+    else:
+        return True
+    return False
 
 
 class _Plan:
@@ -144,7 +188,7 @@ def _remade(
     return list(given.values())
 
 
-def _named(call: Call, name: str, operand: Any, mesh: Any) -> Any:
+def named_sharding(operator: str, name: str, operand: Any, mesh: Any) -> Any:
     """The operand's sharding by the mesh's axes. The compiler may shard over a part of one, which
     JAX has no name for, and would raise on."""
     slices = operand.sharding.devices_indices_map(operand.shape)
@@ -162,23 +206,23 @@ def _named(call: Call, name: str, operand: Any, mesh: Any) -> Any:
     named = jax.NamedSharding(mesh, jax.P(*spec))
     if named.is_equivalent_to(operand.sharding, operand.ndim):
         return named
-    warn_of_gather(call.operator.name, name, "it is sharded over a part of a mesh's axis")
+    warn_of_gather(operator, name, "it is sharded over a part of a mesh's axis")
     return jax.NamedSharding(mesh, jax.P())
 
 
 def lower(
     platform: str, operators: Mapping[str, Operator], context: Any, *values: Any, call: Call
 ) -> Any:
-    module = context.module_context
-    mesh = getattr(module.axis_context, "abstract_mesh", None)
-    # An exported program cannot call back into Python to be partitioned.
-    if mesh is None or mesh.size == 1 or module.lowering_parameters.for_export:
+    if not can_ask(context, call.operator.name):
         return _lowering.rule_for(platform)(context, *values, call=call)
     outputs = call.outputs(context.avals_in)
     backward = operators.get(f"{call.operator.name}_backward")
 
+    def run_one(call: Call, parts: Sequence[jax.Array], own: Outputs) -> Sequence[jax.Array]:
+        return _lowering.custom_call(platform, call, _remade(platform, operators, call, parts), own)
+
     def partition(mesh: Any, operands: Sequence[Any], _: Any) -> Any:
-        named = [_named(call, name, x, mesh) for name, x in zip(call.names, operands, strict=True)]
+        named = [named_sharding(call.operator.name, name, x, mesh) for name, x in zip(call.names, operands, strict=True)]
         chosen = _Plan(call, operands, named, mesh)
         of_inputs, of_outputs = (
             tuple(jax.NamedSharding(mesh, spec) for spec in specs)
@@ -191,12 +235,11 @@ def lower(
         }
 
         def run(*parts: jax.Array) -> tuple[jax.Array, ...]:
-            arrays = _remade(platform, operators, call, parts)
-            results = _lowering.custom_call(platform, call, arrays, own)
+            results = over_batch_axes(run_one, call, parts, own)
             # Only a backward pass that is moved off the mesh would read those, and wrongly.
             return chosen.joined(
                 [
-                    jnp.full_like(x, jnp.nan) if backward and name in backward.remade else x
+                    _debugging.poisoned(x) if backward and name in backward.remade else x
                     for name, x in zip(own, results, strict=True)
                 ]
             )
@@ -204,7 +247,8 @@ def lower(
         return mesh, run, of_outputs, of_inputs
 
     function: Any = custom_partitioning(
-        lambda *arrays: tuple(_lowering.custom_call(platform, call, arrays, outputs))
+        lambda *arrays: tuple(
+ over_batch_axes(partial(_lowering.custom_call, platform), call, arrays, outputs))
     )
     rule = _rule(call, context.avals_in)
     function.def_partition(partition, sharding_rule=rule, decode_shardings=False)

@@ -24,6 +24,7 @@ GateLayout = Literal["concat", "interleaved"]
 
 _DIFFERENTIABLE = ("a", "b", "c", "bias")
 _LIKE_ROWS = ("grad_out", "grad_pre_activation", "pre_activation")
+_MERGED = (*_LIKE_ROWS, "a", "row_scale", "grad_a", "grad_c")
 
 
 def _matrix_sizes(array: Any, transposed: bool) -> tuple[int, int]:
@@ -51,13 +52,6 @@ def _sums_shape(arguments: Arguments) -> tuple[int, ...]:
 def is_activated(activation: str | None, gate_layout: str | None) -> bool:
     """Whether the backward pass needs the pre-activation."""
     return activation not in (None, "identity") or gate_layout is not None
-
-
-def as_matrix(frontend: Frontend[Array], array: Any) -> Any:
-    """With its leading axes as rows."""
-    if array is None or array.ndim == 2:
-        return array
-    return frontend.reshape(array, (prod(array.shape[:-1]), array.shape[-1]))
 
 
 def wanted_inputs(
@@ -182,11 +176,9 @@ def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> 
     if "c" in inputs:
         unsummed["c"] = tuple((saved["pre_activation"] if saved["gate_layout"] else grad_out).shape)
 
-    if arguments.pop("batches_are_rows"):
+    batches_are_rows = arguments.pop("batches_are_rows")
+    if batches_are_rows:
         unsummed.pop("b", None)
-        arguments |= {name: as_matrix(frontend, arguments[name]) for name in ("a", *_LIKE_ROWS)}
-        if saved["row_scale"] is not None:
-            arguments["row_scale"] = frontend.reshape(saved["row_scale"], (-1,))
 
     gradients = {}
     passes_through = further is None and saved["pre_activation"] is None and saved["beta"] == 1
@@ -198,7 +190,12 @@ def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> 
     dtypes = dict.fromkeys(GEMM_BACKWARD.dtype_options) | {
         f"{name}_dtype": "float32" if name in summed else x.dtype for name, x in inputs.items()
     }
-    results = frontend.call(GEMM_BACKWARD, **arguments, **dtypes) if inputs else ()
+    if not inputs:
+        return gradients
+    if batches_are_rows:
+        results = frontend.call_on_rows(GEMM_BACKWARD, _MERGED, **arguments, **dtypes)
+    else:
+        results = frontend.call(GEMM_BACKWARD, **arguments, **dtypes)
     for (name, x), result in zip(inputs.items(), results, strict=True):
         whole = frontend.reshape(result, unsummed.get(name, x.shape))
         gradients[name] = frontend.sum_to(whole, *x) if name in summed else whole

@@ -129,11 +129,10 @@ def _mlp_save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
 def _mlp_backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
     arguments = {**saved, "grad_out": upstream["out"]}
     inputs = dict(arguments.pop("inputs"))
-    for name in ("x", "pre_activation", "grad_out"):
-        arguments[name] = gemm.as_matrix(frontend, arguments[name])
     dtypes = dict.fromkeys(_MLP_BACKWARD.dtype_options)
     dtypes |= {f"{name}_dtype": x.dtype for name, x in inputs.items()}
-    results = frontend.call(_MLP_BACKWARD, **arguments, **dtypes)
+    rows = ("grad_out", "x", "pre_activation", "grad_x")
+    results = frontend.call_on_rows(_MLP_BACKWARD, rows, **arguments, **dtypes)
     return {
         name: frontend.reshape(result, x.shape)
         for (name, x), result in zip(inputs.items(), results, strict=True)

@@ -5,6 +5,7 @@ The names and types of its arguments come from the field list in its C++ definit
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from numbers import Integral, Real
 from types import MethodType
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar, cast
@@ -111,6 +112,8 @@ class Operator:
     a compiler splits each call as it likes, a part runs the forward operator for them."""
     autocast: tuple[str, ...] = ()
     """Inputs that take the 16-bit dtype under PyTorch's autocast."""
+    residuals: tuple[str, ...] = ()
+    """Outputs that every call has, but only the backward pass reads."""
 
     fields: tuple[_native.Field, ...] = field(init=False)
     parameters: tuple[_native.Field, ...] = field(init=False)
@@ -183,6 +186,12 @@ class Frontend(Protocol[Array]):
     def call(self, operator: Operator, /, **arguments: Any) -> Sequence[Array]:
         """What `operator.results` lists."""
 
+    def call_on_rows(
+        self, operator: Operator, rows: Sequence[str], /, **arguments: Any
+    ) -> Sequence[Array]:
+        """As `call`, with the operands in `rows` as `with_merged_rows` gives them. Those among the
+        outputs may have their leading axes merged or apart."""
+
     def trains_in_place(self, operator: Operator, array: Array) -> bool:
         """Whether `array` may be turned into its own gradient, once its owner has allowed that."""
 
@@ -241,6 +250,20 @@ def wants(arguments: Arguments, *names: str) -> bool:
     `wanted` holds names parted by commas. None, as in a direct call, stands for every input."""
     wanted = arguments["wanted"]
     return wanted is None or any(name in wanted.split(",") for name in names)
+
+
+def with_merged_rows(
+    frontend: Frontend[Array], rows: Sequence[str], arguments: Arguments
+) -> Arguments:
+    """All axes but the last of the first of `rows` become one, in it and in the others."""
+    lead = arguments[rows[0]].shape[:-1]
+    if len(lead) == 1:
+        return arguments
+    given = {name: arguments[name] for name in rows if arguments.get(name) is not None}
+    return {
+        **arguments,
+        **{n: frontend.reshape(x, (prod(lead), *x.shape[len(lead) :])) for n, x in given.items()},
+    }
 
 
 def served(frontend: Frontend[Array], results: Sequence[Array]) -> Any:

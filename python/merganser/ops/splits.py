@@ -7,6 +7,15 @@ from typing import NamedTuple
 from merganser._warnings import GatherWarning
 from merganser.ops.spec import Arguments, Operator, Split, shape_of
 
+WEIGHTS = frozenset(
+    {
+        *("weight", "bias", "b", "up", "down", "gate_up", "up_bias", "down_bias"),
+        *("b_scale", "column_scale", "gate_up_scale", "down_scale", "class_weight"),
+        *("a_log", "dt_bias", "sinks", "conv_weight", "conv_bias", "norm_weight"),
+    }
+)
+"""The names under which operators take a model's parameters."""
+
 
 def along(axis: int | None, *names: str) -> dict[str, int | None]:
     return dict.fromkeys(names, axis)
@@ -86,11 +95,17 @@ def plan(
                 break
         chosen.append(choice)
         for name, axis in sharded.items():
-            if devices > 1 and (choice is None or name not in choice.axes):
+            is_gathered = devices > 1 and (choice is None or name not in choice.axes)
+            if is_gathered and not (choice and _is_weight(operator, name)):  # That is FSDP.
                 warn_of_gather(
                     operator.name, name, f"its axis {axis} is sharded over {devices} devices"
                 )
     return chosen
+
+
+def _is_weight(operator: Operator, name: str) -> bool:
+    """Attention's bias is as large as its logits."""
+    return name in WEIGHTS and not (name == "bias" and operator.name.startswith("attention"))
 
 
 def warn_of_gather(operator: str, operand: str, how: str) -> bool:

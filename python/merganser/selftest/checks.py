@@ -45,6 +45,10 @@ class DeviceLost(Exception):
     """After a kernel has faulted or hung, the process can use its GPU no more."""
 
 
+class _OutsideLimits(Exception):
+    """The variant refused a sample that says it must."""
+
+
 def _launch_and_wait(call: Any) -> None:
     call.launch()
     if call.device == "cpu":
@@ -58,7 +62,9 @@ def _launch_and_wait(call: Any) -> None:
 
 def _results(record: Any, sample: Any, variant: str, *, twice: bool) -> tuple[Any, list[float]]:
     """In the form that all variants share, and the tolerance of each against float64."""
-    call = suite("direct").Call(record, variant, sample.make())
+    call = suite("direct").call_on(record, sample, variant)
+    if call is None:
+        raise _OutsideLimits
     launch = partial(_launch_and_wait, call)
     outputs = call.run(launch)
     if twice:
@@ -72,9 +78,9 @@ def _count(tally: Tally, sample: Any, check: Callable[[], None]) -> None:
     try:
         check()
         tally.passed += 1
-    except NotImplementedError:
+    except _OutsideLimits:
         tally.refused += 1
-    except AssertionError as error:
+    except (AssertionError, NotImplementedError) as error:
         tally.failures[sample.name] = str(error)
     except RuntimeError as error:
         tally.failures[sample.name] = str(error).partition("\n")[0]

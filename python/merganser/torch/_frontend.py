@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from operator import index
 from typing import Any
@@ -17,14 +18,15 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from merganser.ops.spec import Arguments, Operator
-from merganser.torch import _autograd, _library, _masks, _overwriting
-from merganser.torch._launch import PLAIN_TENSORS, launch, with_updated
+from merganser.ops.spec import Arguments, Operator, with_merged_rows
+from merganser.torch import _autograd, _library, _limits, _masks, _overwriting
+from merganser.torch._launch import check, launch, with_updated
+from merganser.torch._limits import PLAIN_TENSORS, Deferred, is_costly_to_copy
 from merganser.torch._shortcut import Shortcut, make_shortcut
 
 
 class TorchFrontend:
-    array_types: tuple[type, ...] = (torch.Tensor,)
+    array_types: tuple[type, ...] = (torch.Tensor, Deferred)
     symbol_types: tuple[type, ...] = (torch.SymInt,)
     returns_updated = False
 
@@ -52,18 +54,27 @@ class TorchFrontend:
         shortcut = self._shortcuts[operator.name]
         return shortcut(arguments) or self._call_checked(operator, arguments, watched=False)
 
+    def call_on_rows(
+        self, operator: Operator, rows: Sequence[str], /, **arguments: Any
+    ) -> Sequence[torch.Tensor]:
+        return self.call(operator, **with_merged_rows(self, rows, arguments))
+
     def _call_checked(
         self, operator: Operator, given: Arguments, watched: bool
     ) -> Sequence[torch.Tensor]:
         arguments = operator.checked(self, given)
-        if any(map(_is_distributed, arguments.values())):
+        tensors: list[Any] = [x for x in arguments.values() if isinstance(x, self.array_types)]
+        direct = not watched and all(map(_is_plain, tensors))
+        if not direct and any(isinstance(x, Deferred) for x in tensors):
+            if not watched and all(isinstance(x, Deferred) or _is_plain(x) for x in tensors):
+                check(operator, arguments)
+            return self.call(operator, **{name: _limits.made(x) for name, x in given.items()})
+        if not direct and any(map(_is_distributed, tensors)):
             from merganser.torch import _sharding  # It takes a second to import.
 
             return _sharding.run(self, operator, arguments)
         if forward_ad._current_level >= 0:
             _refuse_tangents(operator, arguments)
-        tensors = [x for x in arguments.values() if isinstance(x, torch.Tensor)]
-        direct = not watched and all(map(_is_plain, tensors))
         run = partial(self._run_directly if direct else _library.dispatch, operator)
         # The dispatcher differentiates by itself, but not under torch.func, and only operators that
         # write no input.
@@ -113,13 +124,15 @@ class TorchFrontend:
     def dtype_name(self, dtype: Any) -> str:
         return str(dtype).removeprefix("torch.")
 
-    def reshape(self, array: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        return array.reshape(shape)
+    def reshape(self, array: torch.Tensor, shape: tuple[int, ...]) -> Any:
+        return _limits.reshaped(array, shape) if is_costly_to_copy(array) else array.reshape(shape)
 
     def broadcast_to(self, array: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         return array.expand(shape)
 
-    def as_bytes(self, booleans: torch.Tensor) -> torch.Tensor:
+    def as_bytes(self, booleans: Any) -> Any:
+        if isinstance(booleans, Deferred):
+            return replace(booleans, dtype=torch.float8_e4m3fn, make=lambda: self.as_bytes(booleans.make()))
         if torch.compiler.is_compiling():  # Inductor's booleans are not bytes.
             booleans = booleans.to(torch.uint8)
         return booleans.view(torch.float8_e4m3fn)
@@ -181,12 +194,15 @@ _warn_of_copy._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _autocast(tensor: Any) -> Any:
-    if not isinstance(tensor, torch.Tensor):
+    if not isinstance(tensor, (torch.Tensor, Deferred)):
         return tensor
     kind = tensor.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and tensor.is_floating_point():
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+    if kind == "meta" or not (torch.is_autocast_enabled(kind) and tensor.dtype.is_floating_point):
+        return tensor
+    dtype = torch.get_autocast_dtype(kind)
+    if tensor.dtype == dtype:
+        return tensor
+    return _limits.cast(tensor, dtype) if is_costly_to_copy(tensor) else tensor.to(dtype)
 
 
 def _refuse_tangents(operator: Operator, arguments: Arguments) -> None:

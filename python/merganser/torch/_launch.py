@@ -1,13 +1,14 @@
 """Runs an operator on real tensors."""
 
+from itertools import pairwise
+from math import prod
 from typing import Any
 
 import torch
 
 from merganser import _native
 from merganser.ops.spec import Arguments, Operator
-
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+from merganser.torch._limits import LARGE, Deferred, described, select
 
 
 def empty(output: Any, beside: torch.Tensor) -> torch.Tensor:
@@ -21,6 +22,8 @@ def empty(output: Any, beside: torch.Tensor) -> torch.Tensor:
 def workspace_for(operator: str, first: torch.Tensor, *rest: Any) -> torch.Tensor | None:
     wanted = first.is_cuda and operator in _native.WITH_WORKSPACE
     size = _native.workspace_size(operator, first, *rest) if wanted else 0
+    if size > LARGE:
+        select(operator, first.device, first, *rest)
     return first.new_empty(size, dtype=torch.uint8) if size else None
 
 
@@ -38,32 +41,54 @@ def _has_aligned_rows(tensor: torch.Tensor) -> bool:
     return last == 1 and starts % 16 == 0
 
 
-def _arranged(operator: Operator, arguments: Arguments) -> dict[str, Any]:
-    """With copies of the inputs whose strides the kernels cannot take at full speed."""
-    operands = dict(arguments)
+def _leading_axes_merge(tensor: torch.Tensor) -> bool:
+    """All but the last two."""
+    axes = [axis for axis in zip(tensor.shape[:-2], tensor.stride(), strict=False) if axis[0] != 1]
+    return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
+
+
+def _to_copy(operator: Operator, arguments: Arguments) -> list[str]:
+    """The inputs whose strides the kernels cannot take at full speed."""
+    names = []
     for name in operator.dense:
-        if operands[name] is not None:
-            operands[name] = operands[name].contiguous()
+        if arguments[name] is not None and not arguments[name].is_contiguous():
+            names.append(name)
     for name in operator.aligned_rows:
-        if operands[name].is_cuda and not _has_aligned_rows(operands[name]):
-            operands[name] = operands[name].clone(memory_format=torch.contiguous_format)
+        x = arguments[name]
+        if x is not None and x.is_cuda and not _has_aligned_rows(x):
+            names.append(name)
     for name in operator.dense_rows:
-        tensor = operands[name]
-        if tensor is None or tensor.is_contiguous():
+        x = arguments[name]
+        if x is None or x.is_contiguous():
             continue
-        if tensor.stride(-1) != 1:
-            operands[name] = tensor.contiguous()
-        elif operator.merges_leading_axes and tensor.ndim > 3:
-            # This copies only if the leading axes do not merge.
-            operands[name] = tensor.flatten(0, -3).view(tensor.shape)
-    return operands
+        merges = operator.merges_leading_axes and x.ndim > 3
+        if x.stride(-1) != 1 or (merges and not _leading_axes_merge(x)):
+            names.append(name)
+    return names
+
+
+def check(operator: Operator, arguments: Arguments) -> None:
+    """Raises what `launch` would, and allocates nothing. Some inputs may be `Deferred`."""
+    absent = {name: None for name, x in arguments.items() if isinstance(x, Deferred)}
+    unmade = [*absent, *_to_copy(operator, {**arguments, **absent})]
+    inputs = {**arguments, **{name: described(arguments[name]) for name in unmade}}
+    outputs = {name: described(x) for name, x in operator.outputs(arguments).items()}
+    device = arguments[operator.fields[0].name].device
+    select(operator.name, device, *operator.values(inputs, outputs))
 
 
 def launch(operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
     """The outputs, given arguments that have been checked."""
-    operands = _arranged(operator, arguments)
+    operands, shapes = dict(arguments), operator.outputs(arguments)
+    copied = _to_copy(operator, arguments)
+    for x in (*shapes.values(), *map(operands.__getitem__, copied)):
+        if prod(x.shape) > LARGE:
+            check(operator, arguments)
+            break
+    for name in copied:
+        operands[name] = operands[name].clone(memory_format=torch.contiguous_format)
     first = operands[operator.fields[0].name]
-    outputs = {name: empty(output, first) for name, output in operator.outputs(operands).items()}
+    outputs = {name: empty(output, first) for name, output in shapes.items()}
     values = operator.values(operands, outputs)
     _native.run(operator.name, workspace_for(operator.name, *values), *values)
     for name in operator.updated:

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -5,6 +6,8 @@ import jax.numpy as jnp
 
 import merganser.jax as mg
 from merganser.compat.tokamax._options import Implementation, check_implementation
+from merganser.jax._frontend import FRONTEND
+from merganser.jax._watch import watched
 
 
 def kimi_delta_attention(
@@ -53,34 +56,54 @@ def kimi_delta_attention(
         options = {"gate": "softplus", "a_log": a_log, "dt_bias": bias}
         if lower_bound is not None:
             options |= {"gate": "bounded", "lower_bound": lower_bound}
-    if initial_state is not None:
-        options["initial_state"] = jax.lax.collapse(initial_state, 0, 2)
+    if segment_ids is not None and segment_ids.shape != (batches, tokens):
+        raise ValueError(
+            f"segment_ids: expected shape [B, T] = {[batches, tokens]}, got "
+            f"{list(segment_ids.shape)}"
+        )
+    rule = mg.kda if per_channel_gate else mg.gated_delta_rule
+    weights = conv_weight_q, conv_weight_k, conv_weight_v
+    biases = conv_bias_q, conv_bias_k, conv_bias_v
+
+    def run(operands: list[jax.Array], ids: jax.Array | None, first: jax.Array | None) -> Any:
+        """On [B, T, H, ...]."""
+        if use_conv1d_in_kernel:
+            own = zip("qkv", operands, weights, biases, strict=False)
+            operands = [*(_convolved(*each, ids, segments) for each in own), *operands[3:]]
+        lead = operands[0].shape[:2]
+        order = boundaries = None
+        if ids is not None:
+            order, boundaries = _packing(ids, segments)
+            operands = [_permuted(jax.lax.collapse(x, 0, 2), order)[None] for x in operands]
+        out, state = rule(
+            *operands,
+            scale=scale,
+            l2norm=use_qk_l2norm,
+            initial_state=None if first is None else jax.lax.collapse(first, 0, 2),
+            cu_seqlens=boundaries,
+            **options,
+        )
+        if order is not None:
+            out = _permuted(out[0], jnp.argsort(order)).reshape(*lead, *out.shape[2:])
+        return out, state.reshape(lead[0], segments, *state.shape[1:])
 
     given = query, key, value, gate if per_channel_gate else gate[..., 0], beta
-    operands = [jnp.moveaxis(x, 0, 2) for x in given]
-    order = boundaries = None
-    if segment_ids is not None:
-        if segment_ids.shape != (batches, tokens):
-            raise ValueError(
-                f"segment_ids: expected shape [B, T] = {[batches, tokens]}, got "
-                f"{list(segment_ids.shape)}"
-            )
-        order, boundaries = _packing(segment_ids, segments)
-        operands = [_permuted(jax.lax.collapse(x, 0, 2), order)[None] for x in operands]
-    if use_conv1d_in_kernel:
-        weights = conv_weight_q, conv_weight_k, conv_weight_v
-        biases = conv_bias_q, conv_bias_k, conv_bias_v
-        for i, name in enumerate("qkv"):
-            operands[i] = _convolved(name, operands[i], weights[i], biases[i], boundaries)
-
-    rule = mg.kda if per_channel_gate else mg.gated_delta_rule
-    out, state = rule(
-        *operands, scale=scale, l2norm=use_qk_l2norm, cu_seqlens=boundaries, **options
-    )
-    if order is not None:
-        out = _permuted(out[0], jnp.argsort(order)).reshape(batches, tokens, *out.shape[2:])
-    state = state.reshape(batches, segments, *state.shape[1:])
+    arrays = [jnp.moveaxis(x, 0, 2) for x in given], segment_ids, initial_state
+    if segment_ids is not None and any(map(FRONTEND.may_be_split, given)):
+        out, state = _batch_by_batch(run, *arrays)
+    else:
+        out, state = run(*arrays)
     return jnp.moveaxis(out, 2, 0), state if output_final_state else None
+
+
+def _batch_by_batch(run: Callable[..., Any], operands: list[jax.Array], *rest: Any) -> Any:
+    """Devices could not share batches whose segments are laid end to end."""
+    operands = [
+        watched(x, "kimi_delta_attention", name, axes=[1])
+        for name, x in zip(("query", "key", "value", "gate", "beta"), operands, strict=True)
+    ]
+    arrays = jax.tree.map(lambda x: x[:, None], (operands, *rest))
+    return jax.tree.map(lambda x: x[:, 0], jax.vmap(run)(*arrays))
 
 
 def _segment_count(ids: jax.Array | None, state: jax.Array | None, most: int | None) -> int:
@@ -113,17 +136,39 @@ def _permuted(rows: jax.Array, order: jax.Array) -> jax.Array:
     return rows.at[order].get(unique_indices=True, mode="promise_in_bounds")
 
 
+def _runs(ids: jax.Array, segments: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """With the batches end to end, a run begins at each segment's first token.
+
+    Gives their boundaries, which tokens belong to a segment, and which lie in another's run."""
+    order, boundaries = _packing(ids, segments)
+    size = len(order)
+    firsts = jnp.where(boundaries[:-1] < boundaries[1:], order[boundaries[:-1]], size)
+    starts = jnp.sort(jnp.append(firsts, size))
+    run_start = starts[jnp.searchsorted(starts, jnp.arange(size), side="right") - 1]
+    flat = ids.ravel()
+    counts = (flat > 0) & (flat <= segments)
+    return starts, counts, counts & (flat != flat[run_start])
+
+
 def _convolved(
     name: str,
     x: jax.Array,
     weight: jax.Array | None,
     bias: jax.Array | None,
-    boundaries: jax.Array | None,
+    ids: jax.Array | None,
+    segments: int,
 ) -> jax.Array:
+    """Padding keeps its place, and reads as zeros."""
     if weight is None or weight.ndim != 3:
         raise ValueError(f"conv_weight_{name}: expected [H, W, K] with use_conv1d_in_kernel")
+    rows, boundaries = jax.lax.collapse(x, 2), None
+    if ids is not None:
+        boundaries, counts, is_astray = _runs(ids, segments)
+        rows = jnp.where(counts[:, None], jax.lax.collapse(rows, 0, 2), 0)[None]
+        # The kernel cannot convolve segments that take turns.
+        rows = jnp.where(is_astray[None, :, None], jnp.nan, rows)
     out, _ = mg.causal_conv1d(
-        jax.lax.collapse(x, 2),
+        rows,
         jax.lax.collapse(weight.mT, 0, 2),
         None if bias is None else bias.ravel(),
         activation="silu",

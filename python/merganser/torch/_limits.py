@@ -1,0 +1,69 @@
+"""Refuses a call before much memory is allocated for it.
+
+The library checks every call, but only once its copies and outputs exist. An expanded input takes
+no memory, so a call past a limit could run out of it first. A check of its own costs the host a few
+microseconds, which only a large call can spare.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import tvm_ffi
+from torch.compiler import is_dynamo_compiling
+
+from merganser import _native
+
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+LARGE = 1 << 26
+"""In elements, or for a workspace in bytes."""
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A contiguous copy of a tensor, to be made once the call that needs it has been checked."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    make: Callable[[], torch.Tensor]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+def is_costly_to_copy(array: Any) -> bool:
+    """Whether a copy would be large, though the array itself is not."""
+    if is_dynamo_compiling() or type(array) not in PLAIN_TENSORS:
+        return isinstance(array, Deferred)
+    return bool(array.numel() > LARGE and 0 in array.stride())
+
+
+def reshaped(array: torch.Tensor | Deferred, shape: tuple[int, ...]) -> torch.Tensor | Deferred:
+    """A view if there is one."""
+    if isinstance(array, Deferred):
+        return Deferred(shape, array.dtype, array.device, lambda: array.make().reshape(shape))
+    try:
+        return array.view(shape)
+    except RuntimeError:
+        return Deferred(shape, array.dtype, array.device, lambda: array.reshape(shape))
+
+
+def cast(array: torch.Tensor | Deferred, dtype: torch.dtype) -> Deferred:
+    return Deferred(tuple(array.shape), dtype, array.device, lambda: made(array).to(dtype))
+
+
+def made(value: Any) -> Any:
+    return value.make() if isinstance(value, Deferred) else value
+
+
+def described(array: Any) -> tuple[str, tuple[int, ...]]:
+    """As the library takes a contiguous tensor that does not exist."""
+    return str(array.dtype).removeprefix("torch."), tuple(array.shape)
+
+
+def select(operator: str, device: torch.device, *values: Any) -> None:
+    _native.select(operator, tvm_ffi.device(device.type, device.index or 0), *values)
