@@ -9,122 +9,24 @@ import torch
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cases.record import assert_close, relative_error
+from language_models import (
+    COMMON,
+    CONFIGURATIONS,
+    EVERY_EXPERT,
+    REAL_HEADS,
+    VOCABULARY,
+    Operators,
+    each_family,
+    gradients,
+    padded,
+    patched,
+    random_model,
+    tokens,
+)
 from merganser.integrations.transformers import _patch, patch
 from processes import RANKS
-
-VOCABULARY = 97
-COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
-LATENT = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 24,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 16,
-    "moe_intermediate_size": 16,
-    "num_experts_per_tok": 2,
-    "first_k_dense_replace": 1,
-}
-QWEN = HYBRID | {
-    "head_dim": 32,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 24,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
-QWEN_EXPERTS = {
-    "num_experts": 8,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-}
-CONFIGURATIONS = {
-    "llama": {"mlp_bias": True},
-    "deepseek_v3": LATENT
-    | {"q_lora_rank": 16, "n_routed_experts": 8, "n_group": 4, "topk_group": 2},
-    "kimi_linear": LATENT
-    | HYBRID
-    | {"num_local_experts": 8, "linear_head_dim": 16, "linear_num_heads": 2},
-    "qwen3_next": QWEN | QWEN_EXPERTS,
-    "qwen3_5_text": QWEN,
-    "qwen3_5_moe_text": QWEN | QWEN_EXPERTS,
-}
-# No rounding then changes a route.
-EVERY_EXPERT = {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
-# Those of released models, which the tuned kernels take.
-REAL_HEADS = {
-    "head_dim": 128,
-    "kv_lora_rank": 512,
-    "qk_rope_head_dim": 64,
-    "qk_nope_head_dim": 128,
-    "v_head_dim": 128,
-    "linear_head_dim": 128,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
-each_family = pytest.mark.parametrize("family", CONFIGURATIONS)
-
-
-def random_model(family, **changes):
-    torch.manual_seed(0)
-    settings = COMMON | CONFIGURATIONS.get(family, {}) | changes
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **settings), experts_implementation="eager"
-    )
-    with torch.no_grad():
-        for name, x in model.state_dict().items():
-            if name.endswith(("norm.weight", "correction_bias", "bias")):
-                x += 0.2 * torch.randn_like(x)
-            if name.endswith("A_log"):
-                x -= 3  # so that the states remember
-    return model.eval()
-
-
-def patched(model):
-    model = copy.deepcopy(model)
-    patch(model)
-    return model
-
-
-def tokens(*shape):
-    return torch.randint(2, VOCABULARY, shape, generator=torch.Generator().manual_seed(1))
-
-
-def padded(left=(0, 5, 0), right=(0, 0, 3), length=12):
-    places = torch.arange(length)
-    kept = (places >= torch.tensor(left)[:, None]) & (
-        places < length - torch.tensor(right)[:, None]
-    )
-    return {"input_ids": tokens(len(left), length) * kept, "attention_mask": kept.long()}
-
-
-def gradients(model, loss):
-    parameters = list(model.parameters())
-    return torch.autograd.grad(loss, parameters, materialize_grads=True)
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        self.names.add(function.name())
-        return function(*arguments, **options or {})
 
 
 @each_family
@@ -138,59 +40,6 @@ def test_training_has_the_same_loss_and_gradients(family, is_padded):
     expected, got = (each(**batch, labels=labels) for each in (model, ours))
     assert_close([got.loss, got.logits[kept]], [expected.loss, expected.logits[kept]], 2e-5)
     assert_close(gradients(ours, got.loss), gradients(model, expected.loss), 2e-4)
-
-
-@each_family
-@pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens_q"])
-def test_packed_sequences_are_as_each_alone(family, told_by):
-    model, lengths = random_model(family), [5, 1, 6, 2, 10]
-    ids, ours = tokens(2, 12), patched(model)
-    alone = torch.cat([model(x[None]).logits[0] for x in ids.flatten().split(lengths)])
-    layout = {"position_ids": torch.cat([torch.arange(n) for n in lengths]).view(2, 12)}
-    if told_by == "cu_seq_lens_q":
-        layout["cu_seq_lens_q"] = torch.tensor([0, *lengths]).cumsum(0)
-    with Operators() as seen:
-        packed = ours(ids, **layout).logits.flatten(0, 1)
-    assert "merganser::compile_mask" not in seen.names
-    assert_close([packed], [alone], 2e-5)
-    assert_close(
-        *(gradients(m, x.square().sum()) for m, x in ((ours, packed), (model, alone))), 2e-4
-    )
-    with pytest.raises(ValueError, match="this batch is packed"):
-        ours(ids, **layout, use_cache=True)
-
-
-@pytest.mark.parametrize("use_cache", [False, True])
-def test_positions_that_skip_ahead_are_no_new_sequence(use_cache):
-    model, positions = random_model("qwen3_next"), torch.tensor([[0, 1, 2, 50, 51, 52]])
-    expected, got = (
-        each(tokens(1, 6), position_ids=positions, use_cache=use_cache)
-        for each in (model, patched(model))
-    )
-    assert_close([got.logits], [expected.logits], 2e-5)
-
-
-def test_boundaries_that_miss_tokens_or_meet_a_whole_mask_are_refused():
-    ours, ids = patched(random_model("llama")), tokens(2, 6)
-    for boundaries in ([0, 6], [2, 12], [0, 8, 5, 12]):
-        with pytest.raises(RuntimeError, match="cu_seq_lens_q: expected it to rise from 0"):
-            ours(ids, cu_seq_lens_q=torch.tensor(boundaries))
-    with pytest.raises(ValueError, match="attention_mask: beside cu_seq_lens_q"):
-        ours(ids, cu_seq_lens_q=torch.tensor([0, 12]), attention_mask=torch.ones(2, 1, 6, 6))
-
-
-def test_a_packed_batch_compiles_whole_and_with_no_mask():
-    ours, called = patched(random_model("kimi_linear")), []
-
-    def record(graph, _):
-        called.extend(str(node.target) for node in graph.graph.nodes)
-        return graph
-
-    batch = {"input_ids": tokens(1, 9), "cu_seq_lens_q": torch.tensor([0, 4, 9])}
-    logits = torch.compile(ours, backend=record, fullgraph=True)(**batch).logits
-    assert_close([logits], [ours(**batch).logits], 1e-6)
-    assert "merganser.attention.default" in called
-    assert "merganser.compile_mask.default" not in called
 
 
 def test_replicas_use_their_own_weights():

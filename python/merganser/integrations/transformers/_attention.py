@@ -1,156 +1,196 @@
-"""The entries for transformers' `AttentionInterface` and `AttentionMaskInterface`.
+"""The entry for transformers' `AttentionInterface`."""
 
-A mask passes between them in one of three forms. None is causal. [B, Tk] is causal with padded
-keys. Four axes say all that is seen, unless they are empty, which stands for None.
-"""
-
+import sys
+from inspect import unwrap
 from typing import Any
 
 import torch
-from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 import merganser.torch as mg
-from merganser.integrations.transformers._modules import NAME, Module, is_plain_linear, is_trained
+from merganser.integrations.transformers import _decoding, _fallback, _packing
+from merganser.integrations.transformers._decoding import Latent
+from merganser.integrations.transformers._fallback import Options
+from merganser.integrations.transformers._masks import convention_of
+from merganser.integrations.transformers._modules import Module, is_trained
+from merganser.integrations.transformers._support import (
+    attention_refusal,
+    constant,
+    log_fallback,
+    log_once,
+    operand_dtype,
+)
 
-_LATENT_SIZES = (512, 64)  # Those that `mla_attention` takes on a GPU.
-_PAGE_STEP = 8  # Its Hopper kernel wants a page size that is a multiple of this.
+HARMLESS = frozenset(
+    {
+        *("max_length_q", "max_length_k"),  # Only FlashAttention's launch needs them.
+        *("use_cache", "cache_position", "return_dict", "logits_to_keep"),
+        *("output_hidden_states", "output_router_logits"),
+        *("labels", "shift_labels", "num_items_in_batch"),
+    }
+)
+"""Keywords that change no attention's result."""
+
+REFUSED = {
+    "block_indices": "keys cannot be chosen by blocks",
+    "cache": "it takes no paged cache",
+    "head_mask": "it takes no mask of heads",
+    "layer_head_mask": "it takes no mask of heads",
+}
 
 
-def mask(
-    q_length: int,
-    kv_length: int,
-    q_offset: int | torch.Tensor = 0,
-    kv_offset: int = 0,
-    mask_function: Any = causal_mask_function,
-    attention_mask: torch.Tensor | None = None,
-    allow_is_causal_skip: bool = True,
-    **rest: Any,
-) -> torch.Tensor | None:
-    ends_together = isinstance(q_offset, int) and q_offset + q_length == kv_length
-    is_causal = mask_function is causal_mask_function and ends_together and not kv_offset
-    if is_causal and allow_is_causal_skip:
-        if attention_mask is None:
-            return None
-        if attention_mask.shape[1] == kv_length:
-            is_idle = not torch.compiler.is_compiling() and attention_mask.all()
-            return None if is_idle else attention_mask
-    whole: torch.Tensor = sdpa_mask(
-        q_length=q_length,
-        kv_length=kv_length,
-        q_offset=q_offset,
-        kv_offset=kv_offset,
-        mask_function=mask_function,
-        attention_mask=attention_mask,
-        **rest | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
+@constant
+def _may_read(source: str, keyword: str) -> bool:
+    """Whether the eager attention in a model's source file names a keyword, or there is none."""
+    functions = [
+        unwrap(x).__code__
+        for name, x in vars(sys.modules.get(source, object)).items()
+        if name.endswith("eager_attention_forward")
+    ]
+    return not functions or any(keyword in x.co_varnames + x.co_consts for x in functions)
+
+
+def _check_keywords(module: Module, keywords: dict[str, Any]) -> None:
+    """A model hands on all of its caller's keywords, so an unknown one may not be for attention."""
+    for name, value in keywords.items():
+        if value is None or name in HARMLESS or name in _packing.KEYWORDS:
+            continue
+        if name in REFUSED or _may_read(type(module).__module__, name):
+            reason = REFUSED.get(name, "it is not known, and may change the result")
+            raise NotImplementedError(
+                f'[attention] {name}: {reason}; use attn_implementation="eager"'
+            )
+        log_once(f"[transformers] attention ignores `{name}`, as the model's own does")
+
+
+def _is_causal(module: Module) -> bool:
+    config = getattr(module, "config", None)
+    if convention_of(type(config)) == "eager":
+        return False  # Its mask says all.
+    return bool(getattr(module, "is_causal", True) and getattr(config, "is_causal", True))
+
+
+def _chosen(indices: torch.Tensor, keys: int) -> torch.Tensor:
+    """The mask for the keys that an indexer has chosen: [B, Tq, n], or with an axis for heads."""
+    indices = indices.long().where((indices >= 0) & (indices < keys), keys)
+    chosen = indices.new_zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool)
+    chosen = chosen.scatter(-1, indices, True)[..., :keys]
+    return chosen[:, None] if chosen.ndim == 3 else chosen
+
+
+def _refusal(query: torch.Tensor, sizes: tuple[int, ...], o: Options) -> str | None:
+    if o.wants_weights:
+        return "its weights are asked for"
+    if o.dropout:
+        return "attention has no dropout"
+    if o.softcap and o.bias is not None:
+        return "its softcap comes before its bias"
+    if o.sinks is not None and o.sinks.ndim > 1:
+        return "each token has its own sinks"
+    is_uneven = o.boundaries is not None and o.boundaries[0] is not o.boundaries[1]
+    if is_uneven and o.bias is not None and (o.causal or o.window is not None):
+        return "its packed keys have boundaries of their own, and a bias"
+    if query.ndim != 4 or query.shape[0] != sizes[0]:
+        return "its operands broadcast"
+    return attention_refusal(query.device, operand_dtype(query), query.shape[3], sizes[1])
+
+
+def _run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, o: Options, ordered: bool) -> Any:
+    (batch, queries), keys, seen = q.shape[:2], k.shape[1], o.seen
+    options: dict[str, Any] = {"softcap": o.softcap, "sinks": o.sinks, "deterministic": ordered}
+    if o.boundaries is not None:
+        of_queries, of_keys = o.boundaries
+        if o.bias is None and (seen is None or seen.shape[1] == seen.shape[2] == 1):
+            seen = None if seen is None else seen.expand(batch, 1, 1, keys).flatten()
+            q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+            options["cu_seqlens_q"] = of_queries
+            options["cu_seqlens_k"] = None if of_keys is of_queries else of_keys
+        else:
+            options["segment_ids"] = (
+                _packing.sequence_ids(of_queries, batch, queries),
+                _packing.sequence_ids(of_keys, batch, keys),
+            )
+    window = None if o.window is None else (o.window, o.window)
+    out = mg.attention(
+        q, k, v, scale=o.scale, causal=o.causal, window=window, mask=seen, bias=o.bias, **options
     )
-    return whole
-
-
-def kept_latent(self: Module, latent: torch.Tensor, rope: torch.Tensor) -> Any:
-    """In place of `expand_kv`, so that `attention` can choose whether to expand."""
-    if self.config._attn_implementation == NAME:
-        return _Latent(latent, rope), None
-    return type(self).expand_kv(self, latent, rope)
-
-
-class _Latent:
-    """The two parts of the keys, each [B, 1, Tk, channels]."""
-
-    def __init__(self, latent: torch.Tensor, rope: torch.Tensor) -> None:
-        self.latent, self.rope = latent, rope
-
-    def can_decode(self, module: Module) -> bool:
-        sizes = self.latent.shape[3], self.rope.shape[3]
-        return (
-            (sizes == _LATENT_SIZES or not self.latent.is_cuda)
-            and is_plain_linear(module.kv_b_proj)
-            and not is_trained(self.latent, self.rope, module.kv_b_proj.weight)
-        )
-
-    def decode(
-        self, module: Module, q: torch.Tensor, seen: torch.Tensor | None, scale: float
-    ) -> torch.Tensor:
-        """Takes the up-projection to the query and the output, and not to every key."""
-        (batch, _, heads, _), (*_, keys, rank) = q.shape, self.latent.shape
-        sizes = module.qk_nope_head_dim, module.v_head_dim
-        to_keys, to_values = module.kv_b_proj.weight.view(heads, -1, rank).split(sizes, 1)
-        absorbed = mg.gemm(q[:, 0, :, : sizes[0]].transpose(0, 1), to_keys).transpose(0, 1)
-        q = torch.cat([absorbed[:, None], q[..., sizes[0] :].to(absorbed.dtype)], -1)
-
-        cache = q.new_empty(batch, keys + -keys % _PAGE_STEP, q.shape[3])
-        parts, lengths = (self.latent[:, 0], self.rope[:, 0]), None
-        if seen is not None:  # The keys that are seen go first.
-            order, lengths = (~seen).argsort(stable=True)[..., None], seen.sum(1)
-            parts = (parts[0].take_along_dim(order, 1), parts[1].take_along_dim(order, 1))
-        cache[:, :keys, :rank], cache[:, :keys, rank:] = parts
-        out = mg.mla_attention(q, cache, *_pages(q, keys, lengths), scale=scale, value_dim=rank)
-        values: torch.Tensor = mg.gemm(out[:, 0].transpose(0, 1), to_values, transpose_b=True)
-        return values.transpose(0, 1)[:, None]
-
-
-def _pages(
-    q: torch.Tensor, keys: int, lengths: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The page table and the lengths, with each row of a cache as one page."""
-    table = torch.arange(len(q), device=q.device)[:, None]
-    return table, torch.full((len(q),), keys, device=q.device) if lengths is None else lengths
-
-
-def _decode(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor | None, scale: float
-) -> Any:
-    if (
-        seen is None
-        and q.dtype == k.dtype == v.dtype
-        and not torch.is_autocast_enabled(q.device.type)
-    ):
-        return mg.paged_attention(q, k, v, *_pages(q, k.shape[1]), scale=scale)
-    # The heads that share keys become rows of one head, so that the cache is read once.
-    rows = q[:, 0].unflatten(1, (k.shape[2], -1)).transpose(1, 2)
-    out = mg.attention(rows, k, v, scale=scale, mask=None if seen is None else seen[:, None, None])
-    return out.transpose(1, 2).flatten(1, 2)[:, None]
+    return out.reshape(batch, queries, *out.shape[2:])
 
 
 def attention(
     module: Module,
     query: torch.Tensor,
-    key: torch.Tensor | _Latent,
+    key: torch.Tensor | Latent,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
-    scaling: float,
+    scaling: float | None = None,
     dropout: float = 0.0,
-    cu_seq_lens_q: torch.Tensor | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    if dropout:
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
+    output_attentions: bool | None = None,
+    deterministic: bool | None = None,
+    **rest: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    _check_keywords(module, rest)
+    if not isinstance(attention_mask, torch.Tensor | None):
         raise NotImplementedError(
-            f"[attention] dropout: there is none, and {dropout} was asked for"
+            f"[attention] attention_mask: expected a tensor, got {type(attention_mask).__name__}"
         )
-    q = query.transpose(1, 2)
-    seen = None if attention_mask is None or attention_mask.numel() == 0 else attention_mask
-    is_causal = seen is None or seen.ndim == 2
-    seen = seen[:, None, None] if seen is not None and seen.ndim == 2 else seen
-    masks_keys = seen is None or (seen.dtype == torch.bool and seen.shape[1] == 1)
-    decodes = q.shape[1] == 1 and masks_keys and cu_seq_lens_q is None and not is_trained(q)
-    keys_seen = seen[:, 0, 0].expand(len(q), -1) if decodes and seen is not None else None
+    keys = (key.latent if isinstance(key, Latent) else key).shape[-2]
+    mask = None if attention_mask is None or attention_mask.numel() == 0 else attention_mask
+    boundaries, segments = _packing.sequences_of_layer(module, query, keys, mask, rest)
+    says_all = mask is not None and not _packing.is_padding(mask)
+    mask = None if mask is None else _packing.with_four_axes(mask)
 
-    if isinstance(key, _Latent):
+    seen, bias = mask, position_bias
+    if mask is not None and mask.dtype != torch.bool:
+        mask = mask if mask.is_floating_point() else mask.to(query.dtype)
+        seen, bias = None, mask if bias is None else bias + mask
+    for limit in (segments, None if indices is None else _chosen(indices, keys)):
+        if limit is not None:
+            seen = limit if seen is None else seen & limit
+    if output_attentions is None:
+        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
+    o = Options(
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        causal=not says_all and (_is_causal(module) if is_causal is None else bool(is_causal)),
+        window=None if says_all or not sliding_window else sliding_window - 1,
+        seen=seen,
+        bias=bias,
+        boundaries=boundaries,
+        softcap=softcap or None,
+        sinks=sinks if s_aux is None else s_aux,
+        dropout=dropout,
+        wants_weights=bool(output_attentions),
+    )
+
+    if isinstance(key, Latent):
+        reason = _refusal(query, (len(query), module.v_head_dim), o)
+    else:
+        reason = _refusal(query, (len(key), value.shape[-1]), o)
+    q = query.transpose(1, 2)
+    decodes = (
+        not reason
+        and q.shape[1] == 1
+        and all(x is None for x in (o.window, bias, boundaries, o.softcap, o.sinks))
+        and (seen is None or seen.shape[1] == 1)
+        and not is_trained(q)
+    )
+    keys_seen = seen[:, 0, 0].expand(len(q), keys) if decodes and seen is not None else None
+    if isinstance(key, Latent):
         if decodes and key.can_decode(module):
-            return key.decode(module, q, keys_seen, scaling), None
+            return key.decode(module, q, keys_seen, o.scale), None
         key, value = type(module).expand_kv(module, key.latent, key.rope)
     assert isinstance(key, torch.Tensor)
+    if reason:
+        log_fallback("attention", reason)
+        return _fallback.attention(module, query, key, value, o)
     k, v = key.transpose(1, 2), value.transpose(1, 2)
     if decodes and not is_trained(k, v):
-        return _decode(q, k, v, keys_seen, scaling), None
-
-    options: dict[str, Any] = {"scale": scaling, "causal": is_causal}
-    if cu_seq_lens_q is not None:
-        if not is_causal:
-            raise NotImplementedError("[attention] cu_seq_lens_q: the mask must be a causal one")
-        q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
-        options["cu_seqlens_q"] = cu_seq_lens_q
-        seen = None if seen is None else seen.flatten()
-    if seen is not None:
-        options["mask" if seen.dtype == torch.bool else "bias"] = seen
-    out = mg.attention(q, k, v, **options)
-    return out.reshape(len(query), query.shape[2], *out.shape[2:]), None
+        return _decoding.decode(q, k, v, keys_seen, o.scale), None
+    return _run(q, k, v, o, bool(deterministic)), None

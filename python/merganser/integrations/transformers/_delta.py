@@ -5,12 +5,29 @@ already worked out and keys that it has repeated. So the layer's `forward` is re
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from transformers import Cache
 
 import merganser.torch as mg
-from merganser.integrations.transformers._modules import Module
+from merganser.integrations.transformers._layers import gated_norm_refusal
+from merganser.integrations.transformers._modules import (
+    Module,
+    can_bypass,
+    is_from,
+    is_offloaded,
+    is_quantised,
+)
+from merganser.integrations.transformers._packing import boundaries_of_call
+from merganser.integrations.transformers._support import (
+    LARGEST_HEAD,
+    half_refusal,
+    log_fallback,
+    on_gpu,
+    operand_dtype,
+)
 
 _LARGEST_STEP_HEAD = 128  # Of the operators for a whole step.
 _OPTIONS = {"gate": "softplus", "l2norm": True, "beta_sigmoid": True}
@@ -63,6 +80,24 @@ def qwen3_5(self: Module, x: torch.Tensor) -> Projected:
     qkv = self.in_proj_qkv(x).split((self.key_dim, self.key_dim, self.value_dim), -1)
     z = self.in_proj_z(x).unflatten(-1, (-1, self.head_v_dim))
     return _qwen(self, qkv, z, self.in_proj_b(x), self.in_proj_a(x))
+
+
+def _is_plain(child: Module) -> bool:
+    return is_from("transformers", type(child)) and can_bypass(child)
+
+
+def refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
+    if self.activation not in ("silu", "swish") or not 2 <= self.conv_kernel_size <= 4:
+        return "the convolution takes a width of 2 to 4 and SiLU"
+    if is_offloaded(self.conv1d) or is_quantised(self.conv1d.weight):
+        return "its convolution is offloaded or quantised"
+    is_kimi = hasattr(self, "forget_gate")
+    if is_kimi and not _is_plain(self.forget_gate):
+        return "its forget gate is wrapped or hooked"
+    size = self.head_dim if is_kimi else max(self.head_k_dim, self.head_v_dim)
+    if size > LARGEST_HEAD and on_gpu(device):
+        return "on a GPU, heads are at most 256 wide"
+    return half_refusal(device, dtype)
 
 
 def _step(self: Module, p: Projected, states: Any) -> torch.Tensor:
@@ -149,20 +184,17 @@ def _whole(
     return p.norm(out.view(p.norm_gate.shape), p.norm_gate), finals
 
 
-def layer(
+def _run(
     project: Callable[[Module, torch.Tensor], Projected],
     self: Module,
     hidden_states: torch.Tensor,
-    cache: Any = None,
-    attention_mask: torch.Tensor | None = None,
-    cu_seq_lens_q: torch.Tensor | None = None,
-    cache_params: Any = None,
-    **_: Any,
+    cache: Any,
+    attention_mask: torch.Tensor | None,
+    boundaries: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Earlier releases of transformers call the cache `cache_params`."""
     if attention_mask is not None:
         hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
-    p, cache = project(self, hidden_states), cache_params if cache is None else cache
+    p = project(self, hidden_states)
     states: Any = None if cache is None else cache.layers[self.layer_idx]
     continues = states is not None and states.has_previous_state[0]
     records = states is not None and states.record_past
@@ -171,12 +203,63 @@ def layer(
         and hidden_states.shape[1] == 1
         and max(p.key_size, p.norm_gate.shape[3]) <= _LARGEST_STEP_HEAD
         and not (records or torch.is_grad_enabled())
+        and _is_plain(p.norm)
+        and not gated_norm_refusal(p.norm, p.g.device, p.g.dtype)
     ):
         out = _step(self, p, states)
     else:
         drafts = getattr(states, "recurrent_states_to_keep", 0) if records else 0
-        out, finals = _whole(self, p, states if continues else None, cu_seq_lens_q, drafts)
+        out, finals = _whole(self, p, states if continues else None, boundaries, drafts)
         if states is not None:
             _remember(self, p, cache, finals)
     projected: torch.Tensor = p.out_projection(out.flatten(2))
     return projected
+
+
+def each_alone(
+    forward: Callable[..., torch.Tensor],
+    hidden_states: torch.Tensor,
+    *positional: Any,
+    **named: Any,
+) -> torch.Tensor:
+    """For a layer that is left, whose convolution or rule may not know of packed sequences."""
+    boundaries = boundaries_of_call(hidden_states, named)
+    if boundaries is None:
+        return forward(hidden_states, *positional, **named)
+    named = {
+        k: x for k, x in named.items() if not k.startswith(("cu_seq", "max_length", "seq_idx"))
+    }
+    mask = named.pop("attention_mask", None)
+    if mask is not None:
+        hidden_states = hidden_states * mask[..., None].to(hidden_states.dtype)
+    sequences = hidden_states.flatten(0, 1).split(boundaries.diff().tolist())
+    outs = [forward(x[None], *positional, **named) for x in sequences if len(x)]
+    return torch.cat(outs, 1).view(*hidden_states.shape[:2], -1)
+
+
+def own_layer(self: Module, *positional: Any, **named: Any) -> torch.Tensor:
+    return each_alone(partial(type(self).forward, self), *positional, **named)
+
+
+def layer(
+    project: Callable[[Module, torch.Tensor], Projected],
+    self: Module,
+    hidden_states: torch.Tensor,
+    cache: Any = None,
+    attention_mask: torch.Tensor | None = None,
+    cache_params: Any = None,
+    **named: Any,
+) -> torch.Tensor:
+    """Earlier releases of transformers call the cache `cache_params`."""
+    cache = cache_params if cache is None else cache
+    if cache is not None and not isinstance(cache, Cache):
+        log_fallback("a delta layer", "its cache is a paged one")
+        theirs: torch.Tensor = type(self).forward(
+            self, hidden_states, cache, attention_mask, **named
+        )
+        return theirs
+    if reason := refusal(self, hidden_states.device, operand_dtype(hidden_states)):
+        log_fallback("a delta layer", reason)
+        return own_layer(self, hidden_states, cache, attention_mask=attention_mask, **named)
+    boundaries = boundaries_of_call(hidden_states, named)
+    return _run(project, self, hidden_states, cache, attention_mask, boundaries)

@@ -3,9 +3,27 @@
 from typing import Any, cast
 
 import torch
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 import merganser.torch as mg
-from merganser.integrations.transformers._modules import Module, activation_of, is_plain_linear
+from merganser.integrations.transformers._modules import (
+    Module,
+    activation_of,
+    is_plain_linear,
+    is_quantised,
+)
+from merganser.integrations.transformers._support import (
+    log_fallback,
+    product_refusal,
+    row_refusal,
+)
+
+
+def norm_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
+    weight = self.weight
+    if is_quantised(weight):
+        return "its weight is quantised"
+    return row_refusal(device, torch.promote_types(dtype, weight.dtype))
 
 
 def norm(self: Module, hidden_states: torch.Tensor) -> torch.Tensor:
@@ -16,6 +34,12 @@ def norm(self: Module, hidden_states: torch.Tensor) -> torch.Tensor:
 
 def zero_centred_norm(self: Module, x: torch.Tensor) -> torch.Tensor:
     return cast(torch.Tensor, mg.rms_norm(x, self.weight, eps=self.eps, weight_offset=1.0))
+
+
+def gated_norm_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
+    if self.activation not in ("silu", "sigmoid"):
+        return "the norm's gate takes SiLU or a sigmoid"
+    return norm_refusal(self, device, dtype)
 
 
 def gated_norm(self: Module, hidden_states: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
@@ -31,6 +55,15 @@ def gated_norm(self: Module, hidden_states: torch.Tensor, gate: torch.Tensor) ->
 
 def _linear(layer: Module, x: torch.Tensor) -> torch.Tensor:
     return mg.linear(x, layer.weight, layer.bias) if is_plain_linear(layer) else layer(x)
+
+
+def mlp_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
+    if not activation_of(self):
+        return f"no epilogue for {type(self.act_fn).__name__}"
+    for name in ("gate_proj", "up_proj", "down_proj"):
+        if is_plain_linear(layer := getattr(self, name)):
+            return product_refusal(device, dtype, *layer.weight.shape)
+    return "its projections are wrapped, hooked or quantised"
 
 
 def mlp(self: Module, x: torch.Tensor) -> torch.Tensor:
@@ -53,7 +86,11 @@ def causal_loss(
     shift_labels: torch.Tensor | None = None,
     **_: Any,
 ) -> torch.Tensor:
-    """It needs no float32 copy of the logits."""
+    """It needs no float32 copy of the logits. Transformers' reads no other keyword either."""
+    if reason := row_refusal(logits.device, logits.dtype):
+        log_fallback("the loss", reason)
+        options: Any = num_items_in_batch, ignore_index, shift_labels
+        return ForCausalLMLoss(logits, labels, vocab_size, *options)
     if shift_labels is None:
         shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     loss = mg.cross_entropy(

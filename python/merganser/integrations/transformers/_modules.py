@@ -1,8 +1,11 @@
 """What the replacements need to know of transformers' modules."""
 
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.modules import module as torch_module
+from transformers import activations
 
 from merganser.ops.gemm import PlainActivation
 
@@ -12,37 +15,79 @@ Module = Any
 NAME = "merganser"
 """In transformers' registries."""
 
-_ACTIVATIONS: dict[str, PlainActivation] = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "ReLU": "relu",
-    "ReLUSquaredActivation": "relu_sq",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
+_ACTIVATIONS: dict[type, PlainActivation] = {
+    torch.nn.SiLU: "silu",
+    torch.nn.ReLU: "relu",
+    activations.SiLUActivation: "silu",
+    activations.ReLUSquaredActivation: "relu_sq",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
 }
 
 
+def is_from(package: str, thing: Any) -> bool:
+    """Whether a class or a function was defined there."""
+    return (getattr(thing, "__module__", None) or "").split(".")[0] == package
+
+
+def is_ours(method: Any) -> bool:
+    return isinstance(method, partial) and is_from(NAME, method.func)
+
+
+def forward_name(module: Module) -> str:
+    """Accelerate keeps the real one under another name, and moves operands before it calls that."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def has_own_forward(module: Module) -> bool:
+    """Whether it runs its class's, or the replacement for that."""
+    present = module.__dict__.get(forward_name(module))
+    own = type(module).forward
+    return present is None or is_ours(present) or getattr(present, "__func__", None) is own
+
+
+def is_offloaded(module: Module) -> bool:
+    return bool(getattr(getattr(module, "_hf_hook", None), "offload", False))
+
+
+def has_hooks(module: Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+
+
+def can_bypass(module: Module) -> bool:
+    """Whether a kernel may do its work without calling it. Adapters, quantisers and tensor
+    parallelism replace or hook a module, and may do so after `patch`."""
+    return not (has_hooks(module) or is_offloaded(module)) and has_own_forward(module)
+
+
 def activation_of(module: Module) -> PlainActivation | None:
-    """None if no epilogue has it."""
-    return _ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__)
+    """None if no epilogue can stand for it."""
+    function: Module = getattr(module, "act_fn", None)
+    name = _ACTIVATIONS.get(type(function))
+    return name if name and can_bypass(function) else None
 
 
 def is_plain_linear(module: Module) -> bool:
-    """Whether its weight and bias say all that it does: adapters, quantisers and tensor parallelism
-    replace or hook a layer, and may do so after `patch`."""
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
+    """Whether its weight and bias say all that it does."""
     return (
         type(module) is torch.nn.Linear
         and type(module.weight) is torch.nn.Parameter
         and "forward" not in module.__dict__
-        and not any(hooks)
+        and not has_hooks(module)
     )
+
+
+def is_quantised(weight: torch.Tensor) -> bool:
+    """Quantisers use a narrow dtype, or a tensor class of their own."""
+    return weight.element_size() < 2 or not is_from("torch", type(weight))
 
 
 def is_trained(*tensors: torch.Tensor) -> bool:

@@ -1,89 +1,59 @@
 """Walks a model, and decides for each module."""
 
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from inspect import Parameter, signature, unwrap
+from typing import Any
 
 import torch
 import transformers
-from torch.distributed.fsdp import FSDPModule
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.moe import ExpertsInterface
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from merganser.integrations.transformers import _attention, _delta, _experts, _layers
-from merganser.integrations.transformers._modules import NAME, Module, activation_of
-from merganser.integrations.transformers._packing import find_sequences
+from merganser.integrations.transformers import (
+    _attention,
+    _decoding,
+    _delta,
+    _experts,
+    _layers,
+    _masks,
+    _support,
+)
+from merganser.integrations.transformers._families import Forward, class_of, kind_of
+from merganser.integrations.transformers._hook import find_sequences
+from merganser.integrations.transformers._modules import (
+    NAME,
+    Module,
+    forward_name,
+    has_own_forward,
+    is_from,
+    is_offloaded,
+    is_ours,
+    is_plain_linear,
+)
 
 AttentionInterface.register(NAME, _attention.attention)
-AttentionMaskInterface.register(NAME, _attention.mask)
+AttentionMaskInterface.register(NAME, _masks.mask)
 ExpertsInterface.register(NAME, _experts.experts)
 
 _OLDEST, _NEWEST = (5, 17), (5, 27)
+_FOREIGN = "something else has replaced its forward"
+_TEXT_MODELS = ("Model", "TextModel")
 
-
-class _Forward(NamedTuple):
-    function: Callable[..., Any]
-    operators: str
-    refusal: Callable[[Module], str | None] = lambda module: None
-
-
-def _mlp_refusal(module: Module) -> str | None:
-    return None if activation_of(module) else f"no epilogue for {type(module.act_fn).__name__}"
-
-
-def _delta_refusal(module: Module) -> str | None:
-    if module.activation not in ("silu", "swish") or not 2 <= module.conv_kernel_size <= 4:
-        return "the convolution takes a width of 2 to 4 and SiLU"
-    return None
-
-
-def _delta_layer(project: Callable[..., Any], rule: str) -> _Forward:
-    operators = f"causal_conv1d, {rule}, {rule}_decode_step"
-    return _Forward(partial(_delta.layer, project), operators, _delta_refusal)
-
-
-_SHARED = {
-    "RMSNorm": _Forward(_layers.norm, "rms_norm"),
-    "RMSNormGated": _Forward(_layers.gated_norm, "rms_norm"),
-    "MLP": _Forward(_layers.mlp, "linear", _mlp_refusal),
-    "TopkRouter": _Forward(_experts.sigmoid_router, "route"),
-    "TopKRouter": _Forward(_experts.softmax_router, "linear, route"),
-}
-_QWEN = _SHARED | {"RMSNorm": _Forward(_layers.zero_centred_norm, "rms_norm")}
-_QWEN3_5 = _QWEN | {"GatedDeltaNet": _delta_layer(_delta.qwen3_5, "gated_delta_rule")}
-
-# For each family, what its classes' names begin with, and the forward for each ending.
-_FAMILIES = {
-    "llama": ("Llama", _SHARED),
-    "deepseek_v3": ("DeepseekV3", _SHARED),
-    "kimi_linear": ("KimiLinear", _SHARED | {"DeltaAttention": _delta_layer(_delta.kimi, "kda")}),
-    "qwen3_next": (
-        "Qwen3Next",
-        _QWEN | {"GatedDeltaNet": _delta_layer(_delta.qwen3_next, "gated_delta_rule")},
-    ),
-    "qwen3_5": ("Qwen3_5", _QWEN3_5),
-    "qwen3_5_moe": ("Qwen3_5Moe", _QWEN3_5),
-}
-
-# Children whose work a replaced module does.
-_ABSORBED = ("act_fn", "conv1d", "forget_gate", "gate_proj", "up_proj", "down_proj")
-
-
-def _class_of(module: Module) -> type:
-    """Beneath the one that FSDP puts over it."""
-    return next(c for c in type(module).__mro__ if not issubclass(c, FSDPModule))
-
-
-def _kind(module: Module) -> tuple[str | None, dict[str, _Forward]]:
-    """The ending of its class's name. A subclass from elsewhere may do anything, and has none."""
-    package, _, family = _class_of(module).__module__.rpartition(".")[0].rpartition(".")
-    if package != "transformers.models" or family not in _FAMILIES:
-        return None, {}
-    prefix, forwards = _FAMILIES[family]
-    return _class_of(module).__name__.removeprefix(prefix), forwards
+Decision = tuple[str | None, str | None]
+"""The operators that a module now runs, or why none. Neither, for a mere container."""
 
 
 @dataclass
@@ -120,74 +90,232 @@ def _replica(module: Module) -> Module:
     return replica
 
 
-def _replace_forward(module: Module, forward: _Forward) -> str | None:
-    """The reason, if it does not."""
-    # Accelerate keeps the real one under another name, and moves operands before it calls that.
-    attribute = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
-    present = getattr(module, attribute)
-    is_own = getattr(present, "__func__", None) is type(module).forward
-    if not is_own and not getattr(getattr(present, "func", None), "__module__", "").startswith(
-        NAME
-    ):
-        return "something else has replaced its forward"
-    if any(getattr(getattr(x, "_hf_hook", None), "offload", False) for x in module.modules()):
-        return "its weights are offloaded"
-    if refusal := forward.refusal(module):
-        return refusal
-    _bind(module, attribute, forward.function)
+def _place(module: Module) -> tuple[torch.device, torch.dtype]:
+    """Where it would run now, by its largest weight."""
+    weight = max(module.parameters(), key=torch.numel, default=torch.empty(0))
+    is_plain = weight.is_floating_point() and weight.element_size() > 1
+    return weight.device, weight.dtype if is_plain else torch.bfloat16
+
+
+def _is_unchanged(module: Module) -> bool:
+    """Whether nothing else has replaced its forward, on it or on its class."""
+    return has_own_forward(module) and is_from("transformers", type(module).forward)
+
+
+def _keep_sequences_apart(module: Module) -> None:
+    """For a delta layer that is left for good."""
+    attribute = forward_name(module)
+    if is_ours(present := getattr(module, attribute)):
+        return
+    if has_own_forward(module):
+        _bind(module, attribute, _delta.own_layer)
+    else:
+        setattr(module, attribute, partial(_delta.each_alone, present))
+
+
+def _replace_forward(module: Module, forward: Forward) -> Decision:
+    present = getattr(module, forward_name(module))
+    is_wrapped = is_ours(present) and present.func is _delta.each_alone
+    reason = None
+    if any(map(is_offloaded, module.modules())):
+        reason = "its weights are offloaded"
+    elif is_wrapped or not _is_unchanged(module):
+        reason = _FOREIGN
+    if not reason:
+        _bind(module, forward_name(module), forward.function)
+        reason = forward.refusal(module, *_place(module))
+    elif forward.refusal is _delta.refusal:
+        _keep_sequences_apart(module)
+    return (None, reason) if reason else (forward.operators, None)
+
+
+def _own_configs(modules: Iterable[Module]) -> None:
+    """Transformers keeps the choice of attention and experts in a configuration, which other
+    models may share."""
+    copies: dict[int, Any] = {}
+    for module in modules:
+        for name, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig):
+                vars(module)[name] = deepcopy(value, copies)
+
+
+def _head_sizes(layer: Module) -> tuple[int, ...]:
+    if hasattr(layer, "expand_kv"):
+        return layer.qk_head_dim, layer.v_head_dim
+    return (layer.head_dim,)
+
+
+def _attention_layers(model: Module) -> list[Module]:
+    return [x for name, x in model.named_modules() if name.endswith(".self_attn")]
+
+
+def _attention_refusal(model: Module) -> str | None:
+    """Why a text model keeps the attention that it has."""
+    name, layers = model.config._attn_implementation or "eager", _attention_layers(model)
+    if name == NAME:
+        return None
+    if kind_of(model)[0] not in _TEXT_MODELS:
+        return "its model is a subclass"
+    if any(kind_of(x)[0] != "Attention" or not _is_unchanged(x) for x in layers):
+        return "something else has replaced the model's attention"
+    eager = sys.modules[class_of(model).__module__].eager_attention_forward
+    functions = ALL_ATTENTION_FUNCTIONS.get(name, eager), ALL_MASK_ATTENTION_FUNCTIONS.get(name)
+    is_flash = name.startswith("flash_attention_")
+    is_usual = is_flash or name in ("eager", "sdpa")
+    if not is_usual or not all(is_from("transformers", x) for x in functions):
+        return f"the model has chosen {name!r}"
+    if any(x.attention_dropout for x in layers):
+        return "attention has no dropout"
+    if model.config.output_attentions:
+        return "its weights are asked for"
+    for layer in layers:
+        device = _place(layer)[0]
+        if is_flash and not _support.on_gpu(device):  # It may be bound for a card where ours loses.
+            return f"the model has chosen {name!r}, and is not on a GPU yet"
+        # Autocast may yet make up for float32.
+        if reason := _support.attention_refusal(device, torch.bfloat16, *_head_sizes(layer)):
+            return reason
     return None
 
 
-def _has_plain_experts(model: Module) -> bool:
-    """A quantiser puts a class of its own in their place, with a registry of its own."""
-    experts = [module for module in model.modules() if hasattr(module, "is_concatenated")]
-    return bool(experts) and all(
-        _class_of(module).__module__.startswith("transformers.models.")
-        and not _experts.has_own_norm(module)
-        for module in experts
+def _experts_of(model: Module) -> list[Module]:
+    return [module for module in model.modules() if hasattr(module, "is_concatenated")]
+
+
+def _experts_refusal(model: Module) -> str | None:
+    """Why a model keeps the experts' code that it has."""
+    for layer in _experts_of(model):
+        # A quantiser puts a class of its own in their place, with a registry of its own.
+        if not class_of(layer).__module__.startswith("transformers.models."):
+            return "the model's experts are quantised, or a subclass"
+        name = layer.config._experts_implementation or "eager"
+        is_usual = name in ("auto", "grouped_mm", "batched_mm")
+        is_usual = is_usual and is_from("transformers", ALL_EXPERTS_FUNCTIONS[name])
+        if not is_usual and name not in ("eager", NAME):
+            return f"the model has chosen {name!r}"
+        if reason := _experts.experts_refusal(layer, _place(layer)[0], torch.bfloat16):
+            return reason
+    return None
+
+
+def _continuous_batching(before: str, model: Module, *positional: Any, **named: Any) -> Any:
+    """It takes only transformers' attentions, so the model has its old one while a manager runs."""
+    is_patched = model.config._attn_implementation == NAME
+    if is_patched:
+        model.set_attn_implementation(before)
+    try:
+        manager = type(model).init_continuous_batching(model, *positional, **named)
+    except BaseException:
+        if is_patched:
+            model.set_attn_implementation(NAME)
+        raise
+    if is_patched:
+        manager._original_attn_impl = NAME  # It puts that back when it stops.
+    return manager
+
+
+def _is_text_model(model: Module) -> bool:
+    """Of a known family, or a subclass that hands its keywords on."""
+    parameters = signature(type(model).forward).parameters.values()
+    return (
+        hasattr(model, "layers")
+        and any(kind_of(parent)[0] in _TEXT_MODELS for parent in type(model).__mro__)
+        and any(x.kind is Parameter.VAR_KEYWORD for x in parameters)
     )
 
 
-def _set_hooks(name: str, model: Module, report: Report) -> None:
-    if _kind(model)[0] in ("Model", "TextModel") and hasattr(model, "layers"):
-        if not model.config.attention_dropout:
-            model.set_attn_implementation(NAME)
-        if find_sequences not in model._forward_pre_hooks.values():
-            model.register_forward_pre_hook(find_sequences, with_kwargs=True)
-    if _has_plain_experts(model):
-        model.set_experts_implementation(NAME)
-        if _class_of(model) is not type(model):  # That has looked at the source of FSDP's class.
-            model.config._experts_implementation = NAME
-    if hasattr(model, "lm_head"):
-        key = f"{name}.loss_function".removeprefix(".")
-        present = getattr(
-            model, "_loss_function", LOSS_MAPPING.get(model.loss_type or "ForCausalLM")
-        )
-        if present in (ForCausalLMLoss, _layers.causal_loss):
-            model.loss_function = _layers.causal_loss
-            report.replaced[key] = "cross_entropy"
-        else:
-            report.left[key] = "it is not transformers' loss for causal models"
+def _switch(modules: Iterable[Module], models: list[Module]) -> dict[Module, str]:
+    """Chooses attention and experts, and returns the reason for each layer that is not switched."""
+    reasons, attentions, experts = {}, [], []
+    for model in models:
+        if _is_text_model(model):
+            if find_sequences not in model._forward_pre_hooks.values():
+                model.register_forward_pre_hook(find_sequences, with_kwargs=True)
+            if reason := _attention_refusal(model):
+                reasons |= dict.fromkeys(_attention_layers(model), reason)
+            elif model.config._attn_implementation != NAME:
+                attentions.append(model)
+        if reason := _experts_refusal(model):
+            reasons |= dict.fromkeys(_experts_of(model), reason)
+        elif any(x.config._experts_implementation != NAME for x in _experts_of(model)):
+            experts.append(model)
+    if attentions or experts:
+        _own_configs(modules)
+
+    for model in models:
+        before = model.config._attn_implementation
+        is_switched = any(x.config is model.config for x in attentions)
+        if is_switched and hasattr(model, "init_continuous_batching"):
+            _bind(model, "init_continuous_batching", partial(_continuous_batching, before))
+    for model in attentions:
+        model.config._attn_implementation = NAME
+    for layer in (x for model in experts for x in _experts_of(model)):
+        if (before := layer.config._experts_implementation) != NAME:
+            layer._implementation_before_patch = before or "eager"
+    for model in experts:
+        model.config._experts_implementation = NAME
+        for layer in _experts_of(
+            model
+        ):  # Some have a configuration that the model's does not list.
+            layer.config._experts_implementation = NAME
+            reasons.pop(layer, None)
+    return reasons
 
 
-def _decide(module: Module) -> tuple[str | None, str | None]:
-    """The operators that it now runs, or why none. Neither, for a mere container."""
-    kind, forwards = _kind(module)
+def _calls_loss_function(model: Module) -> bool:
+    for parent in type(model).__mro__:
+        if "forward" in vars(parent):
+            names = getattr(getattr(unwrap(parent.forward), "__code__", None), "co_names", ())
+            if "loss_function" in names or "forward" not in names:
+                return "loss_function" in names
+    return False
+
+
+def _decide_loss(model: Module) -> Decision:
+    default = LOSS_MAPPING.get(model.loss_type, ForCausalLMLoss)
+    if not _calls_loss_function(model):
+        return None, "the model works out its loss without it"
+    if getattr(model, "_loss_function", default) not in (ForCausalLMLoss, _layers.causal_loss):
+        return None, "it is not transformers' loss for causal models"
+    model.loss_function = _layers.causal_loss
+    reason = _support.row_refusal(*_place(model))
+    return (None, reason) if reason else ("cross_entropy", None)
+
+
+def _decide_attention(module: Module) -> Decision:
+    if module.config._attn_implementation != NAME:
+        return None, "its model is not one that `patch` knows"
+    if not _is_unchanged(module):
+        return None, _FOREIGN
+    operators, own = "attention, paged_attention", vars(module).get("expand_kv")
+    if hasattr(module, "expand_kv") and (own is None or is_ours(own)):
+        _bind(module, "expand_kv", _decoding.kept_latent)
+        operators = "attention, mla_attention"
+    reason = _support.attention_refusal(*_place(module), *_head_sizes(module))
+    return (None, reason) if reason else (operators, None)
+
+
+def _decide_experts(module: Module) -> Decision:
+    if not _is_unchanged(module):
+        return None, _FOREIGN
+    if module.config._experts_implementation != NAME:
+        return None, "it is in none of transformers' models"
+    reason = _experts.experts_refusal(module, *_place(module))
+    operators = "moe" if _experts.is_one_call(module) else "grouped_gemm"
+    return (None, reason) if reason else (operators, None)
+
+
+def _decide(module: Module) -> Decision:
+    kind, forwards = kind_of(module)
     if kind in forwards:
-        refusal = _replace_forward(module, forwards[kind])
-        return (None, refusal) if refusal else (forwards[kind].operators, None)
+        return _replace_forward(module, forwards[kind])
     if kind == "Attention":
-        if module.config._attn_implementation != NAME:
-            has_dropout = module.config.attention_dropout
-            return None, "attention has no dropout" if has_dropout else "its model is a subclass"
-        if not hasattr(module, "expand_kv"):
-            return "attention, paged_attention", None
-        _bind(module, "expand_kv", _attention.kept_latent)
-        return "attention, mla_attention", None
+        return _decide_attention(module)
     if hasattr(module, "is_concatenated"):
-        if module.config._experts_implementation != NAME:
-            return None, "the model's experts are quantised, or end in a norm"
-        return "moe" if _experts.is_one_call(module) else "grouped_gemm", None
+        return _decide_experts(module)
+    for kind, forwards in map(kind_of, type(module).__mro__):
+        if kind in forwards and forwards[kind].refusal is _delta.refusal:
+            _keep_sequences_apart(module)
     if type(module) is torch.nn.Linear:
         return None, "a plain product, with nothing to fuse"
     name = type(module).__name__
@@ -195,12 +323,20 @@ def _decide(module: Module) -> tuple[str | None, str | None]:
     return None, f"no replacement for {name}" if computes else None
 
 
+def _is_absorbed(name: str, module: Module) -> bool:
+    """Whether its parent, if that is replaced, does its work."""
+    if name in ("gate_proj", "up_proj", "down_proj"):
+        return is_plain_linear(module)
+    return name in ("act_fn", "conv1d", "forget_gate")
+
+
 def patch(model: torch.nn.Module, *, allow_untested: bool = False) -> Report:
     """Switches a model's attention, norms, MLPs, experts, delta rule, convolution and loss to
     Merganser, in place. Its parameters, state dict and caches stay as they are.
 
     It knows Llama, DeepSeek-V3, Kimi-Linear, Qwen3-Next and Qwen3.5. Of any other model it takes
-    only the experts and the loss.
+    only the experts and the loss. A part that cannot run, or would be slower on its card, runs
+    transformers' own code. The report is for the model's present device and dtype.
 
     Args:
         model: one of transformers', or a module that holds some.
@@ -219,15 +355,20 @@ def patch(model: torch.nn.Module, *, allow_untested: bool = False) -> Report:
     if not models:
         raise TypeError(f"[patch] model: expected a PreTrainedModel, got {type(model).__name__}")
     report = Report()
-    for name, each in models.items():
-        _set_hooks(name, each, report)
-    for name, module in modules.items():
-        parent, _, own = name.rpartition(".")
-        if parent in report.replaced and own in _ABSORBED:
-            continue
-        operators, reason = _decide(module)
+
+    def record(name: str, decision: Decision) -> None:
+        operators, reason = decision
         if operators:
             report.replaced[name] = operators
         elif reason:
             report.left[name] = reason
+
+    reasons = _switch(modules.values(), list(models.values()))
+    for name, each in models.items():
+        if hasattr(each, "lm_head"):
+            record(f"{name}.loss_function".removeprefix("."), _decide_loss(each))
+    for name, module in modules.items():
+        parent, _, own = name.rpartition(".")
+        if parent not in report.replaced or not _is_absorbed(own, module):
+            record(name, (None, reasons[module]) if module in reasons else _decide(module))
     return report

@@ -1,0 +1,182 @@
+"""The hook before a patched text model, which finds packed sequences once for all of its layers."""
+
+from inspect import signature
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+from torch.nn.functional import pad
+from transformers import masking_utils
+
+from merganser.integrations.transformers import _packing
+from merganser.integrations.transformers._modules import NAME, Module
+from merganser.integrations.transformers._packing import FOUND
+
+Call = dict[str, Any]
+
+_CACHES = ("cache", "past_key_values")  # Earlier releases of transformers have only the second.
+_NO_CACHE = (
+    "[transformers] a cache holds one sequence in each row, and this batch is packed "
+    "(by cu_seq_lens_q, seq_idx, a mask, or position_ids that start again): pass use_cache=False"
+)
+
+
+def _is_hybrid(model: Module) -> bool:
+    return "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+
+
+def _has_cache(call: Call) -> bool:
+    return bool(call.get("use_cache")) or any(call.get(name) is not None for name in _CACHES)
+
+
+def _masks_of(call: Call, length: int) -> tuple[Any, torch.Tensor | None]:
+    """The mask that says all that attention sees, and which of the new tokens are no padding."""
+    mask = call.get("attention_mask")
+    whole, kept = (None, mask) if getattr(mask, "ndim", None) == 2 else (mask, None)
+    if isinstance(mask, dict):
+        whole, kept = mask.get("full_attention"), mask.get("linear_attention")
+    if getattr(whole, "ndim", None) == 2:
+        whole, kept = None, whole
+    return whole, None if kept is None else kept[:, -length:].bool()
+
+
+def _blocks(seen: torch.Tensor) -> torch.Tensor:
+    """The starts of the blocks on a mask's diagonal."""
+    kept, index = seen.diagonal(0, 1, 2), torch.arange(seen.shape[1], device=seen.device)
+    linked = (seen | seen.mT) & kept[:, None]
+    earliest = linked.to(torch.uint8).argmax(2).where(kept, len(index))
+    reaches_back = earliest.flip(1).cummin(1).values.flip(1) < index
+    return kept & ~reaches_back & (kept.cumsum(1) > 1)
+
+
+def _starts(model: Module, call: Call, batch: int, length: int) -> torch.Tensor | None:
+    whole, kept = _masks_of(call, length)
+    if whole is None:
+        seen = None if kept is None else kept[:, None].expand(batch, length, length)
+        return _packing.starts_of(call, batch, length, seen, lone=not _has_cache(call))
+    # Such a mask has the last word on positions. Only the delta layers do not read it.
+    starts = _packing.starts_of({"seq_idx": call.get("seq_idx")}, batch, length, None)
+    is_square = isinstance(whole, torch.Tensor) and whole.shape[2:] == (length, length)
+    if starts is None and is_square and _is_hybrid(model) and not _has_cache(call):
+        return _blocks(_packing.visible(whole, batch, length))
+    return starts
+
+
+def _boundaries(model: Module, call: Call, tokens: torch.Tensor) -> torch.Tensor | None:
+    (batch, length), given = tokens.shape[:2], _packing.given_boundaries(call)
+    if given is not None:
+        if _has_cache(call) and batch == 1 and len(given) == 2:
+            return None
+        kept, of_keys = _masks_of(call, length)[1], call.get("cu_seq_lens_k")
+        if of_keys is not None and of_keys is not given:
+            message = "[transformers] cu_seq_lens_k: expected it to equal cu_seq_lens_q"
+            if of_keys.shape != given.shape:
+                raise ValueError(message)
+            torch._assert_async((of_keys.to(given.device) == given).all(), message)
+        kept = None if kept is None else kept.to(tokens.device)
+        return _packing.completed(given, batch, length, kept, tokens.device)
+    starts = None if length == 1 else _starts(model, call, batch, length)
+    if starts is None:
+        return None
+    if _is_capturing(tokens):
+        message = "[transformers] in a CUDA graph, a packed batch needs cu_seq_lens_q"
+        torch._assert_async(~starts.any(), message)
+        return None
+    boundaries = _packing.boundaries_at(starts).to(tokens.device)
+    is_packed = boundaries.shape[0] > batch + 1
+    if guard_or_false(is_packed):
+        return boundaries
+    if not guard_or_true(is_packed):
+        return None
+    # In a whole graph the count is not known yet, so whether a cache is wanted decides.
+    by_default = call.get("use_cache") is None and model.config.use_cache and not model.training
+    if not (by_default or _has_cache(call)):
+        return boundaries
+    torch._check(boundaries.shape[0] == batch + 1)
+    return None
+
+
+def _is_capturing(tokens: torch.Tensor) -> bool:
+    is_eager = tokens.is_cuda and not torch.compiler.is_compiling()
+    return is_eager and torch.cuda.is_current_stream_capturing()
+
+
+def _attention_mask(model: Module, call: Call, tokens: torch.Tensor) -> Any:
+    """One with which the model's attention, whichever that is, keeps the sequences apart."""
+    (batch, length), name = tokens.shape[:2], model.config._attn_implementation
+    whole, kept = _masks_of(call, length)
+    kept = None if kept is None else kept.to(tokens.device)
+    build = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(name)
+    if name == NAME and whole is None:
+        if kept is not None and (torch.compiler.is_compiling() or not kept.all()):
+            return kept
+        # Given none, transformers would spell the sequences out in a mask of T x T.
+        return tokens.new_empty(batch, 1, 0, 0, dtype=torch.bool)
+    if name == NAME or build is None:  # It has `cu_seq_lens_q` to go by.
+        return whole
+
+    ids = _packing.sequence_ids(call["cu_seq_lens_q"], batch, length)
+    if isinstance(whole, torch.Tensor):
+        same = (ids[:, None, :, None] == ids[:, None, None]).to(whole.device)
+        return whole.where(
+            same, False if whole.dtype == torch.bool else torch.finfo(whole.dtype).min
+        )
+    if whole is not None:
+        raise ValueError("[transformers] attention_mask: in a packed batch, expected a tensor")
+    is_causal = call.get("is_causal", getattr(model.config, "is_causal", None)) is not False
+    if build is masking_utils.flash_attention_mask:
+        # Given a mask, it would not read the boundaries. Padding at a sequence's end needs none.
+        if kept is not None:
+            steps = pad(kept.int().diff() * (ids.diff() == 0), (1, 0))
+            if (steps > 0 if is_causal else steps != 0).any():
+                raise ValueError(
+                    f"[transformers] attention_mask: {name} takes no padding inside a packed batch"
+                )
+        return None
+    order: Any = masking_utils.causal_mask_function
+    order = order if is_causal else masking_utils.bidirectional_mask_function
+    return build(
+        batch_size=batch,
+        q_length=length,
+        kv_length=length,
+        q_offset=0,
+        kv_offset=0,
+        mask_function=masking_utils.and_masks(
+            order, masking_utils.packed_sequence_mask_function(ids)
+        ),
+        attention_mask=kept,
+        allow_is_causal_skip=False,
+        dtype=tokens.dtype if tokens.is_floating_point() else model.dtype,
+        config=model.config,
+        device=tokens.device,
+    )
+
+
+def find_sequences(
+    model: Module, positional: tuple[Any, ...], named: Call
+) -> tuple[tuple[Any, ...], Call] | None:
+    """Hands the boundaries on as `cu_seq_lens_q`."""
+    names = list(signature(model.forward).parameters) if positional else []
+    call = dict(zip(names, positional, strict=False)) | named
+    tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+    # The model reports the first, and continuous batching keeps its own requests apart.
+    if tokens is None or "write_index" in call:
+        return None
+    name, is_hybrid = model.config._attn_implementation or "", _is_hybrid(model)
+    has_masks = name in masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    if not is_hybrid and (not has_masks or (_is_capturing(tokens) and name == NAME)):
+        return None  # Attention is the only part to tell, and goes by the call itself.
+    boundaries = _boundaries(model, call, tokens)
+    found = {FOUND: True} if is_hybrid or name == NAME else {}
+    if boundaries is None:
+        return positional, {key: x for key, x in named.items() if "cu_seq" not in key} | found
+    if _has_cache(call):
+        raise ValueError(_NO_CACHE)
+    call |= {key: boundaries for key in call if "cu_seq" in key} | {"cu_seq_lens_q": boundaries}
+    if "flash" in name:
+        longest = int(boundaries.diff().max())  # It may be the padding at the end.
+        call |= {"cu_seq_lens_k": boundaries, "max_length_q": longest, "max_length_k": longest}
+    mask = _attention_mask(model, call, tokens)
+    if is_hybrid:
+        mask = {"full_attention": mask, "linear_attention": _masks_of(call, tokens.shape[1])[1]}
+    return (), call | found | {"attention_mask": mask, "use_cache": False}
