@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import merganser.torch as mg
-from cases.convolution import BACKWARD, backward_inputs, decode_inputs, inputs
 from cases.convolution import FORWARD as RECORD
+from cases.convolution import decode_inputs, inputs
 from cases.record import assert_close, assert_same_bits, misaligned, moved
 from harness import Call, variants
 
@@ -61,24 +61,6 @@ def test_padded_rows_may_hold_nan_and_change_no_slot(device):
     before = arguments["state"].clone()
     assert not mg.causal_conv1d_decode(**arguments).any()
     assert_same_bits([arguments["state"]], [before])
-
-
-@pytest.mark.sanitize
-@each_variant
-@pytest.mark.parametrize(("record", "make"), [(RECORD, inputs), (BACKWARD, backward_inputs)])
-@pytest.mark.parametrize("boundaries", [[-5, 2**40, 3, 50], [40, 30, 20, 10], [0, 39, 1, 38]])
-def test_bad_boundaries_give_nan_and_stay_inside_the_operands(
-    record, make, boundaries, variant, monkeypatch
-):
-    arguments = make((1, 40, 24), boundaries=[0, 1, 2, 40])
-    call = Call(record, variant, arguments | {"cu_seqlens": torch.tensor(boundaries)})
-    monkeypatch.delenv("MERGANSER_CHECK", raising=False)
-    for result in call.run():
-        assert result.isnan().all()
-        assert (result.view(torch.int16) != -1).any(), "that NaN is the harness's own"
-    monkeypatch.setenv("MERGANSER_CHECK", "1")
-    with pytest.raises(ValueError, match="cu_seqlens: expected entry"):
-        call.run()
 
 
 @pytest.mark.parametrize("lead", [(), (2, 3)])

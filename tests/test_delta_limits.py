@@ -147,11 +147,3 @@ def convolution_inputs(boundaries):
 def test_nan_stays_in_its_sequence_through_the_convolution(middle, spoiled, tier):
     arguments, upstream = convolution_inputs([0, middle, 20])
     assert_isolated("causal_conv1d", arguments, ("x", "initial_state"), upstream, tier, spoiled)
-
-
-@pytest.mark.parametrize("boundaries", [[-1, 9, 20], [0, 9, 8], [0, 9, 21]])
-def test_bad_boundaries_make_the_lowered_convolution_nan(boundaries):
-    arguments, upstream = convolution_inputs(boundaries)
-    leaves = convolution.DIFFERENTIABLE
-    outputs, gradients = differentiate("causal_conv1d", arguments, leaves, upstream, "xla")
-    assert all(x.isnan().all() for x in (*outputs, *gradients.values()))

@@ -40,7 +40,9 @@ def test_what_only_the_backward_pass_keeps_raises_nothing(transform):
     x = np.ones((2, 8), "float32")
     wanted = transform(loss)(x)
     with jax.debug_nans(True), jax.debug_infs(True):
-        np.testing.assert_array_equal(*(jax.tree.leaves(y)[0] for y in (transform(loss)(x), wanted)))
+        np.testing.assert_array_equal(
+            *(jax.tree.leaves(y)[0] for y in (transform(loss)(x), wanted))
+        )
 
 
 def test_an_ignored_row_may_hold_anything():

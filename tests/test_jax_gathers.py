@@ -71,7 +71,11 @@ MAPPED = {
         [noise(2)],
     ),
     "kda": (kda, [noise(4, 2, 5, 2, 8)], [noise(2)]),
-    "cross_entropy": (partial(mg.cross_entropy, reduction="sum"), [noise(4, 6, 8), IDS[..., 0]], []),
+    "cross_entropy": (
+        partial(mg.cross_entropy, reduction="sum"),
+        [noise(4, 6, 8), IDS[..., 0]],
+        [],
+    ),
     "moe": (
         lambda x, ids, weights, gate_up, down: mg.moe(x, gate_up, down, ids, weights),
         [noise(4, 6, 8), IDS, noise(4, 6, 2)],

@@ -159,10 +159,9 @@ BAD_BOUNDARIES = [
 @each_variant
 @pytest.mark.sanitize
 @pytest.mark.parametrize("boundaries", BAD_BOUNDARIES, ids=str)
-def test_bad_boundaries_stay_inside_the_operands(variant, boundaries):
+def test_bad_boundaries_of_sequences_long_enough_to_cut_give_nan(variant, boundaries):
     call = Call(RECORD, variant, inputs(2000, 1, boundaries=boundaries, index_dtype=torch.int64))
-    _, state = call.run()  # This checks the guard bands.
-    assert state.isfinite().all()
+    assert all(x.isnan().all() for x in call.run())  # This checks the guard bands.
 
 
 @pytest.mark.parametrize("boundaries", BAD_BOUNDARIES, ids=str)

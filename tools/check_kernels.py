@@ -48,6 +48,7 @@ RULES = (
     Rule("delta_decode_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("delta_step_kernel", ("LDG.E", "SHFL")),
     Rule("slot_faults_kernel", ("ATOMS",)),
+    *(Rule(f"mark_bad_{name}_kernel", ()) for name in ("rows", "maps")),
     *(
         Rule(f"{name}_kernel", ("LDG.E", ".128"))
         for name in (
@@ -77,6 +78,7 @@ RULES = (
     Rule("attention_hopper_kernel", ("HGMMA", "MULTICAST", "USETMAXREG"), SM90),
     Rule("attention_row_terms_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("attention_sinks_kernel", ()),
+    Rule("attention_boundaries_kernel", ()),
     Rule("attention_hopper_backward_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), SM90, tuned=True),
     Rule("attention_sort_strips_kernel", ("MATCH",), SM90),
     Rule("attention_finish_sums_kernel", ("LDG.E", "STG.E.128"), SM90, tuned=True),

@@ -5,6 +5,7 @@
 
 #include "attention/band.h"
 #include "attention/block_mask.h"
+#include "core/boundaries.h"
 #include "core/view.h"
 
 // Which keys a query sees: those that its sequence's Band, the segment ids and the BlockMask all
@@ -40,6 +41,11 @@ struct Masks {
   BlockMask blocks;
 
   [[nodiscard]] MERGANSER_HOST_DEVICE bool is_packed() const { return packed_sequences > 0; }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool has_bad_boundary(int first = 0, int step = 1) const {
+    return merganser::has_bad_boundary(cu_seqlens_q, packed_sequences - 2, queries, first, step) ||
+           merganser::has_bad_boundary(cu_seqlens_k, packed_sequences - 2, keys, first, step);
+  }
 
   [[nodiscard]] MERGANSER_HOST_DEVICE int length(Rows side) const {
     return side == Rows::queries ? queries : keys;

@@ -17,13 +17,6 @@
 // grows with the square of the batch, so a large table gets a second kernel, which is linear.
 namespace merganser::delta {
 
-__device__ inline Team whole_block() {
-  return {.lane = device::lane_index(),
-          .lanes = kWarpSize,
-          .warp = static_cast<int>(threadIdx.x / kWarpSize),
-          .warps = static_cast<int>(blockDim.x / kWarpSize)};
-}
-
 // The slots that a call writes, as its blocks scan them.
 struct ScannedTable {
   static constexpr int kMaxEntries = 512;

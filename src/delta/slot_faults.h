@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "delta/nan_fill.h"
+#include "core/nan_fill.h"
 #include "delta/slots.h"
 
 // A row is *faulty* if another row writes a slot that it reads or writes, or if its num_accepted is

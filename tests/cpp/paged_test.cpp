@@ -89,7 +89,7 @@ void expect_exact_cover(const Problem& problem, const Plan& plan) {
       tiles[{piece.request.index, piece.key_head, piece.first_row}].push_back(piece);
   }
   const auto capacity =
-      static_cast<std::int64_t>(workspace_size(problem) / sizeof(float) / (problem.value_size + 2));
+      static_cast<std::int64_t>(workspace_size(problem) / sizeof(float) / (problem.value_size + 1));
   std::set<std::int64_t> partials;
   int rows = 0;
   for (const auto& [_, pieces] : tiles) {

@@ -92,12 +92,18 @@ def over_batch_axes(
         return {name: total + results.pop(name) for name, total in totals.items()}, results
 
     model = given[axis.inputs[0]]
-    zeros = {n: jnp.zeros_like(model, outputs[n].dtype, outputs[n].shape) for n in outputs if n in axis.summed}
+    zeros = {
+        n: jnp.zeros_like(model, outputs[n].dtype, outputs[n].shape)
+        for n in outputs
+        if n in axis.summed
+    }
     totals, results = jax.lax.scan(step, zeros, {name: given[name] for name in axis.inputs})
     return [(totals | results)[name] for name in outputs]
 
 
-def _with_next_axis(axis: BatchAxis, inner: Call, shapes: Sequence[Any], outputs: Outputs) -> set[str]:
+def _with_next_axis(
+    axis: BatchAxis, inner: Call, shapes: Sequence[Any], outputs: Outputs
+) -> set[str]:
     """The operands whose first axis in `inner` is a batch that `axis` may join."""
     if axis.is_rows or inner.batch_axes:
         joined = axis if axis.is_rows else inner.batch_axes[0]

@@ -104,12 +104,16 @@ def with_gradient(frontend: "JaxFrontend", bind: Bind) -> Bind:
 
         def of_one(kept: Arrays, upstream: Arrays) -> Arrays:
             assert call.operator.gradient
-            gradients = call.operator.gradient.backward(summing, kept | dict(static.saved), upstream)
+            gradients = call.operator.gradient.backward(
+                summing, kept | dict(static.saved), upstream
+            )
             return {name: gradients[name] for name in call.names if name in gradients}
 
         function: Callable[[Arrays, Arrays], Arrays] = of_one
         for axis in reversed(call.batch_axes):
-            shared = {k: name in call.names and name not in axis.inputs for k, name in static.sources}
+            shared = {
+                k: name in call.names and name not in axis.inputs for k, name in static.sources
+            }
             function = partial(_mapped, function, axis, shared, summing.summed)
         gradients = function(kept, dict(zip(static.output_names, given, strict=True)))
         return tuple(gradients.get(name) for name in call.names)

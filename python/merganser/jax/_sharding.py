@@ -222,7 +222,10 @@ def lower(
         return _lowering.custom_call(platform, call, _remade(platform, operators, call, parts), own)
 
     def partition(mesh: Any, operands: Sequence[Any], _: Any) -> Any:
-        named = [named_sharding(call.operator.name, name, x, mesh) for name, x in zip(call.names, operands, strict=True)]
+        named = [
+            named_sharding(call.operator.name, name, x, mesh)
+            for name, x in zip(call.names, operands, strict=True)
+        ]
         chosen = _Plan(call, operands, named, mesh)
         of_inputs, of_outputs = (
             tuple(jax.NamedSharding(mesh, spec) for spec in specs)
@@ -248,7 +251,8 @@ def lower(
 
     function: Any = custom_partitioning(
         lambda *arrays: tuple(
- over_batch_axes(partial(_lowering.custom_call, platform), call, arrays, outputs))
+            over_batch_axes(partial(_lowering.custom_call, platform), call, arrays, outputs)
+        )
     )
     rule = _rule(call, context.avals_in)
     function.def_partition(partition, sharding_rule=rule, decode_shardings=False)

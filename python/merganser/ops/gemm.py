@@ -1,6 +1,5 @@
 """The general matrix product, and the backward pass that the linear layers share with it."""
 
-from math import prod
 from typing import Any, Literal
 
 from merganser.ops.spec import (

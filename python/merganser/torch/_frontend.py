@@ -132,7 +132,9 @@ class TorchFrontend:
 
     def as_bytes(self, booleans: Any) -> Any:
         if isinstance(booleans, Deferred):
-            return replace(booleans, dtype=torch.float8_e4m3fn, make=lambda: self.as_bytes(booleans.make()))
+            return replace(
+                booleans, dtype=torch.float8_e4m3fn, make=lambda: self.as_bytes(booleans.make())
+            )
         if torch.compiler.is_compiling():  # Inductor's booleans are not bytes.
             booleans = booleans.to(torch.uint8)
         return booleans.view(torch.float8_e4m3fn)

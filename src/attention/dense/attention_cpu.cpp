@@ -284,6 +284,7 @@ class Backward {
 }  // namespace
 
 void run(const ForwardProblem& p, const Context& /*context*/) {
+  if (p.masks.has_bad_boundary()) return p.spoil({});
   const Operands operands(p);
   for_each_row(p, Rows::queries, p.heads, [&](const Sequence& sequence, int head, int query) {
     const RowSoftmax softmax(p.masks, operands, sequence, head, query);
@@ -297,6 +298,7 @@ void run(const ForwardProblem& p, const Context& /*context*/) {
 }
 
 void run(const BackwardProblem& p, const Context& /*context*/) {
+  if (p.masks.has_bad_boundary()) return p.spoil({});
   const Backward backward(p);
   backward.sum_queries();
   backward.sum_keys();

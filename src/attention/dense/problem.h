@@ -8,6 +8,7 @@
 
 #include "attention/mask.h"
 #include "attention/scoring.h"
+#include "core/nan_fill.h"
 #include "core/variant.h"
 #include "core/view.h"
 #include "merganser/context.h"
@@ -45,6 +46,12 @@ struct Inputs {
 struct ForwardProblem : Inputs {
   View<4> out;  // [B, Tq, H, DV]; zeros for a row with no key
   View<3> lse;  // [B, H, Tq], float32, sink included, or -inf if there is nothing; may be absent
+
+  // For bad boundaries, and so for one batch.
+  MERGANSER_HOST_DEVICE void spoil(Team team) const {
+    fill_all_nan(team, out, 1, masks.queries, heads, value_size);
+    fill_all_nan(team, lse, 1, heads, masks.queries);
+  }
 };
 
 // Gradients have their inputs' dtypes, and are zero wherever nothing is seen. Outside every packed
@@ -54,8 +61,16 @@ struct BackwardProblem : Inputs {
   View<3> lse;
   View<3> grad_lse;  // may be absent
   View<4> grad_q, grad_k, grad_v;
-  View<4> grad_bias;           // may be absent; an axis with stride 0 is summed over
-  View<1> grad_sinks;          // may be absent
+  View<4> grad_bias;   // may be absent; an axis with stride 0 is summed over
+  View<1> grad_sinks;  // may be absent
+
+  MERGANSER_HOST_DEVICE void spoil(Team team) const {
+    fill_all_nan(team, grad_q, 1, masks.queries, heads, head_size);
+    fill_all_nan(team, grad_k, 1, masks.keys, kv_heads, head_size);
+    fill_all_nan(team, grad_v, 1, masks.keys, kv_heads, value_size);
+    fill_all_nan(team, grad_bias, 1, heads, masks.queries, masks.keys);
+    fill_all_nan(team, grad_sinks, heads);
+  }
   bool deterministic = false;  // otherwise grad_q may be summed in any order
 };
 
@@ -91,9 +106,13 @@ void run(const BackwardProblem& problem, const Context& context);
 Refusal tensor_core_refusal(const ForwardProblem& problem);
 Refusal tensor_core_refusal(const BackwardProblem& problem);
 
-// The last pass of every GPU tier's forward. Their products multiply hidden values by zero, which
+// The last passes of every GPU tier's forward. Their products multiply hidden values by zero, which
 // keeps a NaN; this computes such rows again.
-void repair_output(const ForwardProblem& problem, const Context& context);
+void finish_output(const ForwardProblem& problem, const Context& context);
+
+// The last step of finish_output and of finish_gradients.
+void mark_bad_boundaries(const ForwardProblem& problem, const Context& context);
+void mark_bad_boundaries(const BackwardProblem& problem, const Context& context);
 
 // Up to here, the rounding of a float32 lse changes a probability by about 1e-4. The backward pass
 // finds the maximum and the sum of a row with a larger one again.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/latent/block.cuh"
+#include "attention/paged/partial.cuh"
 #include "attention/softmax.cuh"
 #include "device/global_memory.cuh"
 #include "device/wgmma_row_groups.cuh"
@@ -33,11 +34,14 @@ class Summer {
       if (--steps == 0) break;
     }
     scale_rows(sums, own(shared_.normalisers[cursor_.index()]));
-    write_total(piece, own(shared_.maxima[cursor_.index()]), own(shared_.totals[cursor_.index()]));
+    const RowValues totals = own(shared_.totals[cursor_.index()]);
+    write_total(piece, own(shared_.maxima[cursor_.index()]), totals);
     move_on();
     if (piece.whole()) {
       write_out(piece, sums);
     } else {
+      paged::carry_sum(sums, 0, totals.x[0]);
+      paged::carry_sum(sums, 1, totals.x[1]);
       write_partial(piece, sums);
     }
   }
@@ -89,7 +93,7 @@ class Summer {
     const paged::RowTotal total{half == 0 ? maxima.x[0] : maxima.x[1],
                                 half == 0 ? sums.x[0] : sums.x[1]};
     if (!piece.whole()) {
-      p_.plan.partial_totals[p_.plan.partial(piece, piece.part, row(half))] = total;
+      p_.plan.partial_maxima[p_.plan.partial(piece, piece.part, row(half))] = total.maximum;
     } else if (p_.problem.lse) {
       const auto [token, head] = piece.place(p_.problem, row(half));
       *p_.problem.lse.at<float>(piece.request.batch, token, head) =

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/paged/blend.cuh"
+#include "attention/paged/partial.cuh"
 #include "attention/paged/schedule.cuh"
 #include "device/dependent_launch.cuh"
 
@@ -38,19 +39,21 @@ __device__ void merge_vectors(const Problem& problem, const Plan& plan, const Pi
     const int channel = vector % row_vectors * kVectorWidth;
     Blend blend(problem.unit);
     for (int part = own; part < piece.parts; part += lanes * kPartsAtOnce) {
-      float2 totals[kPartsAtOnce];
+      float maxima[kPartsAtOnce];
       device::Vector<float> values[kPartsAtOnce]{};
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         const bool real = vector < end && part + i * lanes < piece.parts;
         const std::int64_t partial = plan.partial(piece, part + i * lanes, row);
-        totals[i] = real ? __ldcg(reinterpret_cast<const float2*>(plan.partial_totals + partial))
-                         : float2{};
+        maxima[i] = real ? __ldcg(plan.partial_maxima + partial) : 0;
         device::load_aligned_if<device::Reuse::none>(
             real, values[i], plan.partial_out + partial * problem.value_size + channel);
       }
 #pragma unroll
-      for (int i = 0; i < kPartsAtOnce; ++i) blend.add({totals[i].x, totals[i].y}, values[i]);
+      for (int i = 0; i < kPartsAtOnce; ++i) {
+        const float sum = take_carried_sum(values[i]);
+        blend.add({maxima[i], sum}, values[i]);
+      }
     }
     for (int distance = lanes / 2; distance > 0; distance /= 2) blend.add_from_lane_above(distance);
     if (own != 0 || vector >= end) continue;

@@ -47,7 +47,7 @@ struct Problem : Batch {
   }
 
   [[nodiscard]] MERGANSER_HOST_DEVICE Scoring scoring() const {
-    return {.scale = scale, .softcap = softcap};
+    return {.scale = scale, .softcap = softcap, .bias = {}, .sinks = {}};
   }
 
   [[nodiscard]] bool empty() const { return tokens == 0 || heads == 0 || entries() == 0; }

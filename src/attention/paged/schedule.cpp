@@ -43,7 +43,7 @@ std::int64_t partial_rows(const Problem& problem) {
 }  // namespace
 
 std::size_t workspace_size(const Problem& problem) {
-  return partial_rows(problem) * (problem.value_size * sizeof(float) + sizeof(RowTotal));
+  return partial_rows(problem) * (problem.value_size + 1) * sizeof(float);
 }
 
 Plan make_plan(const Problem& problem, Tiling tiling, const Context& context) {
@@ -63,7 +63,7 @@ Plan make_plan(const Problem& problem, Tiling tiling, const Context& context) {
           .head_groups = problem.key_heads / tiling.members,
           .fixed_parts = parts,
           .partial_out = partial_out,
-          .partial_totals = reinterpret_cast<RowTotal*>(partial_out + rows * problem.value_size),
+          .partial_maxima = partial_out + rows * problem.value_size,
           .head_stride = head_stride,
           .part_stride = part_stride};
 }

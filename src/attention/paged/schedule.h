@@ -79,7 +79,7 @@ inline constexpr int kKeysOfFixedPart = 1024;
 
 // A row's softmax over some keys, without its sink. As one log-sum-exp, a large maximum would
 // swallow the sum.
-struct alignas(8) RowTotal {
+struct RowTotal {
   float maximum;  // a logit in Problem::unit
   float sum;      // of the weights relative to it; 0 if the row saw no key
 };
@@ -90,9 +90,9 @@ struct Plan {
   int head_groups;
   int fixed_parts;  // 0 if shares cut tiles; else the most parts that a tile's own length gives
 
-  // The result of each row of a piece that is not whole.
-  float* partial_out;        // [partial][value_size]
-  RowTotal* partial_totals;  // [partial]
+  // The result of each row of a piece that is not whole; see partial.cuh.
+  float* partial_out;     // [partial][value_size]
+  float* partial_maxima;  // [partial]
   int head_stride;
   int part_stride;
 

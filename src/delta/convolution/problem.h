@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/boundaries.h"
 #include "core/host_device.h"
 #include "core/view.h"
 #include "delta/slot_faults.h"
@@ -78,16 +79,9 @@ struct WholeSequences : Inputs {
     return sequence.batch * tokens + sequence.first_token;
   }
 
-  // Of every `step`-th boundary from `first` on, whether one falls or lies outside the tokens. Then
-  // all results are NaN, and the functions below are not to be used.
+  // If so, the functions below are not to be used.
   [[nodiscard]] MERGANSER_HOST_DEVICE bool has_bad_boundary(int first = 0, int step = 1) const {
-    bool found = false;
-    for (int index = first; cu_seqlens && index <= sequences; index += step) {
-      const std::int64_t token = load_index(cu_seqlens, index);
-      const std::int64_t previous = index > 0 ? load_index(cu_seqlens, index - 1) : 0;
-      found |= token < previous || token > tokens;
-    }
-    return found;
+    return merganser::has_bad_boundary(cu_seqlens, sequences, tokens, first, step);
   }
 
   [[nodiscard]] MERGANSER_HOST_DEVICE int boundary(int index) const {

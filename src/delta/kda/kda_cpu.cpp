@@ -40,6 +40,12 @@ void zero_output_rows(const KdaProblem& p, int begin, int end) {
 }  // namespace
 
 void kda_cpu(const KdaProblem& problem, const Context& /*context*/) {
+  if (problem.has_bad_boundary()) {
+    fill_all_nan({}, problem.out, 1, problem.tokens, problem.heads, problem.value_size);
+    for (int sequence = 0; sequence < problem.sequences; ++sequence)
+      PrefillOnPool{problem}.spoil(sequence, {0, problem.heads}, {});
+    return;
+  }
   if (problem.packed) {
     zero_output_rows(problem, 0, problem.boundary(0));
     zero_output_rows(problem, problem.boundary(problem.sequences), problem.tokens);

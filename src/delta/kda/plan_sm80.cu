@@ -96,7 +96,7 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
     shared.longest = shared.cuts = shared.chains = shared.summary_runs = 0;
   }
   if (thread < kBuckets) shared.bucket_cursor[thread] = 0;
-  __syncthreads();
+  const bool all_faulty = boundaries_are_bad(problem);
   // The last warp has no boundaries to wait for.
   const bool compares_slots = planner_compares_slots(problem);
   if (compares_slots && thread >= kThreads - kWarpSize)
@@ -124,7 +124,8 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
     const Pieces pieces(problem.range(sequence), piece_chunks);
     const int cuts = pieces.count - 1;
     Run* output = schedule.output_runs + atomicAdd(&shared.bucket_cursor[bucket(pieces)], cuts + 1);
-    const int first_state = compares_slots && shared.faulty[sequence] ? kNanState : kCallersState;
+    const bool faulty = all_faulty || (compares_slots && shared.faulty[sequence]);
+    const int first_state = faulty ? kNanState : kCallersState;
     int source = first_state;
     if (cuts > 0) {
       const int first_cut = atomicAdd(&shared.cuts, cuts);
@@ -164,7 +165,7 @@ __global__ void __launch_bounds__(kThreads)
     write_plan(problem, schedule, cost, max_cuts);
   } else {
     UnusedRows(problem, static_cast<int>(blockIdx.x) - 1, static_cast<int>(gridDim.x) - 1)
-        .zero(problem.out, problem.heads, problem.value_size);
+        .fill(problem.out, problem.heads, problem.value_size);
   }
 }
 

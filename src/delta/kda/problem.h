@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "core/boundaries.h"
 #include "delta/slots.h"
 #include "delta/tokens.h"
 #include "merganser/context.h"
@@ -48,6 +49,10 @@ struct KdaProblem : Tokens {
     const int index = position / checkpoints.interval - 1;
     return index < checkpoints.count ? slots.live(load_index(checkpoints.indices, sequence, index))
                                      : kNoSlot;
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool has_bad_boundary(int first = 0, int step = 1) const {
+    return merganser::has_bad_boundary(cu_seqlens, sequences, tokens, first, step);
   }
 
   // Clamped, so that bad contents cannot lead outside the operands.

@@ -27,7 +27,7 @@ enum StatePlace : std::int8_t {
   kZeroState = -2,
   kIdentityState = -3,  // the run also takes its values to be zero
   kNoState = -4,
-  kNanState = -5,  // for a sequence whose slots conflict with another's
+  kNanState = -5,  // for bad boundaries, or slots that conflict
 };
 
 struct Run {

@@ -97,6 +97,26 @@ def rows_where(condition: Array, x: Array, otherwise: Any = 0) -> Array:
     return jnp.where(jnp.expand_dims(condition, range(condition.ndim, x.ndim)), x, otherwise)
 
 
+def are_bad(boundaries: Array, rows: int) -> Array:
+    """Whether one falls or lies outside the rows."""
+    edges = jnp.pad(boundaries, 1, constant_values=(0, rows))
+    return (edges[1:] < edges[:-1]).any()
+
+
+def with_checked_boundaries(lowering: Lowering, **operands: str) -> Lowering:
+    """Bad ones make every result NaN. `operands` names what each argument of boundaries divides."""
+
+    def checked(**call: Any) -> Results:
+        results = {name: x for name, x in lowering(**call).items() if x is not None}
+        for name, operand in operands.items():
+            if call[name] is not None:
+                bad = are_bad(call[name], call[operand].shape[1])
+                results = {name: jnp.where(bad, jnp.nan, x) for name, x in results.items()}
+        return results
+
+    return checked
+
+
 def sequence_of(boundaries: Array, rows: int) -> Array:
     """For each packed row, its sequence, or -1 outside the boundaries."""
     following = (boundaries <= jnp.arange(rows)[:, None]).sum(1)

@@ -1,5 +1,6 @@
 """Attention, a block of queries at a time so that memory is linear in the lengths."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from merganser.jax._xla._pieces import (
     sequence_of,
     take,
     wide,
+    with_checked_boundaries,
 )
 
 _BLOCK = 128  # That of a compiled mask.
@@ -210,8 +212,10 @@ def _compile_mask(mask: Array, queries: int, keys: int, **_: Any) -> Results:
     return {"lists": jnp.concat(lists, axis=2), "entries": jnp.concat(entries), "bitmaps": bitmaps}
 
 
+_checked = partial(with_checked_boundaries, cu_seqlens_q="q", cu_seqlens_k="k")
+
 LOWERINGS: dict[str, Lowering] = {
-    "attention": _attention,
-    "attention_backward": backward_of(_attention, "q", "k", "v", "bias", "sinks"),
+    "attention": _checked(_attention),
+    "attention_backward": _checked(backward_of(_attention, "q", "k", "v", "bias", "sinks")),
     "compile_mask": _compile_mask,
 }

@@ -17,6 +17,7 @@ from merganser.jax._xla._pieces import (
     slots,
     take,
     wide,
+    with_checked_boundaries,
 )
 from merganser.jax._xla._slots import conflicts, last_accepted, spoiled
 
@@ -64,20 +65,6 @@ def _causal_conv1d(
     return {"out": out, "final_state": final}
 
 
-def _with_checked_boundaries(lowering: Lowering) -> Lowering:
-    """Every result is NaN if one falls or lies outside the tokens."""
-
-    def checked(**call: Any) -> Results:
-        results = {name: x for name, x in lowering(**call).items() if x is not None}
-        if (boundaries := call["cu_seqlens"]) is None:
-            return results
-        edges = jnp.pad(boundaries, 1, constant_values=(0, call["x"].shape[1]))
-        bad = (edges[1:] < edges[:-1]).any()
-        return {name: jnp.where(bad, jnp.nan, x) for name, x in results.items()}
-
-    return checked
-
-
 def continued(
     x: Array, pool: Array, own: Array, first: Array, faulty: Array, speculative: bool, **call: Any
 ) -> Results:
@@ -116,9 +103,9 @@ def most_accepted(pool: Array, weight: Array) -> int:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    "causal_conv1d": _with_checked_boundaries(_causal_conv1d),
-    "causal_conv1d_backward": _with_checked_boundaries(
-        backward_of(_causal_conv1d, "x", "weight", "bias", "initial_state")
+    "causal_conv1d": with_checked_boundaries(_causal_conv1d, cu_seqlens="x"),
+    "causal_conv1d_backward": with_checked_boundaries(
+        backward_of(_causal_conv1d, "x", "weight", "bias", "initial_state"), cu_seqlens="x"
     ),
     "causal_conv1d_decode": causal_conv1d_decode,
 }

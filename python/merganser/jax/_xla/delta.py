@@ -15,6 +15,7 @@ from merganser.jax._xla._pieces import (
     Chunks,
     Lowering,
     Results,
+    are_bad,
     backward_of,
     chunks_of,
     dot,
@@ -27,6 +28,7 @@ from merganser.jax._xla._pieces import (
     slots,
     take,
     wide,
+    with_checked_boundaries,
     zeros_beside,
 )
 from merganser.jax._xla._slots import conflicts, last_accepted, spoiled
@@ -194,6 +196,8 @@ def _prefill(state: Array, state_layout: str, null_slot: int | None, **call: Any
         if boundaries is not None:
             faulty = take(faulty, sequence_of(boundaries, out.shape[1]))[None]
         out = spoiled(faulty, out)
+    if boundaries is not None:
+        out, kept = (jnp.where(are_bad(boundaries, out.shape[1]), jnp.nan, x) for x in (out, kept))
     return {"out": out, "state": put(state, targets, _turned(kept, state_layout))}
 
 
@@ -298,8 +302,11 @@ LOWERINGS: dict[str, Lowering] = {
     rule + suffix: lowering
     for rule in ("kda", "gated_delta_rule")
     for suffix, lowering in (
-        ("", _whole),
-        ("_backward", backward_of(_whole, *_DIFFERENTIABLE)),
+        ("", with_checked_boundaries(_whole, cu_seqlens="q")),
+        (
+            "_backward",
+            with_checked_boundaries(backward_of(_whole, *_DIFFERENTIABLE), cu_seqlens="q"),
+        ),
         ("_prefill", _prefill),
         ("_decode", _decode),
         ("_decode_step", _decode_step),

@@ -116,7 +116,7 @@ void run(const ForwardProblem& problem, const Context& context) {
                             {order.blocks(), kThreads, sizeof(Storage<T, kSize>)}, context, problem,
                             order, problem.scoring.unit());
            });
-  repair_output(problem, context);
+  finish_output(problem, context);
 }
 
 }  // namespace merganser::attention::dense::portable

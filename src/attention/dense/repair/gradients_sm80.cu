@@ -165,6 +165,7 @@ void finish_gradients(const BackwardProblem& problem, const RowTerms& terms,
   sum_bias_gradient(problem, terms, context);
   repair::launch<Rows::keys>(problem, terms, context);
   repair::launch<Rows::queries>(problem, terms, context);  // last: grad_q holds QueryTerms
+  mark_bad_boundaries(problem, context);
 }
 
 }  // namespace merganser::attention::dense

@@ -43,11 +43,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   for_each_suspect(items, need_of, [&](unsigned item, Need /*need*/) { attend<T>(p, at(item)); });
 }
 
-}  // namespace
-}  // namespace repair
-
-void repair_output(const ForwardProblem& problem, const Context& context) {
-  using namespace repair;
+void launch(const ForwardProblem& problem, const Context& context) {
   const unsigned items = 1U * problem.heads * problem.masks.strips(Rows::queries, kHeight);
   if (items == 0 || !problem.hides_non_finite()) return;
   device::dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
@@ -55,6 +51,14 @@ void repair_output(const ForwardProblem& problem, const Context& context) {
                    {blocks_for(items, context), kThreads, sizeof(Storage<T>)}, context, problem,
                    items);
   });
+}
+
+}  // namespace
+}  // namespace repair
+
+void finish_output(const ForwardProblem& problem, const Context& context) {
+  repair::launch(problem, context);
+  mark_bad_boundaries(problem, context);
 }
 
 }  // namespace merganser::attention::dense

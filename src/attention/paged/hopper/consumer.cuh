@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/paged/hopper/block.cuh"
+#include "attention/paged/partial.cuh"
 #include "attention/paged/sight.cuh"
 #include "device/global_rows.cuh"
 #include "device/turns.cuh"
@@ -209,13 +210,13 @@ class Consumer {
         const std::int64_t partial = p_.plan.partial(piece, piece.part, row_of(half));
         auto* pairs = reinterpret_cast<float2*>(p_.plan.partial_out + partial * problem.value_size +
                                                 device::tile_column(0));
+        carry_sum(sums, half, result.total.x[half]);
 #pragma unroll
         for (int i = 0; i < 2 * kSizeTiles; ++i) {
           if (8 * i < columns)
             pairs[4 * i] = {sums[i / 2](half, i % 2 * 2), sums[i / 2](half, i % 2 * 2 + 1)};
         }
-        if (stores_lse)
-          p_.plan.partial_totals[partial] = {softmax.subtrahend(half), result.total.x[half]};
+        if (stores_lse) p_.plan.partial_maxima[partial] = softmax.subtrahend(half);
       }
     }
   }

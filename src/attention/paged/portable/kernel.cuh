@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "attention/paged/blend.cuh"
+#include "attention/paged/partial.cuh"
 #include "attention/paged/portable/loader.cuh"
 #include "attention/paged/portable/team.cuh"
 #include "attention/paged/schedule.cuh"
@@ -37,9 +38,12 @@ __device__ void write_piece(const Problem& problem, const Plan& plan, const Piec
                                  place.head, channel);
     } else {
       const std::int64_t partial = plan.partial(piece, piece.part, row);
-      device::store_aligned_if(true, blend.values<float>(),
+      const auto values = blend.values<float>();
+      const auto carrying = device::Vector<float>::from(
+          [&](int i) { return carrying_sum(values[i], blend.total().sum, i); });
+      device::store_aligned_if(true, carrying,
                                plan.partial_out + partial * problem.value_size + channel);
-      if (channel == 0) plan.partial_totals[partial] = blend.total();
+      if (channel == 0) plan.partial_maxima[partial] = blend.total().maximum;
     }
   }
 }

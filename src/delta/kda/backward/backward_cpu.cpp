@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "core/nan_fill.h"
 #include "core/parallel.h"
 #include "core/scalar.h"
 #include "delta/cpu_token.h"
@@ -212,10 +213,23 @@ void store_gate_parameters(const KdaBackwardProblem& p, std::span<const double> 
   }
 }
 
+void spoil_gradients(const KdaBackwardProblem& p) {
+  const int gates = p.rule == Rule::kda ? p.key_size : 1;
+  fill_all_nan({}, p.grad_q, 1, p.tokens, p.key_heads, p.key_size);
+  fill_all_nan({}, p.grad_k, 1, p.tokens, p.key_heads, p.key_size);
+  fill_all_nan({}, p.grad_v, 1, p.tokens, p.heads, p.value_size);
+  fill_all_nan({}, p.grad_g, 1, p.tokens, p.heads, gates);
+  fill_all_nan({}, p.grad_beta, 1, p.tokens, p.heads);
+  fill_all_nan({}, p.grad_initial_state, p.sequences, p.heads, p.value_size, p.key_size);
+  fill_all_nan({}, p.grad_a_log, p.heads);
+  fill_all_nan({}, p.grad_dt_bias, p.heads, gates);
+}
+
 }  // namespace
 
 void kda_backward_cpu(const KdaBackwardProblem& p, const Context& /*context*/) {
   if (p.heads == 0) return;
+  if (p.has_bad_boundary()) return spoil_gradients(p);
   if (p.packed) {
     zero_gradients(p, 0, p.boundary(0));
     zero_gradients(p, p.boundary(p.sequences), p.tokens);

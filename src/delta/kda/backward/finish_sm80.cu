@@ -31,9 +31,8 @@ __device__ void sum_gates(const KdaBackwardProblem& p, GateSums gate_sums, int h
     for (const float4& x : loaded) part = {part.x + x.x, part.y + x.y, part.z + x.z, part.w + x.w};
   }
   parts[thread] = part;
-  __syncthreads();
+  float sum = boundaries_are_bad(p) ? NAN : 0;
   auto* sums = reinterpret_cast<float*>(parts);
-  float sum = 0;
   if (thread < width) {
     for (int i = 0; i < rows_at_once; ++i) sum += sums[i * width + thread];
     sums[thread] = sum;
@@ -61,11 +60,11 @@ __global__ void __launch_bounds__(kThreads)
   const int block = static_cast<int>(blockIdx.x);
   if (block < summing_blocks) return sum_gates(p, gate_sums, block);
   const UnusedRows rows(p, block - summing_blocks, static_cast<int>(gridDim.x) - summing_blocks);
-  rows.zero(p.grad_q, p.key_heads, p.key_size);
-  rows.zero(p.grad_k, p.key_heads, p.key_size);
-  rows.zero(p.grad_v, p.heads, p.value_size);
-  rows.zero(p.grad_g, p.heads, p.rule == Rule::kda ? p.key_size : 1);
-  rows.zero(p.grad_beta, p.heads, 1);
+  rows.fill(p.grad_q, p.key_heads, p.key_size);
+  rows.fill(p.grad_k, p.key_heads, p.key_size);
+  rows.fill(p.grad_v, p.heads, p.value_size);
+  rows.fill(p.grad_g, p.heads, p.rule == Rule::kda ? p.key_size : 1);
+  rows.fill(p.grad_beta, p.heads, 1);
 }
 
 }  // namespace

@@ -152,7 +152,7 @@ void launch_first_that_suits(const ForwardProblem& p, const Context& context) {
 void run(const ForwardProblem& problem, const Context& context) {
   if (problem.masks.batches == 0 || problem.masks.queries == 0) return;
   forward::launch_first_that_suits(problem, context);
-  repair_output(problem, context);
+  finish_output(problem, context);
 }
 
 }  // namespace merganser::attention::dense::hopper

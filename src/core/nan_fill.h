@@ -7,7 +7,7 @@
 #include "core/view.h"
 
 // NaN in place of results that bad indices have made meaningless.
-namespace merganser::delta {
+namespace merganser {
 
 struct Interval {
   int begin;
@@ -21,6 +21,15 @@ struct Team {
   int warp = 0;
   int warps = 1;
 };
+
+#ifdef __CUDACC__
+__device__ inline Team whole_block() {
+  return {.lane = static_cast<int>(threadIdx.x % kWarpSize),
+          .lanes = kWarpSize,
+          .warp = static_cast<int>(threadIdx.x / kWarpSize),
+          .warps = static_cast<int>(blockDim.x / kWarpSize)};
+}
+#endif
 
 namespace detail {
 
@@ -58,4 +67,13 @@ MERGANSER_HOST_DEVICE void fill_nan(Team team, const View<kRank>& view, std::int
                    bytes, team, box...);
 }
 
-}  // namespace merganser::delta
+// Fills the whole of a view with these sizes, unless it is absent.
+template <int kRank, typename... Sizes>
+MERGANSER_HOST_DEVICE void fill_all_nan(Team team, const View<kRank>& view, Sizes... sizes) {
+  static_assert(sizeof...(Sizes) == kRank);
+  if (!view) return;
+  detail::fill_nan(static_cast<std::byte*>(view.data), view.stride, size_of(view.dtype), team,
+                   Interval{0, sizes}...);
+}
+
+}  // namespace merganser
