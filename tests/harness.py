@@ -3,7 +3,7 @@
 import pytest
 
 from cases import PUBLIC, direct
-from cases.direct import Guarded, device_of, with_defaults
+from cases.direct import Guarded, device_of, may_refuse_anything, with_defaults
 from merganser import _native
 
 __all__ = ["Guarded", "with_defaults"]
@@ -55,20 +55,20 @@ def need_hardware(record, variant):
         pytest.skip(f"{variant} {refusal}")
 
 
-def run_unless_outside_limits(record, sample, device, run):
-    """What `run` gives. None if every variant on the device refuses the sample, and so it did."""
-    chosen_from = [
-        variant
+def no_variant_takes(record, sample, device):
+    """Whether a public function must refuse the sample on this machine."""
+    return not sample.copied and all(
+        variant in sample.refused_by
+        or may_refuse_anything(record, variant)
+        or refusal_of_hardware(record, variant)
         for variant in _native.VARIANTS[record.name]
         if device_of(variant) == device
-        and f"{record.name}.{variant}" not in _native.OPT_IN
-        and not refusal_of_hardware(record, variant)
-    ]
-    if sample.copied or not set(chosen_from) <= set(sample.refused_by):
-        return run()
+    )
+
+
+def assert_refused(run):
     with pytest.raises(NotImplementedError, match="no variant can run this"):
         run()
-    return None
 
 
 class Call(direct.Call):
@@ -76,4 +76,9 @@ class Call(direct.Call):
 
     def __init__(self, record, variant, arguments):
         need_hardware(record, variant)
-        super().__init__(record, variant, arguments)
+        try:
+            super().__init__(record, variant, arguments)
+        except NotImplementedError as refusal:
+            if not may_refuse_anything(record, variant):
+                raise
+            pytest.skip(str(refusal))

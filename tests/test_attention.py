@@ -155,7 +155,11 @@ def test_a_graph_replays_with_new_boundaries(direction, variant):
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k", "mask_lists", "mask_entries"])
 @pytest.mark.parametrize("spread", [9, 600, 2**31])
 def test_bad_contents_lead_nowhere_outside(direction, variant, name, spread):
-    make = partial(packed, PACKED, PACKED, heads=(2, 1), mask=partial(blocky, 438, 438))
+    ends, mask = (PACKED, PACKED), partial(blocky, 438, 438)
+    make = partial(packed, *ends, heads=(2, 1), mask=mask)
+    if (direction, variant) == (RECORD, "sm90"):  # It takes packed sequences or a mask, not both.
+        alone = partial(inputs, 438, mask=mask) if "mask" in name else partial(packed, *ends)
+        make = partial(alone, heads=(2, 1))
     call = Call(direction, variant, arguments_of(direction, make) | {"deterministic": False})
     good, tensor = call.run()[0], call.arguments[name]
     before = tensor.clone()

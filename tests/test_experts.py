@@ -116,7 +116,8 @@ def test_each_hopper_tiling(kind, sources, tiling):
         pytest.skip("needs a Hopper GPU")
     record, arguments, expected = hopper_case(kind, sources)
     arguments = arguments | {"tiling": tiling}
-    if "x256" not in tiling if kind == "scaled" else tiling == "64x256":
+    absent = ("64x256", "64x64") if kind == "gated" else ("64x256",)
+    if "x256" not in tiling if kind == "scaled" else tiling in absent:
         public = mg.grouped_outer if kind == "outer" else mg.grouped_gemm
         with pytest.raises(NotImplementedError, match="sm90"):
             public(**moved(arguments, "cuda"), implementation="sm90")

@@ -25,17 +25,21 @@ def assert_equal(got, wanted):
     torch.testing.assert_close(got.double(), wanted.double(), rtol=0, atol=0, equal_nan=True)
 
 
-@each_product
 @pytest.mark.parametrize("kind", fp8.KINDS)
 @pytest.mark.parametrize(
-    ("shape", "tiling"),
+    ("variant", "shape", "tiling"),
     [
-        ((3, 16, 8), None),
-        ((130, 656, 264), None),
-        ((130, 656, 264), "128x128"),
-        ((130, 656, 264), "128x256:2x1x2"),
-        ((130, 656, 264), "64x128:1x2x3"),
-        ((67, 259, 131), None),
+        pytest.param(*variant.values, shape, tiling, marks=variant.marks)
+        for shape, tiling, only in [
+            ((3, 16, 8), None, None),
+            ((130, 656, 264), None, None),
+            ((130, 656, 264), "128x128", ("sm90", "sm120", "sm80")),
+            ((130, 656, 264), "128x256:2x1x2", ("sm90",)),
+            ((130, 656, 264), "64x128:1x2x3", ("sm90",)),
+            ((67, 259, 131), None, ("sm80", "cpu")),  # TMA needs aligned rows.
+        ]
+        for variant in variants(PRODUCT)
+        if only is None or variant.values[0] in only
     ],
 )
 def test_small_integers_and_powers_of_two_are_exact(variant, kind, shape, tiling):

@@ -17,16 +17,13 @@ from cases.gemm import (
     GATED_ONLY,
     activate,
     inputs,
-    layer_inputs,
-    layer_reference,
-    mlp_inputs,
-    mlp_reference,
     padded,
     reference,
     sums,
     through_activation,
 )
 from cases.gemm import GEMM as RECORD
+from cases.layers import layer_inputs, layer_reference, mlp_inputs, mlp_reference
 from cases.record import assert_close, assert_same_bits, moved
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
 from harness import device_of, variants

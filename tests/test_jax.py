@@ -27,7 +27,8 @@ from harness import (
     FIRST_SAMPLES,
     MISTAKES,
     SMALL_SAMPLES,
-    skipped_if_refused,
+    assert_refused,
+    no_variant_takes,
     variant_for_other_hardware,
 )
 from in_jax import split, to_torch
@@ -40,9 +41,11 @@ each_floating_operator = pytest.mark.parametrize(("record", "sample"), FIRST_FLO
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)
 def test_matches_float64_under_jit(record, sample, device):
     arrays, options = split(sample.make(), device)
-    with skipped_if_refused(device):
-        outputs = jax.jit(partial(public(record), **options))(**arrays)
-    assert_close(to_torch(outputs), public_results(record, sample), sample.tolerance)
+    run = partial(jax.jit(partial(public(record), **options)), **arrays)
+    if no_variant_takes(record, sample, device):
+        assert_refused(run)
+        return
+    assert_close(to_torch(run()), public_results(record, sample), sample.tolerance)
 
 
 @each_operator
@@ -87,10 +90,11 @@ def test_gradients_match_float64(record, sample, device):
     arguments = sample.make()
     arrays, options = split(arguments, device)
     leaves = {name: arrays[name] for name in differentiable(record, arguments)}
-    with skipped_if_refused(device):
-        outputs, pull_back = jax.vjp(
-            lambda given: public(record)(**arrays | given, **options), leaves
-        )
+    run = partial(jax.vjp, lambda given: public(record)(**arrays | given, **options), leaves)
+    if no_variant_takes(record, sample, device):
+        assert_refused(run)
+        return
+    outputs, pull_back = run()
     random = np.random.default_rng(0)
     upstream = tuple(np.asarray(random.normal(size=x.shape)).astype(x.dtype) for x in outputs)
     [gradients] = pull_back(upstream)

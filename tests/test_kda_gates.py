@@ -148,7 +148,7 @@ def one_token_repeated(beta_logit):
 @pytest.mark.parametrize("beta", [0.5, 0.9])
 def test_gradients_over_a_run_of_one_token(variant, rule, beta, record_property):
     """Each token all but rewrites what the last one wrote, so most gradients are small differences
-    of large terms. The table in docs/kda.md is from this test."""
+    of large terms. The table in docs/benchmarks.md is from this test."""
     logit = float(torch.tensor(beta).logit())
     gradients = backward(rule, variant, with_upstream(partial(one_token_repeated, logit))())
     errors = {name: relative_error(*pair) for name, pair in gradients.items()}

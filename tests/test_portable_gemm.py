@@ -56,9 +56,15 @@ def test_unaligned_and_strided_operands_are_exact(variant, tiling, transposes, c
     assert_exact(variant, tiling, integers((131, 133, 331), transposes, change=change))
 
 
-@pytest.mark.parametrize(("variant", "tiling"), KERNELS)
-@pytest.mark.parametrize("transposes", ["", "b"])
-@pytest.mark.parametrize("half", [8, 136, 165])
+@pytest.mark.parametrize(
+    ("variant", "tiling", "transposes", "half"),
+    [
+        *((*kernel, "b", half) for kernel in KERNELS for half in (8, 136, 165)),
+        # Halves that are contiguous need wide tiles under TMA, and general ones if not aligned.
+        *((*k, "", half) for k in KERNELS if k != ("sm120", "64x64") for half in (8, 136)),
+        *((*kernel, "", 165) for kernel in GENERAL),
+    ],
+)
 def test_each_gate_meets_its_up(variant, tiling, transposes, half):
     arguments = integers((130, 2 * half, 72), transposes, activation="relu", gate_layout="concat")
     assert_exact(variant, tiling, arguments)

@@ -141,18 +141,21 @@ def test_a_release_needs_a_current_record(statuses, stale):
 
 
 @pytest.mark.parametrize(
-    ("after", "changed", "fault"),
+    ("after", "exact", "fault"),
     [
-        ([1, torch.nan], [], None),
-        ([1.001, torch.nan], [], "out differs by 1.00e-03"),
-        ([1.001, torch.nan], ["op"], None),
-        ([1.1, torch.nan], ["op"], "out differs by 1.00e-01"),
-        ([1.0, 0.0], ["op"], "out differs by nan"),
-        ([1.0], ["op"], "out was torch.float32 [2], and is torch.float32 [1]"),
-        ("NotImplementedError: no", [], "NotImplementedError: no"),
+        ([1, torch.nan], None, None),
+        ([1.001, torch.nan], None, "out differs by 1.00e-03"),
+        ([1.001, torch.nan], [1, torch.nan], None),
+        ([1.1, torch.nan], [1, torch.nan], "out differs by 1.00e-01"),
+        ([1.1, torch.nan], [1.1, torch.nan], None),
+        ([1.0, 0.0], [1, torch.nan], "out differs by nan"),
+        ([1.0, 0.0], [1, 0], None),
+        ([1.0], [1, torch.nan], "out was torch.float32 [2], and is torch.float32 [1]"),
+        ("NotImplementedError: no", None, "NotImplementedError: no"),
     ],
 )
-def test_only_an_operator_named_as_changed_may_round_anew(after, changed, fault):
+def test_only_an_operator_named_as_changed_may_round_anew_or_be_mended(after, exact, fault):
+    changed = {} if exact is None else {("op", "sample"): {"out": torch.tensor(exact)}}
     key = "op", "sample", "cpu", 0.01
     old = {key: {"out": torch.tensor([1, torch.nan])}}
     new = {key: after if isinstance(after, str) else {"out": torch.tensor(after)}}

@@ -20,7 +20,8 @@ from harness import (
     FIRST_SAMPLES,
     MISTAKES,
     SMALL_SAMPLES,
-    skipped_if_refused,
+    assert_refused,
+    no_variant_takes,
     variant_for_other_hardware,
     with_defaults,
 )
@@ -36,8 +37,11 @@ def has_outputs(record):
 
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)
 def test_matches_float64(record, sample, device):
-    with skipped_if_refused(device):
-        outputs = public(record)(**moved(sample.make(), device))
+    run = partial(public(record), **moved(sample.make(), device))
+    if no_variant_takes(record, sample, device):
+        assert_refused(run)
+        return
+    outputs = run()
     assert all(output.device.type == device for output in outputs)
     assert_close(outputs, public_results(record, sample), sample.tolerance)
 
@@ -74,8 +78,10 @@ def test_passes_opcheck(record, sample, device):
 def test_gradients_match_float64(record, sample, device):
     arguments = moved(sample.make(), device)
     leaves = [arguments[name].requires_grad_() for name in differentiable(record, arguments)]
-    with skipped_if_refused(device):
-        outputs = [x for x in public(record)(**arguments) if x.is_floating_point()]
+    if no_variant_takes(record, sample, device):
+        assert_refused(partial(public(record), **arguments))
+        return
+    outputs = [x for x in public(record)(**arguments) if x.is_floating_point()]
     torch.manual_seed(0)
     upstream = [torch.randn_like(x) for x in outputs]
     gradients = torch.autograd.grad(outputs, leaves, upstream)

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from cases import RECORDS, expected
+from cases.direct import empty, may_refuse_anything, with_defaults
 from cases.record import assert_close, assert_same_bits
 from harness import Call, variants
+from merganser import _native
 
 
 def each(select, gpu_only=False):
@@ -24,7 +26,7 @@ def each(select, gpu_only=False):
             for record in RECORDS
             for sample in select(record.samples)
             for variant in variants(record)
-            if variant.marks or not gpu_only
+            if (variant.marks or not gpu_only) and variant.values[0] not in sample.refused_by
         ],
     )
 
@@ -32,6 +34,27 @@ def each(select, gpu_only=False):
 def first_and_big(samples):
     big = [sample for sample in samples if not sample.small]
     return [samples[0], *big[:: max(len(big) // 8, 1)]]
+
+
+@pytest.mark.skipif(
+    "90" not in _native.build()["architectures"], reason="needs a wheel with an H100's kernels"
+)
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
+def test_a_variant_refuses_the_samples_that_name_it_and_no_others(record):
+    """As it would on an H100, which runs every tier but sm100. No GPU is needed."""
+    operator = record.operator
+    names = {v for v in _native.VARIANTS[record.name] if not may_refuse_anything(record, v)}
+    for sample in record.samples:
+        arguments = with_defaults(record, sample.make())
+        outputs = {name: empty(x, torch.empty) for name, x in operator.outputs(arguments).items()}
+        refusals = {}
+        for variant in names - {"cpu"}:
+            values = operator.values(arguments | {"implementation": variant}, outputs)
+            try:
+                _native.select_for_capability(record.name, 90, *values)
+            except NotImplementedError as refusal:
+                refusals[variant] = refusal
+        assert set(refusals) == names & set(sample.refused_by), (sample.name, refusals)
 
 
 @pytest.mark.sanitize

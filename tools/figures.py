@@ -163,6 +163,25 @@ def kda_accuracy(record: Record) -> str:
     )
 
 
+def repeated_token(record: Record) -> str:
+    figures = record["families"]["delta"]["figures"]
+    gradients = ("q", "k", "v", "beta", "g", "a_log")
+    return table(
+        " | ".join(["Rule, beta", *(f"`{name}`" for name in gradients)]),
+        (
+            (
+                f"`{rule}`, {beta}",
+                *(
+                    f"{max(figures[f'repeats/{v}/{rule}/{beta}'][name] for v in ('sm90', 'sm80')):.1%}"
+                    for name in gradients
+                ),
+            )
+            for rule in ("kda", "gated_delta_rule")
+            for beta in (0.5, 0.9)
+        ),
+    )
+
+
 def beside_xla(record: Record) -> str:
     rows = []
     for name, case in record["jax"]["cases"].items():
@@ -226,6 +245,7 @@ FIGURES: dict[str, Callable[[Record], str]] = {
     "attention-portable": timings("attention", "sm80"),
     "paged": timings("attention", "default", "paged_*", "mla_*"),
     "kda-accuracy": kda_accuracy,
+    "kda-repeats": repeated_token,
     "jax": beside_xla,
     "models": whole_models,
 }

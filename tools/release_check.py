@@ -4,6 +4,7 @@ It runs in an environment with PyTorch and JAX, and installs each wheel in one o
 """
 
 import argparse
+import math
 import os
 import site
 import subprocess
@@ -12,7 +13,7 @@ import sysconfig
 import tempfile
 import venv
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ _SHOWN = 12  # faults for each check
 Probe = dict[str, Any]
 Results = dict[tuple[str, str, str, float], dict[str, torch.Tensor] | str]
 """By operator, sample, device and tolerance: a call's tensors, or the error that it raised."""
+Exact = dict[tuple[str, str], dict[str, torch.Tensor]]
+"""By operator and sample, for the operators named as changed: those tensors in float64."""
 
 
 class Installation:
@@ -81,6 +84,21 @@ def api_faults(old: Probe, new: Probe) -> Iterator[str]:
             yield f"{function}: {name} must now be given"
 
 
+def _distance(x: torch.Tensor, origin: torch.Tensor) -> float:
+    """Relative L2. It is NaN if only one of them has a NaN somewhere."""
+    x, origin = x.double(), origin.double()
+    same = (x == origin) | (x.isnan() & origin.isnan())
+    scale = origin.nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
+    return float((x - origin).masked_fill(same, 0).norm() / scale)
+
+
+def _is_mended(old: torch.Tensor, new: torch.Tensor | None, exact: torch.Tensor | None) -> bool:
+    if new is None or exact is None or (old.dtype, old.shape) != (new.dtype, new.shape):
+        return False
+    error = _distance(new, exact)
+    return math.isfinite(error) and not _distance(old, exact) <= error
+
+
 def _difference(old: torch.Tensor, new: torch.Tensor | None, tolerance: float | None) -> str | None:
     if new is None:
         return "is gone"
@@ -88,16 +106,13 @@ def _difference(old: torch.Tensor, new: torch.Tensor | None, tolerance: float | 
         return f"was {old.dtype} {list(old.shape)}, and is {new.dtype} {list(new.shape)}"
     if torch.equal(old.flatten().view(torch.uint8), new.flatten().view(torch.uint8)):
         return None
-    floating, old, new = old.is_floating_point(), old.double(), new.double()
-    same = (old == new) | (old.isnan() & new.isnan())
-    scale = old.nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
-    error = float((new - old).masked_fill(same, 0).norm() / scale)
-    if floating and tolerance is not None and error <= tolerance:
+    error = _distance(new, old)
+    if old.is_floating_point() and tolerance is not None and error <= tolerance:
         return None
     return f"differs by {error:.2e}"
 
 
-def result_faults(old: Results, new: Results, changed: Collection[str] = ()) -> Iterator[str]:
+def result_faults(old: Results, new: Results, changed: Exact) -> Iterator[str]:
     for key, after in new.items():
         (operator, sample, device, tolerance), before = key, old.get(key, "")
         call = f"{operator}/{sample} on {device}"
@@ -107,9 +122,11 @@ def result_faults(old: Results, new: Results, changed: Collection[str] = ()) -> 
                 yield f"{call}: {after}"
         elif not isinstance(before, str):
             # Either release may be off by the tolerance.
-            allowed = 2 * tolerance if operator in changed else None
+            exact = changed.get((operator, sample))
+            allowed = None if exact is None else 2 * tolerance
             for name, tensor in before.items():
-                if difference := _difference(tensor, after.get(name), allowed):
+                difference = _difference(tensor, after.get(name), allowed)
+                if difference and not _is_mended(tensor, after.get(name), (exact or {}).get(name)):
                     yield f"{call}: {name} {difference}"
 
 
@@ -131,7 +148,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("previous", type=_wheel)
     parser.add_argument("wheel", type=_wheel)
-    parser.add_argument("--changed", nargs="+", default=[], help="operators that may round anew")
+    parser.add_argument("--changed", nargs="+", default=[], help="operators with new results")
     parser.add_argument("--operators", nargs="+", default=[], help="compute with only these")
     options = parser.parse_args()
     try:
@@ -148,7 +165,8 @@ def main() -> int:
             report("merganser info --verify", verified[-_SHOWN:]),
             report("pip check", ours.faults("-m", "pip", "check")),
         ]
-        new = ours.probe(folder / "calls.pt", "--replay", "--operators", *options.operators)
+        chosen = ["--operators", *options.operators, "--changed", *options.changed]
+        new = ours.probe(folder / "calls.pt", "--replay", *chosen)
         old = Installation(options.previous, folder / "old").probe(folder / "calls.pt")
 
     growth = f"{len(new['offers'] - old['offers'])} additions"
@@ -158,13 +176,13 @@ def main() -> int:
     passed.append(
         report(
             f"outputs, states and gradients are the same ({len(shared)} calls, on {devices})",
-            result_faults(old["results"], new["results"], options.changed)
+            result_faults(old["results"], new["results"], new["exact"])
             if shared
             else ["no call ran on the last release"],
         )
     )
     if new["replays"]:
-        replayed = result_faults(new["results"], new["replays"])
+        replayed = result_faults(new["results"], new["replays"], {})
         passed.append(report(f"graphs replay the same ({len(new['replays'])} calls)", replayed))
     else:
         print("NOT RUN: graph replay and the GPU's results, which need a GPU")

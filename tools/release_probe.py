@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -111,17 +112,25 @@ def _saved(arguments: dict[str, Any]) -> bytes:
     return file.getvalue()
 
 
-def small_samples(operators: list[str]) -> list[dict[str, Any]]:
-    """Those of the test suite, which only the checkout's own release can import."""
+@cache
+def _suite() -> Any:
+    """The test suite's records, which only the checkout's own release can import."""
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-    cases = importlib.import_module("cases")
-    calls = []
+    return importlib.import_module("cases")
+
+
+def _leaves(record: Any, sample: Any) -> list[str]:
+    trains = record.operator.gradient and sample.differentiable
+    return list(_suite().differentiable(record, sample.make())) if trains else []
+
+
+def small_samples(operators: list[str]) -> list[dict[str, Any]]:
+    cases, calls = _suite(), []
     for record in cases.PUBLIC:
         for sample in record.samples if not operators or record.name in operators else ():
             if sample.small:
                 arguments = sample.make()
-                trains = record.operator.gradient and sample.differentiable
-                leaves = cases.differentiable(record, arguments) if trains else []
+                leaves = _leaves(record, sample)
                 call = {"operator": record.name, "sample": sample.name, "leaves": leaves}
                 calls.append(call | {"arguments": _saved(arguments), "tolerance": sample.tolerance})
     return calls
@@ -134,13 +143,31 @@ def _results(call: dict[str, Any], arguments: dict[str, Any]) -> Tensors:
     outputs = [returned] if isinstance(returned, torch.Tensor) else list(returned or ())
     results = {f"output {i}": x for i, x in enumerate(outputs)}
     results |= {f"{n} afterwards": x for n, x in arguments.items() if isinstance(x, torch.Tensor)}
-    if tracked := [x for x in outputs if x.requires_grad]:
-        upstream = [
-            torch.arange(x.numel(), device=x.device).cos().to(x).view_as(x) for x in tracked
-        ]
-        gradients = torch.autograd.grad(tracked, list(leaves.values()), upstream)
-        results |= {f"gradient of {n}": x for n, x in zip(leaves, gradients, strict=True)}
-    return {name: x.detach() for name, x in results.items()}
+    return {name: x.detach() for name, x in (results | _gradients(outputs, leaves)).items()}
+
+
+def _gradients(outputs: list[torch.Tensor], leaves: Tensors) -> Tensors:
+    if not (tracked := [x for x in outputs if x.requires_grad]):
+        return {}
+    upstream = [torch.arange(x.numel(), device=x.device).cos().to(x).view_as(x) for x in tracked]
+    gradients = torch.autograd.grad(tracked, [*leaves.values()], upstream, materialize_grads=True)
+    return {f"gradient of {n}": x for n, x in zip(leaves, gradients, strict=True)}
+
+
+def in_float64(operators: list[str]) -> dict[tuple[str, str], Tensors]:
+    """What the references give for the small samples, under the names of `_results`."""
+    cases, found = _suite(), {}
+    for record in (record for record in cases.PUBLIC if record.name in operators):
+        for sample in (sample for sample in record.samples if sample.small):
+            arguments = sample.make()
+            leaves = {n: arguments[n].double().requires_grad_() for n in _leaves(record, sample)}
+            results = list(record.reference(**arguments | leaves)[: record.results])
+            outputs = results[: len(results) - len(record.operator.updated)]
+            names = [f"output {i}" for i in range(len(outputs))]
+            names += [f"{name} afterwards" for name in record.operator.updated]
+            tensors = dict(zip(names, results, strict=True)) | _gradients(outputs, leaves)
+            found[record.name, sample.name] = {name: x.detach() for name, x in tensors.items()}
+    return found
 
 
 def compute(call: dict[str, Any], device: str, replay: bool = False) -> Tensors | str:
@@ -166,6 +193,7 @@ def main() -> None:
     parser.add_argument("calls", type=Path, help="written if it does not exist")
     parser.add_argument("out", type=Path)
     parser.add_argument("--operators", nargs="*", default=[])
+    parser.add_argument("--changed", nargs="*", default=[], help="also their float64 results")
     parser.add_argument("--replay", action="store_true")
     options = parser.parse_args()
     if not options.calls.exists():
@@ -182,6 +210,7 @@ def main() -> None:
             if options.replay and device == "cuda" and not isinstance(results[key], str):
                 replays[key] = compute(call, device, replay=True)
     found = {"prefix": str(merganser.install_prefix()), "results": results, "replays": replays}
+    found["exact"] = in_float64(options.changed) if options.changed else {}
     torch.save(found | vars(describe_api()), options.out)
 
 

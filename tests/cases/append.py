@@ -18,7 +18,7 @@ from cases.paged import (
     with_gaps,
     within_wider_rows,
 )
-from cases.record import Mistake, Record, changed
+from cases.record import EVERY_GPU, Mistake, Record, changed
 from merganser.ops.paged import (
     APPEND_TO_CACHE,
     APPEND_TO_LATENT_CACHE,
@@ -70,7 +70,7 @@ def append_samples(sample, tokens, caches):
         sample("few_keys", (0, 2, 3), 3, page_size=1),
         sample("no_requests", ()),
         sample("no_tokens", queries=0),
-        sample("odd_size", size=5),
+        sample("odd_size", size=5).outside(*EVERY_GPU),
         sample(
             "strided",
             changes=dict.fromkeys(tokens, within_wider_rows) | dict.fromkeys(caches, with_gaps),

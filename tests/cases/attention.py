@@ -2,104 +2,22 @@
 
 from dataclasses import replace
 from functools import cache, partial
-from itertools import pairwise
 
 import torch
 
-from cases.record import Mistake, Record, Sample, changed, gradients_of, misaligned, transposed
+from cases.attention_reference import backward_reference, comparable, exact, reference, within
+from cases.record import EVERY_GPU, Mistake, Record, Sample, changed, misaligned, transposed
 from merganser import masks
 from merganser.ops.attention import ATTENTION, operands
 from merganser.torch._frontend import FRONTEND
 
-DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 TOLERANCES = {torch.bfloat16: 5e-3, torch.float16: 7e-4, torch.float32: 1e-5}
-NO_KEY = -7.0
-"""Stands for an lse of -inf, which has no relative error."""
 
 
 def ruled(mask, rule):
     """A mask, with the same said plainly: rule(queries' positions [Tq, 1], keys [Tk])."""
     mask.rule = rule
     return mask
-
-
-def within(i, j, left, right):
-    seen = torch.ones(len(i), len(j), dtype=torch.bool)
-    if left not in (None, -1):
-        seen &= j >= i - left
-    if right not in (None, -1):
-        seen &= j <= i + right
-    return seen
-
-
-def visible(queries, keys, causal, window, mask, segment_ids, cu_seqlens_q, cu_seqlens_k):
-    """Booleans that broadcast to [B, H, Tq, Tk], and which queries lie in a sequence."""
-    of_queries = [0, queries] if cu_seqlens_q is None else cu_seqlens_q.tolist()
-    of_keys = [0, keys] if cu_seqlens_q is None else of_queries
-    of_keys = of_keys if cu_seqlens_k is None else cu_seqlens_k.tolist()
-    seen = torch.zeros(queries, keys, dtype=torch.bool)
-    inside = torch.zeros(queries, dtype=torch.bool)
-    for (a, b), (c, d) in zip(pairwise(of_queries), pairwise(of_keys), strict=True):
-        i, j = torch.arange(d - (b - a), d)[:, None], torch.arange(c, d)
-        seen[a:b, c:d] = within(i, j, *(window or (None, None))) & ((j <= i) | (not causal))
-        inside[a:b] = True
-    if isinstance(mask, masks.Mask):
-        mask = mask.rule(torch.arange(keys - queries, keys)[:, None], torch.arange(keys))
-    if mask is not None:
-        seen = seen & mask
-    if segment_ids is not None:
-        own, theirs = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
-        seen = seen & (own[..., None, :, None] == theirs[..., None, None, :])
-    return seen, inside
-
-
-def exact(
-    q,
-    k,
-    v,
-    *,
-    scale=None,
-    causal=False,
-    window=None,
-    mask=None,
-    segment_ids=None,
-    cu_seqlens_q=None,
-    cu_seqlens_k=None,
-    bias=None,
-    softcap=None,
-    sinks=None,
-    **_,
-):
-    """The output and lse, in float64. NaN stands only where nothing may look."""
-    q, k, v = (x.double().nan_to_num().transpose(-3, -2) for x in (q, k, v))
-    k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    logits = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if bias is not None:
-        logits = logits + bias.double()
-    if softcap is not None:
-        logits = (softcap * (logits / softcap).tanh()).where(logits != -torch.inf, -torch.inf)
-    seen, inside = visible(
-        *logits.shape[-2:], causal, window, mask, segment_ids, cu_seqlens_q, cu_seqlens_k
-    )
-    sink = torch.tensor(-torch.inf) if sinks is None else sinks[:, None]
-    sink = sink.double().where(inside, -torch.inf).expand(logits.shape[:-1])
-    logits = torch.cat([logits.where(seen, -torch.inf), sink[..., None]], -1)
-    empty = (logits == -torch.inf).all(-1, keepdim=True)
-    logits = logits.where(~empty, 0)
-    # Even in float64, the gradient of logsumexp is wrong at float32's lowest value.
-    top = logits.detach().amax(-1)
-    lse = top + (logits - top[..., None]).logsumexp(-1)
-    out = logits.softmax(-1)[..., :-1].where(~empty, 0) @ v
-    return out.transpose(-3, -2), lse.where(~empty[..., 0], -torch.inf).mT
-
-
-def reference(**arguments):
-    out, lse = exact(**arguments)
-    return [out, lse.nan_to_num(neginf=NO_KEY)]
-
-
-def comparable(outputs):
-    return [outputs["out"], outputs["lse"].where(outputs["lse"] != -torch.inf, NO_KEY)]
 
 
 def normal(*shape, seed=0, dtype=torch.float32):
@@ -254,7 +172,9 @@ def at_tile_edges():
 SMALL = [
     sample("causal", causal=True),
     sample("full_float16", inputs, 33, 140, sizes=(128, 128), dtype=FP16),
-    sample("float32_odd_sizes", inputs, 9, 21, sizes=(5, 3), dtype=torch.float32, causal=True),
+    sample(
+        "float32_odd_sizes", inputs, 9, 21, sizes=(5, 3), dtype=torch.float32, causal=True
+    ).outside(*EVERY_GPU),
     sample("D256_window", inputs, 150, heads=(1, 1), sizes=(256, 256), batch=1, window=(30, 7)),
     sample("D192_128_more_queries", inputs, 140, 50, (2, 2), (192, 128), causal=True),
     sample("D40_72", sizes=(40, 72), window=(-1, 3)),
@@ -280,7 +200,15 @@ SMALL = [
     sample("no_batches", batch=0, bias=bias(70, 70), causal=True),
     sample("no_sequences", packed, [4]),
     sample("one_token", inputs, 1, causal=True),
-    Sample("misaligned", changed(inputs, q=misaligned, v=transposed(1, 3)), 5e-3),
+    Sample("misaligned", changed(inputs, q=misaligned, v=transposed(1, 3)), 5e-3).outside(
+        *EVERY_GPU, copied=True
+    ),
+]
+
+# Hopper's forward pass takes packed sequences or a mask, and its backward pass both.
+PACKED_AND_MASKED = [
+    sample("packed_blocks", packed, PACKED, sizes=(128, 128), mask=partial(blocky, 438, 438)),
+    sample("packed_everything", packed, *UNEQUAL, **everything(469, 579)),
 ]
 
 SAMPLES = [
@@ -324,8 +252,7 @@ SAMPLES = [
     sample("packed_unequal_causal", packed, *UNEQUAL, causal=True, sinks=sinks()),
     sample("packed_window", packed, [0, 128, 256, 800], spare=0, heads=(2, 1), window=(100, 20)),
     sample("packed_long_tail", packed, [140, 200], spare=300, sizes=(128, 128)),
-    sample("packed_blocks", packed, PACKED, sizes=(128, 128), mask=partial(blocky, 438, 438)),
-    sample("packed_everything", packed, *UNEQUAL, **everything(469, 579)),
+    *(s.outside("sm90") for s in PACKED_AND_MASKED),
     sample("packed_segments", packed, PACKED, segment_ids=runs(1, 438, 50, torch.int64)),
     sample(
         "segment_pair",
@@ -456,20 +383,14 @@ def with_upstream(make, of_lse):
     return arguments
 
 
-def backward_reference(grad_out, grad_lse, **arguments):
-    leaves = {
-        name: arguments[name].double().requires_grad_()
-        for name in DIFFERENTIABLE
-        if arguments.get(name) is not None
-    }
-    outputs = reference(**arguments | leaves)
-    of_lse = torch.zeros_like(outputs[1]) if grad_lse is None else grad_lse.nan_to_num()
-    return gradients_of(outputs, list(leaves.values()), [grad_out.nan_to_num(), of_lse])
-
-
 # A bias that is constant along a row has next to no gradient but through lse.
 BACKWARD_SAMPLES = [
-    replace(s, make=with_upstream(s.make, n % 3 == 2 or "x1" in s.name), tolerance=2 * s.tolerance)
+    replace(
+        s,
+        make=with_upstream(s.make, n % 3 == 2 or "x1" in s.name),
+        tolerance=2 * s.tolerance,
+        refused_by=() if s.name in (x.name for x in PACKED_AND_MASKED) else s.refused_by,
+    )
     for n, s in enumerate(SAMPLES)
 ]
 

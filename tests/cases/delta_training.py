@@ -69,7 +69,7 @@ def backward_record(operator, samples, adapt):
         Sample(
             "sizes_1_1",
             with_upstream(adapt(partial(kda.inputs, 70, 4, keys=1, values=1, l2norm=False))),
-        ),
+        ).outside("sm90"),
         Sample(
             "log_gate_at_minus_80",
             with_upstream(adapt(changed(kda.LOG, g=forgetting_after_the_first))),

@@ -3,7 +3,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
+from cases.record import WITH_TMA, Mistake, Record, Sample, changed, misaligned, transposed
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
 from merganser.ops import fp8
 
@@ -111,9 +111,9 @@ PRODUCT = Record(
         product_sample("one_block_wide", (5, 400, 128), BLOCKS),
         product_sample("one_row", (1, 512, 257), BLOCKS),
         product_sample("one_column", (70, 160, 1)),
-        product_sample("depth_1", (5, 1, 7)),
-        product_sample("odd_depth", (65, 131, 129), BLOCKS),
-        product_sample("misaligned", changes={"a": misaligned}),
+        product_sample("depth_1", (5, 1, 7)).outside(*WITH_TMA),
+        product_sample("odd_depth", (65, 131, 129), BLOCKS).outside(*WITH_TMA),
+        product_sample("misaligned", changes={"a": misaligned}).outside(*WITH_TMA),
         product_sample(
             "among_nans", (9, 131, 40), BLOCKS, changes=dict.fromkeys("ab", among_nans(16, 13))
         ),

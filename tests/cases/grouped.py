@@ -6,7 +6,17 @@ import torch
 
 from cases.fp8 import E4M3, blocks_in, spread
 from cases.gemm import LIMITED, activate, stored, through_activation
-from cases.record import Mistake, Record, Sample, changed, gradients_of, misaligned, transposed
+from cases.record import (
+    EVERY_GPU,
+    WITH_TMA,
+    Mistake,
+    Record,
+    Sample,
+    changed,
+    gradients_of,
+    misaligned,
+    transposed,
+)
 from cases.routing import INT32, INT64, apart, draw, named, nan_except
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
 from merganser.ops import experts
@@ -215,17 +225,23 @@ def grouped_samples(make, roundings):
         one("default", sources=11, activation="gelu"),
         one("plain", bias=None),
         one("float16", dtype=FP16, sources=30, bias=FP16),
-        one("float32_odd", k=131, n=33, dtype=FP32, activation="sigmoid"),
-        one("odd", k=131, n=33, sources=30, activation="sigmoid"),
+        one("float32_odd", k=131, n=33, dtype=FP32, activation="sigmoid").outside(*EVERY_GPU),
+        one("odd", k=131, n=33, sources=30, activation="sigmoid").outside(*WITH_TMA),
         one("gated", transpose_weight=True, sources=11, **GATED),
         one("interleaved", gate_layout="interleaved"),
         one("limited", bias=None, gate_layout="concat", **LIMITED),
         one("gated_around_tiles", AROUND_TILES, 3200, 72, 272, small=False, **GATED),
         turned("turned_around_tiles", AROUND_TILES, 3200, 72, 264, bias=None),
         turned("turned_gated_gathered", SKEWED, 3000, 136, 768, sources=500, **GATED),
-        one("depth_contiguous", changes={"weight": transposed(1, 2), "x": apart(3)}),
-        one("strided", sources=11, changes={"weight": transposed(0, 2), "x": transposed(0, 1)}),
-        one("misaligned", changes={"weight": misaligned, "bias": transposed(0, 1)}),
+        one("depth_contiguous", changes={"weight": transposed(1, 2), "x": apart(3)}).outside(
+            *WITH_TMA
+        ),
+        one(
+            "strided", sources=11, changes={"weight": transposed(0, 2), "x": transposed(0, 1)}
+        ).outside(*WITH_TMA),
+        one("misaligned", changes={"weight": misaligned, "bias": transposed(0, 1)}).outside(
+            *WITH_TMA
+        ),
         one("activated_empty_groups", (0, 0), activation="sigmoid"),
         one("gated_no_rows", (0, 0), 0, **GATED),
         *cut_samples(one),
@@ -258,7 +274,7 @@ def carried_samples():
         one("limited", gate_layout="concat", **LIMITED),
         one("one_pair", n=1, activation="silu", gate_layout="interleaved"),
         one("no_gate", scale=None, activation="gelu", transpose_weight=True),
-        one("no_gate_odd", k=131, n=33, activation="sigmoid"),
+        one("no_gate_odd", k=131, n=33, activation="sigmoid").outside(*WITH_TMA),
         one("identity", changes={"pre_activation": transposed(0, 1)}),
         one("skewed", SKEWED, 3000, 144, 264, small=False, sources=500, **GATED),
         one("no_rows", (0, 0), 0, **GATED),
@@ -271,9 +287,9 @@ def outer_samples():
     return [
         one("default"),
         one("float16", dtype=FP16, sources=30),
-        one("float32_odd", k=131, n=33, dtype=FP32),
+        one("float32_odd", k=131, n=33, dtype=FP32).outside(*EVERY_GPU),
         one("to_float32", out_dtype="float32"),
-        one("strided", changes={"x": transposed(0, 1), "y": misaligned}),
+        one("strided", changes={"x": transposed(0, 1), "y": misaligned}).outside(*WITH_TMA),
         *cut_samples(one),
     ]
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import torch
 
-from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
+from cases.record import EVERY_GPU, Mistake, Record, Sample, changed, misaligned, transposed
 from merganser.ops.kda import KDA
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -206,7 +206,9 @@ def every(change, *names):
 
 
 def sample(name, *shape, **options):
-    return Sample(name, partial(inputs, *shape, **options))
+    sizes = options.get("keys", 128), options.get("values", 128)
+    made = Sample(name, partial(inputs, *shape, **options))
+    return made.outside("sm90", when=sizes != (128, 128))
 
 
 # Their gradients are long sums of terms that cancel.
@@ -233,7 +235,7 @@ SAMPLES = [
         for name, dtype in (("bf16", BF16), ("fp16", FP16), ("fp32", FP32))
     ),
     sample("fp16", dtype=FP16, batch=2),
-    Sample("fp32", partial(inputs, dtype=FP32), tolerance=1e-5),
+    Sample("fp32", partial(inputs, dtype=FP32), tolerance=1e-5).outside(*EVERY_GPU),
     sample("defaults", gate="log", l2norm=False, beta_sigmoid=False, state=None),
     sample("fp32_beta", beta_dtype=FP32, beta_sigmoid=False),
     sample("no_bias", gate="softplus", dt_bias=None),
@@ -249,7 +251,9 @@ SAMPLES = [
     sample("bf16_state", state=BF16),
     # Several heads, for the gradient of one's a_log is a single number, and may be tiny by chance.
     *(sample(f"{tokens}_tokens", tokens, 6) for tokens in TILE_EDGES),
-    Sample("sizes_1_1", partial(inputs, keys=1, values=1, gate_mean=-4.0), differentiable=False),
+    Sample(
+        "sizes_1_1", partial(inputs, keys=1, values=1, gate_mean=-4.0), differentiable=False
+    ).outside("sm90"),
     *(sample(f"sizes_{k}_{v}", keys=k, values=v, gate_mean=-4.0) for k, v in HEAD_SIZES),
     # Empty work.
     sample("no_tokens", 0),
@@ -264,8 +268,8 @@ SAMPLES = [
     # Strides and alignment.
     Sample("one_projection", one_projection),
     Sample("heads_first", changed(inputs, **every(transposed(1, 2), "q", "k", "v", "g", "beta"))),
-    Sample("channels_first", changed(inputs, **every(transposed(1, 3)))),
-    Sample("misaligned", changed(inputs, **every(misaligned))),
+    Sample("channels_first", changed(inputs, **every(transposed(1, 3)))).outside("sm90"),
+    Sample("misaligned", changed(inputs, **every(misaligned))).outside("sm90"),
     Sample("misaligned_state", changed(inputs, initial_state=misaligned)),
     Sample(
         "broadcast", changed(inputs, **every(lambda x: x[:, :, :1].expand_as(x), "k", "g", "beta"))
@@ -294,7 +298,9 @@ SAMPLES = [
         partial(long_memory, 2000, 3, batch=2, dtype=FP16, state_layout="vk"),
         small=False,
     ),
-    Sample("cut_narrow", partial(long_memory, 2000, keys=60, values=100), small=False),
+    Sample("cut_narrow", partial(long_memory, 2000, keys=60, values=100), small=False).outside(
+        "sm90"
+    ),
     Sample(
         "cut_mixed_decay",
         partial(inputs, 3000, 4, key_heads=2, gate="softplus", gate_mean=-6.0),
@@ -312,7 +318,7 @@ SAMPLES = [
         "more_sequences_than_the_planner_cuts",
         partial(inputs, 4000, 1, keys=16, values=16, boundaries=[*range(1500), 4000]),
         small=False,
-    ),
+    ).outside("sm90"),
 ]
 
 MISTAKES = [

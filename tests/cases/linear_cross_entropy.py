@@ -1,9 +1,19 @@
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from cases import cross_entropy
-from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
+from cases.record import (
+    EVERY_GPU,
+    WITH_TMA,
+    Mistake,
+    Record,
+    Sample,
+    changed,
+    misaligned,
+    transposed,
+)
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
 from merganser.ops.linear_cross_entropy import LINEAR_CROSS_ENTROPY, LINEAR_CROSS_ENTROPY_BACKWARD
 
@@ -114,11 +124,11 @@ def samples():
     return [
         sample("usual"),
         sample("sum", reduction="sum", index_dtype=torch.int32),
-        sample("float32", dtype=FP32, chunk_size=8),
+        sample("float32", dtype=FP32, chunk_size=8).outside(*EVERY_GPU),
         sample("one_token", ()),
         sample("no_tokens", (2, 0)),
         sample("no_width", width=0),
-        sample("odd_width", width=13),
+        sample("odd_width", width=13).outside(*WITH_TMA),
         sample("ignored_class", classes=9, ignore_index=7),
         sample("smoothing", label_smoothing=0.2),
         sample("softcap", softcap=3.0, z_loss=0.01),
@@ -129,7 +139,7 @@ def samples():
             sample(f"{name}_dv", 21, 32, 104, weight_layout="dv", **way)
             for name, way in ways.items()
         ),
-        sample("odd_dv", 21, 32, 101, weight_layout="dv", chunk_size=8),
+        sample("odd_dv", 21, 32, 101, weight_layout="dv", chunk_size=8).outside(*WITH_TMA),
         sample("nan_where_ignored", make=poisoned),
         sample("confident", make=confident, reduction="none"),
         sample("high_logits", (200,), make=shifted),
@@ -153,7 +163,9 @@ def samples():
             for name, cap in (("smoothed_near_the_cap", 30.0), ("smoothed_far_below_the_cap", 1e4))
         ),
         *(
-            sample(name, make=changed(partial(inputs, **options), **change), small=small)
+            sample(name, make=changed(partial(inputs, **options), **change), small=small).outside(
+                *WITH_TMA, when=name == "misaligned"
+            )
             for name, options, change, small in (
                 ("sliced", {"tokens": 21}, {"x": sliced, "weight": sliced}, True),
                 ("transposed", {"classes": 104}, {"weight": transposed(0, 1)}, True),
@@ -190,7 +202,7 @@ def for_backward(sample):
         return arguments | left | {"grad_loss": normal(shape, FP32, 3)}
 
     # A gradient is rounded up to three times.
-    return Sample(sample.name, make, 2 * sample.tolerance, sample.small)
+    return replace(sample, make=make, tolerance=2 * sample.tolerance)
 
 
 def backward_reference(

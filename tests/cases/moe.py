@@ -15,7 +15,7 @@ from cases.grouped import (
     unscaled,
     with_scales,
 )
-from cases.record import Mistake, Record, transposed
+from cases.record import EVERY_GPU, WITH_TMA, Mistake, Record, transposed
 from cases.routing import INT32, INT64, apart, draw, named, nan_except, sort_reference
 from cases.rowwise import BF16, FP16, FP32, normal
 from merganser.ops import experts
@@ -102,11 +102,13 @@ def moe_samples(make):
     return [
         *routed_samples(one),
         one("float16_int64", dtype=FP16, index_dtype=INT64, weights=FP16, activation="gelu"),
-        one("float32_odd", d=131, i=33, dtype=FP32),
-        one("odd", d=131, i=133),
+        one("float32_odd", d=131, i=33, dtype=FP32).outside(*EVERY_GPU),
+        one("odd", d=131, i=133).outside(*WITH_TMA),
         one("swiglu_oai", activation="swiglu_oai"),
         one("situ", i=264, activation="situ"),
-        one("strided", changes={"gate_up": transposed(1, 2), "down": transposed(0, 2)}),
+        one("strided", changes={"gate_up": transposed(1, 2), "down": transposed(0, 2)}).outside(
+            *WITH_TMA
+        ),
         one("many_experts", (300, 10), 512, 16, 8, small=False),
         one("fitted_tiles", (2000, 8), 280, 136, 72, small=False),
         one("over_1024_experts", (300, 8), 1100, 8, 8, small=False),

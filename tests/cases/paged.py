@@ -5,10 +5,11 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
+from cases.record import EVERY_GPU, Mistake, Record, Sample, changed, misaligned, transposed
 from merganser.ops.paged import (
     MLA_ATTENTION,
     PAGED_ATTENTION,
+    _window_sides,
 )
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
@@ -195,10 +196,15 @@ def common_samples(base, caches):
     """What paged and latent attention share."""
     sample = sampler(base)
     big = partial(sample, small=False)
+
+    def in_pages_of(size, name, *arguments, **options):
+        made = big(f"{name}_{size}", *arguments, page_size=size, **options)
+        return made.outside("sm90", when=base is latent_inputs and size % 8 != 0)
+
     return [
         sample("decode"),
         sample("float16", dtype=FP16, return_lse=True),
-        sample("float32", dtype=FP32, return_lse=True),
+        sample("float32", dtype=FP32, return_lse=True).outside(*EVERY_GPU),
         sample("speculation", queries=3, return_lse=True),
         sample("mixed", **MIXED, spare_tokens=(2, 3)),
         sample("mixed_int64", **MIXED, index_dtype=torch.int64),
@@ -216,7 +222,7 @@ def common_samples(base, caches):
             changes={"page_table": with_entries((0, 0, -1), (1, 1, -2), (1, 4, -(2**31)))},
         ),
         *(
-            big(f"holes_in_pages_of_{n}", (300, 4000, 130), [1, 2, 11], page_size=n, changes=HOLES)
+            in_pages_of(n, "holes_in_pages_of", (300, 4000, 130), [1, 2, 11], changes=HOLES)
             for n in (1, 3, 8, 64, 200)
         ),
         big("holes_batch_invariant", (2100, 5000), batch_invariant=True, changes=HOLES),
@@ -231,10 +237,10 @@ def common_samples(base, caches):
         big("speculation_around_blocks", AROUND_BLOCKS, 2),
         big("prefill", (290,), 290, 4, return_lse=True),
         big("chunk_of_prefill", (1500, 90), 35, 6),
-        *(big(f"page_size_{n}", page_size=n) for n in (1, 2, 3, 8, 24, 32, 100, 128, 256)),
+        *(in_pages_of(n, "page_size") for n in (1, 2, 3, 8, 24, 32, 100, 128, 256)),
         big("strided_inputs", queries=2, changes=dict.fromkeys(("q", *caches), within_wider_rows)),
         big("strided_tables", changes={"page_table": transposed(0, 1)}),
-        big("misaligned", changes=dict.fromkeys(caches, misaligned)),
+        big("misaligned", changes=dict.fromkeys(caches, misaligned)).outside(*EVERY_GPU),
         big("negative_scale", scale=-0.05),
         big("zero_scale", queries=2, scale=0.0),
         big("large_logits", scale=8.0),
@@ -298,6 +304,7 @@ PAGED = Record(
             return_lse=True,
             changes=HOLES,
         ),
+        # With a float8 cache, Hopper's kernel needs more than 16 rows for each key head.
         *(
             _big(
                 f"holes_e4m3_{size}_{queries}",
@@ -307,7 +314,7 @@ PAGED = Record(
                 page_size=5,
                 **FLOAT8,
                 changes=HOLES,
-            )
+            ).outside("sm90", when=queries == 1)
             for size in (64, 128, 256)
             for queries in (1, 20)
         ),
@@ -355,7 +362,9 @@ PAGED = Record(
             for size in (64, 128, 256)
         ),
         *(
-            _big(f"size_{size}_{value_size}", **MIXED, size=size, value_size=value_size)
+            _big(f"size_{size}_{value_size}", **MIXED, size=size, value_size=value_size).outside(
+                *EVERY_GPU, when=size % 8 != 0 or size > 256
+            )
             for size, value_size in (*HEAD_SIZES, (32, 256), (60, 3), (264, 264))
         ),
         *(_big(f"float16_{size}", **MIXED, size=size, dtype=FP16) for size in (128, 256)),
@@ -365,7 +374,9 @@ PAGED = Record(
             for name, dtype in (("bfloat16", BF16), ("float16", FP16))
         ),
         _big("e4m3_long_speculation", UNEQUAL, 9, size=128, **FLOAT8),
-        _big("e4m3_long", UNEQUAL, size=128, **FLOAT8, changes=dict.fromkeys(CACHES, with_gaps)),
+        _big(
+            "e4m3_long", UNEQUAL, size=128, **FLOAT8, changes=dict.fromkeys(CACHES, with_gaps)
+        ).outside("sm90"),
     ],
     mistakes=[
         *common_mistakes(inputs, "q", "k_cache"),
@@ -387,6 +398,7 @@ PAGED = Record(
             )
         ),
     ],
+    lowered=lambda arguments: arguments | _window_sides(arguments["window"]),
 )
 
 _latent = partial(sampler(latent_inputs), small=False)
@@ -406,7 +418,7 @@ LATENT = Record(
         ),
         _latent("heads_128_unequal", (2100, 0, 1, 700), 1, 128, dtype=FP16),
         _latent("heads_128_batch_invariant", (1100, 40), 2, 128, batch_invariant=True),
-        _latent("other_sizes", size=40, value_dim=32),
+        _latent("other_sizes", size=40, value_dim=32).outside(*EVERY_GPU),
     ],
     mistakes=[
         *common_mistakes(latent_inputs, "q", "cache"),

@@ -1,5 +1,6 @@
 """The forward pass on a pool of states."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -85,7 +86,7 @@ SAMPLES = [
         partial(PACKED, state_indices=[-1, 5, 5], write_indices=[0, 1, 2]),
     ),
     Sample("no_slots", partial(PACKED, state_indices=[0, 99, -7], null_slot=0)),
-    Sample("wide_values", partial(CHECKPOINTS, keys=60, values=200)),
+    Sample("wide_values", partial(CHECKPOINTS, keys=60, values=200)).outside("sm90"),
     Sample("no_tokens", partial(inputs, 0, state_indices=[2], write_indices=[4])),
     Sample("cut_in_place", partial(LONG, state_indices=[6])),
     Sample(
@@ -141,7 +142,7 @@ RECORDS = [
         "delta",
         GATED_DELTA_RULE_PREFILL,
         reference,
-        [Sample(s.name, with_head_gates(s.make), small=s.small) for s in SAMPLES],
+        [replace(s, make=with_head_gates(s.make)) for s in SAMPLES],
         [],
     ),
 ]

@@ -5,6 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+EVERY_GPU = ("sm80", "sm90", "sm100", "sm120")
+WITH_TMA = ("sm90", "sm100", "sm120")
+"""Their products need a contiguous axis in each operand, and all else aligned to 16 bytes."""
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -21,10 +25,12 @@ class Sample:
     """False if a true gradient is all but zero, so that its relative error says nothing."""
     refused_by: tuple[str, ...] = ()
     """The variants that must refuse it, as outside their limits. All others must take it."""
+    copied: bool = False
+    """Whether they refuse only its strides, which a front end mends with a copy."""
 
-    def outside(self, *variants):
-        """The same sample, which these variants must refuse too."""
-        return replace(self, refused_by=(*self.refused_by, *variants))
+    def outside(self, *variants, when=True, copied=False):
+        """The same sample, which these variants must refuse."""
+        return replace(self, refused_by=variants, copied=copied) if when else self
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,12 @@ SAMPLES = [
     Sample("bfloat16", inputs, ROUNDING),
     Sample("float16_inverse", changed(partial(inputs, dtype=torch.float16), inverse=True), 2**-11),
     Sample("float32", partial(inputs, dtype=torch.float32), 1e-6),
-    Sample("odd_pairs", partial(inputs, (1, 5, 2, 6)), ROUNDING),
+    Sample("odd_pairs", partial(inputs, (1, 5, 2, 6)), ROUNDING).outside("sm80"),
     Sample("no_tokens", partial(inputs, (2, 0, 3, 32)), ROUNDING),
     Sample("heads_first", changed(inputs, x=transposed(1, 2)), ROUNDING),
-    Sample("misaligned", changed(inputs, x=misaligned, sin=transposed(0, 1)), ROUNDING),
+    Sample("misaligned", changed(inputs, x=misaligned, sin=transposed(0, 1)), ROUNDING).outside(
+        "sm80"
+    ),
     # Around a block of 256 threads.
     *(
         Sample(f"{n}_rows", partial(inputs, (1, n, 1, 16)), ROUNDING, False)

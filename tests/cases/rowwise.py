@@ -2,7 +2,7 @@ from functools import partial
 
 import torch
 
-from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
+from cases.record import EVERY_GPU, Mistake, Record, Sample, changed, misaligned, transposed
 from merganser.ops import norm, softmax
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -91,7 +91,7 @@ def shape_samples(make, narrowest=1):
         sample("long_sliced", (70, 20001), small=False, change=sliced),
         sample("fp32_misaligned", (70, 1500), FP32, change=misaligned),
         sample("heads_first", (5, 3, 64), change=transposed(0, 1)),
-        sample("channels_first", (5, 70), change=transposed(0, 1)),
+        sample("channels_first", (5, 70), change=transposed(0, 1)).outside(*EVERY_GPU, copied=True),
         sample("broadcast_rows", (5, 72), change=lambda x: x[:1].expand_as(x)),
     ]
 

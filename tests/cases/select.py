@@ -2,7 +2,7 @@ from functools import partial
 
 import torch
 
-from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
+from cases.record import EVERY_GPU, Mistake, Record, Sample, changed, misaligned, transposed
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
 from merganser.ops.select import ROUTE, ROUTE_BACKWARD, TOP_K, TOP_K_BACKWARD
 
@@ -80,7 +80,9 @@ TOP_K_SAMPLES = [
     top_k_sample("misaligned", (3, 256), 8, FP16, change=misaligned),
     top_k_sample("misaligned_long", (3, 2048), 8, change=misaligned),
     top_k_sample("swapped_rows", (3, 4, 64), 4, change=transposed(0, 1)),
-    top_k_sample("strided_columns", (6, 64), 4, change=transposed(0, 1)),
+    top_k_sample("strided_columns", (6, 64), 4, change=transposed(0, 1)).outside(
+        *EVERY_GPU, copied=True
+    ),
 ]
 
 TOP_K_MISTAKES = [
