@@ -327,7 +327,7 @@ def test_vmap_joins_the_batch_unless_a_bias_or_a_mask_has_one(options, loops, de
         )
         return out, *pull_back(out)
 
-    assert ("scan" in str(jax.make_jaxpr(jax.vmap(results))(queries))) == loops
+    assert ("stablehlo.while" in jax.jit(jax.vmap(results)).lower(queries).as_text()) == loops
     looped = [jnp.stack(each) for each in zip(*map(results, queries), strict=True)]
     assert_close(to_torch(jax.vmap(results)(queries)), to_torch(looped), 1e-3)
 

@@ -39,22 +39,22 @@ def with_torch(function, given, upstream):
     return {"out": out.detach(), "lse": lse.detach()} | dict(zip(leaves, gradients, strict=True))
 
 
-def with_xla(given, upstream):
-    arrays, rest = split(given, "cpu")
-    cotangents = list(split(dict(enumerate(upstream)), "cpu")[0].values())
-
-    def outputs(arrays, leaves):
-        call = arrays | leaves | rest
+@partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
+def xla_step(options, arrays, cotangents):
+    def outputs(leaves):
+        call = arrays | leaves | dict(options)
         results = merganser.jax.attention(**call, return_lse=True, implementation="xla")
-        return list(results[: len(upstream)]), results
+        return list(results[: len(cotangents)]), results
 
-    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-    def step(arrays, cotangents):
-        leaves = {name: arrays[name] for name in leaves_of(given)}
-        _, pull_back, (out, lse) = jax.vjp(partial(outputs, arrays), leaves, has_aux=True)
-        return {"out": out, "lse": lse} | pull_back(cotangents)[0]
+    leaves = {name: arrays[name] for name in leaves_of(arrays)}
+    _, pull_back, (out, lse) = jax.vjp(outputs, leaves, has_aux=True)
+    return {"out": out, "lse": lse} | pull_back(cotangents)[0]
 
-    named = step(arrays, cotangents)
+
+def with_xla(given, upstream):
+    arrays, options = split(given, "cpu")
+    cotangents = list(split(dict(enumerate(upstream)), "cpu")[0].values())
+    named = xla_step(tuple(options.items()), arrays, cotangents)
     return dict(zip(named, to_torch(list(named.values())), strict=True))
 
 

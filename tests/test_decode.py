@@ -102,7 +102,7 @@ def test_a_graph_replays_with_new_indices():
 @pytest.mark.parametrize("name", ["state_indices", "write_indices"])
 def test_the_check_names_an_index_past_the_pool(name, device, monkeypatch):
     monkeypatch.setenv("MERGANSER_CHECK", "1")
-    arguments = moved(KDA_INPUTS(batch=3, **{name: [-9, 2, 3]}), device)
+    arguments = moved(KDA_INPUTS(batch=3, **{name: [-9, 1, 3]}), device)
     mg.kda_decode(**arguments, null_slot=3)
     with pytest.raises(ValueError, match=f"{name}: expected entry 2 below the pool's 3 slots"):
         mg.kda_decode(**arguments)

@@ -147,5 +147,5 @@ def test_a_checkpointed_model_still_trains_its_loss_in_place(linear, device):
     x, rest = leaf_inputs(device, (2, 6, 40))
     logits = linear(checkpoint(torch.tanh, x, use_reentrant=False), x.new_ones(40, 40))
     rows = logits.flatten(0, 1)
-    [gradient] = torch.autograd.grad(in_place(rows, rest["target"].flatten()), rows)
+    [gradient] = torch.autograd.grad(in_place(rows, rest["target"].flatten()), logits)
     assert gradient.data_ptr() == logits.data_ptr()

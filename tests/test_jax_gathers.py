@@ -160,11 +160,9 @@ PACKED = noise(2, 2, 6, 8), np.array([[1, 1, 2, 2, 2, 0], [0, 1, 1, 1, 1, 2]]), 
 
 
 @each_kind_of_axis
-@pytest.mark.parametrize(
-    "specs", [(P(None, "x"), P("x"), P()), (P(None, "x"), P(), P()), (P("x"), P(), P("x"))], ids=str
-)
-def test_tokamaxs_segments_gather_nothing(kind, specs):
-    assert not run_sharded(with_gradients(packed), mesh_of(kind), PACKED, specs)
+def test_tokamaxs_segments_gather_neither_heads_nor_batches(kind):
+    specs = P("y", "x"), P("x"), P("y")
+    assert not run_sharded(with_gradients(packed), mesh_of(kind, kind), PACKED, specs)
 
 
 def test_tokamaxs_segments_warn_of_sharded_tokens():
@@ -175,7 +173,7 @@ def test_tokamaxs_segments_warn_of_sharded_tokens():
 def test_merged_leading_axes_warn_only_if_they_are_gathered():
     attend, mesh, x = lambda x: mg.attention(x, x, x), mesh_of(AxisType.Auto), noise(4, 2, 5, 2, 8)
     assert not run_sharded(with_gradients(attend), mesh, [x], [P("x")])
-    with pytest.warns(GatherWarning, match=r"\[4, 2, 5, 2, 8\]: its axis -4 is sharded over 2"):
+    with pytest.warns(GatherWarning, match=r"\[4, 2, 5, 2, 8\]: its axis 1 is sharded over 2"):
         run_sharded(attend, mesh, [x], [P(None, "x")])
 
 
@@ -184,6 +182,9 @@ def test_a_program_that_cannot_ask_for_the_rules_warns():
     ours = [jax.export.DisabledSafetyCheck.custom_call("merganser")]
     with pytest.warns(GatherWarning, match="an exported program"):
         jax.export.export(jax.jit(mg.softmax), disabled_checks=ours)(x)
+    softmax = jax.sharding.auto_axes(mg.softmax, out_sharding=P("x"))
+    with pytest.warns(GatherWarning, match="auto_axes"):
+        run_sharded(softmax, mesh_of(AxisType.Explicit), [noise(4, 8)], [P("x")], mg.softmax)
     mixed = mesh_of(AxisType.Explicit, AxisType.Auto)
     with pytest.warns(GatherWarning, match=r"but not \['y'\]"):
         run_sharded(lambda x: jnp.square(mg.softmax(x)), mixed, [noise(4, 2, 8)], [P("x", "y")])

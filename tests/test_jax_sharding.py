@@ -33,13 +33,6 @@ def collectives(compiled):
     return set(re.findall(pattern, compiled.as_text()))
 
 
-def merges_sharded_rows(record, arguments, axes):
-    """The backward pass of a matrix product takes its batches as further rows, and the compiler
-    cannot keep any but the first of merged axes sharded."""
-    rows = {"gemm": "a", "linear": "x", "gated_linear": "x", "mlp": "x"}.get(record.name)
-    return rows in axes and 0 < axes[rows] < arguments[rows].ndim - 1
-
-
 def values(results):
     return [x.nan_to_num() for x in to_torch(jax.tree.leaves(results))]
 
@@ -75,8 +68,7 @@ def assert_each_way_is_right(record, kind, **chosen):
         sharded = {name: placed(x, mesh, axes.get(name)) for name, x in arrays.items()}
         with jax.set_mesh(mesh):
             compiled = step.lower(sharded).compile()
-        if kind == AxisType.Explicit or not merges_sharded_rows(record, arguments, axes):
-            assert collectives(compiled) <= {"all-reduce"}, axes
+        assert collectives(compiled) <= {"all-reduce"}, axes
         assert_close(values(compiled(sharded)), values(expected), tolerance_for(arguments))
 
 

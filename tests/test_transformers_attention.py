@@ -78,6 +78,7 @@ def test_every_keyword_that_transformers_passes_is_known():
         ),
         ("gpt_oss", {"num_local_experts": 4, "sliding_window": 4}),
         ("mistral", {"sliding_window": 4}),
+        ("doge", {}),  # Its layers make a mask of their own from the model's.
         ("llama4_text", {"attention_chunk_size": 4, "intermediate_size_mlp": 16}),
     ],
 )
@@ -112,11 +113,16 @@ def encoders():
     )
     # Its layers do not say whether they are causal.
     yield "splinter", SMALL | text, {"input_ids": tokens(2, 12)}
+    # Its decoder's layers say that they are not causal.
+    sizes = {"d_model": 32, "init_std": 0.2, "block_size": 4, "num_global_tokens": 2}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    yield "pegasus_x", text | sizes, ids | {"decoder_input_ids": tokens(2, 5)}
     yield "bert", SMALL | text, ids
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "inputs"), encoders(), ids=lambda x: x if isinstance(x, str) else ""
+    ("family", "settings", "inputs"), [pytest.param(*x, id=x[0]) for x in encoders()]
 )
 def test_by_name_encoders_and_cross_attention_are_as_with_eager(family, settings, inputs):
     def output(name):
@@ -127,6 +133,17 @@ def test_by_name_encoders_and_cross_attention_are_as_with_eager(family, settings
 
     with Operators() as seen:
         assert_close([output("merganser")], [output("eager")], 2e-5)
+    assert "merganser::attention" in seen.names
+
+
+def test_by_name_the_vision_tower_of_qwen3_5_looks_both_ways_within_each_image():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 16, "patch_size": 2}
+    config = transformers.Qwen3_5VisionConfig(depth=1, num_heads=2, initializer_range=0.2, **sizes)
+    torch.manual_seed(0)
+    tower = transformers.Qwen3_5VisionModel(config).eval()
+    images = torch.randn(12, 24), torch.tensor([[1, 2, 2], [1, 4, 2]])
+    with Operators() as seen:
+        assert_close(*([x(*images).last_hidden_state] for x in (by_name(tower), tower)), 2e-5)
     assert "merganser::attention" in seen.names
 
 
@@ -186,7 +203,10 @@ def test_options_of_rare_models_are_honoured(dtype):
     assert_close([out], [torch.cat([scores, bias[..., :1]], -1).softmax(-1)[..., :6] @ v], 1e-5)
     packing = {"cu_seq_lens_q": torch.tensor([0, 2, 6]), "cu_seq_lens_k": torch.tensor([0, 4, 9])}
     key, own = torch.arange(9), torch.tensor([2, 3, 5, 6, 7, 8])[:, None]
-    check(*bare_call(dtype, keys=9, **packing), (key <= own) & ((key < 4) == (query < 2)))
+    seen = (key <= own) & ((key < 4) == (query < 2))
+    check(*bare_call(dtype, keys=9, **packing), seen)
+    even = torch.arange(0, 9, 2).expand(1, 6, -1)
+    check(*bare_call(dtype, keys=9, indices=even, **packing), seen & (key % 2 == 0))
 
 
 def test_a_keyword_that_may_change_the_result_is_refused(caplog):

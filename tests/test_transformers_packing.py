@@ -15,7 +15,7 @@ from language_models import (
     random_model,
     tokens,
 )
-from merganser.integrations.transformers import patch
+from merganser.integrations.transformers import _hook, _packing, patch
 
 LENGTHS = [5, 1, 6]
 POSITIONS = torch.cat([torch.arange(n) for n in LENGTHS])[None]
@@ -78,8 +78,10 @@ def foreign_delta(model):
 def test_every_layout_keeps_sequences_apart(family, changes, switch):
     model, ids = random_model(family, **changes), tokens(1, 12)
     alone = each_alone(model, ids)
-    ours = switch(model)
+    ours, window = switch(model), changes.get("sliding_window", 12)
     for name, (layout, kept) in LAYOUTS.items():
+        if "whole_mask" in name:  # It says all that is seen, and so has the window too.
+            layout = layout | {"attention_mask": layout["attention_mask"].triu(1 - window)}
         got = ours(ids, **layout).logits.float()
         assert (got - alone)[:, :kept].abs().max() < 1e-3, name
 
@@ -95,8 +97,47 @@ def test_boundaries_may_count_only_the_tokens_that_are_no_padding(switch):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_sequences_that_look_both_ways_stay_apart(dropout):
     model, ids = random_model("llama", attention_dropout=dropout), tokens(1, 12)
-    got = patched(model)(ids, **PLAIN, is_causal=False).logits
-    assert_close([got], [each_alone(model, ids, is_causal=False)], 2e-5)
+    ours, alone = patched(model), each_alone(model, ids, is_causal=False)
+    assert_close([ours(ids, **PLAIN, is_causal=False).logits], [alone], 2e-5)
+    for layer in ours.model.layers:
+        layer.self_attn.is_causal = False
+    assert_close([ours(ids, **LAYOUTS["beside_ones"][0]).logits], [alone], 2e-5)
+
+
+def test_a_subclass_keeps_its_own_mask_and_its_delta_layers_part_the_sequences():
+    model, ids, masks = random_model("qwen3_next").model, tokens(1, 12), []
+    alone = torch.cat([model(x)[0] for x in ids.split(LENGTHS, 1)], 1)
+
+    class Own(type(model)):
+        def forward(self, *given, **named):
+            masks.append(given[1])
+            return super().forward(*given, **named)
+
+    model.__class__ = Own
+    assert patch(model).left["layers.1.self_attn"] == "its model is a subclass"
+    assert_close([model(ids, None, POSITIONS)[0]], [alone], 2e-5)
+    assert masks == [None]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_while_a_cuda_graph_is_captured_a_mask_parts_the_sequences(dropout, monkeypatch):
+    model, ids = random_model("llama", attention_dropout=dropout), tokens(1, 12)
+    monkeypatch.setattr(_hook, "_is_capturing", lambda _: True)
+    monkeypatch.setattr(_packing, "is_tracing", lambda _: True)
+    with Operators() as seen:
+        got = patched(model)(ids, **PLAIN, use_cache=False).logits
+    assert "aten::nonzero" not in seen.names
+    assert_close([got], [each_alone(model, ids)], 2e-5)
+
+
+@each_family
+@torch.no_grad()
+def test_on_an_ordinary_batch_the_host_never_waits(family):
+    ours, ids = patched(random_model(family)), tokens(2, 6)
+    with Operators() as seen:
+        ours(ids, labels=ids, use_cache=False)
+        ours(ids[:, :1], past_key_values=ours(ids).past_key_values)
+    assert not seen.names & {"aten::nonzero", "aten::_local_scalar_dense", "aten::is_nonzero"}
 
 
 def test_flash_attention_that_is_left_gets_boundaries_and_no_mask(monkeypatch):
@@ -147,13 +188,13 @@ def test_by_name_a_buffer_of_positions_may_be_refilled():
 
 
 @pytest.mark.parametrize(
-    ("family", "switch", "whole"),
-    [("qwen3_5_text", patched, True), ("llama", patched, False), ("llama", by_name, True)],
+    ("family", "layers", "switch", "whole"),
+    [("qwen3_5_text", 2, patched, True), ("llama", 1, patched, False), ("llama", 1, by_name, True)],
 )
 @torch.no_grad()
-def test_positions_part_sequences_in_a_compiled_model(family, switch, whole):
+def test_positions_part_sequences_in_a_compiled_model(family, layers, switch, whole):
     torch.compiler.reset()
-    model, ids = random_model(family), tokens(1, 12)
+    model, ids = random_model(family, num_hidden_layers=layers), tokens(1, 12)
     compiled = torch.compile(switch(model), backend="eager", fullgraph=whole)
     got = compiled(ids, **LAYOUTS["beside_ones"][0], use_cache=False).logits
     assert_close([got], [each_alone(model, ids)], 2e-5)

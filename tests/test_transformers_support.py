@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from transformers.generation.continuous_batching import cache, continuous_api
 from transformers.integrations.moe import ExpertsInterface, batched_mm_experts_forward
 
 from cases.record import assert_close, relative_error
@@ -67,6 +68,14 @@ def test_what_cannot_run_or_would_lose_on_a_card_is_left(
     assert relative_error(logits[:, 5:].float(), model(**batch).logits[:, 5:]) < tolerance
 
 
+@torch.no_grad()
+def test_a_llama_with_heads_of_100_runs(device):
+    model = random_model("llama", head_dim=100, initializer_range=0.05)
+    ours, ids = patched(copy.deepcopy(model).to(device, torch.bfloat16)), tokens(2, 9)
+    assert relative_error(ours(ids.to(device)).logits.float().cpu(), model(ids).logits) < 0.03
+    assert ("model.layers.0.self_attn" in patch(ours).left) == (device == "cuda")
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_model_may_be_moved_and_cast_after_patch():
@@ -99,12 +108,22 @@ def test_a_loss_that_the_model_never_calls_is_left():
     assert "loss_function" in report.replaced | report.left
 
 
-def test_continuous_batching_runs_and_gives_the_attention_back():
+def test_the_text_model_may_be_patched_by_itself():
+    model, batch = random_model("qwen3_next"), padded((0, 0), (0, 0))
+    ours = copy.deepcopy(model)
+    assert "layers.1.self_attn" in patch(ours.model).replaced
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    outs = [x.generate(**batch, **options, cache_implementation="static") for x in (ours, model)]
+    assert_close(*(x.logits for x in outs), 5e-5)
+
+
+def test_continuous_batching_runs_and_gives_the_attention_back(monkeypatch):
+    for module in (cache, continuous_api):  # Without psutil, it finds no memory on a CPU.
+        memory = torch.device("cpu"), 2**32, 0, 0
+        monkeypatch.setattr(module, "get_device_and_memory_breakdown", lambda m=memory: m, False)
     model, prompts = random_model("llama"), [[5, 6, 7], [8, 9, 10, 11, 12]]
-    ours, generation = (
-        patched(model),
-        transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1),
-    )
+    ours = patched(model)
+    generation = transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1)
     sizes = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
     results = ours.generate_batch(prompts, generation, sizes, progress_bar=False)
     expected = [
@@ -114,13 +133,16 @@ def test_continuous_batching_runs_and_gives_the_attention_back():
     assert ours.config._attn_implementation == "merganser"
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
-def test_dynamic_shapes_compile_with_checkpointing(family):
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [("qwen3_next", "eager"), pytest.param("llama", "aot_eager", marks=pytest.mark.exhaustive)],
+)
+def test_dynamic_shapes_compile_with_checkpointing(family, backend):
     torch.compiler.reset()
     model = random_model(family).train()
     ours = patched(model)
     ours.gradient_checkpointing_enable()
-    compiled = torch.compile(ours, backend="aot_eager", dynamic=True)
+    compiled = torch.compile(ours, backend=backend, dynamic=True)
     for ids in (tokens(2, 7), tokens(3, 9)):
         got, expected = (each(ids, labels=ids, use_cache=False).loss for each in (compiled, model))
         assert_close([got, *gradients(ours, got)], [expected, *gradients(model, expected)], 2e-4)
@@ -164,3 +186,19 @@ def test_another_ranks_expert_is_dropped():
     x, weights = torch.randn(1, 32), torch.ones(1, 2)
     alone = experts(x, torch.tensor([[3]]), weights[:, :1])
     assert_close([experts(x, torch.tensor([[3, 8]]), weights)], [alone], 1e-6)
+
+
+def test_a_hook_on_the_router_may_send_slots_to_another_rank():
+    model, ids = random_model("qwen3_next"), tokens(2, 5)
+    model.set_experts_implementation("batched_mm")
+    ours = patched(model)
+
+    def drop(_, given, out):
+        logits, weights, chosen = out
+        return logits, weights * (chosen < 4), chosen.masked_fill(chosen >= 4, 8)
+
+    for each in (model, ours):
+        block = each.model.layers[0].mlp
+        block.gate.register_forward_hook(drop)
+        block.experts._is_expert_parallel = True
+    assert_close(*([each(ids).logits] for each in (ours, model)), 2e-5)

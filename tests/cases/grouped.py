@@ -30,7 +30,7 @@ GATED = {"activation": "silu", "gate_layout": "concat"}
 
 def group_of_each_row(sizes, rows):
     """For the rows that lie in a group."""
-    return torch.arange(len(sizes)).repeat_interleave(sizes)[:rows]
+    return torch.arange(len(sizes)).repeat_interleave(sizes.clamp(0, rows))[:rows]
 
 
 def by_group(x, weight, groups):

@@ -16,7 +16,7 @@ _INCHES_PER_BAR = 0.17
 _GAP = 0.7  # between cases, in bars
 # Text stays text, and the same run gives the same file.
 STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "merganser", "font.size": 9}
-_NO_FORMULAS = {
+_NO_FORMULAS: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
     "axes.formatter.use_mathtext": False,

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 
 from merganser import __version__, bench
+from merganser._console import printable
 from merganser._progress import progress
 from merganser.bench import report, results, timing
 from merganser.bench.case import Family, Outputs, Workload
@@ -131,7 +132,7 @@ def run(options: argparse.Namespace) -> int:
             path = options.json
             if len(done.cases) < len(cases) and path.exists():
                 path = path.with_suffix(f".partial{path.suffix}")
-                print(f"The run is unfinished, so it goes to {path}", file=sys.stderr)
+                print(printable(f"The run is unfinished, so it goes to {path}"), file=sys.stderr)
             results.write(
                 path,
                 done,

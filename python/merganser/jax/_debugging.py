@@ -34,4 +34,4 @@ def run_checked(jitted: Bind, call: Call, arrays: Sequence[jax.Array]) -> Sequen
 
 def poisoned(x: jax.Array) -> jax.Array:
     """Values that spoil whatever reads them, but raise no alarm while nothing does."""
-    return jnp.full_like(x, jnp.finfo(x.dtype).max if is_on() else jnp.nan)
+    return jnp.nan_to_num(jnp.full_like(x, jnp.inf)) if is_on() else jnp.full_like(x, jnp.nan)

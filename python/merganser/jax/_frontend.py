@@ -54,7 +54,7 @@ class JaxFrontend:
         return self._run(replace(call, batch_axes=axes), arrays)
 
     def summing(self, sums: Iterable[Iterable[str]]) -> "JaxFrontend":
-        """A front end whose calls have these `Call.sums`. Its `summed` lists those that they did."""
+        """A front end whose calls have these `Call.sums`. `summed` lists those that they did."""
         other = JaxFrontend()
         other._runners = self._runners
         other._sums = tuple(map(tuple, sums))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
@@ -92,6 +93,7 @@ def with_gradient(frontend: "JaxFrontend", bind: Bind) -> Bind:
 
     def backward(call: Call, residuals: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
         kept, static = residuals
+        kept = jax.tree.map(jnp.asarray, kept)  # JAX 0.9 has a type of its own for constants.
         first, *rest = upstream
         first = ad.zeros_like_aval(first.aval) if isinstance(first, SymbolicZero) else first
         given = [first, *(None if isinstance(x, SymbolicZero) else x for x in rest)]

@@ -45,8 +45,9 @@ def _ways(call: Call, arrays: Sequence[Any]) -> list[Way]:
 
 
 def is_left_to_compiler() -> bool:
-    is_shared = jax.device_count() > 1 and jax.default_backend() in ("cpu", "gpu")
-    return is_shared and not jax.sharding.get_abstract_mesh().manual_axes
+    mesh = jax.sharding.get_abstract_mesh()
+    is_shared = jax.device_count() > 1 or _has_automatic_axes(mesh)  # perhaps of another backend
+    return is_shared and jax.default_backend() in ("cpu", "gpu") and not mesh.manual_axes
 
 
 def warn_if_partly_manual(operator: str) -> None:
@@ -63,6 +64,10 @@ def _warn_of_all(operator: str, reason: str) -> None:
     )
 
 
+def _has_automatic_axes(mesh: Any) -> bool:
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
 def can_ask(context: Any, operator: str) -> bool:
     """Whether the program has automatic axes, and the compiler will ask how to partition a call."""
     module = context.module_context
@@ -71,7 +76,9 @@ def can_ask(context: Any, operator: str) -> bool:
         if getattr(module.axis_context, "num_devices", 1) > 1:
             _warn_of_all(operator, "the program has no mesh")
         return False
-    if all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
+    if not _has_automatic_axes(mesh):
+        if any(_has_automatic_axes(x.sharding.mesh) for x in context.avals_in):
+            _warn_of_all(operator, "XLA cannot follow the rules inside `auto_axes`")
         return False
     if module.lowering_parameters.for_export:
         _warn_of_all(operator, "an exported program cannot call Python for the rules")

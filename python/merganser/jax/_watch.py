@@ -4,7 +4,6 @@ Only the compiler knows how an array lies over automatic axes, so an identity as
 """
 
 from collections.abc import Sequence
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -43,20 +42,28 @@ def before_merging(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return watched(x, "merging leading axes", f"an operand of {list(x.shape)}", axes, merged=True)
 
 
-def _lower(context: Any, value: Any, *, names: Any, axes: Sequence[int], merged: bool) -> Any:
-    if not _sharding.can_ask(context, names[0]):
+def _warn_if_gathered(
+    shape: Sequence[int], sharding: Any, *, names: Any, axes: Sequence[int], merged: bool
+) -> None:
+    part = sharding.shard_shape(shape)
+    for place, axis in enumerate(axes):
+        is_one_run = merged and prod(part[earlier] for earlier in axes[:place]) == 1
+        if part[axis] < shape[axis] and not is_one_run:
+            how = (
+                f"its axis {len(shape) + axis} is sharded over {shape[axis] // part[axis]} devices"
+            )
+            warn_of_gather(names[0], names[1], how)
+
+
+def _lower(context: Any, value: Any, **options: Any) -> Any:
+    operator, operand = options["names"]
+    if not _sharding.can_ask(context, operator):
         return [value]
 
     def partition(mesh: Any, operands: Sequence[Any], _: Any) -> Any:
         [x] = operands
-        sharding = _sharding.named_sharding(names[0], names[1], x, mesh)
-        part = sharding.shard_shape(x.shape)
-        for place, axis in enumerate(axes):
-            is_one_run = merged and prod(part[earlier] for earlier in axes[:place]) == 1
-            if part[axis] < x.shape[axis] and not is_one_run:
-                devices = x.shape[axis] // part[axis]
-                how = f"its axis {axis} is sharded over {devices} devices"
-                warn_of_gather(names[0], names[1], how)
+        sharding = _sharding.named_sharding(operator, operand, x, mesh)
+        _warn_if_gathered(x.shape, sharding, **options)
         return mesh, lambda x: x, sharding, (sharding,)
 
     function: Any = custom_partitioning(lambda x: x)
@@ -68,14 +75,9 @@ def _batch(arrays: Sequence[jax.Array], mapped: Sequence[int], **options: Any) -
     return _WATCH.bind(jnp.moveaxis(arrays[0], mapped[0], 0), **options), 0
 
 
-@partial(jax.jit, static_argnames=("names", "axes", "merged"))
-def _jitted(x: jax.Array, **options: Any) -> Any:
-    return _WATCH.bind(x, **options)
-
-
-def _run_eagerly(x: jax.Array, **options: Any) -> jax.Array:
-    with jax.disable_jit(False):
-        _jitted.lower(x, **options).compile()
+def _run_eagerly(x: Any, **options: Any) -> Any:
+    if isinstance(x, jax.Array):
+        _warn_if_gathered(x.shape, x.sharding, **options)
     return x
 
 

@@ -127,14 +127,19 @@ def _window(window: Any) -> Window:
     return None if left == -1 else left, None if right == -1 else right
 
 
+_ALL_KEYS = 1 << 30
+
+
 def _early_window(mask: Any, window: Window) -> tuple[Window, int] | None:
     """If the mask is a band that ends so many keys before a query's own: what it and the window
     are without as many of the last keys, and that number."""
     if not isinstance(mask, Mask) or mask.band is None or (window[1] or 0) < 0:
         return None
     left, right = common_window(window, mask.band)
-    if right is None or right >= 0 or (left is not None and left + right < 0):
+    if right is None or right >= 0:
         return None
+    if left is not None and left + right < 0:
+        return (None, 0), _ALL_KEYS
     return (None if left is None else left + right, 0), -right
 
 

@@ -204,7 +204,9 @@ def _autocast(tensor: Any) -> Any:
     dtype = torch.get_autocast_dtype(kind)
     if tensor.dtype == dtype:
         return tensor
-    return _limits.cast(tensor, dtype) if is_costly_to_copy(tensor) else tensor.to(dtype)
+    if isinstance(tensor, Deferred) or is_costly_to_copy(tensor):
+        return _limits.cast(tensor, dtype)
+    return tensor.to(dtype)
 
 
 def _refuse_tangents(operator: Operator, arguments: Arguments) -> None:

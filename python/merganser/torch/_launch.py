@@ -7,16 +7,15 @@ from typing import Any
 import torch
 
 from merganser import _native
-from merganser.ops.spec import Arguments, Operator
+from merganser.ops.spec import Arguments, Operator, Output
 from merganser.torch._limits import LARGE, Deferred, described, select
+
+_DTYPES = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
 
 
 def empty(output: Any, beside: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor with the shape and dtype of `output`."""
-    dtype = output.dtype
-    return beside.new_empty(
-        output.shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    )
+    return beside.new_empty(output.shape, dtype=_DTYPES.get(output.dtype, output.dtype))
 
 
 def workspace_for(operator: str, first: torch.Tensor, *rest: Any) -> torch.Tensor | None:
@@ -79,20 +78,24 @@ def check(operator: Operator, arguments: Arguments) -> None:
 
 def launch(operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
     """The outputs, given arguments that have been checked."""
-    operands, shapes = dict(arguments), operator.outputs(arguments)
+    operands, outputs = dict(arguments), operator.outputs(arguments)
     copied = _to_copy(operator, arguments)
-    for x in (*shapes.values(), *map(operands.__getitem__, copied)):
-        if prod(x.shape) > LARGE:
+    x: Any
+    for x in (*outputs.values(), *map(operands.get, copied)) if copied else outputs.values():
+        if (prod(x.shape) if type(x) is Output else x.numel()) > LARGE:
             check(operator, arguments)
             break
     for name in copied:
         operands[name] = operands[name].clone(memory_format=torch.contiguous_format)
     first = operands[operator.fields[0].name]
-    outputs = {name: empty(output, first) for name, output in shapes.items()}
-    values = operator.values(operands, outputs)
+    made: dict[str, torch.Tensor] = {}
+    for name, x in outputs.items():
+        is_model = type(x) is not Output and x.is_contiguous()
+        made[name] = torch.empty_like(x) if is_model else empty(x, first)
+    values = operator.values(operands, made)
     _native.run(operator.name, workspace_for(operator.name, *values), *values)
     for name in operator.updated:
         if operands[name].data_ptr() != arguments[name].data_ptr():
             arguments[name].detach().copy_(operands[name])
         torch.autograd.graph.increment_version(arguments[name])
-    return list(outputs.values())
+    return list(made.values())

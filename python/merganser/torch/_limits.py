@@ -34,6 +34,10 @@ class Deferred:
     def ndim(self) -> int:
         return len(self.shape)
 
+    def __getitem__(self, index: Any) -> "Deferred":
+        shape = torch.empty(self.shape, device="meta")[index].shape
+        return Deferred(tuple(shape), self.dtype, self.device, lambda: self.make()[index])
+
 
 def is_costly_to_copy(array: Any) -> bool:
     """Whether a copy would be large, though the array itself is not."""

@@ -34,7 +34,11 @@ _PLAIN_TENSOR = (
     "type({0}) in PLAIN and not "
     "({0}.is_meta or {0}.is_neg() or {0}.requires_grad and is_grad_enabled())"
 )
-_IS_LARGE = f"{{0}} is not None and (prod({{0}}.shape) if type({{0}}) is Output else {{0}}.numel()) > {LARGE}"
+_IS_LARGE = "{0} is not None and (prod({0}.shape) if type({0}) is Output else {0}.numel()) > LARGE"
+
+
+def _contiguous(operator: Operator) -> tuple[str, ...]:
+    return *operator.dense, *operator.dense_rows, *operator.aligned_rows
 
 
 def _condition(operator: Operator, field: _native.Field) -> str:
@@ -42,7 +46,7 @@ def _condition(operator: Operator, field: _native.Field) -> str:
         test = f"type({{0}}) is str and {{0}} in {FLOAT_DTYPES}"
     elif field.type != "Tensor":
         test = f"type({{0}}) is {field.type}"
-    elif field.name in (*operator.dense, *operator.dense_rows, *operator.aligned_rows):
+    elif field.name in _contiguous(operator):
         test = _PLAIN_TENSOR + " and {0}.is_contiguous()"
     else:
         test = _PLAIN_TENSOR
@@ -64,6 +68,8 @@ def _body(operator: Operator) -> list[str]:
         lines.append(f"if {' or '.join(map(_IS_LARGE.format, outputs))}: check(arguments)")
     for name in outputs:
         is_model = f"type({name}) is not Output and {name}.is_contiguous()"
+        if first in _contiguous(operator):
+            is_model = f"{name} is {first} or {is_model}"
         made = f"empty_like({name}) if {is_model} else empty({name}, {first})"
         lines.append(f"if {name} is not None: outputs[{name!r}] = {name} = {made}")
     needs_workspace = operator.name in _native.WITH_WORKSPACE
@@ -76,6 +82,7 @@ def _body(operator: Operator) -> list[str]:
 
 def make_shortcut(operator: Operator) -> Shortcut:
     names: dict[str, Any] = {
+        "LARGE": LARGE,
         "PLAIN": PLAIN_TENSORS,
         "Output": Output,
         "check": partial(check, operator),

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from rich.table import Table
 
-from merganser._console import PlainConsole
+from merganser._console import PlainConsole, printable
 from merganser._progress import progress
 from merganser.bench.command import _cases, _device
 from merganser.tuning import Entry, Tuning
@@ -51,7 +51,7 @@ def _save(found: dict[str, Tuning], path: Path, least_gain: float) -> None:
     # An old entry goes once its class has been measured again, whatever came of that.
     Tuning(each for each in to_add_to(path, "--output") | entries if each not in slight).save(path)
     written = f"Wrote {len(entries) - len(slight)} of {len(entries)} entries"
-    print(f"{written}. To use them, set MERGANSER_TUNING={shlex.quote(str(path))}")
+    print(printable(f"{written}. To use them, set MERGANSER_TUNING={shlex.quote(str(path))}"))
 
 
 def run(options: argparse.Namespace) -> int:

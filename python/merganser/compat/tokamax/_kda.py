@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,6 +9,9 @@ import merganser.jax as mg
 from merganser.compat.tokamax._options import Implementation, check_implementation
 from merganser.jax._frontend import FRONTEND
 from merganser.jax._watch import watched
+from merganser.ops.splits import warn_of_gather
+
+_NAME = "kimi_delta_attention"
 
 
 def kimi_delta_attention(
@@ -51,9 +55,10 @@ def kimi_delta_attention(
     segments = _segment_count(segment_ids, initial_state, max_num_segments)
 
     options: dict[str, Any] = {}
+    of_gate: dict[str, Any] = {}
     if use_gate_in_kernel:
         bias = None if delta_time_bias is None else delta_time_bias.reshape(heads, -1)
-        options = {"gate": "softplus", "a_log": a_log, "dt_bias": bias}
+        options, of_gate = {"gate": "softplus"}, {"a_log": a_log, "dt_bias": bias}
         if lower_bound is not None:
             options |= {"gate": "bounded", "lower_bound": lower_bound}
     if segment_ids is not None and segment_ids.shape != (batches, tokens):
@@ -62,11 +67,15 @@ def kimi_delta_attention(
             f"{list(segment_ids.shape)}"
         )
     rule = mg.kda if per_channel_gate else mg.gated_delta_rule
-    weights = conv_weight_q, conv_weight_k, conv_weight_v
-    biases = conv_bias_q, conv_bias_k, conv_bias_v
+    parameters = (
+        (conv_weight_q, conv_weight_k, conv_weight_v),
+        (conv_bias_q, conv_bias_k, conv_bias_v),
+        of_gate,
+    )
 
-    def run(operands: list[jax.Array], ids: jax.Array | None, first: jax.Array | None) -> Any:
+    def run(parameters: Any, operands: list[jax.Array], ids: Any, first: Any) -> Any:
         """On [B, T, H, ...]."""
+        weights, biases, of_gate = parameters
         if use_conv1d_in_kernel:
             own = zip("qkv", operands, weights, biases, strict=False)
             operands = [*(_convolved(*each, ids, segments) for each in own), *operands[3:]]
@@ -81,7 +90,7 @@ def kimi_delta_attention(
             l2norm=use_qk_l2norm,
             initial_state=None if first is None else jax.lax.collapse(first, 0, 2),
             cu_seqlens=boundaries,
-            **options,
+            **options | of_gate,
         )
         if order is not None:
             out = _permuted(out[0], jnp.argsort(order)).reshape(*lead, *out.shape[2:])
@@ -90,20 +99,36 @@ def kimi_delta_attention(
     given = query, key, value, gate if per_channel_gate else gate[..., 0], beta
     arrays = [jnp.moveaxis(x, 0, 2) for x in given], segment_ids, initial_state
     if segment_ids is not None and any(map(FRONTEND.may_be_split, given)):
-        out, state = _batch_by_batch(run, *arrays)
+        out, state = _shared(run, parameters, *arrays)
     else:
-        out, state = run(*arrays)
+        out, state = run(parameters, *arrays)
     return jnp.moveaxis(out, 2, 0), state if output_final_state else None
 
 
-def _batch_by_batch(run: Callable[..., Any], operands: list[jax.Array], *rest: Any) -> Any:
-    """Devices could not share batches whose segments are laid end to end."""
-    operands = [
-        watched(x, "kimi_delta_attention", name, axes=[1])
-        for name, x in zip(("query", "key", "value", "gate", "beta"), operands, strict=True)
+def _shared(run: Callable[..., Any], parameters: Any, operands: list[jax.Array], *rest: Any) -> Any:
+    """Devices could not share batches whose segments are all laid end to end."""
+    named = dict(zip(("query", "key", "value", "gate", "beta"), operands, strict=True))
+    model = jax.typeof(named["value"]).sharding
+    batch, _, heads, _ = model.spec
+    if not (batch or heads):  # Only the compiler may know how they lie.
+        operands = [watched(x, _NAME, name, axes=[1]) for name, x in named.items()]
+        arrays = jax.tree.map(lambda x: x[:, None], (operands, *rest))
+        return jax.tree.map(lambda x: x[:, 0], jax.vmap(partial(run, parameters))(*arrays))
+
+    for name, x in named.items():
+        pairs = zip(jax.typeof(x).sharding.spec, (batch, None, heads, None), strict=False)
+        if any(own not in (None, wanted) for own, wanted in pairs):
+            warn_of_gather(_NAME, name, "it is not sharded only by value's heads and batches")
+    rows = jax.P(batch, None, heads)
+    specs = jax.P(heads), rows, jax.P(batch), rows
+    placed = [
+        jax.sharding.reshard(x, model.update(spec=spec))
+        for x, spec in zip((parameters, operands, *rest), specs, strict=True)
     ]
-    arrays = jax.tree.map(lambda x: x[:, None], (operands, *rest))
-    return jax.tree.map(lambda x: x[:, 0], jax.vmap(run)(*arrays))
+    axes = set(model.mesh.explicit_axes)
+    return jax.shard_map(run, mesh=model.mesh, axis_names=axes, in_specs=specs, out_specs=rows)(
+        *placed
+    )
 
 
 def _segment_count(ids: jax.Array | None, state: jax.Array | None, most: int | None) -> int:

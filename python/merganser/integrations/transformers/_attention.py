@@ -11,7 +11,7 @@ from merganser.integrations.transformers import _decoding, _fallback, _packing
 from merganser.integrations.transformers._decoding import Latent
 from merganser.integrations.transformers._fallback import Options
 from merganser.integrations.transformers._masks import convention_of
-from merganser.integrations.transformers._modules import Module, is_trained
+from merganser.integrations.transformers._modules import Module, class_of, is_trained
 from merganser.integrations.transformers._support import (
     attention_refusal,
     constant,
@@ -54,7 +54,7 @@ def _check_keywords(module: Module, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if value is None or name in HARMLESS or name in _packing.KEYWORDS:
             continue
-        if name in REFUSED or _may_read(type(module).__module__, name):
+        if name in REFUSED or _may_read(class_of(module).__module__, name):
             reason = REFUSED.get(name, "it is not known, and may change the result")
             raise NotImplementedError(
                 f'[attention] {name}: {reason}; use attn_implementation="eager"'
@@ -62,8 +62,7 @@ def _check_keywords(module: Module, keywords: dict[str, Any]) -> None:
         log_once(f"[transformers] attention ignores `{name}`, as the model's own does")
 
 
-def _is_causal(module: Module) -> bool:
-    config = getattr(module, "config", None)
+def _is_causal(module: Module, config: Any) -> bool:
     if convention_of(type(config)) == "eager":
         return False  # Its mask says all.
     return bool(getattr(module, "is_causal", True) and getattr(config, "is_causal", True))
@@ -77,6 +76,10 @@ def _chosen(indices: torch.Tensor, keys: int) -> torch.Tensor:
     return chosen[:, None] if chosen.ndim == 3 else chosen
 
 
+def _limits_only_keys(o: Options) -> bool:
+    return o.bias is None and (o.seen is None or o.seen.shape[1] == o.seen.shape[2] == 1)
+
+
 def _refusal(query: torch.Tensor, sizes: tuple[int, ...], o: Options) -> str | None:
     if o.wants_weights:
         return "its weights are asked for"
@@ -87,8 +90,8 @@ def _refusal(query: torch.Tensor, sizes: tuple[int, ...], o: Options) -> str | N
     if o.sinks is not None and o.sinks.ndim > 1:
         return "each token has its own sinks"
     is_uneven = o.boundaries is not None and o.boundaries[0] is not o.boundaries[1]
-    if is_uneven and o.bias is not None and (o.causal or o.window is not None):
-        return "its packed keys have boundaries of their own, and a bias"
+    if is_uneven and not _limits_only_keys(o) and (o.causal or o.window is not None):
+        return "its packed keys have boundaries of their own, and a bias or a whole mask"
     if query.ndim != 4 or query.shape[0] != sizes[0]:
         return "its operands broadcast"
     return attention_refusal(query.device, operand_dtype(query), query.shape[3], sizes[1])
@@ -99,7 +102,7 @@ def _run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, o: Options, ordered:
     options: dict[str, Any] = {"softcap": o.softcap, "sinks": o.sinks, "deterministic": ordered}
     if o.boundaries is not None:
         of_queries, of_keys = o.boundaries
-        if o.bias is None and (seen is None or seen.shape[1] == seen.shape[2] == 1):
+        if _limits_only_keys(o):
             seen = None if seen is None else seen.expand(batch, 1, 1, keys).flatten()
             q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
             options["cu_seqlens_q"] = of_queries
@@ -154,11 +157,14 @@ def attention(
     for limit in (segments, None if indices is None else _chosen(indices, keys)):
         if limit is not None:
             seen = limit if seen is None else seen & limit
+    config = getattr(module, "config", None)
     if output_attentions is None:
-        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
+        output_attentions = getattr(config, "output_attentions", False)
+    if says_all or query.shape[-2] == 1:
+        is_causal = False
     o = Options(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
-        causal=not says_all and (_is_causal(module) if is_causal is None else bool(is_causal)),
+        causal=_is_causal(module, config) if is_causal is None else bool(is_causal),
         window=None if says_all or not sliding_window else sliding_window - 1,
         seen=seen,
         bias=bias,
@@ -170,9 +176,9 @@ def attention(
     )
 
     if isinstance(key, Latent):
-        reason = _refusal(query, (len(query), module.v_head_dim), o)
+        reason = _refusal(query, (key.latent.shape[0], module.v_head_dim), o)
     else:
-        reason = _refusal(query, (len(key), value.shape[-1]), o)
+        reason = _refusal(query, (key.shape[0], value.shape[-1]), o)
     q = query.transpose(1, 2)
     decodes = (
         not reason
@@ -181,7 +187,7 @@ def attention(
         and (seen is None or seen.shape[1] == 1)
         and not is_trained(q)
     )
-    keys_seen = seen[:, 0, 0].expand(len(q), keys) if decodes and seen is not None else None
+    keys_seen = seen[:, 0, 0].expand(q.shape[0], keys) if decodes and seen is not None else None
     if isinstance(key, Latent):
         if decodes and key.can_decode(module):
             return key.decode(module, q, keys_seen, o.scale), None

@@ -27,11 +27,12 @@ class Latent:
 
     def can_decode(self, module: Module) -> bool:
         sizes = self.latent.shape[3], self.rope.shape[3]
+        up = module.kv_b_proj
         return (
             (sizes == _LATENT_SIZES or not on_gpu(self.latent.device))
-            and is_plain_linear(module.kv_b_proj)
-            and module.kv_b_proj.bias is None
-            and not is_trained(self.latent, self.rope, module.kv_b_proj.weight)
+            and is_plain_linear(up)
+            and up.bias is None
+            and not is_trained(self.latent, self.rope, up.weight)
         )
 
     def decode(
@@ -59,8 +60,9 @@ def _pages(
     q: torch.Tensor, keys: int, lengths: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The page table and the lengths, with each row of a cache as one page."""
-    table = torch.arange(len(q), device=q.device)[:, None]
-    return table, torch.full((len(q),), keys, device=q.device) if lengths is None else lengths
+    batch, device = q.shape[0], q.device
+    table = torch.arange(batch, device=device).unsqueeze(1)
+    return table, torch.full((batch,), keys, device=device) if lengths is None else lengths
 
 
 def decode(

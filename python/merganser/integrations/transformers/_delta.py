@@ -50,14 +50,15 @@ class Projected(NamedTuple):
 
 def kimi(self: Module, x: torch.Tensor) -> Projected:
     heads, forget = (self.num_heads, self.head_dim), self.forget_gate
+    shape = (*x.shape[:2], *heads)
     return Projected(
         (self.q_proj(x), self.k_proj(x), self.v_proj(x)),
         self.head_dim,
-        forget.f_b_proj(forget.f_a_proj(x)).unflatten(-1, heads),
+        forget.f_b_proj(forget.f_a_proj(x)).view(shape),
         self.b_proj(x),
         forget.A_log.flatten(),
         forget.dt_bias.view(heads),
-        self.g_b_proj(self.g_a_proj(x)).unflatten(-1, heads),
+        self.g_b_proj(self.g_a_proj(x)).view(shape),
         self.o_norm,
         self.o_proj,
     )
@@ -71,7 +72,21 @@ def _qwen(
     )
 
 
+def _pair(by_head: torch.Tensor) -> Sequence[torch.Tensor]:
+    """[B, T, H, 2n] as two of [B, T, Hn], with one copy."""
+    batch, length, heads, size = by_head.shape
+    halves = by_head.view(batch, length, heads, 2, size // 2).permute(3, 0, 1, 2, 4)
+    return halves.flatten(3).unbind()
+
+
 def qwen3_next(self: Module, x: torch.Tensor) -> Projected:
+    if x.shape[1] == 1:  # Decoding waits for the host, so half as many launches are worth having.
+        by_head, keys = (x.shape[0], 1, self.num_k_heads, -1), 2 * self.head_k_dim
+        qkvz = self.in_proj_qkvz(x).view(by_head)
+        v, z = _pair(qkvz[..., keys:])
+        z = z.view(x.shape[0], 1, -1, self.head_v_dim)
+        b, a = _pair(self.in_proj_ba(x).view(by_head))
+        return _qwen(self, (*_pair(qkvz[..., :keys]), v), z, b, a)
     *qkv, z, b, a = self.fix_query_key_value_ordering(self.in_proj_qkvz(x), self.in_proj_ba(x))
     return _qwen(self, [part.flatten(2) for part in qkv], z, b, a)
 
@@ -89,12 +104,12 @@ def _is_plain(child: Module) -> bool:
 def refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
     if self.activation not in ("silu", "swish") or not 2 <= self.conv_kernel_size <= 4:
         return "the convolution takes a width of 2 to 4 and SiLU"
-    if is_offloaded(self.conv1d) or is_quantised(self.conv1d.weight):
+    convolution, forget = self.conv1d, self._modules.get("forget_gate")
+    if is_offloaded(convolution) or is_quantised(convolution.weight):
         return "its convolution is offloaded or quantised"
-    is_kimi = hasattr(self, "forget_gate")
-    if is_kimi and not _is_plain(self.forget_gate):
+    if forget is not None and not _is_plain(forget):
         return "its forget gate is wrapped or hooked"
-    size = self.head_dim if is_kimi else max(self.head_k_dim, self.head_v_dim)
+    size = max(self.head_k_dim, self.head_v_dim) if forget is None else self.head_dim
     if size > LARGEST_HEAD and on_gpu(device):
         return "on a GPU, heads are at most 256 wide"
     return half_refusal(device, dtype)
@@ -102,6 +117,7 @@ def refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | Non
 
 def _step(self: Module, p: Projected, states: Any) -> torch.Tensor:
     step: Any = mg.kda_decode_step if p.g.ndim == 4 else mg.gated_delta_rule_decode_step
+    convolution = self.conv1d
     out: torch.Tensor = step(
         torch.cat(list(p.qkv), -1),
         p.g,
@@ -109,8 +125,8 @@ def _step(self: Module, p: Projected, states: Any) -> torch.Tensor:
         p.norm_gate,
         states.conv_states[0][..., 1:].mT,  # Transformers keeps one token more than it reads.
         states.recurrent_states[0],
-        conv_weight=self.conv1d.weight[:, 0],
-        conv_bias=self.conv1d.bias,
+        conv_weight=convolution.weight.squeeze(1),
+        conv_bias=convolution.bias,
         norm_weight=p.norm.weight,
         gate_activation=p.norm.activation,
         eps=p.norm.variance_epsilon,

@@ -19,35 +19,46 @@ from merganser.integrations.transformers._support import (
 Routing = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 _MOST_ROUTED, _MOST_GROUPS, _MOST_EXPERTS = 1024, 32, 4096
+_ROUTED = "_is_routed"
 
 
 def router_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
-    if is_quantised(self.weight):
+    weight, settings = self.weight, self.__dict__  # A module is slow to find what it lacks.
+    if is_quantised(weight):
         return "its weight is quantised"
-    count, groups = self.weight.shape[0], getattr(self, "num_group", 1)
-    if on_gpu(device) and (count > _MOST_ROUTED or groups > _MOST_GROUPS):
+    count, groups = weight.shape[0], settings.get("num_group", 1)
+    if (count > _MOST_ROUTED or groups > _MOST_GROUPS) and on_gpu(device):
         return "on a GPU, a router takes up to 1024 experts in 32 groups"
-    if self.top_k > count // groups * getattr(self, "topk_group", 1):
+    if self.top_k > count // groups * settings.get("topk_group", 1):
         return "it chooses more experts than its best groups have"
     return row_refusal(device, dtype)
 
 
+def _routed(ids: torch.Tensor) -> torch.Tensor:
+    """The mark spares `experts` the launches that look for other ranks' ids."""
+    ids = ids.long()
+    if not torch.compiler.is_compiling():
+        ids.__dict__[_ROUTED] = True
+    return ids
+
+
 def softmax_router(self: Module, hidden_states: torch.Tensor) -> Routing:
-    tokens = hidden_states.reshape(-1, self.hidden_dim)
-    if product_refusal(tokens.device, operand_dtype(tokens), *self.weight.shape):
-        logits = torch.nn.functional.linear(tokens, self.weight)
+    tokens, weight = hidden_states.reshape(-1, self.hidden_dim), self.weight
+    if product_refusal(tokens.device, operand_dtype(tokens), *weight.shape):
+        logits = torch.nn.functional.linear(tokens, weight)
     else:
-        logits = mg.linear(tokens, self.weight)
-    weights, ids = mg.route(logits, self.top_k, renormalize=getattr(self, "norm_topk_prob", True))
-    return logits, weights, ids.long()
+        logits = mg.linear(tokens, weight)
+    renormalize = self.__dict__.get("norm_topk_prob", True)
+    weights, ids = mg.route(logits, self.top_k, renormalize=renormalize)
+    return logits, weights, _routed(ids)
 
 
 def sigmoid_router(self: Module, hidden_states: torch.Tensor) -> Routing:
-    tokens = hidden_states.reshape(-1, self.hidden_dim)
-    if tokens.dtype == self.weight.dtype != torch.float32:  # Any tier beats a float32 product.
-        logits = mg.gemm(tokens, self.weight, transpose_b=True, out_dtype=torch.float32)
+    tokens, weight = hidden_states.reshape(-1, self.hidden_dim), self.weight
+    if tokens.dtype == weight.dtype != torch.float32:  # Any tier beats a float32 product.
+        logits = mg.gemm(tokens, weight, transpose_b=True, out_dtype=torch.float32)
     else:  # The model's own product, for a GPU's kernels take no float32.
-        logits = torch.nn.functional.linear(tokens.float(), self.weight.float())
+        logits = torch.nn.functional.linear(tokens.float(), weight.float())
     weights, ids = mg.route(
         logits,
         self.top_k,
@@ -58,11 +69,11 @@ def sigmoid_router(self: Module, hidden_states: torch.Tensor) -> Routing:
         renormalize=self.norm_topk_prob,
         scale=self.routed_scaling_factor,
     )
-    return logits, weights, ids.long()
+    return logits, weights, _routed(ids)
 
 
 def experts_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
-    if getattr(self, "has_post_expert_norm", False):
+    if self.__dict__.get("has_post_expert_norm"):
         return "each expert ends in a norm"
     first, down = self.gate_up_proj if self.has_gate else self.up_proj, self.down_proj
     if is_quantised(first) or is_quantised(down):
@@ -99,23 +110,24 @@ def experts(
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
     """An id past the experts, which stands for another rank's, drops its slot."""
-    dtype = operand_dtype(hidden_states)
+    dtype, down = operand_dtype(hidden_states), self.down_proj
     reason = experts_refusal(self, hidden_states.device, dtype)
-    if not reason and operand_dtype(self.down_proj) != dtype:
+    if not reason and down.dtype != dtype and operand_dtype(down) != dtype:
         reason = "its weights and its input differ in dtype"
     if reason:
         log_fallback("a layer of experts", reason)
         theirs: torch.Tensor = _as_before(self, hidden_states, top_k_index, top_k_weights)
         return theirs
-    top_k_index = top_k_index.where(top_k_index < self.down_proj.shape[0], -1)
+    if torch.compiler.is_compiling() or _ROUTED not in top_k_index.__dict__:
+        top_k_index = top_k_index.masked_fill(top_k_index >= down.shape[0], -1)
     if is_one_call(self):
-        matrices = self.gate_up_proj, self.down_proj
+        matrices = self.gate_up_proj, down
         out = mg.moe(
             hidden_states, *matrices, top_k_index, top_k_weights, activation=activation_of(self)
         )
         return out.to(hidden_states.dtype)
 
-    token_of_row, row_of_slot, sizes = mg.sort_by_expert(top_k_index, len(self.down_proj))
+    token_of_row, row_of_slot, sizes = mg.sort_by_expert(top_k_index, down.shape[0])
 
     def product(name: str, x: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
         return mg.grouped_gemm(

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 from merganser.integrations.transformers import _delta, _experts, _layers
-from merganser.integrations.transformers._modules import Module
+from merganser.integrations.transformers._modules import Module, class_of
 from merganser.integrations.transformers._support import log_fallback, operand_dtype
 
 Refusal = Callable[[Module, torch.device, torch.dtype], str | None]
@@ -64,11 +63,6 @@ _FAMILIES = {
     "qwen3_5": ("Qwen3_5", _QWEN3_5),
     "qwen3_5_moe": ("Qwen3_5Moe", _QWEN3_5),
 }
-
-
-def class_of(module: Module) -> type:
-    """Beneath the one that FSDP puts over it."""
-    return next(c for c in type(module).__mro__ if not issubclass(c, FSDPModule))
 
 
 def kind_of(module: Module | type) -> tuple[str | None, dict[str, Forward]]:

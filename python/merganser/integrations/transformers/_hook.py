@@ -7,10 +7,12 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 from torch.nn.functional import pad
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from merganser.integrations.transformers import _packing
-from merganser.integrations.transformers._modules import NAME, Module
+from merganser.integrations.transformers._modules import NAME, Module, attention_layers, is_from
 from merganser.integrations.transformers._packing import FOUND
+from merganser.integrations.transformers._support import constant
 
 Call = dict[str, Any]
 
@@ -83,6 +85,7 @@ def _boundaries(model: Module, call: Call, tokens: torch.Tensor) -> torch.Tensor
         torch._assert_async(~starts.any(), message)
         return None
     boundaries = _packing.boundaries_at(starts).to(tokens.device)
+    torch._check(boundaries.shape[0] >= batch + 1)
     is_packed = boundaries.shape[0] > batch + 1
     if guard_or_false(is_packed):
         return boundaries
@@ -101,6 +104,18 @@ def _is_capturing(tokens: torch.Tensor) -> bool:
     return is_eager and torch.cuda.is_current_stream_capturing()
 
 
+def _is_causal(model: Module, call: Call) -> bool:
+    given = call.get("is_causal", getattr(model.config, "is_causal", None))
+    if given is not None or model.config._attn_implementation == "eager":
+        return given is not False
+    return all(getattr(x, "is_causal", True) for x in attention_layers(model))
+
+
+def _no_mask(tokens: torch.Tensor) -> torch.Tensor:
+    """Given None, transformers would look for sequences, and spell them out in a mask of T x T."""
+    return tokens.new_empty(tokens.shape[0], 1, 0, 0, dtype=torch.bool)
+
+
 def _attention_mask(model: Module, call: Call, tokens: torch.Tensor) -> Any:
     """One with which the model's attention, whichever that is, keeps the sequences apart."""
     (batch, length), name = tokens.shape[:2], model.config._attn_implementation
@@ -108,10 +123,9 @@ def _attention_mask(model: Module, call: Call, tokens: torch.Tensor) -> Any:
     kept = None if kept is None else kept.to(tokens.device)
     build = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(name)
     if name == NAME and whole is None:
-        if kept is not None and (torch.compiler.is_compiling() or not kept.all()):
+        if kept is not None and (is_tracing(kept) or not kept.all()):
             return kept
-        # Given none, transformers would spell the sequences out in a mask of T x T.
-        return tokens.new_empty(batch, 1, 0, 0, dtype=torch.bool)
+        return _no_mask(tokens)
     if name == NAME or build is None:  # It has `cu_seq_lens_q` to go by.
         return whole
 
@@ -123,7 +137,7 @@ def _attention_mask(model: Module, call: Call, tokens: torch.Tensor) -> Any:
         )
     if whole is not None:
         raise ValueError("[transformers] attention_mask: in a packed batch, expected a tensor")
-    is_causal = call.get("is_causal", getattr(model.config, "is_causal", None)) is not False
+    is_causal = _is_causal(model, call)
     if build is masking_utils.flash_attention_mask:
         # Given a mask, it would not read the boundaries. Padding at a sequence's end needs none.
         if kept is not None:
@@ -152,31 +166,84 @@ def _attention_mask(model: Module, call: Call, tokens: torch.Tensor) -> Any:
     )
 
 
+def _needs_no_hook(model: Module, call: Call, tokens: torch.Tensor) -> bool:
+    """Whether attention is the only part to tell, and goes by the call itself."""
+    if _is_hybrid(model):
+        return False
+    name = model.config._attn_implementation
+    if name not in masking_utils.ALL_MASK_ATTENTION_FUNCTIONS:
+        return True
+    if call.get("position_ids") is None and call.get("seq_idx") is None:
+        return False
+    # The host cannot wait for the boundaries, so a mask has to do.
+    has_mask = call.get("attention_mask") is not None
+    transformers_finds = call.get("use_cache") is False and call.get("seq_idx") is None
+    return (
+        (name == NAME or (transformers_finds and not has_mask))
+        and _packing.given_boundaries(call) is None
+        and _is_capturing(tokens)
+    )
+
+
+def _has_known_masks(model: Module) -> bool:
+    """A subclass's own `forward` may make any mask out of the one that it is given."""
+    return is_from("transformers", type(model).forward)
+
+
+def _unpacked(model: Module, call: Call, tokens: torch.Tensor) -> Call:
+    call = {key: x for key, x in call.items() if "cu_seq" not in key}
+    mask, name = call.get("attention_mask"), model.config._attn_implementation
+    if tokens.shape[1] == 1 or name != NAME or not _has_known_masks(model):
+        return call
+    if _has_cache(call):
+        # If only the text model is patched, `generate` leaves masks out where SDPA needs none.
+        if isinstance(mask, dict) and all(x is None for x in mask.values()):
+            call["attention_mask"] = None
+    elif mask is None and call.get("position_ids") is None:
+        call["attention_mask"] = _no_mask(tokens)
+    return call
+
+
+def _packed(model: Module, call: Call, tokens: torch.Tensor, boundaries: torch.Tensor) -> Call:
+    if _has_cache(call):
+        raise ValueError(_NO_CACHE)
+    call = call | {key: boundaries for key in call if "cu_seq" in key}
+    call |= {"cu_seq_lens_q": boundaries, "use_cache": False}
+    if "flash" in (model.config._attn_implementation or ""):
+        longest = int(boundaries.diff().max())  # It may be the padding at the end.
+        call |= {"cu_seq_lens_k": boundaries, "max_length_q": longest, "max_length_k": longest}
+    if not _has_known_masks(model):
+        return call
+    mask = _attention_mask(model, call, tokens)
+    if _is_hybrid(model):
+        mask = {"full_attention": mask, "linear_attention": _masks_of(call, tokens.shape[1])[1]}
+    return call | {"attention_mask": mask}
+
+
+@constant
+def _parameter_names(model: type) -> tuple[str, ...]:
+    """A `forward` that takes `*args` hands them to its parent's."""
+    forwards = (vars(x)["forward"] for x in model.__mro__ if "forward" in vars(x))
+    lists = (signature(x).parameters for x in forwards)
+    names = next(x for x in lists if all(p.kind != p.VAR_POSITIONAL for p in x.values()))
+    return tuple(names)[1:]
+
+
 def find_sequences(
     model: Module, positional: tuple[Any, ...], named: Call
 ) -> tuple[tuple[Any, ...], Call] | None:
     """Hands the boundaries on as `cu_seq_lens_q`."""
-    names = list(signature(model.forward).parameters) if positional else []
+    names = _parameter_names(type(model))[: len(positional)] if positional else ()
     call = dict(zip(names, positional, strict=False)) | named
     tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
     # The model reports the first, and continuous batching keeps its own requests apart.
-    if tokens is None or "write_index" in call:
+    if tokens is None or "write_index" in call or _needs_no_hook(model, call, tokens):
         return None
-    name, is_hybrid = model.config._attn_implementation or "", _is_hybrid(model)
-    has_masks = name in masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-    if not is_hybrid and (not has_masks or (_is_capturing(tokens) and name == NAME)):
-        return None  # Attention is the only part to tell, and goes by the call itself.
     boundaries = _boundaries(model, call, tokens)
-    found = {FOUND: True} if is_hybrid or name == NAME else {}
     if boundaries is None:
-        return positional, {key: x for key, x in named.items() if "cu_seq" not in key} | found
-    if _has_cache(call):
-        raise ValueError(_NO_CACHE)
-    call |= {key: boundaries for key in call if "cu_seq" in key} | {"cu_seq_lens_q": boundaries}
-    if "flash" in name:
-        longest = int(boundaries.diff().max())  # It may be the padding at the end.
-        call |= {"cu_seq_lens_k": boundaries, "max_length_q": longest, "max_length_k": longest}
-    mask = _attention_mask(model, call, tokens)
-    if is_hybrid:
-        mask = {"full_attention": mask, "linear_attention": _masks_of(call, tokens.shape[1])[1]}
-    return (), call | found | {"attention_mask": mask, "use_cache": False}
+        call = _unpacked(model, call, tokens)
+    else:
+        call = _packed(model, call, tokens, boundaries)
+    if model.config._attn_implementation == NAME or _is_hybrid(model):
+        call[FOUND] = True
+    return tuple([call.pop(name) for name in names]), call

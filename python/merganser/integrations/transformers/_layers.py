@@ -17,18 +17,22 @@ from merganser.integrations.transformers._support import (
     product_refusal,
     row_refusal,
 )
+from merganser.ops.gemm import PlainActivation
 
 
 def norm_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
     weight = self.weight
+    if type(weight) is torch.nn.Parameter and weight.dtype is dtype:
+        return row_refusal(device, dtype)
     if is_quantised(weight):
         return "its weight is quantised"
     return row_refusal(device, torch.promote_types(dtype, weight.dtype))
 
 
 def norm(self: Module, hidden_states: torch.Tensor) -> torch.Tensor:
-    dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
-    out = mg.rms_norm(hidden_states, self.weight, eps=self.variance_epsilon, out_dtype=dtype)
+    weight = self.weight
+    dtype = torch.promote_types(hidden_states.dtype, weight.dtype)
+    out = mg.rms_norm(hidden_states, weight, eps=self.variance_epsilon, out_dtype=dtype)
     return cast(torch.Tensor, out)
 
 
@@ -53,8 +57,11 @@ def gated_norm(self: Module, hidden_states: torch.Tensor, gate: torch.Tensor) ->
     return cast(torch.Tensor, out)
 
 
-def _linear(layer: Module, x: torch.Tensor) -> torch.Tensor:
-    return mg.linear(x, layer.weight, layer.bias) if is_plain_linear(layer) else layer(x)
+def _linear(
+    layer: Module, x: torch.Tensor, activation: PlainActivation | None = None
+) -> torch.Tensor:
+    own = layer._parameters  # Decoding waits for the host, and a module's attributes are slow.
+    return mg.linear(x, own["weight"], own["bias"], activation=activation)
 
 
 def mlp_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -69,12 +76,13 @@ def mlp_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str |
 def mlp(self: Module, x: torch.Tensor) -> torch.Tensor:
     """`mg.mlp` wants the gates and the ups in one weight. Joining them would cost a copy in each
     call, or else parameters that share memory, which some checkpoint writers drop."""
-    gates = self.gate_proj
+    gates, ups, down = self.gate_proj, self.up_proj, self.down_proj
     if is_plain_linear(gates):
-        gate = mg.linear(x, gates.weight, gates.bias, activation=activation_of(self))
+        gate = _linear(gates, x, activation_of(self))
     else:
         gate = self.act_fn(gates(x))
-    return _linear(self.down_proj, gate * _linear(self.up_proj, x))
+    hidden = gate * (_linear(ups, x) if is_plain_linear(ups) else ups(x))
+    return _linear(down, hidden) if is_plain_linear(down) else down(hidden)
 
 
 def causal_loss(

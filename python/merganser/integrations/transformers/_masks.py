@@ -24,11 +24,12 @@ Convention = Literal["eager", "sdpa", "flash"]
 
 # They only hand their masks on, and do not declare it.
 _HYBRIDS = (".kimi_linear", ".qwen3_next", ".qwen3_5", ".qwen3_5_moe")
+_NEED_A_MASK = (".doge",)  # It declares SDPA, but given None it makes a mask that is not causal.
 
 _conventions: dict[type, Convention] = {}
 
 
-def _subclasses(parent: type) -> Iterator[Any]:
+def _subclasses(parent: Any) -> Iterator[Any]:
     for child in parent.__subclasses__():
         yield child
         yield from _subclasses(child)
@@ -40,10 +41,11 @@ def _find_convention(config: type) -> Convention:
         return "sdpa"
     family = [x for x in _subclasses(PreTrainedModel) if x.__module__.startswith(f"{package}.")]
     models = [x for x in family if x.config_class is config] or family
-    if not any(x._supports_sdpa or x._supports_flash_attn for x in models):
-        return "eager"
     takes_padding = any(x._supports_flash_attn and x._supports_attention_backend for x in models)
-    return "flash" if takes_padding or package.endswith(_HYBRIDS) else "sdpa"
+    if takes_padding or package.endswith(_HYBRIDS):
+        return "flash"
+    takes_none = any(x._supports_sdpa for x in models) and not package.endswith(_NEED_A_MASK)
+    return "sdpa" if takes_none else "eager"
 
 
 @constant

@@ -31,11 +31,13 @@ from merganser.integrations.transformers import (
     _masks,
     _support,
 )
-from merganser.integrations.transformers._families import Forward, class_of, kind_of
+from merganser.integrations.transformers._families import Forward, kind_of
 from merganser.integrations.transformers._hook import find_sequences
 from merganser.integrations.transformers._modules import (
     NAME,
     Module,
+    attention_layers,
+    class_of,
     forward_name,
     has_own_forward,
     is_from,
@@ -136,7 +138,7 @@ def _own_configs(modules: Iterable[Module]) -> None:
     for module in modules:
         for name, value in list(vars(module).items()):
             if isinstance(value, PreTrainedConfig):
-                vars(module)[name] = deepcopy(value, copies)
+                module.__dict__[name] = deepcopy(value, copies)
 
 
 def _head_sizes(layer: Module) -> tuple[int, ...]:
@@ -145,13 +147,9 @@ def _head_sizes(layer: Module) -> tuple[int, ...]:
     return (layer.head_dim,)
 
 
-def _attention_layers(model: Module) -> list[Module]:
-    return [x for name, x in model.named_modules() if name.endswith(".self_attn")]
-
-
 def _attention_refusal(model: Module) -> str | None:
     """Why a text model keeps the attention that it has."""
-    name, layers = model.config._attn_implementation or "eager", _attention_layers(model)
+    name, layers = model.config._attn_implementation or "eager", attention_layers(model)
     if name == NAME:
         return None
     if kind_of(model)[0] not in _TEXT_MODELS:
@@ -226,13 +224,14 @@ def _is_text_model(model: Module) -> bool:
 
 def _switch(modules: Iterable[Module], models: list[Module]) -> dict[Module, str]:
     """Chooses attention and experts, and returns the reason for each layer that is not switched."""
-    reasons, attentions, experts = {}, [], []
+    reasons: dict[Module, str] = {}
+    attentions, experts = [], []
     for model in models:
         if _is_text_model(model):
             if find_sequences not in model._forward_pre_hooks.values():
                 model.register_forward_pre_hook(find_sequences, with_kwargs=True)
             if reason := _attention_refusal(model):
-                reasons |= dict.fromkeys(_attention_layers(model), reason)
+                reasons |= dict.fromkeys(attention_layers(model), reason)
             elif model.config._attn_implementation != NAME:
                 attentions.append(model)
         if reason := _experts_refusal(model):
@@ -254,9 +253,8 @@ def _switch(modules: Iterable[Module], models: list[Module]) -> dict[Module, str
             layer._implementation_before_patch = before or "eager"
     for model in experts:
         model.config._experts_implementation = NAME
-        for layer in _experts_of(
-            model
-        ):  # Some have a configuration that the model's does not list.
+        # Some have a configuration that the model's does not list.
+        for layer in _experts_of(model):
             layer.config._experts_implementation = NAME
             reasons.pop(layer, None)
     return reasons
@@ -265,7 +263,8 @@ def _switch(modules: Iterable[Module], models: list[Module]) -> dict[Module, str
 def _calls_loss_function(model: Module) -> bool:
     for parent in type(model).__mro__:
         if "forward" in vars(parent):
-            names = getattr(getattr(unwrap(parent.forward), "__code__", None), "co_names", ())
+            code = getattr(unwrap(vars(parent)["forward"]), "__code__", None)
+            names = getattr(code, "co_names", ())
             if "loss_function" in names or "forward" not in names:
                 return "loss_function" in names
     return False

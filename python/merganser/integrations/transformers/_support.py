@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._C import _is_any_autocast_enabled
 
 from merganser import _native
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-FLOAT32 = "on a GPU, float32 runs only under autocast"
-
 _HALVES = (torch.bfloat16, torch.float16)
+_FLOATS = (*_HALVES, torch.float32)
 _ALIGNMENT = 8  # Elements in the 16 bytes that TMA wants.
 LARGEST_HEAD = 256
 
@@ -65,6 +65,8 @@ def on_gpu(device: torch.device) -> bool:
 
 def operand_dtype(x: torch.Tensor) -> torch.dtype:
     """That in which a product takes it."""
+    if not _is_any_autocast_enabled():
+        return x.dtype
     kind = x.device.type
     if kind in ("cuda", "cpu") and x.dtype != torch.float64 and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
@@ -75,26 +77,29 @@ def row_refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     """For norms, routing and the loss."""
     if not tier_of(device):
         return "no kernel runs on this device"
-    if dtype not in _HALVES and dtype != torch.float32:
-        return "the kernels take only bfloat16, float16 and float32"
-    return None
+    return None if dtype in _FLOATS else "the kernels take only bfloat16, float16 and float32"
 
 
 def half_refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     """For what runs on tensor cores."""
-    return FLOAT32 if dtype == torch.float32 and on_gpu(device) else row_refusal(device, dtype)
+    if dtype == torch.float32 and on_gpu(device):
+        return "on a GPU, float32 runs only under autocast"
+    return row_refusal(device, dtype)
 
 
 def product_refusal(device: torch.device, dtype: torch.dtype, *sizes: int) -> str | None:
     """For attention and matrix products, where only the Hopper kernels keep up with PyTorch's."""
-    if tier_of(device) == "sm80":
+    tier = tier_of(device)
+    if tier == "sm80":
         return "PyTorch's kernel is faster on this card"
-    if tier_of(device) == "sm90" and any(size % _ALIGNMENT for size in sizes):
-        return "on a GPU, its sizes must be multiples of 8"
-    return half_refusal(device, dtype)
+    if tier == "sm90":
+        for size in sizes:
+            if size % _ALIGNMENT:
+                return "on a GPU, its sizes must be multiples of 8"
+    return None if tier and dtype in _HALVES else half_refusal(device, dtype)
 
 
 def attention_refusal(device: torch.device, dtype: torch.dtype, *heads: int) -> str | None:
-    if on_gpu(device) and any(size > LARGEST_HEAD for size in heads):
+    if max(heads) > LARGEST_HEAD and on_gpu(device):
         return "on a GPU, heads are at most 256 wide"
     return product_refusal(device, dtype, *heads)

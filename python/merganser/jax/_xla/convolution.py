@@ -73,7 +73,7 @@ def continued(
     columns = first[:, None] + jnp.arange(history)
     before = wide(states[jnp.arange(len(x))[:, None], columns])
     out = _causal_conv1d(x, initial_state=before, **call)["out"]
-    kept = jnp.concat([before, wide(x)], 1)[:, 1 if speculative else x.shape[1] :]
+    kept = jnp.hstack([before, wide(x)])[:, 1 if speculative else x.shape[1] :]
     states = states.at[:, : kept.shape[1]].set(kept.astype(pool.dtype))
     return {
         "out": rows_where(names_a_row(own, len(pool)), spoiled(faulty, out)),

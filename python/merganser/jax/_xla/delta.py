@@ -189,7 +189,7 @@ def _prefill(state: Array, state_layout: str, null_slot: int | None, **call: Any
             )
         repeats_last = (tokens == lengths[:, None]) & (checkpoints == targets)
         reached = jnp.where((tokens <= lengths[:, None]) & ~repeats_last, checkpoints, -1)
-        targets, kept = jnp.concat([targets, reached], 1), jnp.concat([kept, earlier], 1)
+        targets, kept = jnp.hstack([targets, reached]), jnp.hstack([kept, earlier])
     if any(call[f"{name}_indices"] is not None for name in ("state", "write", "checkpoint")):
         faulty = conflicts(reads, targets, len(state))
         kept = spoiled(faulty, kept)

@@ -19,7 +19,7 @@ inline constexpr int kPrepareRegisters =
 
 // The body of a kernel.
 template <typename T, Rule kRule, Pass kPass, bool kCheckpoints = false>
-__device__ void run_roles(const Parameters& parameters) {
+__device__ __forceinline__ void run_roles(const Parameters& parameters) {
   auto& shared = shared_storage<Shared<kRule>>();
   const ItemQueue queue(parameters.problem, parameters.schedule, kPass);
   // With blocks to spare, two share each item. Both prepare every chunk, but each keeps only half
