@@ -23,7 +23,11 @@ def split(arguments, device):
 
 
 def to_torch(outputs):
-    return [torch.tensor(np.asarray(x, dtype=np.float32)) for x in outputs]
+    """In float32, but indices in float64, which holds them all."""
+    return [
+        torch.tensor(np.asarray(x, np.float64 if x.dtype == np.int32 else np.float32))
+        for x in outputs
+    ]
 
 
 def with_gradients(record, arguments, options):

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close as assert_elements_close
 
 import merganser.torch as mg
-from cases import gemm, grouped, moe
+from cases import gemm, grouped, layers, moe
 from cases.gemm import ACTIVATIONS, GATED_ONLY, through_activation
 from cases.gemm import GEMM as RECORD
 from cases.record import assert_close, assert_same_bits, gradients_of, moved
@@ -109,14 +109,14 @@ each_limit = pytest.mark.parametrize(
 @pytest.mark.parametrize("layout", ["concat", "interleaved"])
 def test_a_layers_gradient_follows_its_forward_clamp(implementation, activation, limit, layout):
     options = {"activation": activation, "gate_limit": limit, "layout": layout}
-    layer = gemm.layer_inputs((150,), 256, **options)
+    layer = layers.layer_inputs((150,), 256, **options)
     layer["x"] *= 6
     assert_matches_float64(
-        "gated_linear", gemm.layer_reference, implementation, layer, ["x", "bias"]
+        "gated_linear", layers.layer_reference, implementation, layer, ["x", "bias"]
     )
-    both = gemm.mlp_inputs((150,), 128, **options)
+    both = layers.mlp_inputs((150,), 128, **options)
     both["x"] *= 6
-    assert_matches_float64("mlp", gemm.mlp_reference, implementation, both, ["x", "up", "down"])
+    assert_matches_float64("mlp", layers.mlp_reference, implementation, both, ["x", "up", "down"])
 
 
 @each_grouped
@@ -138,7 +138,7 @@ def test_each_grouped_hopper_tile_clamps(tiling):
 
 
 def test_training_does_not_change_the_forward_pass(device):
-    arguments = moved(gemm.layer_inputs((150,), 256, activation="swiglu_oai"), device)
+    arguments = moved(layers.layer_inputs((150,), 256, activation="swiglu_oai"), device)
     arguments["x"] *= 6
     served = mg.gated_linear(**arguments)
     arguments["x"].requires_grad_()

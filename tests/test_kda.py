@@ -9,8 +9,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import merganser.torch as mg
-from cases.delta_training import KDA_BACKWARD as BACKWARD
-from cases.delta_training import with_upstream
 from cases.kda import (
     FP16,
     FP32,
@@ -20,7 +18,6 @@ from cases.kda import (
     inputs,
     long_memory,
     reference,
-    repeated_key,
 )
 from cases.record import assert_close, assert_same_bits, moved, relative_error
 from harness import Call, device_of, variants
@@ -280,19 +277,3 @@ def test_batch_invariant_bits_alone_and_among_63_short_sequences(variant):
     alone = {name: arguments[name][:, 315:] for name in ("q", "k", "v", "g", "beta")}
     alone |= {"initial_state": arguments["initial_state"][-1:], "cu_seqlens": None}
     assert_same_bits(Call(RECORD, variant, arguments | alone).run(), [out[:, 315:], states[-1:]])
-
-
-@pytest.mark.parametrize("variant", variants(RECORD))
-def test_gradients_with_a_repeated_key(variant):
-    """Each token overwrites what the last one wrote, so the gates' true gradients are mostly
-    cancellation. On a GPU those are only finite; see docs/kda.md."""
-    others = inputs(600, 4, seed=1, beta_mean=2.0)
-    arguments = with_upstream(
-        lambda: repeated_key(600, 4) | {n: others[n] for n in ("q", "beta")}
-    )()
-    call = Call(BACKWARD, variant, arguments)
-    gradients = zip(call.outputs_by_name, call.run(), BACKWARD.reference(**arguments), strict=True)
-    for name, got, wanted in gradients:
-        assert got.isfinite().all()
-        if variant == "cpu" or name not in ("grad_g", "grad_a_log"):
-            assert_close([got], [wanted], 0.05)

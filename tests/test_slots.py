@@ -95,8 +95,15 @@ IN_PLACE = [
 ]
 
 
-@each_tier
-@pytest.mark.parametrize("tokens", [1, pytest.param(2, marks=pytest.mark.sanitize)])
+@pytest.mark.parametrize(
+    ("tokens", "tier"),
+    [
+        (1, "library"),
+        pytest.param(2, "library", marks=pytest.mark.sanitize),
+        (1, "xla"),
+        (2, "xla"),
+    ],
+)
 @pytest.mark.parametrize(("name", "make", "reference"), IN_PLACE)
 def test_two_rows_with_one_slot(name, make, reference, tokens, tier, device, monkeypatch):
     indices = [3, 1, -1, 3, -1, 0, 0]

@@ -166,18 +166,18 @@ def kda_accuracy(record: Record) -> str:
 def repeated_token(record: Record) -> str:
     figures = record["families"]["delta"]["figures"]
     gradients = ("q", "k", "v", "beta", "g", "a_log")
+
+    def row(rule: str, repeats: str) -> list[str]:
+        errors = [figures[f"repeats/{variant}/{rule}/{repeats}"] for variant in ("sm90", "sm80")]
+        worst = [max(each[name] for each in errors) for name in gradients]
+        return [f"`{rule}`, {repeats.replace('_', ', ')}", *(f"{error:.1%}" for error in worst)]
+
     return table(
-        " | ".join(["Rule, beta", *(f"`{name}`" for name in gradients)]),
+        " | ".join(["Rule, what repeats, beta", *(f"`{name}`" for name in gradients)]),
         (
-            (
-                f"`{rule}`, {beta}",
-                *(
-                    f"{max(figures[f'repeats/{v}/{rule}/{beta}'][name] for v in ('sm90', 'sm80')):.1%}"
-                    for name in gradients
-                ),
-            )
+            row(rule, repeats)
             for rule in ("kda", "gated_delta_rule")
-            for beta in (0.5, 0.9)
+            for repeats in ("token_0.5", "token_0.9", "key_0.9")
         ),
     )
 

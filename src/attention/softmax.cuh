@@ -26,6 +26,19 @@ __device__ __forceinline__ void scale_rows(device::Tile (&tiles)[kTiles], RowVal
   }
 }
 
+// The largest of zero and a lane's scores in one row, or a product's NaN. Scores that are not
+// negative order like integers, of which Hopper compares three at once.
+template <int kTiles>
+__device__ __forceinline__ float largest_positive(const device::Tile (&tiles)[kTiles], int half) {
+  int largest = 0;
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; i += 2) {
+    largest = __vimax3_s32(largest, __float_as_int(tiles[i / 4](half, i % 4)),
+                           __float_as_int(tiles[i / 4](half, i % 4 + 1)));
+  }
+  return __int_as_float(largest);
+}
+
 // Every call on one softmax takes the same Unit.
 class OnlineSoftmax {
  public:
@@ -96,22 +109,15 @@ class OnlineSoftmax {
 
   // Whether any lane is `forced`, or has a score far above its row's maximum or above
   // kMaxFusedOffset. If none, exponentiate alone will do: weights are then at most 2^8, and no sums
-  // need scaling. Scores that are not negative order like integers, of which Hopper compares three
-  // at once.
+  // need scaling.
   template <int kTiles>
   __device__ __forceinline__ bool is_outgrown_by(const device::Tile (&tiles)[kTiles], Unit unit,
                                                  bool forced) const {
     constexpr float kHeadroom = 8;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int largest = 0;
-#pragma unroll
-      for (int i = 0; i < 4 * kTiles; i += 2) {
-        largest = __vimax3_s32(largest, __float_as_int(tiles[i / 4](half, i % 4)),
-                               __float_as_int(tiles[i / 4](half, i % 4 + 1)));
-      }
       const float limit = fminf(fused_offset(half, unit), kMaxFusedOffset);
-      forced |= !(fmaf(__int_as_float(largest), unit.base2, -limit) <= kHeadroom);
+      forced |= !(fmaf(largest_positive(tiles, half), unit.base2, -limit) <= kHeadroom);
     }
     return __any_sync(device::kAllLanes, forced);
   }

@@ -14,7 +14,7 @@ ROW = 1 << 32
 
 def ranges(begins: Integers, counts: Integers) -> Integers:
     """All of range(begin, begin + count), one after another."""
-    offsets = np.repeat(begins - (np.cumsum(counts) - counts), counts)
+    offsets: Integers = np.repeat(begins - (np.cumsum(counts) - counts), counts)
     return offsets + np.arange(len(offsets))
 
 

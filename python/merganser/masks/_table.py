@@ -91,11 +91,11 @@ class Table:
     def patterns(self, rows: Integers, columns: Integers, known: Patterns) -> Integers:
         rows, columns = self._queries.kinds[rows], self._keys.kinds[columns]
         if len(self._queries.first_cells) == 1:
-            numbers = self._of_shared_row
-            if len(new := np.unique(columns[numbers[columns] < 0])):
-                numbers[new] = self._patterns_in_row(0, new, known)
-            return numbers[columns]
-        numbers = np.empty_like(rows)
+            shared = self._of_shared_row
+            if len(new := np.unique(columns[shared[columns] < 0])):
+                shared[new] = self._patterns_in_row(0, new, known)
+            return shared[columns]
+        numbers: Integers = np.empty_like(rows)
         kinds, starts = np.unique(rows, return_index=True)
         for kind, start, end in zip(kinds, starts, [*starts[1:], len(rows)], strict=False):
             distinct, places = np.unique(columns[start:end], return_inverse=True)
@@ -104,7 +104,7 @@ class Table:
 
     def _patterns_in_row(self, row: int, columns: Integers, known: Patterns) -> Integers:
         cells, first = self._read(row), self._keys.first_cells[columns]
-        numbers = cells[0, first].astype(np.int64)  # EMPTY or FULL, within one cell
+        numbers: Integers = cells[0, first].astype(np.int64)  # EMPTY or FULL, within one cell
         mixed = (first != self._keys.last_cells[columns]) | (len(cells) > 1)
         booleans = cells.take(self._keys.cells(columns[mixed]), axis=1)
         bits = np.packbits(booleans, axis=-1, bitorder="little").swapaxes(0, 1)

@@ -62,6 +62,11 @@ class TorchFrontend:
     def _call_checked(
         self, operator: Operator, given: Arguments, watched: bool
     ) -> Sequence[torch.Tensor]:
+        if watched and is_dynamo_compiling():
+            from torch.fx.experimental.symbolic_shapes import guard_scalar  # It is slow to import.
+
+            # Dynamic shapes make floats symbols, which two checkpointed regions cannot share.
+            given = {k: guard_scalar(x) if isinstance(x, float) else x for k, x in given.items()}
         arguments = operator.checked(self, given)
         tensors: list[Any] = [x for x in arguments.values() if isinstance(x, self.array_types)]
         direct = not watched and all(map(_is_plain, tensors))

@@ -206,6 +206,11 @@ Inputs checked_inputs(const Check& check, const AttentionCommon& args) {
   masks.blocks = checked_blocks(check, args, inputs);
   check_strips(check, inputs);
   inputs.scoring = checked_scoring(check, args, inputs);
+  // A kernel reads the nearest entry of these for a position outside them, and there is none.
+  if (masks.queries == 0 || masks.keys == 0) {
+    masks.query_segments = masks.key_segments = {};
+    inputs.scoring.bias = {};
+  }
   return inputs;
 }
 

@@ -53,9 +53,9 @@ class Blend {
   // `lses` may be absent.
   template <typename T, typename Index>
   __device__ void store(const View<4>& out, const View<3>& lses, Index batch, Index token,
-                        Index head, int channel) const {
-    device::store_aligned_if(true, values<T>(), out.at<T>(batch, token, head) + channel);
-    if (lses && channel == 0)
+                        Index head, int channel, bool wanted = true) const {
+    device::store_aligned_if(wanted, values<T>(), out.at<T>(batch, token, head) + channel);
+    if (wanted && lses && channel == 0)
       *lses.at<float>(batch, token, head) = fmaf(total_.maximum, unit_.natural, __logf(total_.sum));
   }
 

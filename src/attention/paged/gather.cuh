@@ -5,6 +5,7 @@
 
 #include "attention/paged/schedule.h"
 #include "device/async_copy.cuh"
+#include "device/global_memory.cuh"
 
 // From scattered rows to shared memory. Each lane of a warp finds one row, and then the warp copies
 // them all together, so any page size costs the same.
@@ -22,6 +23,9 @@ struct alignas(128) StandIn {
 };
 // These bits are NaN in bfloat16, in float16 and in float8.
 static __device__ const StandIn kStandIn{.latent_value = {}, .nan = {0x7fff}};
+
+// Its address is a constant that comes from memory. An idle warp fetches it for those that load.
+__device__ inline void fetch_stand_in() { device::prefetch_to_l2(&kStandIn); }
 
 // The global addresses of one key and its value. A key outside the piece has kNoRow.
 struct KeyRows {

@@ -1,4 +1,7 @@
 #pragma once
+#ifndef REHEARSE
+#define REHEARSE 1
+#endif
 
 #include <algorithm>
 #include <cstdint>
@@ -32,9 +35,16 @@ __device__ void merge_vectors(const Problem& problem, const Plan& plan, const Pi
   const int own = static_cast<int>(threadIdx.x) % lanes;
   const int step = kMergeThreads / lanes;
 
-  device::wait_for_previous_kernel();
-  for (int first = vectors.begin + slice * step; first < end; first += slices * step) {
+  // The first block starts early, so it rehearses a round. That brings these instructions into L2
+  // for all, which takes longer than running them.
+  std::uint32_t rehearses = REHEARSE && blockIdx.x < 2 && blockIdx.y == 0 ? 1 : 0;
+#pragma unroll 1
+  for (int first = vectors.begin + slice * step; first < end;
+       first += rehearses != 0 ? 0 : slices * step, rehearses = 0) {
+    device::pin(rehearses);
+    if (rehearses == 0) device::wait_for_previous_kernel();
     const int vector = first + static_cast<int>(threadIdx.x) / lanes;
+    const bool exists = vector < end && rehearses == 0;
     const int row = vector / row_vectors;
     const int channel = vector % row_vectors * kVectorWidth;
     Blend blend(problem.unit);
@@ -43,7 +53,7 @@ __device__ void merge_vectors(const Problem& problem, const Plan& plan, const Pi
       device::Vector<float> values[kPartsAtOnce]{};
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
-        const bool real = vector < end && part + i * lanes < piece.parts;
+        const bool real = exists && part + i * lanes < piece.parts;
         const std::int64_t partial = plan.partial(piece, part + i * lanes, row);
         maxima[i] = real ? __ldcg(plan.partial_maxima + partial) : 0;
         device::load_aligned_if<device::Reuse::none>(
@@ -56,15 +66,17 @@ __device__ void merge_vectors(const Problem& problem, const Plan& plan, const Pi
       }
     }
     for (int distance = lanes / 2; distance > 0; distance /= 2) blend.add_from_lane_above(distance);
-    if (own != 0 || vector >= end) continue;
 
+    const bool writes = exists && own == 0;
     const auto [token, query_head] = piece.place(problem, row);
     const int batch = piece.request.batch;
-    blend.add_sink(problem, piece.request, query_head);
+    if (writes) blend.add_sink(problem, piece.request, query_head);
     if (problem.out.dtype == DType::bfloat16) {
-      blend.store<device::bf16>(problem.out, problem.lse, batch, token, query_head, channel);
+      blend.store<device::bf16>(problem.out, problem.lse, batch, token, query_head, channel,
+                                writes);
     } else {
-      blend.store<device::fp16>(problem.out, problem.lse, batch, token, query_head, channel);
+      blend.store<device::fp16>(problem.out, problem.lse, batch, token, query_head, channel,
+                                writes);
     }
   }
 }

@@ -31,7 +31,7 @@ __device__ __forceinline__ void carry_sum(device::Tile (&values)[kTiles], int ha
 __device__ inline float take_carried_sum(device::Vector<float>& values) {
   std::uint32_t sum = 0;
   values = device::Vector<float>::from([&](int i) {
-    sum |= (__float_as_uint(values[i]) & kCarriedMask) << i * kCarriedBits;
+    sum = __funnelshift_r(sum, __float_as_uint(values[i]), kCarriedBits);
     return __uint_as_float(__float_as_uint(values[i]) & ~kCarriedMask);
   });
   return __uint_as_float(sum);

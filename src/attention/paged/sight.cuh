@@ -34,10 +34,7 @@ class Sight {
   // Whether any key's scores are NaN, as those of a StandIn are in every row.
   template <int kTiles>
   __device__ __forceinline__ static bool may_lack_keys(const device::Tile (&scores)[kTiles]) {
-    bool found = false;
-#pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) found |= isnan(scores[i / 4](0, i % 4));
-    return __any_sync(device::kAllLanes, found) != 0;
+    return __any_sync(device::kAllLanes, isnan(largest_positive(scores, 0))) != 0;
   }
 
   // Masks the keys of negative pages. Those of pages past the cache stay NaN.

@@ -31,14 +31,13 @@ inline constexpr float kZeroHalvings = 160;
 // A gate beyond this is no trained one, but a reset. Its chunk takes a slower path with no floor.
 inline constexpr float kResetHalvings = 0x1p16F;
 
-// The decays of a slice's 16 channels at the edges of its two tiles of tokens, in slot_order. No
-// pair of tokens within a tile meets its first gate, so what the floor takes from that gate, its
-// excess, is put back here.
+// The decays at the edges of a slice's two tiles of tokens, in slot_order. No pair of tokens within
+// a tile meets its first gate, so what the floor takes from that gate, its excess, can be put back.
 struct EdgeDecays {
-  float upper_excess[kTile];
-  float lower_total[kTile];  // with headroom
-  float upper_total[kTile];  // with headroom, and with the lower tile's excess
-  float to_lower[kTile];     // from the chunk's start; it removes the lower tile's headroom
+  static constexpr std::uint32_t kNoExcess = 0x3f803f80;
+
+  float totals[2][kTile];              // at the last token, with headroom
+  std::uint32_t excess[2][kTile / 2];  // pairs of bfloat16
 };
 
 // Where the queries start, below the keys.
@@ -85,9 +84,9 @@ struct Chunk {
 
 // One run for one head.
 struct Item {
-  Run run;
   int head;
   int key_head;
+  Run run;
   int sequence_begin;  // only where there are checkpoints
 };
 

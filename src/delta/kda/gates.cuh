@@ -25,6 +25,10 @@ __device__ void dispatch_gate(Gate gate, Visit&& visit) {
 // The raw gate that means no decay, for rows past the end of a run.
 __device__ constexpr float neutral_gate(Gate gate) { return gate == Gate::log ? 0.0F : -INFINITY; }
 
+__device__ inline bool stays_above_floor(const KdaProblem& problem) {
+  return problem.gate == Gate::bounded && fabsf(problem.lower_bound) * kLog2E <= kHalvingsPerToken;
+}
+
 // The derivatives of a log decay.
 struct GateSlopes {
   float of_gate;
@@ -102,56 +106,58 @@ class GateLane {
     return {function_.activate<kGate>(g.x, 0), function_.activate<kGate>(g.y, 1)};
   }
 
-  // Writes the decays of this lane's tile, given activation(row).
+  // Writes the decays of this lane's tile, given activation(row). Without kFloors, no gate may pass
+  // kHalvingsPerToken.
   //
   // The floor is on the running sum, so a fast gate may spend what the slower ones before it have
   // left, and is exact unless they were fast too. Even then it forgets all but 2^-13.
-  template <typename Chunk>
+  template <bool kFloors, typename Chunk>
   __device__ void store_decays(Chunk& chunk, auto activation) const {
-    float2 sum{}, excess{}, exponent{kHeadroomBits, kHeadroomBits};
+    float2 sum{}, exponent{kHeadroomBits, kHeadroomBits}, decay{};
+    EdgeDecays& edges = chunk.edges[channel_ / kTile];
+    std::uint32_t& excess = edges.excess[tile()][slot_order(channel_ % kTile) / 2];
+    if constexpr (!kFloors) excess = EdgeDecays::kNoExcess;
 #pragma unroll
     for (int row = 0; row < kTile; ++row) {
       const float2 own = activation(row);
-      const float2 wanted{exponent.x - function_.rate() * own.x,
-                          exponent.y - function_.rate() * own.y};
-      const float floor = kHeadroomBits - kHalvingsPerToken * static_cast<float>(row + 1);
-      exponent = {max_keeping_nan(wanted.x, floor), max_keeping_nan(wanted.y, floor)};
       sum = row == 0 ? own : float2{sum.x + own.x, sum.y + own.y};
-      if (row == 0) excess = {wanted.x - exponent.x, wanted.y - exponent.y};
-      store_exp2(chunk.decay_row(channel_ / kTile, tile(), row), exponent);
+      if constexpr (kFloors) {
+        const float2 wanted = less_halvings(exponent, own);
+        const float floor = kHeadroomBits - kHalvingsPerToken * static_cast<float>(row + 1);
+        exponent = {max_keeping_nan(wanted.x, floor), max_keeping_nan(wanted.y, floor)};
+        if (row == 0)
+          excess = pack<bf16>(fast_exp2(wanted.x - exponent.x), fast_exp2(wanted.y - exponent.y));
+      } else {
+        exponent = less_halvings({kHeadroomBits, kHeadroomBits}, sum);
+      }
+      decay = {fast_exp2(exponent.x), fast_exp2(exponent.y)};
+      own_pair(chunk.decay_row(channel_ / kTile, tile(), row)) = decay;
     }
-    store_edges(chunk, sum, excess, exponent);
+    own_pair(edges.totals[tile()]) = decay;
+    store_gamma(chunk, sum);
   }
 
  private:
-  __device__ void store_exp2(float* slice, float2 exponent) const {
-    *reinterpret_cast<float2*>(slice + slot_order(channel_ % kTile)) = {fast_exp2(exponent.x),
-                                                                        fast_exp2(exponent.y)};
+  static constexpr int kOtherTile = 8;  // the distance to the lane that has it
+
+  [[nodiscard]] __device__ float2 less_halvings(float2 exponent, float2 activation) const {
+    return {exponent.x - function_.rate() * activation.x,
+            exponent.y - function_.rate() * activation.y};
   }
 
-  // The two lanes of a pair of channels finish one channel each. This gives that channel's value in
-  // the upper tile (x) and in the lower (y).
-  __device__ static float2 of_both_tiles(float2 pair) {
-    const bool lower = tile() == 1;
-    const float other = __shfl_xor_sync(kAllLanes, lower ? pair.x : pair.y, 8);
-    return lower ? float2{other, pair.y} : float2{pair.x, other};
+  __device__ float2& own_pair(float* slice) const {
+    return *reinterpret_cast<float2*>(slice + slot_order(channel_ % kTile));
   }
 
-  // Gamma compounds over the whole sequence, so it comes from the true sums: with no floor, and
-  // without the headroom, whose addition rounds small ones.
+  // The two lanes of a pair of channels finish one channel each. Gamma compounds over the whole
+  // sequence, so it comes from the true sums: with no floor, and without the headroom, whose
+  // addition rounds small ones.
   template <typename Chunk>
-  __device__ void store_edges(Chunk& chunk, float2 sum, float2 excess, float2 last) const {
+  __device__ void store_gamma(Chunk& chunk, float2 sum) const {
     const bool lower = tile() == 1;
-    EdgeDecays& edges = chunk.edges[channel_ / kTile];
-    store_exp2(lower ? edges.lower_total : edges.upper_excess, lower ? last : excess);
-
-    const auto [upper_last, lower_excess] = of_both_tiles(lower ? excess : last);
-    const auto [upper_sum, lower_sum] = of_both_tiles(sum);
-    const int place = slot_order(channel_ % kTile) + tile();
-    edges.upper_total[place] = fast_exp2(upper_last + lower_excess);
-    edges.to_lower[place] =
-        fast_exp2(lower_excess - function_.rate() * upper_sum) * kRemoveHeadroom;
-    const float halvings = function_.rate() * (upper_sum + lower_sum);
+    const float total =
+        (lower ? sum.y : sum.x) + __shfl_xor_sync(kAllLanes, lower ? sum.x : sum.y, kOtherTile);
+    const float halvings = function_.rate() * total;
     chunk.gamma[slot_order(channel_) + tile()] =
         halvings > kResetHalvings ? -0.0F : fast_exp2(-halvings);
   }

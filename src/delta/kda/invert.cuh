@@ -35,9 +35,7 @@ __device__ inline void invert_unit_triangle(const Triangle& l, InversionScratch&
   __syncwarp();
 
   // Each lane solves for one column of one tile.
-  std::uint32_t thread = threadIdx.x;
-  pin(thread);  // Or the addresses that follow from it would be kept in registers all the while.
-  const auto lane = static_cast<int>(thread % kWarpSize);
+  const int lane = lane_index();
   const int first = lane / kTile * kTile;
   float column[kTile];
 #pragma unroll

@@ -2,8 +2,8 @@
 // strides. Keys are padded to 64, 128 or 256 channels, and a block takes up to 128 values.
 #include "core/gpu.h"
 #include "delta/kda/backward/problem.h"
+#include "delta/kda/fast_gates.cuh"
 #include "delta/kda/gates.cuh"
-#include "delta/kda/reset.cuh"
 #include "delta/kda/reverse.cuh"
 #include "device/global_memory.cuh"
 #include "device/launch.cuh"
@@ -92,7 +92,7 @@ __device__ void load_decays(Chunk& chunk, const KdaProblem& problem, const GateL
 #pragma unroll
     for (float2& pair : gates) pair = lane.activate<gate()>(pair);
   });
-  lane.store_decays(chunk, [&](int row) { return gates[row]; });
+  lane.store_decays<true>(chunk, [&](int row) { return gates[row]; });
 }
 
 // Brings a chunk's rows of one input into L2, a lane for each token.
@@ -112,8 +112,9 @@ template <typename T, int kKeySize>
 __device__ void prepare_share(Shared<kKeySize>& shared, const KdaProblem& problem, const Item& item,
                               TokenRange at, int warp) {
   constexpr int kSlicesPerWarp = kKeySize / kTile / kPrepareWarps;
-  const auto sums = prepare_channels<T, true, kSlicesPerWarp>(shared.chunk, warp * kSlicesPerWarp,
-                                                              problem, item, at);
+  const auto sums =
+      Preparation<kSlicesPerWarp, decltype(shared.chunk)>(shared.chunk, warp * kSlicesPerWarp)
+          .template run<T, true>(problem, item, at);
 #pragma unroll
   for (int i = 0; i < kSumsPerLane; ++i) {
     shared.partial_sums[warp][i][lane_index()] = reinterpret_cast<const float*>(&sums)[i];

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstddef>
-
 #include "delta/kda/chunk.cuh"
 #include "delta/kda/invert.cuh"
 #include "device/math.cuh"
@@ -41,7 +39,7 @@ class SliceCursor {
   __device__ SliceCursor(Chunk& chunk, unsigned slice)
       : rows_(chunk.keys_queries[slice / 4].lane_address(0, slice % 4 * kTile)),
         decays_(Columns::lane_address(chunk.decay_row(slice, 0, tile_row(0)))),
-        edges_(Columns::lane_address(chunk.edges[slice].upper_excess)),
+        totals_(Columns::lane_address(chunk.edges[slice].totals[0])),
         k_hat_(chunk.k_hat().lane_address(0, slice * kTile)) {}
 
   // From `slice` to the next, or nowhere with `steps` 0.
@@ -51,9 +49,9 @@ class SliceCursor {
     to.rows_ = (rows_ ^ (slice ^ next) % 4 * kTile * 2) +
                (next / 4 - slice / 4) * sizeof(Chunk::keys_queries[0]);
     to.decays_ += steps * sizeof(Chunk::decay[0]);
-    to.edges_ += steps * sizeof(EdgeDecays);
+    to.totals_ += steps * sizeof(EdgeDecays);
     to.k_hat_ += steps * 2 * KHat::kColumnStep;
-    for (std::uint32_t* address : {&to.rows_, &to.decays_, &to.edges_, &to.k_hat_}) pin(*address);
+    for (std::uint32_t* address : {&to.rows_, &to.decays_, &to.totals_, &to.k_hat_}) pin(*address);
     return to;
   }
 
@@ -74,9 +72,9 @@ class SliceCursor {
             .q = kWithQueries ? load_tile<T>(queries(tile)) : PackedTile<T>{}};
   }
 
-  // One of the members of EdgeDecays.
-  [[nodiscard]] __device__ Columns edge(std::size_t offset) const {
-    return Columns::load(edges_ + static_cast<std::uint32_t>(offset));
+  // The decay at a tile's last token.
+  [[nodiscard]] __device__ Columns total(int tile) const {
+    return Columns::load(totals_ + tile * sizeof(EdgeDecays::totals[0]));
   }
 
  private:
@@ -91,20 +89,11 @@ class SliceCursor {
     return Tile::from([&](int half, int slot) { return decays[half].x[slot]; });
   }
 
-  std::uint32_t rows_, decays_, edges_, k_hat_;
+  std::uint32_t rows_, decays_, totals_, k_hat_;
 };
 
 __device__ inline Tile reciprocal(const Tile& tile) {
   return Tile::from([&](int half, int slot) { return fast_reciprocal(tile(half, slot)); });
-}
-
-__device__ inline PackedTile<bf16> product(PackedTile<bf16> a, const PackedTile<bf16>& b) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    auto& halves = reinterpret_cast<__nv_bfloat162&>(a.x[i]);
-    halves = __hmul2(halves, reinterpret_cast<const __nv_bfloat162&>(b.x[i]));
-  }
-  return a;
 }
 
 // Entries above the diagonal may be infinite, so they are replaced rather than multiplied away.
@@ -147,17 +136,14 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
     // The upper tile. Headroom cancels between the two sides of each product.
     const Tile upper_undone = unpack(upper.k) * detail::reciprocal(upper.decay);
     const auto upper_right = pack<bf16>(upper_undone);
-    const Columns excess = at.edge(offsetof(EdgeDecays, upper_excess));
-    const auto packed_excess =
-        pack<bf16>(Tile::from([&](int, int slot) { return excess.x[slot]; }));
     const auto add_upper = [&](Triangle& sum, const Tile& raw, std::uint32_t address) {
       const auto left = pack<bf16>(raw * upper.decay);
       mma(sum.upper, left, upper_right);
-      store_tile(detail::product(left * kRemoveHeadroom, packed_excess), address);
+      store_tile(left * kRemoveHeadroom, address);
     };
     add_upper(sums.a, unpack(upper.k), at.keys(0));
-    const Columns upper_total = at.edge(offsetof(EdgeDecays, upper_total));
-    const Columns lower_total = at.edge(offsetof(EdgeDecays, lower_total));
+    const Columns upper_total = at.total(0);
+    const Columns lower_total = at.total(1);
     if constexpr (kWithQueries) {
       add_squares(sums.query_squares[0], unpack(upper.q));
       add_upper(sums.p, unpack(upper.q), at.queries(0));
@@ -169,7 +155,7 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
     __syncwarp();  // K^ may overwrite the decays that other lanes have read.
     store_tile(pack<bf16>(at_middle * (lower_total * kRemoveHeadroom)), at.k_hat(0));
     // This underflows only where the upper tile leaves less than 2^-22 of the state.
-    const Columns from_start = at.edge(offsetof(EdgeDecays, to_lower));
+    const Columns from_start = upper_total * kRemoveHeadroom * kRemoveHeadroom;
 
     // After the last slice this loads the same one again: a branch would cost registers.
     next = at.moved(slice, slice + 1 < first + kCount ? 1 : 0);
@@ -215,9 +201,7 @@ struct TokenWeights {
   float value, key, output;
 
   __device__ void store(auto& chunk) const {
-    std::uint32_t token = own_token();
-    pin(token);  // Or its place would be kept in a register all the while.
-    const int place = slot_order(static_cast<int>(token));
+    const int place = slot_order(own_token());
     chunk.value_weight[place] = value;
     chunk.key_weight[place] = key;
     chunk.output_weight[place] = output;

@@ -119,15 +119,10 @@ class ExactSlice {
   std::uint32_t lane_ = threadIdx.x;
 };
 
-// By one warp: prepare_slices, or the same with no floor if one of their channels is reset.
+// By one warp, as prepare_slices.
 template <typename T, bool kWithQueries, unsigned kCount, typename Chunk>
-__device__ ChannelSums prepare_channels(Chunk& chunk, unsigned first, const KdaProblem& problem,
-                                        const Item& item, const TokenRange& rest) {
-  const uint4 gammas = reinterpret_cast<const uint4*>(
-      &chunk.gamma[first * kTile])[lane_index() % (kCount * kTile / 4)];
-  if (__reduce_or_sync(kAllLanes, gammas.x | gammas.y | gammas.z | gammas.w) >> 31 == 0) [[likely]]
-    return prepare_slices<T, kWithQueries, kCount>(chunk, first);
-
+__device__ ChannelSums prepare_exactly(Chunk& chunk, unsigned first, const KdaProblem& problem,
+                                       const Item& item, const TokenRange& rest) {
   ChannelSums sums;
 #pragma unroll 1
   for (unsigned index = first; index < first + kCount; ++index) {

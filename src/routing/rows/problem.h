@@ -39,8 +39,8 @@ MERGANSER_HOST_DEVICE inline float empty_sum(int row) { return row == kBadRow ? 
 inline constexpr std::uint32_t kNanBits = 0xffffffff;
 
 // The row_of_slot of a slot that names no expert. A bad id gives a bad index for a combine.
-MERGANSER_HOST_DEVICE inline int row_of_unsorted(const View<1>& expert_ids, int slot) {
-  return load_index(expert_ids, slot) < 0 ? -1 : INT32_MAX;
+MERGANSER_HOST_DEVICE inline int row_of_unsorted(int named_expert) {
+  return named_expert == kBadRow ? INT32_MAX : -1;
 }
 
 struct ExpertSortProblem {

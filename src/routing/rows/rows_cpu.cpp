@@ -62,7 +62,7 @@ void run_on_cpu(const ExpertSortProblem& p, const Context& /*context*/) {
     *p.group_sizes.at<int>(expert) = sorted.starts[expert + 1] - sorted.starts[expert];
   for (int i = 0; i < slots; ++i) {
     *p.token_of_row.at<int>(i) = -1;
-    *p.row_of_slot.at<int>(i) = row_of_unsorted(p.expert_ids, i);
+    *p.row_of_slot.at<int>(i) = row_of_unsorted(named_row(p.experts, p.expert_ids, i));
   }
   for (int row = 0; row < sorted.starts.back(); ++row) {
     *p.token_of_row.at<int>(row) = sorted.slots[row] / p.k;

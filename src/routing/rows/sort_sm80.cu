@@ -22,9 +22,10 @@ struct Pass {
   int mask = -1;
   int* counts;  // [blocks, bins]
 
-  __device__ int key(int position) const {
-    return static_cast<int>(min(static_cast<unsigned>(index_below(limit, keys, position)),
-                                static_cast<unsigned>(limit)));
+  __device__ int named(int position) const { return named_row(limit, keys, position); }
+  // Padding and bad keys go last.
+  __device__ int key(int named) const {
+    return static_cast<int>(min(static_cast<unsigned>(named), static_cast<unsigned>(limit)));
   }
   __device__ int bin(int key) const { return key >> shift & mask; }
 };
@@ -51,10 +52,10 @@ struct ExpertMaps {
   __device__ void count(int expert, int size) const {
     if (expert < p.experts) *p.group_sizes.at<int>(expert) = size;
   }
-  __device__ void move(int expert, int slot, int row) const {
-    const bool kept = expert < p.experts;
+  __device__ void move(int expert, int /*key*/, int slot, int row) const {
+    const bool kept = expert >= 0;
     *p.token_of_row.at<int>(row) = kept ? static_cast<int>(by_k.quotient(slot)) : -1;
-    *p.row_of_slot.at<int>(slot) = kept ? row : row_of_unsorted(p.expert_ids, slot);
+    *p.row_of_slot.at<int>(slot) = kept ? row : row_of_unsorted(expert);
   }
 };
 
@@ -64,7 +65,7 @@ struct SortedPairs {
   int* slots;
 
   __device__ void count(int /*bin*/, int /*size*/) const {}
-  __device__ void move(int key, int from, int to) const {
+  __device__ void move(int /*named*/, int key, int from, int to) const {
     keys[to] = key;
     slots[to] = earlier_slots != nullptr ? earlier_slots[from] : from;
   }
@@ -82,7 +83,7 @@ __device__ void count_run(const Pass& pass, Run run, int* counters) {
     int keys[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i)
-      keys[i] = pass.key(min(first + i * kWarpSize, run.end - 1));
+      keys[i] = pass.key(pass.named(min(first + i * kWarpSize, run.end - 1)));
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       if (first + i * kWarpSize < run.end) atomicAdd(&counters[pass.bin(keys[i])], 1);
@@ -183,14 +184,15 @@ __device__ void move_run(const Pass& pass, Run run, const Result& result, int* p
   for (int first = run.begin; first < run.end; first += kWarpSize) {
     const int position = first + lane;
     const bool exists = position < run.end;
-    const int key = pass.key(min(position, run.end - 1));
+    const int named = pass.named(min(position, run.end - 1));
+    const int key = pass.key(named);
     const int bin = pass.bin(key);
     const unsigned alike = lanes_with(bin, __ballot_sync(kAllLanes, exists));
     const int place = places[bin] + __popc(alike & ((1U << lane) - 1));
     __syncwarp();
     if (alike >> lane == 1) places[bin] = place + 1;  // by the last of them
     __syncwarp();
-    if (exists) result.move(key, position, place);
+    if (exists) result.move(named, key, position, place);
   }
 }
 

@@ -170,7 +170,7 @@ def _runs(ids: jax.Array, segments: int) -> tuple[jax.Array, jax.Array, jax.Arra
     firsts = jnp.where(boundaries[:-1] < boundaries[1:], order[boundaries[:-1]], size)
     starts = jnp.sort(jnp.append(firsts, size))
     run_start = starts[jnp.searchsorted(starts, jnp.arange(size), side="right") - 1]
-    flat = ids.ravel()
+    flat = jnp.ravel(ids)
     counts = (flat > 0) & (flat <= segments)
     return starts, counts, counts & (flat != flat[run_start])
 

@@ -53,10 +53,11 @@ def _quantised(queries: jax.Array, q_scale: float | None, dtype: Any) -> jax.Arr
     """queries / q_scale, rounded to the cache's dtype but still in their own."""
     if q_scale is None:
         return queries
-    largest = float(jnp.finfo(dtype).max)
+    largest = float(jnp.finfo(dtype).max)  # type: ignore[no-untyped-call]
     rounded = jnp.clip(queries / q_scale, -largest, largest).astype(dtype)
     # XLA would cancel the two conversions.
-    return jax.lax.optimization_barrier(rounded).astype(queries.dtype)
+    kept: jax.Array = jax.lax.optimization_barrier(rounded)
+    return kept.astype(queries.dtype)
 
 
 def _or_one(scale: float | None) -> float:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from merganser.jax._xla._pieces import wide
@@ -80,7 +81,7 @@ class Activation(NamedTuple):
     def to_store(self, z: Array, dtype: Any) -> Array:
         """With the values next to the limit rounded away from it, so that in `dtype` they still
         tell the backward pass what was clamped."""
-        limit, stored = self._limit, jnp.finfo(dtype)
+        limit, stored = self._limit, jnp.finfo(dtype)  # type: ignore[no-untyped-call]
         if limit is None or stored.bits == 32:
             return z
         spacing = 2.0 ** (max(math.frexp(limit)[1] - 1, stored.minexp) - stored.nmant)
@@ -95,4 +96,4 @@ class Activation(NamedTuple):
     def _limit(self) -> float | None:
         if self.gate_limit is None:
             return _LIMIT_OF_GPT_OSS if self.name == "swiglu_oai" else None
-        return self.gate_limit if self.gate_limit <= float(jnp.finfo(jnp.float32).max) else None
+        return self.gate_limit if self.gate_limit <= float(np.finfo(np.float32).max) else None

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from merganser.jax._xla._pieces import (
@@ -69,7 +70,7 @@ def _softmax(logits: Array, unit: float, sink: Any) -> tuple[Array, Array]:
     """Of unit * logits and the sink: the former's weights, and lse."""
     top = jax.lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
     weights = jnp.exp((logits - jnp.where(top == -jnp.inf, 0, top)[..., None]) * unit)
-    sink = jnp.minimum(sink, jnp.finfo(jnp.float32).max)
+    sink = jnp.minimum(sink, np.finfo(np.float32).max)
     peak = jax.lax.stop_gradient(jnp.maximum(top * unit, sink))
     empty = peak == -jnp.inf
     share = jnp.where(sink > top * unit, jnp.exp(top * unit - peak), 1)

@@ -244,7 +244,7 @@ def _decayed(state: Array, log_decay: Array) -> Array:
 
 
 def _advance(rows: _Rows, state: Array, state_layout: str, **call: Any) -> Results:
-    def advance(current: Array, token: _Tokens) -> tuple[Array, tuple[Array, Array]]:
+    def advance(current: Array, token: _Tokens) -> tuple[Array, Any]:
         q, k, v, log_decay, beta = token
         current = _decayed(current, log_decay[..., None])
         written = beta * (v - (k[..., None] * current).sum(-2))

@@ -86,7 +86,8 @@ def _grouped_gemm_scaled(
 
 
 def _activation_gradient(pre_activation: Array, row_scale: Array | None, **call: Any) -> Results:
-    sums = _grouped_gemm(**call | dict.fromkeys(("activation", "gate_layout", "gate_limit")))["out"]
+    plain: dict[str, Any] = call | dict.fromkeys(("activation", "gate_layout", "gate_limit"))
+    sums = _grouped_gemm(**plain)["out"]
     scale = 1 if row_scale is None else wide(row_scale)[:, None]
     gradient, activated = activation_of(call).pull_back(pre_activation, scale * sums)
     return {

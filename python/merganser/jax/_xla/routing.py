@@ -77,7 +77,7 @@ def sort_by_expert(expert_ids: Array, num_experts: int, **_: Any) -> Results:
     order = ids.argsort(stable=True)
     tokens = order // max(expert_ids.shape[-1], 1)
     rows = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
-    unsorted = jnp.where(expert_ids.ravel() < 0, -1, jnp.iinfo(jnp.int32).max)
+    unsorted = jnp.where(expert_ids.ravel() < 0, -1, 2**31 - 1)
     return {
         "token_of_row": jnp.where(ids[order] < num_experts, tokens, -1),
         "row_of_slot": jnp.where(ids < num_experts, rows, unsorted).reshape(expert_ids.shape),

@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (device::lane_index() == 0) shared.walk = walk;
   }
   if (warp == 1) set_up<B>(shared);
+  if (warp == 2) fetch_stand_in();
   __syncthreads();
   if (warp >= kGroupWarps) {
     wgmma::set_register_limit<kConsumer, kAtLaunch>();

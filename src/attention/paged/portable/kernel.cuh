@@ -62,6 +62,8 @@ __global__ void __launch_bounds__(L::kThreads, L::kBlocksPerSm)
                                  static_cast<int>(blockIdx.x));
     if (threadIdx.x == 0) agenda.walk = walk;
     agenda.find(problem, plan, 0);
+  } else {
+    fetch_stand_in();
   }
   __syncthreads();
 

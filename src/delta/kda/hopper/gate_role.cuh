@@ -13,7 +13,7 @@ __device__ inline void* raw_gates_of(ChannelChunk& chunk, int warp) {
   return chunk.decay[warp * kGateChannelsPerWarp / kTile];
 }
 
-template <typename G, Gate kGate>
+template <typename G, Gate kGate, bool kFloors>
 __device__ void make_decays(ChannelChunk& chunk, const GateLane& lane, int warp, int tokens) {
   constexpr int kPairsPerRow = kGateChannelsPerWarp / 2;
   const auto* first = static_cast<const Pair<G>*>(raw_gates_of(chunk, warp)) +
@@ -30,7 +30,8 @@ __device__ void make_decays(ChannelChunk& chunk, const GateLane& lane, int warp,
   }
   __syncwarp();
 
-  lane.store_decays(chunk, [&](int row) { return lane.activate<kGate>(unpack<G>(raw[row])); });
+  lane.store_decays<kFloors>(chunk,
+                             [&](int row) { return lane.activate<kGate>(unpack<G>(raw[row])); });
 }
 
 // By one lane: box 0 or 1 of k, or for 2 and 3, of q.
@@ -78,7 +79,7 @@ __device__ const Item* claim_item(const ItemQueue& queue, auto& shared, int turn
 
 // KDA: each warp takes a quarter of the channels of every chunk. It wants its gates, of dtype G, at
 // once, so it keeps L2 a chunk ahead.
-template <typename G, Gate kGate, Pass kPass>
+template <typename G, Gate kGate, bool kFloors, Pass kPass>
 __device__ void fill_together(const Parameters& parameters, Shared<Rule::kda>& shared, int warp) {
   const ItemQueue queue(parameters.problem, parameters.schedule, kPass);
   const bool labels = warp == kGateWarps - 1;
@@ -107,7 +108,7 @@ __device__ void fill_together(const Parameters& parameters, Shared<Rule::kda>& s
       landed.signal();
       landed.wait(gates_lap);
       gates_lap = gates_lap.next();
-      make_decays<G, kGate>(stage->chunk, lane, warp, rest.length);
+      make_decays<G, kGate, kFloors>(stage->chunk, lane, warp, rest.length);
       stage->loaded.signal();
       stage.advance();
       rest = next;
@@ -135,7 +136,8 @@ __device__ void fill_stage(const Parameters& parameters, const Cursor<Rule::gate
 #pragma unroll
     for (int i = 0; i < 2 * kBoxes; ++i)
       start_box_load<kPass>(parameters, *stage, rest, item.key_head, i);
-    start_value_loads(parameters, chunk, item, rest, stage->loaded);
+    if (reads_values<kPass>(item))
+      start_value_loads(parameters, chunk, rest, item.head, stage->loaded);
   }
   label(*stage, item, rest);
 
@@ -181,8 +183,11 @@ __device__ void gate_role(const Parameters& parameters, Shared<kRule>& shared, i
     fill_by_turns<kPass>(parameters, shared, warp);
   } else {
     dispatch_float(parameters.problem.g.dtype, [&]<typename G>(std::type_identity<G>) {
-      dispatch_gate(parameters.problem.gate,
-                    [&](auto gate) { fill_together<G, gate(), kPass>(parameters, shared, warp); });
+      if (stays_above_floor(parameters.problem))
+        return fill_together<G, Gate::bounded, false, kPass>(parameters, shared, warp);
+      dispatch_gate(parameters.problem.gate, [&](auto gate) {
+        fill_together<G, gate(), true, kPass>(parameters, shared, warp);
+      });
     });
   }
 }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstddef>
+
+#include "delta/kda/fast_gates.cuh"
 #include "delta/kda/hopper/ring.cuh"
-#include "delta/kda/reset.cuh"
 
 // Each prepare warp takes every fourth chunk, and makes its operands.
 namespace merganser::delta::hopper {
@@ -18,19 +20,51 @@ __device__ void clear_rows_from(auto& chunk, int tokens) {
   __syncwarp();
 }
 
-template <typename T, bool kWithQueries>
-__device__ void prepare(const Parameters& parameters, Stage<Rule::kda>& stage) {
+// Shared memory is busy, so these are read by one load. The compiler would wait for each in turn.
+struct Label {
+  TokenRange rest;
+  int head;
+
+  __device__ static Label of(const Stage<Rule::kda>& stage) {
+    static_assert(offsetof(Stage<Rule::kda>, item.head) ==
+                  offsetof(Stage<Rule::kda>, rest) + offsetof(Label, head));
+    Label label;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(label.rest.batch), "=r"(label.rest.begin), "=r"(label.rest.length),
+                   "=r"(label.head)
+                 : "r"(shared_address(&stage.rest))
+                 : "memory");
+    return label;
+  }
+};
+
+// Returns false if the stage gives notice. Otherwise, rows past the run's end are cleared.
+__device__ bool take(auto& chunk, int tokens) {
+  if (tokens == kNoMoreWork) return false;
+  if (tokens < kChunk) clear_rows_from(chunk, tokens);
+  return true;
+}
+
+template <typename T, Pass kPass>
+__device__ bool prepare(const Parameters& parameters, Stage<Rule::kda>& stage) {
+  constexpr bool kWithQueries = uses_queries(kPass);
   ChannelChunk& chunk = stage.chunk;
-  const std::uint32_t beta = load_beta(parameters.problem, stage.rest, stage.item.head);
-  const ChannelSums sums = prepare_channels<T, kWithQueries, kSlices>(chunk, 0, parameters.problem,
-                                                                      stage.item, stage.rest);
+  const Label before = Label::of(stage);
+  const Preparation<kSlices, ChannelChunk> preparation(chunk, 0);
+  if (!take(chunk, before.rest.length)) return false;
+  const std::uint32_t beta = load_beta(parameters.problem, before.rest, before.head);
+  const ChannelSums sums =
+      preparation.run<T, kWithQueries>(parameters.problem, stage.item, stage.rest);
 
   // The decays are spent, so V can land on them while the triangle is inverted.
+  const Label after = Label::of(stage);
+  const bool loads_values = reads_values<kPass>(stage.item) && after.rest.length > 0;
   fence_async_proxy();
   __syncwarp();
-  if (elect_one() && stage.rest.length > 0)
-    start_value_loads(parameters, chunk, stage.item, stage.rest, stage.prepared);
+  if (elect_one() && loads_values)
+    start_value_loads(parameters, chunk, after.rest, after.head, stage.prepared);
   finish_chunk<kWithQueries>(chunk, parameters.problem, sums, beta);
+  return true;
 }
 
 // K K^T and Q K^T, with no decay.
@@ -59,9 +93,11 @@ __device__ ChannelSums multiply_tokens(HeadChunk& chunk) {
   return sums;
 }
 
-template <typename T, bool kWithQueries>
-__device__ void prepare(const Parameters& parameters, Stage<Rule::gated_delta>& stage) {
+template <typename T, Pass kPass>
+__device__ bool prepare(const Parameters& parameters, Stage<Rule::gated_delta>& stage) {
+  constexpr bool kWithQueries = uses_queries(kPass);
   HeadChunk& chunk = stage.chunk;
+  if (!take(chunk, stage.rest.length)) return false;
   ChannelSums sums = multiply_tokens<T, kWithQueries>(chunk);
   const int own = slot_order(own_token());
   const auto weights = weigh_tokens<kWithQueries>(parameters.problem, sums, chunk.beta[own]);
@@ -81,6 +117,7 @@ __device__ void prepare(const Parameters& parameters, Stage<Rule::gated_delta>& 
   decay(&Triangle::corner, 1, 0);
   decay(&Triangle::lower, 1, 1);
   write_token_matrices<kWithQueries>(chunk, sums, weights);
+  return true;
 }
 
 template <typename T, Pass kPass, Rule kRule>
@@ -89,10 +126,7 @@ __device__ void prepare_role(const Parameters& parameters, Shared<kRule>& shared
     // Another warp prepared this stage's last lap, so first make sure that lap is over.
     stage->consumed.wait(stage.lap().previous());
     stage->loaded.wait(stage.lap());
-    const int tokens = stage->rest.length;
-    if (tokens == kNoMoreWork) return;
-    if (tokens < kChunk) clear_rows_from(stage->chunk, tokens);
-    prepare<T, uses_queries(kPass)>(parameters, *stage);
+    if (!prepare<T, kPass>(parameters, *stage)) return;
     stage->prepared.signal();
   }
 }

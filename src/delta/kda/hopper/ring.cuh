@@ -29,7 +29,8 @@ struct alignas(1024) Stage {
   Handover<> loaded;
   Handover<Reader::async_units> prepared;
   Handover<> consumed;
-  TokenRange rest;  // of the run, from this chunk on; a length of kNoMoreWork ends a role
+  alignas(16)
+      TokenRange rest;  // of the run, from this chunk on; a length of kNoMoreWork ends a role
   Item item;
 };
 inline constexpr int kNoMoreWork = -1;
@@ -54,16 +55,17 @@ __device__ inline tma::Corner corner(TokenRange rest, int head, int channel) {
   return {{rest.batch, rest.begin, head, channel}};
 }
 
-__device__ inline bool reads_values(const Item& item) { return item.run.source != kIdentityState; }
+template <Pass kPass>
+__device__ bool reads_values(const Item& item) {
+  return kPass != Pass::summary || item.run.source != kIdentityState;
+}
 
 // By one lane.
-__device__ void start_value_loads(const Parameters& parameters, auto& chunk, const Item& item,
-                                  TokenRange rest, auto& landed) {
-  if (!reads_values(item)) return;
+__device__ void start_value_loads(const Parameters& parameters, auto& chunk, TokenRange rest,
+                                  int head, auto& landed) {
   const std::uint32_t barrier = landed.expect_bytes(kBoxes * kBoxBytes);
   for (int box = 0; box < kBoxes; ++box) {
-    tma::load(&chunk.values(box), parameters.v, corner(rest, item.head, box * kBoxChannels),
-              barrier);
+    tma::load(&chunk.values(box), parameters.v, corner(rest, head, box * kBoxChannels), barrier);
   }
 }
 

@@ -11,11 +11,12 @@ namespace merganser::delta::hopper {
 
 inline constexpr int kRegistersAtLaunch = 128;
 template <Rule kRule>
-inline constexpr int kStateRegisters = kRule == Rule::kda ? 160 : 168;
-inline constexpr int kGateRegisters = 56;
+inline constexpr int kStateRegisters = kRule == Rule::kda ? 152 : 168;
+template <Rule kRule>
+inline constexpr int kGateRegisters = kRule == Rule::kda ? 64 : 56;
 template <Rule kRule>
 inline constexpr int kPrepareRegisters =
-    4 * kRegistersAtLaunch - 2 * kStateRegisters<kRule> - kGateRegisters;
+    4 * kRegistersAtLaunch - 2 * kStateRegisters<kRule> - kGateRegisters<kRule>;
 
 // The body of a kernel.
 template <typename T, Rule kRule, Pass kPass, bool kCheckpoints = false>
@@ -44,7 +45,7 @@ __device__ __forceinline__ void run_roles(const Parameters& parameters) {
     wgmma::set_register_limit<kPrepareRegisters<kRule>, kRegistersAtLaunch>();
     prepare_role<T, kPass>(parameters, shared, warp - kStateWarps);
   } else {
-    wgmma::set_register_limit<kGateRegisters, kRegistersAtLaunch>();
+    wgmma::set_register_limit<kGateRegisters<kRule>, kRegistersAtLaunch>();
     gate_role<kPass>(parameters, shared, warp - kStateWarps - kPrepareWarps);
   }
 }

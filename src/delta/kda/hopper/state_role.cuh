@@ -14,7 +14,7 @@ struct ValuePairs {
 
   __device__ ValuePairs(auto& chunk, int warp) {
     auto& values = chunk.values(warp / 4);
-    const int column = warp % 4 * kTile + value_in_warp(0);
+    const unsigned column = threadIdx.x / 4 % kWarpSize * 2;  // the warp's 16, then value_in_warp
     // The swizzle repeats every 8 rows.
     const std::uint16_t* rows[2] = {values.at(tile_column(0), column),
                                     values.at(tile_column(1), column)};
@@ -43,26 +43,44 @@ struct ValuePairs {
 };
 
 // Advances the state by one chunk. `out` points at this lane's values in its first token's row.
-template <typename T, Pass kPass>
-__device__ void recur(Tile (&state)[kSlices], auto& chunk, int warp, int tokens, int value_tokens,
+template <typename T, Pass kPass, typename Chunk>
+__device__ void recur(Tile (&state)[kSlices], Chunk& chunk, int warp, int tokens, int value_tokens,
                       char* out, unsigned out_row_bytes, const Record& record, bool records_state) {
   constexpr int kReadTiles = kPass == Pass::output ? 4 : 2;
 
   // Nothing is running, but ptxas cannot see that across the loop and would serialise everything.
   wgmma::wait<0>(state);
 
-  // One product reads the state for keys and queries alike: (K+ S)^T, then (Q+ S)^T.
-  PackedTile<bf16> rounded[kSlices];
-#pragma unroll
-  for (int i = 0; i < kSlices; ++i) rounded[i] = pack<bf16>(state[i]);
+  // One product reads the state for keys and queries alike: (K+ S)^T, then (Q+ S)^T. KDA leaves
+  // this role too few registers for all of it, so the last slices take those of the first.
+  constexpr int kLate = kPass == Pass::output && std::is_same_v<Chunk, ChannelChunk> ? 3 : 0;
+  constexpr int kEarly = kSlices - kLate;
+  PackedTile<bf16> rounded[kEarly];
   Tile read[kReadTiles];
-  wgmma::begin(rounded);
+  const auto read_slices = [&](int begin, int end) {
 #pragma unroll
-  for (int i = 0; i < kSlices; ++i) {
-    wgmma::multiply(read, rounded[i], wgmma::columns(chunk.keys_queries[i / 4], i % 4 * kTile),
-                    i > 0);
+    for (int i = begin; i < end; ++i) {
+      wgmma::multiply(read, rounded[i % kEarly],
+                      wgmma::columns(chunk.keys_queries[i / 4], i % 4 * kTile), i > 0);
+    }
+    wgmma::commit();
+  };
+#pragma unroll
+  for (int i = 0; i < kEarly; ++i) rounded[i] = pack<bf16>(state[i]);
+  wgmma::begin(rounded);
+  if constexpr (kLate > 0) read_slices(0, kLate);
+  read_slices(kLate, kEarly);
+  if constexpr (kLate > 0) {
+    wgmma::wait<1>();
+#pragma unroll
+    for (int i = 0; i < kLate; ++i) {
+      pin(state[kEarly + i]);
+      rounded[i] = pack<bf16>(state[kEarly + i]);
+      pin(rounded[i]);
+    }
+    wgmma::begin();
+    read_slices(kEarly, kSlices);
   }
-  wgmma::commit();
   if constexpr (kPass == Pass::replay) {
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) record.store_state(i, rounded[i], records_state);
@@ -236,7 +254,7 @@ __device__ void state_role(const Parameters& parameters, Shared<kRule>& shared, 
     const Item& first = stage->item;
     Tile state[kSlices];
     load_state(state, problem, parameters.schedule, first, first_value);
-    const bool with_values = kPass != Pass::summary || reads_values(first);
+    const bool with_values = reads_values<kPass>(first);
     auto* out = reinterpret_cast<char*>(
         problem.out.at<T>(first.run.tokens.batch, first.run.tokens.begin + tile_column(0),
                           first.head, first_value + value_in_warp(0)));
