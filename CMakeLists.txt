@@ -22,6 +22,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${MERGANSER_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+# With a section each, tools/code_keys.py can hash functions and data whatever their order.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffunction-sections;-fdata-sections>"
+                    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-ffunction-sections,-fdata-sections>")
 
 include(cmake/python.cmake)
 include(cmake/cuda.cmake)
@@ -42,7 +45,7 @@ target_include_directories(merganser_internal INTERFACE include src)
 add_library(merganser_host OBJECT ${host_sources})
 target_link_libraries(merganser_host PUBLIC merganser_internal)
 list(JOIN MERGANSER_GPUS "," gpu_list)
-set_source_files_properties(src/core/registry.cpp src/core/gpu_cuda.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(src/core/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
   "MERGANSER_VERSION=\"${PROJECT_VERSION}\";MERGANSER_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\";MERGANSER_CUDA_VERSION=\"${CMAKE_CUDA_COMPILER_VERSION}\";MERGANSER_ARCHITECTURES=${gpu_list};MERGANSER_ARCHITECTURE_NAMES=\"${gpu_list}\"")
 include(cmake/tuning.cmake)
 

@@ -86,8 +86,8 @@ shipped-tuning: wheel $(TEST_ENV)/ready
 	$(call install_wheel,$(TEST_ENV))
 	$(TEST_ENV)/bin/python tools/ship_tuning.py
 
-validation-status:
-	@$(PYTHON) tools/families.py
+validation-status: wheel
+	@$(BUILD_ENV)/bin/python tools/provenance.py $(WHEELS)/*.whl
 
 figures: $(TEST_ENV)/ready
 	$(PYTHON) tools/figures.py

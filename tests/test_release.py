@@ -127,9 +127,10 @@ def test_the_commit_travels_in_an_sdist_and_is_never_that_of_an_outer_repository
     ("statuses", "stale"),
     [
         (["current (tests, bench)"], False),
-        (["current (tests)", "changed since it ran"], False),
+        (["current (tests)", "its kernels changed since it ran"], False),
         ([], True),
-        (["changed since it ran"], True),
+        (["its kernels changed since it ran"], True),
+        (["same kernels, but its Python changed since its tests ran"], True),
         (["current (bench)"], True),
         (["current (tests; did not finish: racecheck)"], True),
         (["current (tests)", "FAILED when it ran"], True),

@@ -62,41 +62,6 @@ def test_only_code_for_a_family_serves_its_later_cards(section, faults, monkeypa
     assert check_kernels.faults(listing, ["100", "103"]) == faults
 
 
-def test_a_family_goes_stale_with_its_own_or_shared_sources(tmp_path, monkeypatch):
-    monkeypatch.setattr(families, "ROOT", tmp_path)
-    for folder in ("one", "two", "device"):
-        (tmp_path / "src" / folder).mkdir(parents=True)
-        (tmp_path / "src" / folder / "a.cu").write_text("old")
-    (tmp_path / "src" / "one" / "b.cu").write_text('#include "device/b.cuh"')
-    (tmp_path / "src" / "device" / "b.cuh").write_text('#include "device/a.cu"')
-    ran = {
-        name: {"sources": digest, "steps": {"tests": True}}
-        for name, digest in families.source_hashes().items()
-    }
-
-    def statuses():
-        return [
-            families.status(ran[name], digest) for name, digest in families.source_hashes().items()
-        ]
-
-    assert statuses() == ["current (tests)"] * 2
-    (tmp_path / "src" / "device" / "unused.cuh").write_text("new")
-    (tmp_path / "src" / "two" / "a.cu").write_text("new")
-    assert statuses() == ["current (tests)", "changed since it ran"]
-    (tmp_path / "src" / "device" / "a.cu").write_text("new")
-    assert statuses() == ["changed since it ran"] * 2
-    assert families.status({"sources": "x", "steps": {"tests": False}}, "x") == "FAILED when it ran"
-
-
-def test_a_family_answers_for_its_own_tests_and_names_unfinished_steps():
-    def status(passed, failed, step="tests"):
-        counts = {step: {"passed": passed, "failed": failed, "skipped": 0}}
-        return families.status({"sources": "x", "steps": {step: False}, "tests": counts}, "x")
-
-    assert status(5, 0) == status(5, 1) == status(5, 0, "racecheck") == "FAILED when it ran"
-    assert "did not finish: racecheck" in status(0, 0, "racecheck")
-
-
 @pytest.mark.parametrize(
     ("archs", "folder", "needed"),
     [
@@ -115,9 +80,8 @@ def test_cutlass_is_fetched_only_for_its_cards(archs, folder, needed, monkeypatc
 
 
 def test_validation_times_each_standard_case_once():
-    patterns = [
-        x for name in families.source_hashes() for x in validate.bench_runs(name)["default"]
-    ]
+    names = {path.name for path in (families.ROOT / "src").iterdir()} - set(families.NOT_FAMILIES)
+    patterns = [x for name in names for x in validate.bench_runs(name)["default"]]
     patterns.append(validate.JAX_CASES)
     timed = [case for pattern in patterns for case in report.matching(command.STANDARD, pattern)]
     assert sorted(timed) == sorted(command.STANDARD)

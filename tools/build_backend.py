@@ -23,6 +23,7 @@ CUDA_WHEELS = [
     "nvidia-cuda-cccl==13.0.85",
     "nvidia-nvtx==13.0.85",
 ]
+CUOBJDUMP_WHEEL = "nvidia-cuda-cuobjdump==13.5.76"  # for tools/code_keys.py
 CUTLASS_WHEEL = "nvidia-cutlass==4.2.0.0"
 
 
@@ -37,7 +38,8 @@ def cuda_requirements() -> list[str]:
     archs = os.environ.get("MERGANSER_ARCHS", "all")
     if archs == "none" or (archs == "native" and not shutil.which("nvidia-smi")):
         return []
-    wheels = [] if shutil.which("nvcc") or "CUDACXX" in os.environ else [*CUDA_WHEELS]
+    has_nvcc = shutil.which("nvcc") or "CUDACXX" in os.environ
+    wheels = [CUOBJDUMP_WHEEL, *(() if has_nvcc else CUDA_WHEELS)]
     if builds_sm100(archs) and not os.environ.get("MERGANSER_CUTLASS_DIR"):
         wheels.append(CUTLASS_WHEEL)
     return wheels

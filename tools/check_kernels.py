@@ -1,13 +1,14 @@
 """Checks the machine code in a built library, which is all that a machine with no GPU can do."""
 
 import argparse
-import importlib.util
 import os
 import re
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+from code_keys import cuobjdump
 
 # The cards that each tier is built for, by the major number of their compute capability.
 SM80 = frozenset(range(8, 20))
@@ -131,10 +132,10 @@ RULES = (
 
 
 def disassemble(library: Path) -> str:
-    spec = importlib.util.find_spec("nvidia.cu13")
-    folders = [f"{folder}/bin" for folder in (spec and spec.submodule_search_locations) or ()]
-    environment = os.environ | {"PATH": os.pathsep.join([*folders, os.environ["PATH"]])}
-    command = ["cuobjdump", "--dump-sass", str(library)]
+    program = cuobjdump()
+    # It looks for nvdisasm on the path.
+    environment = os.environ | {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
+    command = [program, "--dump-sass", library]
     return subprocess.run(
         command, env=environment, stdout=subprocess.PIPE, text=True, check=True
     ).stdout

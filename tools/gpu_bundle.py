@@ -4,13 +4,12 @@ The host brings Python, PyTorch, JAX, transformers, pytest, Hypothesis, CMake an
 """
 
 import argparse
-import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from families import ROOT, source_hashes
+from families import ROOT
 
 
 def main() -> None:
@@ -28,7 +27,6 @@ def main() -> None:
     for name in ("pyproject.toml", "tools/validate.py", "tools/end_to_end.py"):
         shutil.copy(ROOT / name, bundle)
     shutil.copytree(ROOT / "validation", bundle / "validation")
-    (bundle / "sources.json").write_text(json.dumps(source_hashes()))
 
     wheels = bundle / "wheels"
     download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", str(wheels)]

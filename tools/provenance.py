@@ -1,4 +1,7 @@
-"""Stamps a built wheel with its PROVENANCE.json, and an sdist with its commit."""
+"""Stamps a built wheel with its PROVENANCE.json, and an sdist with its commit.
+
+Run on a wheel, it says which families have changed since they ran on a GPU.
+"""
 
 import base64
 import gzip
@@ -7,16 +10,19 @@ import io
 import json
 import shutil
 import subprocess
+import sys
 import tarfile
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import code_keys
 import families
 
 PACKAGE = "merganser/"
 NAME = f"{PACKAGE}PROVENANCE.json"
+_COMPILED_KEYS = f"{PACKAGE}share/code_keys.json"  # from cmake/provenance.cmake
 _REVISION = "REVISION.json"  # in an sdist, which has no repository
 _BUILD_PACKAGES = ("scikit-build-core", "apache-tvm-ffi", "jaxlib")
 
@@ -36,13 +42,23 @@ def revision(root: Path) -> dict[str, Any]:
     return {"commit": commit or None, "modified": bool(commit and git("status", "--porcelain"))}
 
 
-def validation() -> dict[str, Any]:
-    sources, records = families.source_hashes(), families.records()
+def validation(wheel: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(wheel) as archive:
+        keys: code_keys.Keys = json.loads(archive.read(_COMPILED_KEYS))
+        modules = (x for x in archive.namelist() if x.endswith(".py") and "/share/" not in x)
+        front_end = code_keys.front_end_key(map(archive.read, modules))
+    for of_cards in keys.values():
+        for of_card in of_cards.values():
+            of_card["front_end"] = front_end
+    records = families.records()
     status = {
-        family: {r["card"]: families.status(r["families"].get(family), digest) for r in records}
-        for family, digest in sources.items()
+        family: {
+            r["card"]: families.status(r["families"].get(family), of_cards.get(r["generation"]))
+            for r in records
+        }
+        for family, of_cards in keys.items()
     }
-    return {"sources": sources, "status": status, "records": records}
+    return {"keys": keys, "status": status, "records": records}
 
 
 def rewrite(wheel: Path, changes: dict[str, bytes]) -> None:
@@ -81,7 +97,7 @@ def stamp_wheel(wheel: Path) -> None:
     built["toolchain"] = {tool: text for tool, text in built["toolchain"].items() if text}
     built["toolchain"] |= {package: version(package) for package in _BUILD_PACKAGES}
     whole = {"format": 1, **revision(families.ROOT), **built}
-    whole |= {"payload": payload(wheel), "validation": validation()}
+    whole |= {"payload": payload(wheel), "validation": validation(wheel)}
     rewrite(wheel, {NAME: json.dumps(whole, indent=1).encode() + b"\n"})
 
 
@@ -94,3 +110,9 @@ def stamp_sdist(sdist: Path) -> None:
         info.size, info.mtime = len(data), first.mtime
         archive.addfile(info, io.BytesIO(data))
     sdist.write_bytes(gzip.compress(contents.getvalue(), mtime=0))
+
+
+if __name__ == "__main__":
+    for family, cards in read(Path(sys.argv[1]))["validation"]["status"].items():
+        for card, status in (cards or {"any card": "never ran"}).items():
+            print(f"{family} on {card}: {status}")

@@ -68,7 +68,7 @@ class Installation:
 
 
 def validation_faults(record: dict[str, Any]) -> Iterator[str]:
-    """One card must have passed each family's tests on the very sources of the wheel."""
+    """One card must have passed each family's tests on the very code of the wheel."""
     for family, cards in record["validation"]["status"].items():
         passed = [x for x in cards.values() if x.startswith("current") and "tests" in x]
         failed = any(x.startswith("FAILED") for x in cards.values())

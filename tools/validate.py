@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -119,6 +120,7 @@ SWEEP_CASES = [
 DESCRIBE_HOST = """
 import json, statistics, time, timeit, torch, importlib.metadata as m
 host = {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"}
+host["generation"] = str(torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0)
 host["packages"] = {p: m.version(p) for p in ("merganser", "torch", "jax", "apache-tvm-ffi")}
 device = "cuda" if torch.cuda.is_available() else "cpu"
 x = torch.zeros(1, 8192, 32, 128, dtype=torch.bfloat16, device=device)
@@ -155,8 +157,10 @@ class Runner:
         shutil.rmtree(self.reports, ignore_errors=True)
         self.reports.mkdir()
         self.environment = os.environ | {"PYTHONPATH": str(site), "PYTHONUNBUFFERED": "1"}
-        self.sources: dict[str, str] = json.loads((BUNDLE / "sources.json").read_text())
-        self.families = options.families or sorted(self.sources)
+        [wheel] = BUNDLE.glob("wheels/merganser-*.whl")
+        provenance = json.loads(zipfile.Path(wheel, "merganser/PROVENANCE.json").read_text())
+        self.keys: dict[str, dict[str, dict[str, str]]] = provenance["validation"]["keys"]
+        self.families = options.families or sorted(self.keys)
         self.logs: dict[str, str] = {}
         self.verdicts: list[tuple[str, str, bool]] = []  # family, step, and whether a run passed
 
@@ -253,7 +257,8 @@ class Runner:
             "ncu",
             "--clock-control=none",
             "--set=full",
-            "--kernel-name=regex:^(kda|delta|norm|softmax|cross|gemm)_",
+            "--kernel-name-base=mangled",
+            "--kernel-name=regex:merganser",
             "-c",
             "4",
             "-f",
@@ -287,8 +292,17 @@ class Runner:
         return dict(json.loads(report.read_text())["cases"]) if report.exists() else {}
 
 
+def still_valid(entry: dict[str, Any] | None, keys: dict[str, str]) -> dict[str, Any]:
+    """What a family's earlier record says of a build with these keys."""
+    if entry is None or entry["keys"].get("device") != keys.get("device"):
+        return {"keys": keys, "steps": {}, "tests": {}, "figures": {}, "timings": {}}
+    if entry["keys"] != keys:
+        for part in ("steps", "tests"):
+            entry[part].pop("tests", None)
+    return entry | {"keys": keys}
+
+
 def update_record(runner: Runner, reports: list[str]) -> None:
-    """Steps that ran earlier on the same sources stay in the record."""
     host = json.loads(runner.logs["host"].splitlines()[-1])
     name = re.sub(r"\W+", "-", host["card"]).lower() + ".json"
     earlier = BUNDLE / "validation" / name
@@ -303,16 +317,8 @@ def update_record(runner: Runner, reports: list[str]) -> None:
                 passed[step] = passed.get(step, True) and ok
         if not passed:
             continue
-        sources = runner.sources[family]
-        if record["families"].get(family, {}).get("sources") != sources:
-            record["families"][family] = {
-                "sources": sources,
-                "steps": {},
-                "tests": {},
-                "figures": {},
-                "timings": {},
-            }
-        entry = record["families"][family]
+        keys = runner.keys[family].get(host["generation"], {})
+        entry = record["families"][family] = still_valid(record["families"].get(family), keys)
         entry["steps"] |= dict(sorted(passed.items()))
         for step in passed.keys() - {"bench", "sweep"}:
             entry["tests"][step], figures = runner.results(step, family)

@@ -1,17 +1,15 @@
 #include <algorithm>
-#include <initializer_list>
 #include <utility>
 
 #include "core/cuda_status.h"
 #include "core/driver.h"
 #include "core/gpu.h"
+#include "core/registry.h"
 #include "core/text.h"
 #include "merganser/error.h"
 
 namespace merganser::gpu {
 namespace {
-
-constexpr std::initializer_list<int> kArchitectures{MERGANSER_ARCHITECTURES};
 
 std::vector<DeviceInfo> find_devices() {
   if (const auto problem = driver_problem()) throw CudaError(*problem);
@@ -51,14 +49,14 @@ const DeviceInfo& device_info(int index) {
 }
 
 bool has_portable_code(int capability) {
-  return std::ranges::any_of(kArchitectures, [&](int built) {
+  return std::ranges::any_of(build_info().capabilities, [&](int built) {
     // Machine code serves later cards of its generation, and the sm_80 build carries PTX too.
     return built <= capability && (built / 10 == capability / 10 || built == 80);
   });
 }
 
 bool has_own_code(int capability) {
-  return std::ranges::any_of(kArchitectures,
+  return std::ranges::any_of(build_info().capabilities,
                              [&](int built) { return built / 10 == capability / 10; });
 }
 

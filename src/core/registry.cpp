@@ -20,16 +20,10 @@ std::span<const Operator> operators() { return table(); }
 const Operator& find_operator(std::string_view name) {
   const auto found = std::ranges::find(table(), name, &Operator::name);
   if (found == table().end()) {
-    throw InvalidArgument(concat("Merganser ", MERGANSER_VERSION, " has no operator '", name, "'"));
+    throw InvalidArgument(
+        concat("Merganser ", build_info().version, " has no operator '", name, "'"));
   }
   return *found;
-}
-
-BuildInfo build_info() {
-  return {.version = MERGANSER_VERSION,
-          .compiler = MERGANSER_COMPILER,
-          .cuda = MERGANSER_CUDA_VERSION,
-          .architectures = MERGANSER_ARCHITECTURE_NAMES};
 }
 
 }  // namespace merganser

@@ -59,8 +59,9 @@ struct Registration {
 struct BuildInfo {
   std::string_view version;
   std::string_view compiler;
-  std::string_view cuda;           // empty in a build without CUDA
-  std::string_view architectures;  // likewise
+  std::string_view cuda;              // empty in a build without CUDA
+  std::string_view architectures;     // likewise
+  std::span<const int> capabilities;  // the same, as numbers
 };
 
 MERGANSER_API BuildInfo build_info();

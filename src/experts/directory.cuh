@@ -68,7 +68,8 @@ class Directory {
   // Sizes and their sums saturate one past the last row, and so does a negative size.
   [[nodiscard]] __device__ int size(int group) const {
     const std::uint64_t given = group < groups_.count ? load_index(groups_.sizes, group) : 0;
-    return static_cast<int>(min(given, static_cast<std::uint64_t>(groups_.rows + 1)));
+    const int limit = groups_.rows + 1;
+    return static_cast<int>(min(given, static_cast<std::uint64_t>(limit)));
   }
   [[nodiscard]] __device__ int add_rows(int a, int b) const {
     return a + min(b, groups_.rows + 1 - a);

@@ -197,15 +197,6 @@ SMALL = [
     ),
     sample("no_queries", inputs, 0, 9, bias=bias(9), sinks=sinks()),
     sample("no_keys", inputs, 9, 0, sinks=sinks(), differentiable=False),
-    sample(
-        "no_keys_in_segments",
-        inputs,
-        9,
-        0,
-        segment_ids=lambda: (runs(2, 9, 4)(), runs(2, 0, 4)()),
-        bias=bias(9, 0),
-        differentiable=False,
-    ),
     sample("no_batches", batch=0, bias=bias(70, 70), causal=True),
     sample("no_sequences", packed, [4]),
     sample("one_token", inputs, 1, causal=True),
@@ -368,6 +359,15 @@ SAMPLES = [
         inputs,
         200,
         bias=partial(left_padding_bias, 200, 70, torch.finfo(torch.float32).min),
+    ),
+    sample(
+        "no_keys_in_segments",
+        inputs,
+        9,
+        0,
+        segment_ids=lambda: (runs(2, 9, 4)(), runs(2, 0, 4)()),
+        bias=bias(9, 0),
+        differentiable=False,
     ),
 ]
 

@@ -1,7 +1,4 @@
 #pragma once
-#ifndef REHEARSE
-#define REHEARSE 1
-#endif
 
 #include <algorithm>
 #include <cstdint>
@@ -37,7 +34,7 @@ __device__ void merge_vectors(const Problem& problem, const Plan& plan, const Pi
 
   // The first block starts early, so it rehearses a round. That brings these instructions into L2
   // for all, which takes longer than running them.
-  std::uint32_t rehearses = REHEARSE && blockIdx.x < 2 && blockIdx.y == 0 ? 1 : 0;
+  std::uint32_t rehearses = blockIdx.x < 2 && blockIdx.y == 0 ? 1 : 0;
 #pragma unroll 1
   for (int first = vectors.begin + slice * step; first < end;
        first += rehearses != 0 ? 0 : slices * step, rehearses = 0) {

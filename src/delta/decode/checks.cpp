@@ -46,7 +46,8 @@ DecodeProblem check_decode(const Check& check, const DecodeCommon& args, const T
     check.dtype("num_accepted", *num_accepted, kIndexTypes);
   }
   const bool every_token = is_per_token(write_indices ? write_indices : args.state_indices);
-  const std::int64_t columns = is_per_token(args.state_indices) ? args.state_indices->shape[1] : 1;
+  const std::int64_t columns =
+      args.state_indices && is_per_token(args.state_indices) ? args.state_indices->shape[1] : 1;
   const Slots slots{
       .read = read,
       .write = write_indices ? check_indices(check, "write_indices", write_indices, tokens) : read,

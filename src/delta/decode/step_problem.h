@@ -35,6 +35,7 @@ struct StepProblem : DecodeProblem {
     return slots.writes_every_token;
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): callers are templates
   MERGANSER_HOST_DEVICE void spoil(int row, Interval part, Team team) const {
     DecodeProblem::spoil(row, part, team);
     fill_nan(team, conv_state, slots.slot(row), Interval{0, conv_columns}, Interval{0, channels()});

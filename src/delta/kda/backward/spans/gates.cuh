@@ -28,7 +28,8 @@ struct TokenNumbers {
   // They begin anew at each token that has a bit in `restarts`.
   [[nodiscard]] __device__ TokenNumbers running_sums(std::uint64_t restarts = 0) const {
     const auto reach = [&](int i) {
-      return __clzll(static_cast<long long>((restarts | 1) << (kSpan - 1 - token(i))));
+      const std::uint64_t earlier = (restarts | 1) << (kSpan - 1 - token(i));
+      return __clzll(static_cast<long long>(earlier));
     };
     const float first = running_sum(x[0], reach(0));
     const float carried = __shfl_sync(kAllLanes, first, kWarpSize - 1);
