@@ -26,10 +26,17 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffunction-sections;-fdata-sections>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-ffunction-sections,-fdata-sections>")
 
+find_program(MERGANSER_CCACHE ccache)
+if(MERGANSER_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # Without these two, it would cache nothing that has a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${MERGANSER_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${MERGANSER_CCACHE})
+endif()
+
 include(cmake/python.cmake)
 include(cmake/cuda.cmake)
 
-# A file's suffix decides how it is built. See docs/architecture.md.
+# A file's folder and suffix decide how it is built. See docs/architecture.md.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "/src/(bindings|demo)/")
 if(MERGANSER_GPUS)
@@ -44,6 +51,8 @@ target_include_directories(merganser_internal INTERFACE include src)
 
 add_library(merganser_host OBJECT ${host_sources})
 target_link_libraries(merganser_host PUBLIC merganser_internal)
+target_precompile_headers(merganser_host PRIVATE <algorithm> <array> <cmath> <functional> <map> <memory>
+  <numeric> <optional> <ranges> <span> <sstream> <string> <tuple> <variant> <vector>)
 list(JOIN MERGANSER_GPUS "," gpu_list)
 set_source_files_properties(src/core/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
   "MERGANSER_VERSION=\"${PROJECT_VERSION}\";MERGANSER_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\";MERGANSER_CUDA_VERSION=\"${CMAKE_CUDA_COMPILER_VERSION}\";MERGANSER_ARCHITECTURES=${gpu_list};MERGANSER_ARCHITECTURE_NAMES=\"${gpu_list}\"")
@@ -92,7 +101,7 @@ target_compile_options(epilogues INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-rel
 target_include_directories(epilogues INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src> $<INSTALL_INTERFACE:include/merganser/internal>)
 install(DIRECTORY src/core src/device src/gemm DESTINATION include/merganser/internal
-        FILES_MATCHING PATTERN *.h PATTERN *.cuh REGEX "/(blackwell|cpu|dense|fp8|loss)$" EXCLUDE)
+        FILES_MATCHING PATTERN *.h PATTERN *.cuh REGEX "/(dense|scaled|grouped|loss|sm120)$" EXCLUDE)
 
 install(TARGETS merganser epilogues EXPORT merganser DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)

@@ -57,9 +57,10 @@ if(MERGANSER_GPUS MATCHES "(^|;)10[0-9]")
   include(cmake/cutlass.cmake)
 endif()
 
-# Compiles every src/**/*_<tier>.cu with the given flags, and appends the result to `objects`.
+# Compiles every src/**/<tier>/*.cu with the given flags, and appends the result to `objects`.
 function(merganser_add_kernels tier)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*_${tier}.cu)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cu)
+  list(FILTER sources INCLUDE REGEX "/${tier}/[^/]+$")
   add_library(merganser_${tier} OBJECT ${sources})
   target_link_libraries(merganser_${tier} PRIVATE merganser_internal)
   # With assertions on, ptxas would serialise wgmma.

@@ -64,7 +64,7 @@ class Layer:
             **self.options,
         )
         normed = mg.rms_norm(out[0], self.norm_weight, gate=gate[0], gate_activation="sigmoid")
-        return list(torch.split(normed, lengths))  # type: ignore[arg-type]
+        return list(torch.split(normed, lengths))
 
     def decode(
         self, tokens: Tokens, slots: torch.Tensor, accepted: torch.Tensor | None = None

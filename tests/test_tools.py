@@ -9,6 +9,7 @@ from merganser.bench import command, report
 
 check_kernels = pytest.importorskip("check_kernels", reason="the tools are not in a GPU bundle")
 build_backend = pytest.importorskip("build_backend")
+check_layout = pytest.importorskip("check_layout")
 end_to_end = pytest.importorskip("end_to_end")
 families = pytest.importorskip("families")
 validate = pytest.importorskip("validate")
@@ -121,3 +122,19 @@ def test_the_comparison_of_models_fails_if_their_losses_part(tmp_path, monkeypat
 
     monkeypatch.setattr(end_to_end, "patch", lambda model: model.lm_head.weight.data.mul_(50))
     assert end_to_end.main([*small, "--models=qwen3_next"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "fault"),
+    [
+        ({"a/op/op.cpp": "a/op/sm90/x.h", "a/op/sm90/x.h": "a/op/op.cpp"}, None),
+        ({"a/op/kernel.cu": ""}, "in one of the folders sm80"),
+        ({"a/op/more/x.h": ""}, "no folder below an operator"),
+        ({"a/one/sm80/x.h": "a/two/x.h", "a/two/x.h": "a/one/y.h", "a/one/y.h": ""}, "each other"),
+    ],
+)
+def test_faults_of_the_layout_are_found(files, fault, tmp_path):
+    for name, included in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f'#include "{included}"\n')
+    assert [fault in found for found in check_layout.faults(tmp_path)] == [True] * bool(fault)

@@ -28,9 +28,9 @@ class Rule:
 
 
 RULES = (
-    Rule("kda_hopper_kernel", ("HGMMA", "UTMALDG", "USETMAXREG", "LDSM", "STSM"), SM90, tuned=True),
-    Rule("kda_hopper_walks_kernel", ("HGMMA", "HMMA", "UTMALDG", "USETMAXREG"), SM90),
-    Rule("kda_hopper_checkpoints_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), SM90),
+    Rule("kda_sm90_kernel", ("HGMMA", "UTMALDG", "USETMAXREG", "LDSM", "STSM"), SM90, tuned=True),
+    Rule("kda_sm90_scan_kernel", ("HGMMA", "HMMA", "UTMALDG", "USETMAXREG"), SM90),
+    Rule("kda_sm90_checkpoints_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), SM90),
     # CUTLASS compiles to a trap whatever it takes the architecture to lack, so each stage is here:
     # scheduling, tensor memory, loads, the product, reading the sums and storing them.
     Rule(
@@ -40,9 +40,9 @@ RULES = (
         tuned=True,
     ),
     Rule("kda_gradients_kernel", ("HMMA.16816.F32.BF16", "MOVM")),
-    Rule("delta_span_gradients_kernel", ("HGMMA", "UTMALDG", "UBLKCP", "USETMAXREG"), SM90),
+    Rule("gdn_gradients_kernel", ("HGMMA", "UTMALDG", "UBLKCP", "USETMAXREG"), SM90),
     Rule("kda_finish_kernel", ()),
-    Rule("kda_portable_kernel", ("HMMA.16816.F32.BF16", "LDSM")),
+    Rule("kda_sm80_kernel", ("HMMA.16816.F32.BF16", "LDSM")),
     Rule("kda_chain_kernel", ("HMMA.1688.F32.TF32",)),
     Rule("kda_plan_kernel", ()),
     Rule("cluster_probe_kernel", (), SM90),
@@ -64,28 +64,30 @@ RULES = (
             "scale_gradient",
         )
     ),
-    *(Rule(f"fp8_{name}_kernel", ("LDG.E.128",)) for name in ("largest", "sets", "rows")),
+    *(Rule(f"fp8_{name}_kernel", ("LDG.E.128",)) for name in ("amax", "tiles", "rows")),
     # The first rule that matches counts. The widest tile is the one that large products take.
-    Rule("LoopFloat8", ("QGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
-    Rule("BlockILi128ELi256E", ("HGMMA.64x256x16", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
-    Rule("gemm_hopper_kernel", ("HGMMA", "UTMALDG", "UTMASTG", "STSM"), SM90),
-    Rule("FittedTile", ("HGMMA.64x144x16", "MULTICAST", "LDGSTS", "STSM"), SM90, tuned=True),
-    Rule("grouped_hopper_kernel", ("HGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
-    Rule("gemm_ampere_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
-    Rule("grouped_ampere_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
+    Rule("MainloopFloat8", ("QGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
+    Rule(
+        "TileConfigILi128ELi256E", ("HGMMA.64x256x16", "MULTICAST", "USETMAXREG"), SM90, tuned=True
+    ),
+    Rule("gemm_sm90_kernel", ("HGMMA", "UTMALDG", "UTMASTG", "STSM"), SM90),
+    Rule("SwapAbTile", ("HGMMA.64x144x16", "MULTICAST", "LDGSTS", "STSM"), SM90, tuned=True),
+    Rule("grouped_sm90_kernel", ("HGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
+    Rule("gemm_sm80_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
+    Rule("grouped_sm80_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
     Rule("group_sums_kernel", ("LDG.E",), tuned=True),
-    Rule("gemm_geforce_kernel", ("HMMA.16816.F32.BF16", "LDSM", "UTMALDG"), SM120),
+    Rule("gemm_sm120_kernel", ("HMMA.16816.F32.BF16", "LDSM", "UTMALDG"), SM120),
     Rule("gemm_gradient_pass_kernel", ("LDG.E", "STG.E"), tuned=True),
-    Rule("attention_hopper_kernel", ("HGMMA", "MULTICAST", "USETMAXREG"), SM90),
+    Rule("attention_sm90_kernel", ("HGMMA", "MULTICAST", "USETMAXREG"), SM90),
     Rule("attention_row_terms_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("attention_sinks_kernel", ()),
     Rule("attention_boundaries_kernel", ()),
-    Rule("attention_hopper_backward_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), SM90, tuned=True),
-    Rule("attention_sort_strips_kernel", ("MATCH",), SM90),
-    Rule("attention_finish_sums_kernel", ("LDG.E", "STG.E.128"), SM90, tuned=True),
+    Rule("attention_backward_sm90_kernel", ("HGMMA", "UTMALDG", "USETMAXREG"), SM90, tuned=True),
+    Rule("attention_sort_row_blocks_kernel", ("MATCH",), SM90),
+    Rule("attention_postprocess_kernel", ("LDG.E", "STG.E.128"), SM90, tuned=True),
     *(
         Rule(f"attention_{name}_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS"))
-        for name in ("portable_forward", "portable_backward", "bias_gradient")
+        for name in ("sm80", "backward_sm80", "bias_gradient")
     ),
     *(
         Rule(f"attention_repair_{name}_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS"))
@@ -120,9 +122,9 @@ RULES = (
     Rule("route_kernel", ("REDUX", "MUFU.EX2"), tuned=True),
     Rule("route_backward_kernel", ("MUFU.EX2",)),
     Rule("paged_attention_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS")),
-    Rule("latent_hopper_kernel", ("HGMMA", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
-    Rule("paged_hopper_kernel", ("HGMMA", "LDGSTS", "USETMAXREG"), SM90, tuned=True),
-    Rule("merge_pieces_kernel", ("LDG.E.128",), tuned=True),
+    Rule("mla_sm90_kernel", ("HGMMA", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
+    Rule("paged_sm90_kernel", ("HGMMA", "LDGSTS", "USETMAXREG"), SM90, tuned=True),
+    Rule("combine_splits_kernel", ("LDG.E.128",), tuned=True),
     Rule("merge_attention_kernel", ("STG.E.128",), tuned=True),
     Rule("append_to_cache_kernel", ("LDG.E",), tuned=True),
     Rule("loss_sum_kernel", ()),
@@ -134,8 +136,8 @@ RULES = (
 def disassemble(library: Path) -> str:
     program = cuobjdump()
     # It looks for nvdisasm on the path.
-    environment = os.environ | {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
-    command = [program, "--dump-sass", library]
+    environment = os.environ | {"PATH": f"{Path(program).parent}{os.pathsep}{os.environ['PATH']}"}
+    command = [program, "--dump-sass", str(library)]
     return subprocess.run(
         command, env=environment, stdout=subprocess.PIPE, text=True, check=True
     ).stdout

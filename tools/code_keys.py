@@ -80,17 +80,17 @@ def kernel_hashes(cubin: elf.ObjectFile) -> dict[str, bytes]:
     return {name: _hash(*sorted(parts[name] + module)) for name in names}
 
 
-def cuobjdump() -> Path:
+def cuobjdump() -> str:
     """From PyPI, since some toolkits come without it."""
     spec = importlib.util.find_spec("nvidia.cu13")
     folders = (spec and spec.submodule_search_locations) or ()
     found = (Path(folder, "bin", "cuobjdump") for folder in folders)
-    return next((path for path in found if path.exists()), Path("cuobjdump"))
+    return next((str(path) for path in found if path.exists()), "cuobjdump")
 
 
 def _cubins(path: Path) -> Iterator[tuple[str, elf.ObjectFile]]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [cuobjdump(), "--extract-elf", "all", path.resolve()]
+        command = [cuobjdump(), "--extract-elf", "all", str(path.resolve())]
         subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         for cubin in sorted(Path(folder).iterdir()):
             yield re.findall(r"\.sm_(\d+)\d[af]?\.cubin", cubin.name)[0], elf.read(cubin)
@@ -201,7 +201,8 @@ def front_end_key(modules: Iterable[bytes]) -> str:
 
 def main() -> None:
     out, *paths = sys.argv[1:]
-    objects = {str(x).rpartition(".dir/src/")[2].removesuffix(".o"): x for x in map(Path, paths)}
+    files = (Path(path) for path in paths if path.endswith(".o"))  # not the precompiled header
+    objects = {str(x).rpartition(".dir/src/")[2].removesuffix(".o"): x for x in files}
     Path(out).write_text(json.dumps(compiled_keys(objects), indent=1) + "\n")
 
 

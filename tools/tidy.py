@@ -41,7 +41,7 @@ def main() -> int:
         for path in (ROOT / folder).rglob("*")
         if path.suffix in (".cpp", ".cu")
         # Only a build that holds the sm100 tier has CUTLASS.
-        and (path in built or not path.name.endswith("_sm100.cu"))
+        and (path in built or path.parent.name != "sm100")
     ]
 
     def tidy(source: Path) -> bool:

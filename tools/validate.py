@@ -21,30 +21,20 @@ from xml.etree import ElementTree
 
 BUNDLE = Path(__file__).parent
 SANITIZERS = ("racecheck", "memcheck", "synccheck", "initcheck")
-RACECHECK_SHARDS = {"delta": 8, "gemm": 2, "attention": 2}
+RACECHECK_SHARDS = {"delta": 8, "gemm": 3, "attention": 2}
 TESTS_FAILED = 1  # pytest's exit status when it has run every test
 DEFAULT_STEPS = ("tests", *SANITIZERS, "bench", "sweep")
 # These time all families together, and the record keeps the whole report of one that passes.
 OF_ALL_FAMILIES = ("jax", "models")
 STEPS = (*DEFAULT_STEPS, "profile", *OF_ALL_FAMILIES)
 JAX_CASES = "jax"
-# The family of a benchmark's cases, by the start of their names. One that is not here has
-# cases that start with its own name.
-BENCH_FAMILIES = {
-    "kda": "delta",
-    "gdn": "delta",
-    "conv": "delta",
-    "rms": "rowwise",
-    "layer": "rowwise",
-    "softmax": "rowwise",
-    "cross": "rowwise",
-    "top": "routing",
-    "route": "routing",
-    "gemm": "gemm",
-    "linear": "gemm",
-    **dict.fromkeys(("moe_sort", "moe_gather", "moe_scatter", "moe_combine"), "routing"),
-    **dict.fromkeys(("grouped", "moe/*", "moe_train", "moe_fp8"), "experts"),
-    **dict.fromkeys(("attention", "paged", "mla"), "attention"),
+# How the names of a family's benchmark cases start, if not only with its own.
+BENCH_PREFIXES = {
+    "attention": ["attention", "paged", "mla"],
+    "delta": ["kda", "gdn", "conv"],
+    "gemm": ["gemm", "linear", "grouped_gemm/*", "grouped_gemm_fp8", "grouped_outer"],
+    "moe": ["top", "route", "moe", "grouped_gemm_train", "grouped_dsilu"],
+    "rowwise": ["rms", "layer", "softmax", "cross"],
 }
 # The weights of real layers, as outputs x inputs.
 LAYERS = {
@@ -93,8 +83,8 @@ MORE_BENCH_RUNS = {
     },
 }
 # The peers of the others take minutes to tune, or are far behind.
-ALWAYS_WITH_PEERS = ("gemm", "routing", "experts", "attention")
-# Powers of two, the lengths just past them, where teams grow, and those halfway.
+ALWAYS_WITH_PEERS = ("gemm", "moe", "attention")
+# Powers of two, the lengths just past them, where row groups grow, and those halfway.
 SWEEP_LENGTHS = [
     *(
         length
@@ -146,8 +136,7 @@ print(json.dumps(host))
 
 
 def bench_runs(family: str) -> dict[str, list[str]]:
-    standard = [word for word, owner in BENCH_FAMILIES.items() if owner == family]
-    return {"default": standard or [family], **MORE_BENCH_RUNS.get(family, {})}
+    return {"default": BENCH_PREFIXES.get(family, [family]), **MORE_BENCH_RUNS.get(family, {})}
 
 
 class Runner:

@@ -17,11 +17,11 @@ constexpr int kHeadSize = 128;
 constexpr int kColumns = 3 * kHeadSize;
 
 __host__ __device__ float angle_of(int token, int column) {
-  const auto depth = static_cast<float>(column % kHeadSize);
-  return static_cast<float>(token) * powf(10000.0F, -depth / kHeadSize);
+  const auto dimension = static_cast<float>(column % kHeadSize);
+  return static_cast<float>(token) * powf(10000.0F, -dimension / kHeadSize);
 }
 
-// Turns each pair of neighbouring columns. A lane holds both, in slots 2j and 2j + 1.
+// Rotates each pair of neighbouring columns. A lane holds both, in slots 2j and 2j + 1.
 struct Rotate {
   template <typename Io>
   __device__ __forceinline__ void operator()(Patch& patch, Io& /*io*/) const {
@@ -35,9 +35,9 @@ struct Rotate {
         const float angle = angle_of(at.row + even.row(), at.column + even.column());
         const float sine = __sinf(angle);
         const float cosine = __cosf(angle);
-        const float turned = strip[even] * cosine - strip[odd] * sine;
+        const float rotated = strip[even] * cosine - strip[odd] * sine;
         strip[odd] = strip[even] * sine + strip[odd] * cosine;
-        strip[even] = turned;
+        strip[even] = rotated;
       });
     }
   }
@@ -52,7 +52,8 @@ T* allocate(int count) {
   return data;
 }
 
-// The largest difference from the same sums turned on the host, as a share of the largest value.
+// The largest difference from the same product rotated on the host, as a share of the largest
+// value.
 template <mg::Tier kTier>
 float error_of() {
   auto* x = allocate<__nv_bfloat16>(kTokens * kHidden);
@@ -73,16 +74,16 @@ float error_of() {
   float worst = 0;
   for (int token = 0; token < kTokens; ++token) {
     for (int column = 0; column < kColumns; column += 2) {
-      float sums[2]{};
+      float acc[2]{};
       for (int i = 0; i < 2 * kHidden; ++i)
-        sums[i / kHidden] +=
+        acc[i / kHidden] +=
             float{x[token * kHidden + i % kHidden]} * float{weight[column * kHidden + i]};
       const float angle = angle_of(token, column);
       const float* got = &queries[token * kColumns + column];
-      largest = std::max(largest, std::hypot(sums[0], sums[1]));
+      largest = std::max(largest, std::hypot(acc[0], acc[1]));
       const float error =
-          std::hypot(got[0] - (sums[0] * std::cos(angle) - sums[1] * std::sin(angle)),
-                     got[1] - (sums[0] * std::sin(angle) + sums[1] * std::cos(angle)));
+          std::hypot(got[0] - (acc[0] * std::cos(angle) - acc[1] * std::sin(angle)),
+                     got[1] - (acc[0] * std::sin(angle) + acc[1] * std::cos(angle)));
       worst = std::isnan(error) ? INFINITY : std::max(worst, error);
     }
   }

@@ -2,10 +2,10 @@
 
 #include <array>
 
-#include "gemm/custom.h"
+#include "gemm/epilogue/custom.h"
 #include "gemm/epilogue/steps.cuh"
-#include "gemm/hopper/launch.cuh"
-#include "gemm/portable/ampere.cuh"
+#include "gemm/mainloop/sm80/kernel.cuh"
+#include "gemm/mainloop/sm90/kernel.cuh"
 
 // A matrix product with an epilogue of your own, for nvcc. Link merganser::epilogues, and see
 // docs/gemm.md.
@@ -29,8 +29,9 @@ struct ThenWrite {
 
 }  // namespace matmul
 
-/// out = a b, after `epilogue(patch, io)` has changed each matmul::Patch of sums in place. a is
-/// [.., M, K] and b is [.., K, N], in bfloat16 or float16, with at most two leading axes.
+/// out = a b, after `epilogue(patch, io)` has changed each matmul::Patch of the accumulator in
+/// place. a is [.., M, K] and b is [.., K, N], in bfloat16 or float16, with at most two leading
+/// axes.
 ///
 /// It compiles the kernels of kTiers into the caller, and runs the first that takes the call.
 /// Tier::sm90 needs code for sm_90a, and Tier::sm80 takes any strides on any card.
@@ -45,10 +46,10 @@ void gemm_with_epilogue(const Tensor& a, const Tensor& b, const Tensor& out,
   const gpu::DeviceGuard guard(context.device);
   const ThenWrite<Epilogue> whole{{matrix, product, product.n, tier}, epilogue};
   if constexpr (((kTiers == Tier::sm90) || ...)) {
-    if (tier == Tier::sm90) hopper::launch<hopper::kFewTiles>(product, whole, context);
+    if (tier == Tier::sm90) sm90::launch<sm90::kFewTiles>(product, whole, context);
   }
   if constexpr (((kTiers == Tier::sm80) || ...)) {
-    if (tier == Tier::sm80) portable::ampere::launch(product, whole, context);
+    if (tier == Tier::sm80) sm80::launch(product, whole, context);
   }
 }
 

@@ -18,7 +18,8 @@ struct RotaryEmbeddingArgs {
   std::optional<std::string_view> implementation{};
 };
 
-/// Turns channels i and i + D / 2 of each head by angle i of its token, or with `inverse` back.
+/// PingPongBarrier channels i and i + D / 2 of each head by angle i of its token, or with `inverse`
+/// back.
 MERGANSER_API void rotary_embedding(const RotaryEmbeddingArgs& args, const Context& context);
 
 }  // namespace merganser

@@ -244,7 +244,8 @@ class Contract {
     }
     Refusal refusal(std::size_t variant, const DeviceInfo& device) const override {
       Refusal of_tier = tier_refusal(Definition::kVariants[variant].tier, device);
-      return of_tier ? of_tier : Definition::kVariants[variant].refusal(problem_);
+      const auto refuses = Definition::kVariants[variant].refusal;
+      return of_tier || refuses == nullptr ? of_tier : refuses(problem_);
     }
     std::size_t workspace_size() const override { return Contract::workspace_size(problem_); }
     void launch(std::size_t variant, const Context& context) const override {

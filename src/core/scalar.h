@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <concepts>
 #include <cstdint>
 
 #include "core/view.h"
@@ -24,6 +25,11 @@ inline std::uint16_t to_bfloat16(float value) {
   if (std::isnan(value)) return 0x7fc0;
   const auto bits = std::bit_cast<std::uint32_t>(value);
   return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+template <std::floating_point T>
+T sigmoid(T x) {
+  return 1 / (1 + std::exp(-x));
 }
 
 // It has no infinity, and a NaN of either sign.

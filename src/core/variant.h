@@ -30,7 +30,7 @@ struct Variant {
   std::string_view name;
   Tier tier;
   std::string_view summary;
-  Refusal (*refusal)(const Problem&);
+  Refusal (*refusal)(const Problem&);  // null if it takes every call
   void (*launch)(const Problem&, const Context&);
 };
 
@@ -44,7 +44,7 @@ const Variant<Problem>& select_variant(std::string_view op,
   for (const auto& variant : variants) {
     if (wanted ? variant.name != *wanted : is_opt_in(variant.tier)) continue;
     Refusal refusal = tier_refusal(variant.tier, device);
-    if (!refusal) refusal = variant.refusal(problem);
+    if (!refusal && variant.refusal != nullptr) refusal = variant.refusal(problem);
     if (!refusal) return variant;
     reasons.push_back(concat(variant.name, " ", *refusal));
   }

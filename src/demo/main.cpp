@@ -83,7 +83,7 @@ struct RelativeError {
 void compare_head(const Layer& layer, std::int64_t head, RelativeError& out,
                   RelativeError& final_state) {
   using Row = std::array<double, kSize>;
-  const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
+  constexpr auto sigmoid = cpu::sigmoid<double>;
   const double rate = std::exp(double{cpu::from_bfloat16(layer.a_log.host[head])});
   std::vector<Row> state(kSize);
   for (std::int64_t token = 0; token < layer.tokens; ++token) {

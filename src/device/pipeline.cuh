@@ -2,45 +2,48 @@
 
 #include <cstdint>
 
-#include "device/warp.cuh"
+#include "device/sm90/mbarrier.cuh"
 
-// A ring of stages in shared memory, which warps hand to each other through Hopper's mbarriers.
+// A ring of stages in shared memory, which producers fill and consumers empty. The names are those
+// of CUTLASS's pipelines.
 namespace merganser::device {
 
-// Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma.
-__device__ inline void fence_async_proxy() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// kRefill is the proxy that overwrites a stage after threads have read it.
+template <Proxy kRefill = Proxy::generic>
+struct StageBarriers {
+  Mbarrier<> full;
+  Mbarrier<kRefill> empty;
 
-// True in one lane of the warp. Unlike a test of the lane index, it lets the compiler keep what
-// that lane computes in uniform registers.
-__device__ inline bool elect_one() {
-  std::uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected != 0;
-}
+  // By one thread, before a __syncthreads, with the numbers of threads that arrive.
+  __device__ void init(int producers, int consumers) {
+    full.init_for_threads(producers);
+    empty.init_for_threads(consumers);
+  }
 
-// A trip around the ring. A barrier knows only the parity of its lap, so whoever waits for one lap
-// must know that the lap before is complete. The lap before the first counts as complete.
-struct Lap {
-  std::uint32_t parity = 0;
-
-  [[nodiscard]] __device__ Lap previous() const { return {parity ^ 1}; }
-  [[nodiscard]] __device__ Lap next() const { return {parity ^ 1}; }
+  __device__ void producer_acquire(Phase phase) { empty.wait(phase.previous()); }
+  __device__ void consumer_wait(Phase phase) { full.wait(phase); }
 };
 
-// A warp's place in the ring.
+// A warp's place in a ring. The four steps are for a ring of StageBarriers.
 template <typename Stage, int kStages>
-class RingCursor {
+class PipelineState {
  public:
-  __device__ explicit RingCursor(Stage (&stages)[kStages], int first = 0)
+  __device__ explicit PipelineState(Stage (&stages)[kStages], int first = 0)
       : stage_(&stages[first]), index_(first) {}
 
   __device__ Stage& operator*() const { return *stage_; }
   __device__ Stage* operator->() const { return stage_; }
   [[nodiscard]] __device__ int index() const { return index_; }
-  [[nodiscard]] __device__ Lap lap() const { return lap_; }
+  [[nodiscard]] __device__ Phase phase() const { return phase_; }
+
+  __device__ void producer_acquire() const { stage_->producer_acquire(phase_); }
+  __device__ void producer_commit() const { stage_->full.arrive(); }
+  // The stage is full once so many bytes have landed. Returns the address for them to report to.
+  __device__ std::uint32_t producer_commit(int bytes) const {
+    return stage_->full.arrive_expect_tx(bytes);
+  }
+  __device__ void consumer_wait() const { stage_->consumer_wait(phase_); }
+  __device__ void consumer_release() const { stage_->empty.arrive(); }
 
   // By at most kStages.
   __device__ void advance(int steps = 1) {
@@ -48,97 +51,26 @@ class RingCursor {
     const int move = wraps ? steps - kStages : steps;
     stage_ += move;
     index_ += move;
-    lap_.parity ^= wraps ? 1 : 0;
+    phase_.parity ^= wraps ? 1 : 0;
   }
 
  private:
   Stage* stage_;
   int index_;
-  Lap lap_;
+  Phase phase_;
 };
 
-// Who touches the memory after a hand-over: threads only, or also TMA or wgmma.
-enum class Reader : std::uint8_t { threads, async_units };
+// A kernel lays the stages' data out itself, and indexes it by State::index().
+template <int kStages, Proxy kRefill = Proxy::generic>
+struct Pipeline {
+  StageBarriers<kRefill> stages[kStages];
 
-// Complete, once a lap, when its warps have signalled and the bytes announced have landed.
-template <Reader kReader = Reader::threads>
-class Handover {
- public:
-  // By one thread, before a __syncthreads.
-  __device__ void init(int warps) { init_for_threads(warps * kWarpSize); }
+  struct State : PipelineState<StageBarriers<kRefill>, kStages> {
+    __device__ explicit State(Pipeline& pipeline)
+        : PipelineState<StageBarriers<kRefill>, kStages>(pipeline.stages) {}
+  };
 
-  // For a hand-over that single threads `arrive` at.
-  __device__ void init_for_threads(int threads) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(threads)
-                 : "memory");
-    fence_async_proxy();
-  }
-
-  // Returns the barrier for copies of so many bytes to report to.
-  __device__ std::uint32_t arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
-                 : "memory");
-    return address();
-  }
-
-  // At this hand-over in block `rank` of the cluster.
-  __device__ void arrive_in_block_if(bool condition, int rank) {
-    asm volatile(
-        "{ .reg .pred p; .reg .b32 there; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 there, "
-        "%0, %1;"
-        "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
-        "r"(rank), "r"(int{condition})
-        : "memory");
-  }
-
-  // Once the thread's async_copy calls so far have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
-  }
-
-  // By a whole warp: all that it reads and writes in the stage is done. Every lane arrives for
-  // itself, which is quicker than electing one, and lets racecheck follow the ordering.
-  __device__ void signal() {
-    if constexpr (kReader == Reader::async_units) fence_async_proxy();
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  // By one thread, before its warp signals. Returns the barrier for the copy to report to.
-  __device__ std::uint32_t expect_bytes(int bytes) {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
-                 : "memory");
-    return address();
-  }
-
-  __device__ void wait(Lap lap) {
-#ifdef MERGANSER_BOUNDED_WAITS
-    for (int tries = 0; !try_wait(lap); ++tries) {
-      if (tries == 1 << 22) __trap();
-    }
-#else
-    while (!try_wait(lap)) {
-    }
-#endif
-  }
-
- private:
-  __device__ std::uint32_t address() { return shared_address(&barrier_); }
-
-  __device__ bool try_wait(Lap lap) {
-    std::uint32_t complete;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; "
-        "selp.u32 %0, 1, 0, p; }"
-        : "=r"(complete)
-        : "r"(address()), "r"(lap.parity)
-        : "memory");
-    return complete != 0;
-  }
-
-  std::uint64_t barrier_;
+  __device__ StageBarriers<kRefill>& operator[](int stage) { return stages[stage]; }
 };
 
 }  // namespace merganser::device

@@ -16,19 +16,17 @@ __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 
 
 __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
-// The sum over four neighbouring lanes: those that share a row of a Tile.
-__device__ inline float quad_sum(float value) {
-  value += __shfl_xor_sync(kAllLanes, value, 1);
-  return value + __shfl_xor_sync(kAllLanes, value, 2);
-}
-
-__device__ inline float quad_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
-  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+// True in one lane of the warp. Unlike a test of the lane index, it lets the compiler keep what
+// that lane computes in uniform registers. It needs Hopper.
+__device__ inline bool elect_one() {
+  std::uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
 }
 
 // A barrier among `threads` threads of the block. Id 0 belongs to __syncthreads.
-__device__ inline void sync_group(int id, int threads) {
+__device__ inline void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 

@@ -12,7 +12,7 @@ struct Problem {
   View<4> x, out;    // [B, T, H, D]
   View<2> cos, sin;  // [T, D / 2]
   std::int64_t batches, tokens, heads, pairs;
-  float direction;  // 1, or -1 to turn back
+  float direction;  // 1, or -1 for the inverse
 
   struct Row {
     std::int64_t batch, token, head;

@@ -133,7 +133,7 @@ def samples(make, skipped):
         ),
         sample("everything_long", (5, 128256), **everything, small=False),
         sample("many_long_rows", (300, 50257), small=False),
-        # Teams of a few lanes, a warp, a block and several, beside rows with no offset.
+        # Row groups of a few lanes, a warp, a block and several, beside rows with no offset.
         *(exact(f"offsets_{n}", (7, n), BF16, offsets) for n in (24, 301, 20001, 131072)),
         *(exact(f"fp32_offsets_{n}", (7, n), FP32, offsets, **smoothed) for n in (301, 300001)),
         exact("many_rows_with_offsets", (9001, 264), BF16, offsets, **smoothed),

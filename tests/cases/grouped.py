@@ -302,7 +302,7 @@ def mistakes(make, *rows):
 
 
 GROUPED_GEMM = Record(
-    "experts",
+    "gemm",
     experts.GROUPED_GEMM,
     grouped_reference,
     [
@@ -333,7 +333,7 @@ GROUPED_GEMM = Record(
     results=1,
 )
 GROUPED_GEMM_BACKWARD = Record(
-    "experts",
+    "moe",
     experts.GROUPED_GEMM_BACKWARD,
     backward_reference(grouped_reference, ("x", "weight", "bias")),
     [
@@ -346,7 +346,7 @@ GROUPED_GEMM_BACKWARD = Record(
     [],
 )
 GROUPED_GEMM_SCALED = Record(
-    "experts",
+    "gemm",
     experts.GROUPED_GEMM_SCALED,
     grouped_scaled_reference,
     grouped_scaled_samples(),
@@ -367,7 +367,7 @@ GROUPED_GEMM_SCALED = Record(
     ],
 )
 GROUPED_GEMM_ACTIVATION_GRADIENT = Record(
-    "experts",
+    "moe",
     experts.GROUPED_GEMM_ACTIVATION_GRADIENT,
     carried_reference,
     carried_samples(),
@@ -379,7 +379,7 @@ GROUPED_GEMM_ACTIVATION_GRADIENT = Record(
     ),
 )
 GROUPED_OUTER = Record(
-    "experts",
+    "gemm",
     experts.GROUPED_OUTER,
     outer_reference,
     outer_samples(),

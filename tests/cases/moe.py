@@ -124,7 +124,7 @@ def moe_scaled_samples():
 
 MOE_INPUTS = ("x", "gate_up", "down", "weights")
 MOE = Record(
-    "experts",
+    "moe",
     experts.MOE,
     moe_reference,
     moe_samples(moe_inputs),
@@ -145,7 +145,7 @@ MOE = Record(
     results=1,
 )
 MOE_BACKWARD = Record(
-    "experts",
+    "moe",
     experts.MOE_BACKWARD,
     backward_reference(moe_reference, MOE_INPUTS),
     [
@@ -155,7 +155,7 @@ MOE_BACKWARD = Record(
     [],
 )
 MOE_SCALED = Record(
-    "experts",
+    "moe",
     experts.MOE_SCALED,
     moe_scaled_reference,
     moe_scaled_samples(),

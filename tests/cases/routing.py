@@ -178,7 +178,7 @@ def sort_sample(name, *shape, small=True, **options):
 
 
 SORT = Record(
-    "routing",
+    "moe",
     routing.SORT_BY_EXPERT,
     sort_reference,
     [
@@ -219,7 +219,7 @@ SORT = Record(
     integral=True,
 )
 GATHER = Record(
-    "routing",
+    "moe",
     routing.GATHER_ROWS,
     gather_reference,
     [
@@ -235,7 +235,7 @@ GATHER = Record(
     linear=True,
 )
 SCATTER = Record(
-    "routing",
+    "moe",
     routing.SCATTER_ROWS,
     scatter_reference,
     [
@@ -255,7 +255,7 @@ SCATTER = Record(
     linear=True,
 )
 COMBINE = Record(
-    "routing",
+    "moe",
     routing.COMBINE_ROWS,
     combine_reference,
     combine_samples(combine_inputs),
@@ -270,7 +270,7 @@ COMBINE = Record(
     ],
 )
 COMBINE_BACKWARD = Record(
-    "routing",
+    "moe",
     routing.COMBINE_ROWS_BACKWARD,
     backward_reference,
     [

@@ -9,7 +9,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # Twice the relative L2 error of one rounding. In float32, the sums and the fast maths add theirs.
 TOLERANCES = {BF16: 2**-8, FP16: 2**-11, FP32: 2e-6}
 
-# One below, at and one above where a team changes: lanes, warps, blocks, clusters and passes.
+# One below, at and one above where a row group changes: lanes, warps, blocks, clusters and passes.
 WIDTHS = (
     1,
     2,
@@ -74,7 +74,7 @@ def shape_samples(make, narrowest=1):
         ),
         *(sample(f"width_{n}", (3, n), small=False) for n in LONG_WIDTHS),
         *(sample(f"fp32_width_{n}", (3, n), FP32, small=False) for n in (33, 4096, 50257, 300000)),
-        # Enough rows for threads to hold several vectors, and for resident teams to loop.
+        # Enough rows for threads to hold several vectors, and for resident row groups to loop.
         *(
             sample(f"{m}_rows_of_{n}", (m, n), small=False)
             for m, n in (
@@ -255,7 +255,7 @@ def option_samples(make, residual):
             for n in (24, 769, 40001, 300000)
         ),
         Sample("large_mean", changed(partial(make, (3, 769), FP32), x=lambda x: x + 1000), 2e-4),
-        # Teams that share a warp, a cluster and several passes each sum such a row again.
+        # Row groups that share a warp, a cluster and several passes each sum such a row again.
         *(
             Sample(
                 f"some_large_means_{n}",

@@ -203,10 +203,10 @@ def route_backward_reference(logits, expert_ids, grad_weights, **options):
 
 
 RECORDS = [
-    Record("routing", TOP_K, top_k_reference, TOP_K_SAMPLES, TOP_K_MISTAKES),
-    Record("routing", TOP_K_BACKWARD, top_k_backward_reference, TOP_K_BACKWARD_SAMPLES, []),
+    Record("moe", TOP_K, top_k_reference, TOP_K_SAMPLES, TOP_K_MISTAKES),
+    Record("moe", TOP_K_BACKWARD, top_k_backward_reference, TOP_K_BACKWARD_SAMPLES, []),
     Record(
-        "routing",
+        "moe",
         ROUTE,
         route_reference,
         [Sample(name, make, TOLERANCES[FP32]) for name, make in ROUTERS.items()],
@@ -214,7 +214,7 @@ RECORDS = [
         constants=("bias",),
     ),
     Record(
-        "routing",
+        "moe",
         ROUTE_BACKWARD,
         route_backward_reference,
         [

@@ -3,27 +3,28 @@
 #include <map>
 #include <utility>
 
-#include "attention/dense/hopper/forward/order.h"
+#include "attention/dense/sm90/scheduler.h"
 
-namespace merganser::attention::dense::hopper::forward {
+namespace merganser::attention::dense::sm90 {
 namespace {
 
 constexpr int kHeight = 128;
 
-void expect_each_strip_once_and_last_first(const Inputs& inputs, int together) {
-  const Order order(inputs, kHeight, together);
-  const int strips = ceil_div(inputs.masks.queries, kHeight);
-  std::map<std::pair<int, int>, int> dealt;  // by batch and head
-  for (int rank = 0; rank < order.size(); ++rank) {
-    const auto [head, strip] = order[rank];
-    ASSERT_TRUE(head % together == 0 && head < inputs.heads);
-    ASSERT_LT(strip / strips, inputs.masks.batches);
-    ASSERT_EQ(strips - 1 - strip % strips, (dealt[{strip / strips, head}]++));
+void expect_each_row_block_once_and_last_first(const Inputs& inputs, int heads_per_tile) {
+  const TileScheduler scheduler(inputs, kHeight, heads_per_tile);
+  const int row_blocks = ceil_div(inputs.masks.queries, kHeight);
+  std::map<std::pair<int, int>, int> scheduled;  // by batch and head
+  for (int rank = 0; rank < scheduler.size(); ++rank) {
+    const auto [head, row_block] = scheduler[rank];
+    ASSERT_TRUE(head % heads_per_tile == 0 && head < inputs.heads);
+    ASSERT_LT(row_block / row_blocks, inputs.masks.batches);
+    ASSERT_EQ(row_blocks - 1 - row_block % row_blocks,
+              (scheduled[{row_block / row_blocks, head}]++));
   }
-  EXPECT_EQ(order.size(), inputs.masks.batches * inputs.heads / together * strips);
+  EXPECT_EQ(scheduler.size(), inputs.masks.batches * inputs.heads / heads_per_tile * row_blocks);
 }
 
-TEST(ForwardOrder, DealsEachStripOnceAndTheLongestFirst) {
+TEST(ForwardTileScheduler, SchedulesEachRowBlockOnceAndTheLongestFirst) {
   for (const int batches : {1, 3}) {
     for (const int tokens : {1, 1000, 20000, 100000}) {
       Inputs inputs;
@@ -32,11 +33,11 @@ TEST(ForwardOrder, DealsEachStripOnceAndTheLongestFirst) {
       inputs.head_size = inputs.value_size = 128;
       inputs.masks.batches = batches;
       inputs.masks.queries = inputs.masks.keys = tokens;
-      expect_each_strip_once_and_last_first(inputs, 1);
-      expect_each_strip_once_and_last_first(inputs, 2);
+      expect_each_row_block_once_and_last_first(inputs, 1);
+      expect_each_row_block_once_and_last_first(inputs, 2);
     }
   }
 }
 
 }  // namespace
-}  // namespace merganser::attention::dense::hopper::forward
+}  // namespace merganser::attention::dense::sm90

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "attention/mask.h"
+#include "attention/common/mask.h"
 #include "merganser/merganser.h"
 
 namespace merganser::attention {
@@ -74,19 +74,19 @@ Masks packed(std::vector<std::int32_t>& boundaries, int tokens) {
   return masks;
 }
 
-TEST(Strips, OwnEveryRowOnce) {
+TEST(RowBlocks, OwnEveryRowOnce) {
   std::vector<std::int32_t> boundaries{3, 3, 64, 65, 65, 127, 300, 320};
   const std::int32_t list = 0;
   for (const bool with_blocks : {false, true}) {
     Masks masks = packed(boundaries, 400);
     masks.blocks.lists = with_blocks ? &list : nullptr;
     std::vector<int> owners(400);
-    for (int index = 0; index < masks.strips(Rows::queries, 64); ++index) {
-      const Strip strip = masks.strip(Rows::queries, 64, index);
-      EXPECT_TRUE(!with_blocks || strip.first % 64 == 0);
-      for (int row = strip.own.begin; row < strip.own.end; ++row) {
+    for (int index = 0; index < masks.row_blocks(Rows::queries, 64); ++index) {
+      const RowBlock row_block = masks.row_block(Rows::queries, 64, index);
+      EXPECT_TRUE(!with_blocks || row_block.first % 64 == 0);
+      for (int row = row_block.own.begin; row < row_block.own.end; ++row) {
         ++owners[row];
-        const Band band = masks.sequence(strip.sequence).band;
+        const Band band = masks.sequence(row_block.sequence).band;
         EXPECT_TRUE(band.queries.contains(row));
         EXPECT_EQ(band.is_padding(), row < 3 || row >= 320);
       }
@@ -95,13 +95,13 @@ TEST(Strips, OwnEveryRowOnce) {
   }
 }
 
-TEST(Strips, StayInsideWithBadBoundaries) {
+TEST(RowBlocks, StayInsideWithBadBoundaries) {
   std::vector<std::int32_t> boundaries{300, -5, 2000000000, 7, -2000000000, 399, 0};
   const Masks masks = packed(boundaries, 400);
-  for (int index = 0; index < masks.strips(Rows::keys, 64); ++index) {
-    const Strip strip = masks.strip(Rows::keys, 64, index);
-    EXPECT_GE(strip.first, 0);
-    EXPECT_TRUE(strip.own.empty() || (strip.own.begin >= 0 && strip.own.end <= 400));
+  for (int index = 0; index < masks.row_blocks(Rows::keys, 64); ++index) {
+    const RowBlock row_block = masks.row_block(Rows::keys, 64, index);
+    EXPECT_GE(row_block.first, 0);
+    EXPECT_TRUE(row_block.own.empty() || (row_block.own.begin >= 0 && row_block.own.end <= 400));
   }
 }
 

@@ -8,7 +8,7 @@
 #include "delta/kda/schedule.h"
 #include "merganser/merganser.h"
 
-namespace merganser::delta {
+namespace merganser::delta::kda {
 namespace {
 
 using ::testing::HasSubstr;
@@ -33,12 +33,13 @@ struct KdaCall : ::testing::Test {
                .final_state = Tensor(&state, DType::float32, Device::cpu(), {1, 1, 1, 1})};
 
   void expect_refusal(const char* message) {
-    EXPECT_THAT([&] { kda(args, {}); }, ThrowsMessage<InvalidArgument>(HasSubstr(message)));
+    EXPECT_THAT([&] { merganser::kda(args, {}); },
+                ThrowsMessage<InvalidArgument>(HasSubstr(message)));
   }
 };
 
 TEST_F(KdaCall, FollowsTheRecurrence) {
-  kda(args, {});
+  merganser::kda(args, {});
   EXPECT_FLOAT_EQ(out[0], 2);     // S = 0.5 * 4
   EXPECT_FLOAT_EQ(state, 2.25F);  // S = 1 + 0.5 * (3 - 0.5)
   EXPECT_FLOAT_EQ(out[1], 4.5F);
@@ -85,8 +86,11 @@ KdaProblem shape(int batches, int tokens, int heads) {
   return problem;
 }
 
-constexpr CostModel kCard{
-    .blocks = 132, .summary_chunk = 0.75F, .paired_chunk = 1, .run_start = 7, .chain_link = 1.5F};
+constexpr CostModel kCard{.blocks = 132,
+                          .summary_chunk = 0.75F,
+                          .paired_chunk = 1,
+                          .segment_start = 7,
+                          .chain_link = 1.5F};
 
 TEST(KdaSchedule, CutsOnlyLongSequencesOnAnEmptyCard) {
   EXPECT_TRUE(may_cut(shape(1, 8192, 12), kCard));
@@ -96,11 +100,11 @@ TEST(KdaSchedule, CutsOnlyLongSequencesOnAnEmptyCard) {
   EXPECT_FALSE(may_cut(shape(1, 256, 12), kCard));
 }
 
-TEST(KdaSchedule, CountsTheRunsOfACutting) {
-  Cutting cutting{.piece_chunks = 10};
+TEST(KdaSchedule, CountsTheSegmentsOfACutting) {
+  Cutting cutting{.segment_chunks = 10};
   for (const int chunks : {0, 10, 11, 35}) cutting.add(chunks);
   EXPECT_EQ(cutting.cuts, 0 + 0 + 1 + 3);
-  EXPECT_EQ(cutting.summary_runs, 1 + 5);
+  EXPECT_EQ(cutting.summary_segments, 1 + 5);
   EXPECT_EQ(cutting.longest_chain, 3);
 }
 
@@ -110,14 +114,16 @@ TEST(KdaSchedule, WorkspaceIsBoundedAndHoldsWhatIsCarvedFromIt) {
     const KdaProblem problem = shape(1, 1 << 30, heads);
     std::vector<std::byte> memory(workspace_size(problem));
     EXPECT_LT(memory.size(), 22'000'000U);
-    const Schedule schedule = carve_workspace(problem, memory.data());
+    WorkspaceCarver carver(memory.data());
+    const Schedule schedule = carve_workspace(problem, carver);
     const std::ptrdiff_t cuts = cut_capacity(problem);
-    EXPECT_LE(static_cast<void*>(schedule.plan + 1), schedule.output_runs);
-    EXPECT_LE(static_cast<void*>(schedule.output_runs + 1 + cuts), schedule.slots);
-    EXPECT_LE(static_cast<void*>(schedule.slots + 2 * cuts * heads * kSlotSize * kSlotSize),
-              memory.data() + memory.size());
+    EXPECT_LE(static_cast<void*>(schedule.plan + 1), schedule.output_segments);
+    EXPECT_LE(static_cast<void*>(schedule.output_segments + 1 + cuts), schedule.summaries);
+    EXPECT_LE(
+        static_cast<void*>(schedule.summaries + 2 * cuts * heads * kSummarySize * kSummarySize),
+        memory.data() + memory.size());
   }
 }
 
 }  // namespace
-}  // namespace merganser::delta
+}  // namespace merganser::delta::kda

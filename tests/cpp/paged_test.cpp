@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "attention/paged/append.h"
-#include "attention/paged/schedule.h"
+#include "attention/append/problem.h"
+#include "attention/paged/scheduler.h"
 
 namespace merganser::attention::paged {
 namespace {
@@ -55,56 +55,56 @@ Plan plan_for(const Problem& problem, int workers, int members = 1) {
                       .members = members,
                       .keys = 64,
                       .workers = workers,
-                      .piece_cost = 1,
+                      .setup_cost = 1,
                       .split_cost = 2};
   return make_plan(problem, tiling, {.device = Device::cpu(), .workspace = workspace.data()});
 }
 
-// Each member's pieces. The search for its start is the serial form of start_walk.
-std::vector<std::vector<Piece>> pieces_of(const Problem& problem, const Plan& plan) {
+// Each member's pieces. The search for its start is the serial form of make_scheduler.
+std::vector<std::vector<KvSplit>> work_tiles_of(const Problem& problem, const Plan& plan) {
   std::vector<std::int64_t> starts{0};
   std::set<int> lengths;
   for (int entry = 0; entry < problem.entries(); ++entry) {
-    const Load load = plan.load(problem, problem.request(entry));
+    const Workload load = plan.workload(problem, problem.request(entry));
     starts.push_back(starts.back() + load.total());
     if (load.units > 0) lengths.insert(load.length);
   }
   const std::int64_t share = plan.share(starts.back(), lengths.size() == 1 ? *lengths.begin() : 0);
-  std::vector<std::vector<Piece>> pieces;
+  std::vector<std::vector<KvSplit>> work_tiles;
   for (int i = 0; i < plan.tiling.workers * plan.tiling.members; ++i) {
     const int worker = i / plan.tiling.members;
     const auto start = std::ranges::upper_bound(starts, worker * share) - 1;
-    Walk walk(worker, i % plan.tiling.members, share, worker * share,
-              static_cast<int>(start - starts.begin()), *start);
-    auto& own = pieces.emplace_back();
-    for (Piece piece{}; walk.next(problem, plan, piece);) own.push_back(piece);
+    TileScheduler scheduler(worker, i % plan.tiling.members, share, worker * share,
+                            static_cast<int>(start - starts.begin()), *start);
+    auto& own = work_tiles.emplace_back();
+    for (KvSplit work{}; scheduler.next(problem, plan, work);) own.push_back(work);
   }
-  return pieces;
+  return work_tiles;
 }
 
 void expect_exact_cover(const Problem& problem, const Plan& plan) {
-  std::map<std::tuple<int, int, int>, std::vector<Piece>> tiles;
-  for (const auto& own : pieces_of(problem, plan)) {
-    for (const Piece& piece : own)
-      tiles[{piece.request.index, piece.key_head, piece.first_row}].push_back(piece);
+  std::map<std::tuple<int, int, int>, std::vector<KvSplit>> tiles;
+  for (const auto& own : work_tiles_of(problem, plan)) {
+    for (const KvSplit& work : own)
+      tiles[{work.request.index, work.key_head, work.first_row}].push_back(work);
   }
   const auto capacity =
       static_cast<std::int64_t>(workspace_size(problem) / sizeof(float) / (problem.value_size + 1));
   std::set<std::int64_t> partials;
   int rows = 0;
-  for (const auto& [_, pieces] : tiles) {
-    const Piece& first = pieces.front();
+  for (const auto& [_, work_tiles] : tiles) {
+    const KvSplit& first = work_tiles.front();
     const Range keys = plan.tile_keys(problem, first.request, first.first_row / plan.tiling.rows);
     rows += first.rows;
     int next_key = keys.begin;
-    for (int part = 0; const Piece& piece : pieces) {
-      ASSERT_EQ(piece.part, part++);
-      ASSERT_EQ(piece.parts, std::ssize(pieces));
-      if (!piece.keys.empty()) {
-        ASSERT_EQ(std::exchange(next_key, piece.keys.end), piece.keys.begin);
+    for (int split = 0; const KvSplit& work : work_tiles) {
+      ASSERT_EQ(work.split, split++);
+      ASSERT_EQ(work.splits, std::ssize(work_tiles));
+      if (!work.keys.empty()) {
+        ASSERT_EQ(std::exchange(next_key, work.keys.end), work.keys.begin);
       }
-      for (int i = 0; i < piece.rows && !piece.whole(); ++i) {
-        const std::int64_t partial = plan.partial(piece, piece.part, i);
+      for (int i = 0; i < work.rows && !work.whole(); ++i) {
+        const std::int64_t partial = plan.partial(work, work.split, i);
         ASSERT_LT(partial, capacity);
         ASSERT_TRUE(partials.insert(partial).second);
       }
@@ -136,9 +136,9 @@ TEST(PagedSchedule, CoversEveryKeyOnceAndKeepsPartialsApart) {
 
 int most_blocks(const Problem& problem, int workers) {
   int most = 0;
-  for (const auto& own : pieces_of(problem, plan_for(problem, workers))) {
+  for (const auto& own : work_tiles_of(problem, plan_for(problem, workers))) {
     int blocks = 0;
-    for (const Piece& piece : own) blocks += piece.blocks.size();
+    for (const KvSplit& work : own) blocks += work.blocks.size();
     most = std::max(most, blocks);
   }
   return most;
@@ -163,8 +163,8 @@ TEST(PagedSchedule, BalancesACausalPrefill) {
 TEST(PagedSchedule, LeavesEqualTilesWholeWhereThatCostsLittle) {
   Requests requests(std::vector<int>(130, 4096), std::vector<int>(130, 1));
   const Problem problem = requests.problem();
-  for (const auto& own : pieces_of(problem, plan_for(problem, 132)))
-    EXPECT_TRUE(std::ranges::all_of(own, &Piece::whole));
+  for (const auto& own : work_tiles_of(problem, plan_for(problem, 132)))
+    EXPECT_TRUE(std::ranges::all_of(own, &KvSplit::whole));
 }
 
 // The GPU's append finds tokens with one slot by this list alone.
@@ -185,15 +185,15 @@ TEST(PagedAppend, ListsEveryRun) {
     batch.pages = 1;
     int page = 0;
     batch.page_table = View<2>(Tensor(&page, DType::int32, Device::cpu(), {1, 1}));
-    const AppendProblem problem{batch, {}, {}, 1};
+    const append::AppendProblem problem{batch, {}, {}, 1};
 
     std::map<int, int> index_of_run;
     for (int i = 0; i < problem.listed_runs(); ++i) {
-      if (const paged::Run run = problem.listed_run(i); run.page == 0)
+      if (const append::Run run = problem.listed_run(i); run.page == 0)
         index_of_run[run.first_token] = i;
     }
     for (int token = 0; token < problem.all_tokens(); ++token) {
-      const paged::Run run = problem.run_of(token);
+      const append::Run run = problem.run_of(token);
       if (run.page != 0) continue;
       ASSERT_TRUE(index_of_run.contains(run.first_token)) << trial;
       ASSERT_GE(index_of_run[run.first_token], problem.first_listed_after(run.first_token));
@@ -203,8 +203,8 @@ TEST(PagedAppend, ListsEveryRun) {
 }
 
 TEST(PagedAppend, TheLaterOfTwoRunsKeepsTheSlotsThatTheyShare) {
-  const paged::Run early{.page = 7, .first_token = 10, .offsets = {2, 9}};
-  const paged::Run late{.page = 7, .first_token = 40, .offsets = {5, 16}};
+  const append::Run early{.page = 7, .first_token = 10, .offsets = {2, 9}};
+  const append::Run late{.page = 7, .first_token = 40, .offsets = {5, 16}};
   EXPECT_EQ(early.overwritten_by(late), (Range{13, 17}));
   EXPECT_TRUE(late.overwritten_by(early).empty());
   EXPECT_TRUE(early.overwritten_by(early).empty());

@@ -3,33 +3,33 @@
 #include <array>
 
 #include "merganser/merganser.h"
-#include "rowwise/teams.h"
+#include "rowwise/common/config.h"
 
 namespace merganser::rowwise {
 namespace {
 
-constexpr TeamLimits kHopper{.multiprocessors = 132, .cluster_blocks = 16};
+constexpr RowLimits kHopper{.multiprocessors = 132, .cluster_blocks = 16};
 
-Teams teams_for(int rows, int columns, const TeamLimits& limits) {
+RowConfig config_for(int rows, int columns, const RowLimits& limits) {
   alignas(16) static std::array<std::uint16_t, 8> memory;
   const Rows view(Tensor(memory.data(), DType::bfloat16, Device::cpu(), {rows, 1, columns}));
-  return choose_teams({.rows = rows, .heads = 1, .columns = columns}, {&view}, {}, limits);
+  return choose_config({.rows = rows, .heads = 1, .columns = columns}, {&view}, {}, limits);
 }
 
-TEST(Teams, CoverEveryRowAtAnyShift) {
+TEST(RowConfig, CoverEveryRowAtAnyShift) {
   for (const int cluster_blocks : {1, 16}) {
-    TeamLimits limits = kHopper;
+    RowLimits limits = kHopper;
     limits.cluster_blocks = cluster_blocks;
     for (const int rows : {2, 100000}) {
       for (int columns = 1; columns < 700000; columns += 1 + columns / 50) {
-        const Teams t = teams_for(rows, columns, limits);
+        const RowConfig t = config_for(rows, columns, limits);
         // An irregular row's ends take a lane for each element, and leave less to the vectors.
         const int body =
             t.regular ? columns : (columns + t.alignment - kVectorWidth) & -kVectorWidth;
         EXPECT_GE(t.vectors * t.threads * t.blocks * t.passes * kVectorWidth, body);
         EXPECT_TRUE(t.regular || t.threads >= std::min(columns, 28)) << columns;
-        EXPECT_LE(t.threads * t.teams_per_block, kMaxBlockThreads);
-        EXPECT_EQ(t.threads * t.teams_per_block % 32, 0);
+        EXPECT_LE(t.threads * t.groups_per_block, kMaxBlockThreads);
+        EXPECT_EQ(t.threads * t.groups_per_block % 32, 0);
         EXPECT_LE(t.blocks, cluster_blocks);
         // Only these kernels are built for clusters and for several passes.
         EXPECT_TRUE(t.blocks * t.passes == 1 || t.vectors == kMaxVectors) << columns;
@@ -38,12 +38,12 @@ TEST(Teams, CoverEveryRowAtAnyShift) {
   }
 }
 
-TEST(Teams, ReadRowsOnceUpTo262144) {
-  EXPECT_EQ(teams_for(8, 262144, kHopper).passes, 1);
-  EXPECT_EQ(teams_for(8, 262152, kHopper).passes, 2);
+TEST(RowConfig, ReadRowsOnceUpTo262144) {
+  EXPECT_EQ(config_for(8, 262144, kHopper).passes, 1);
+  EXPECT_EQ(config_for(8, 262152, kHopper).passes, 2);
 }
 
-TEST(Teams, ReadOddRowsOnceToo) { EXPECT_EQ(teams_for(8, 262143, kHopper).passes, 1); }
+TEST(RowConfig, ReadOddRowsOnceToo) { EXPECT_EQ(config_for(8, 262143, kHopper).passes, 1); }
 
 TEST(Softmax, RefusesLeadingAxesThatDoNotMerge) {
   std::array<float, 8> x{}, out{};

@@ -6,35 +6,19 @@
 #include <limits>
 #include <vector>
 
+#include "attention/common/checks.h"
 #include "core/contents.h"
 
 namespace merganser::attention::dense {
 namespace {
 
-constexpr int kLowestStrip = 16;
+constexpr int kMinBlockRows = 16;
 
 int count(const Check& check, std::string_view name, std::string_view what, std::int64_t size,
           int lowest) {
   check.that(lowest <= size && size <= kMaxTokens, name, "expected ", what, " from ", lowest,
              " to ", kMaxTokens, ", got ", size);
   return static_cast<int>(size);
-}
-
-void check_like(const Check& check, std::string_view name, const Tensor& tensor,
-                const Tensor& model, std::string_view axes) {
-  check.shape(name, tensor, std::span(model.shape.data(), model.rank), axes);
-  check.dtype(name, tensor, model.dtype);
-}
-
-// As [B, H, Tq, Tk], with missing axes in front.
-View<4> broadcast(const Tensor& tensor) {
-  Tensor padded = tensor;
-  const int missing = 4 - tensor.rank;
-  for (int axis = 0; axis < 4; ++axis) {
-    padded.shape[axis] = axis < missing ? 1 : tensor.shape[axis - missing];
-    padded.strides[axis] = axis < missing ? 0 : tensor.strides[axis - missing];
-  }
-  return tensor.numel() > 0 ? View<4>(padded) : View<4>();
 }
 
 View<4> checked_bias(const Check& check, const Tensor& bias, const Inputs& inputs) {
@@ -161,14 +145,49 @@ BlockMask checked_blocks(const Check& check, const AttentionCommon& args, const 
           .bitmap_count = count(check, "mask_bitmaps", "bitmaps", bitmaps.shape[0], 0)};
 }
 
-void check_strips(const Check& check, const Inputs& inputs) {
+void check_row_blocks(const Check& check, const Inputs& inputs) {
   const Masks& masks = inputs.masks;
   const int longest = std::max(masks.queries, masks.keys);
-  const double strips =
-      (1.0 * masks.batches * ceil_div(longest, kLowestStrip) + masks.packed_sequences) *
+  const double row_blocks =
+      (1.0 * masks.batches * ceil_div(longest, kMinBlockRows) + masks.packed_sequences) *
       inputs.heads;
-  check.that(strips <= kMaxStrips, "q", "expected at most ", kMaxStrips, " strips of ",
-             kLowestStrip, " tokens in all heads, got ", strips);
+  check.that(row_blocks <= kMaxRowBlocks, "q", "expected at most ", kMaxRowBlocks, " strips of ",
+             kMinBlockRows, " tokens in all heads, got ", row_blocks);
+}
+
+void check_mask_contents(const Check& check, const AttentionCommon& args, const Context& context) {
+  if (!args.mask_lists || !args.mask_entries || !args.mask_bitmaps) return;
+  const std::vector<std::int64_t> lists = entries_to_check(*args.mask_lists, context);
+  const std::vector<std::int64_t> entries = entries_to_check(*args.mask_entries, context);
+  const std::int64_t query_blocks = ceil_div<std::int64_t>(args.q.shape[1], kMaskBlock);
+  const std::int64_t all_blocks = args.mask_lists->shape[2];
+  for (std::int64_t list = 0; list * BlockMask::kListWords < std::ssize(lists); ++list) {
+    const std::int64_t start = lists[list * BlockMask::kListWords];
+    const std::int64_t end = start + lists[list * BlockMask::kListWords + 1];
+    check.that(0 <= start && start <= end && 2 * end <= std::ssize(entries), "mask_lists",
+               "expected list ", list, " within the entries, got [", start, ", ", end, ")");
+    const std::int64_t others =
+        list % all_blocks < query_blocks ? all_blocks - query_blocks : query_blocks;
+    for (std::int64_t i = start, lowest = 0; i < end; lowest = entries[2 * i++] + 1) {
+      check.that(lowest <= entries[2 * i] && entries[2 * i] < others &&
+                     entries[2 * i + 1] < args.mask_bitmaps->shape[0],
+                 "mask_entries", "expected entry ", i, " to name a block in [", lowest, ", ",
+                 others, ") and one of the bitmaps, got (", entries[2 * i], ", ",
+                 entries[2 * i + 1], ")");
+    }
+  }
+}
+
+}  // namespace
+
+View<4> broadcast(const Tensor& tensor) {
+  Tensor padded = tensor;
+  const int missing = 4 - tensor.rank;
+  for (int axis = 0; axis < 4; ++axis) {
+    padded.shape[axis] = axis < missing ? 1 : tensor.shape[axis - missing];
+    padded.strides[axis] = axis < missing ? 0 : tensor.strides[axis - missing];
+  }
+  return tensor.numel() > 0 ? View<4>(padded) : View<4>();
 }
 
 Inputs checked_inputs(const Check& check, const AttentionCommon& args) {
@@ -204,7 +223,7 @@ Inputs checked_inputs(const Check& check, const AttentionCommon& args) {
   add_boundaries(check, args, masks);
   add_segments(check, args, masks);
   masks.blocks = checked_blocks(check, args, inputs);
-  check_strips(check, inputs);
+  check_row_blocks(check, inputs);
   inputs.scoring = checked_scoring(check, args, inputs);
   // A kernel reads the nearest entry of these for a position outside them, and there is none.
   if (masks.queries == 0 || masks.keys == 0) {
@@ -222,7 +241,6 @@ View<4> checked_out(const Check& check, std::string_view name, const Tensor& out
   return View<4>(out);
 }
 
-// Kernels see it as [B, H, Tq].
 View<3> checked_lse(const Check& check, std::string_view name, const std::optional<Tensor>& lse,
                     const AttentionCommon& args) {
   if (!lse) return {};
@@ -233,80 +251,31 @@ View<3> checked_lse(const Check& check, std::string_view name, const std::option
   return view;
 }
 
-void check_mask_contents(const Check& check, const AttentionCommon& args, const Context& context) {
-  if (!args.mask_lists || !args.mask_entries || !args.mask_bitmaps) return;
-  const std::vector<std::int64_t> lists = entries_to_check(*args.mask_lists, context);
-  const std::vector<std::int64_t> entries = entries_to_check(*args.mask_entries, context);
-  const std::int64_t query_blocks = ceil_div<std::int64_t>(args.q.shape[1], kMaskBlock);
-  const std::int64_t all_blocks = args.mask_lists->shape[2];
-  for (std::int64_t list = 0; list * BlockMask::kListWords < std::ssize(lists); ++list) {
-    const std::int64_t start = lists[list * BlockMask::kListWords];
-    const std::int64_t end = start + lists[list * BlockMask::kListWords + 1];
-    check.that(0 <= start && start <= end && 2 * end <= std::ssize(entries), "mask_lists",
-               "expected list ", list, " within the entries, got [", start, ", ", end, ")");
-    const std::int64_t others =
-        list % all_blocks < query_blocks ? all_blocks - query_blocks : query_blocks;
-    for (std::int64_t i = start, lowest = 0; i < end; lowest = entries[2 * i++] + 1) {
-      check.that(lowest <= entries[2 * i] && entries[2 * i] < others &&
-                     entries[2 * i + 1] < args.mask_bitmaps->shape[0],
-                 "mask_entries", "expected entry ", i, " to name a block in [", lowest, ", ",
-                 others, ") and one of the bitmaps, got (", entries[2 * i], ", ",
-                 entries[2 * i + 1], ")");
-    }
-  }
-}
-
-}  // namespace
-
-void check_contiguous_int32(const Check& check, std::string_view name, const Tensor& tensor) {
-  check.dtype(name, tensor, DType::int32);
-  if (tensor.numel() == 0) return;
-  std::int64_t stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; stride *= tensor.shape[axis--]) {
-    check.that(tensor.shape[axis] == 1 || tensor.strides[axis] == stride, name,
-               "expected a contiguous tensor, got stride ", tensor.strides[axis], " on axis ",
-               axis);
-  }
-}
-
-ForwardProblem checked(const Check& check, const AttentionArgs& args) {
-  return {checked_inputs(check, args), checked_out(check, "out", args.out, args),
-          checked_lse(check, "lse", args.lse, args)};
-}
-
-BackwardProblem checked(const Check& check, const AttentionBackwardArgs& args) {
-  BackwardProblem problem;
-  static_cast<Inputs&>(problem) = checked_inputs(check, args);
-  problem.out = checked_out(check, "out", args.out, args);
-  problem.grad_out = checked_out(check, "grad_out", args.grad_out, args);
-  problem.lse = checked_lse(check, "lse", args.lse, args);
-  problem.grad_lse = checked_lse(check, "grad_lse", args.grad_lse, args);
-  check_like(check, "grad_q", args.grad_q, args.q, "B, Tq, H, D");
-  check_like(check, "grad_k", args.grad_k, args.k, "B, Tk, HK, D");
-  check_like(check, "grad_v", args.grad_v, args.v, "B, Tk, HK, DV");
-  problem.grad_q = View<4>(args.grad_q);
-  problem.grad_k = View<4>(args.grad_k);
-  problem.grad_v = View<4>(args.grad_v);
-  if (args.grad_bias) {
-    if (!args.bias) check.fail("bias", "expected it for grad_bias, got none");
-    check_like(check, "grad_bias", *args.grad_bias, *args.bias, "as bias");
-    problem.grad_bias = broadcast(*args.grad_bias);
-  }
-  if (args.grad_sinks) {
-    if (!args.sinks) check.fail("sinks", "expected it for grad_sinks, got none");
-    check_like(check, "grad_sinks", *args.grad_sinks, *args.sinks, "H");
-    problem.grad_sinks = View<1>(*args.grad_sinks);
-  }
-  problem.deterministic = args.deterministic;
-  return problem;
-}
-
 void check_contents(const Check& check, const AttentionCommon& args, const Context& context) {
   if (args.cu_seqlens_q)
     check.boundaries("cu_seqlens_q", *args.cu_seqlens_q, args.q.shape[1], context);
   if (args.cu_seqlens_k)
     check.boundaries("cu_seqlens_k", *args.cu_seqlens_k, args.k.shape[1], context);
   check_mask_contents(check, args, context);
+}
+
+Refusal tensor_core_refusal(const Inputs& inputs, std::initializer_list<NamedView> others) {
+  if (size_of(inputs.q.dtype) != 2)
+    return concat("needs bfloat16 or float16, got ", inputs.q.dtype);
+  for (const int size : {inputs.head_size, inputs.value_size}) {
+    if (size % kVectorWidth != 0 || size > kMaxHeadSize) {
+      return concat("needs head sizes that are multiples of ", kVectorWidth, " up to ",
+                    kMaxHeadSize, ", got ", size);
+    }
+  }
+  const std::initializer_list<NamedView> own{{"q", inputs.q}, {"k", inputs.k}, {"v", inputs.v}};
+  for (const auto& operands : {own, others}) {
+    for (const auto& [name, view] : operands) {
+      if (view && !view.rows_aligned(16))
+        return concat("needs rows of ", name, " that are contiguous and aligned to 16 bytes");
+    }
+  }
+  return {};
 }
 
 }  // namespace merganser::attention::dense

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "attention/block_mask.h"
+#include "attention/common/block_mask.h"
 #include "core/view.h"
 #include "merganser/context.h"
 
@@ -74,6 +74,9 @@ struct Problem {
 inline std::size_t workspace_size(const Problem& problem) { return problem.shape.bitmap_count; }
 
 void run_on_cpu(const Problem& problem, const Context& context);
-void run_on_gpu(const Problem& problem, const Context& context);
+
+namespace sm80 {
+void run(const Problem& problem, const Context& context);
+}  // namespace sm80
 
 }  // namespace merganser::attention::masks

@@ -1,162 +1,76 @@
 #include "attention/paged/checks.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <map>
-#include <utility>
-#include <vector>
-
-#include "core/contents.h"
+#include <cstdint>
 
 namespace merganser::attention::paged {
-namespace {
 
-int checked_count(const Check& check, std::string_view name, std::string_view what,
-                  std::int64_t count, std::int64_t factor = 1) {
-  check.that(factor == 0 || count <= kMaxCount / factor, name, "expected at most ", kMaxCount, " ",
-             what, ", got ", count, factor == 1 ? "" : concat(" x ", factor));
-  return static_cast<int>(count * factor);
-}
-
-// The keys that a call uses in a page of the cache.
-struct UsedEntry {
-  std::size_t request;
-  std::int64_t page;
-  std::int64_t first_key, end_key;
-};
-
-void check_entries(const Check& check, const Batch& batch, const Tables& tables, int earlier,
-                   const Context& context, const auto& visit) {
-  std::vector<std::int64_t> boundaries;
-  if (tables.cu_seqlens_q) {
-    check.boundaries("cu_seqlens_q", *tables.cu_seqlens_q, batch.tokens, context);
-    boundaries = entries_to_check(*tables.cu_seqlens_q, context);
+Problem check_problem(const Check& check, const PagedAttentionArgs& args, const Tensor& v_cache,
+                      std::string_view cache_name) {
+  const auto& shape = args.q.shape;
+  const std::int64_t heads = shape[2];
+  const std::int64_t key_heads = args.k_cache.shape[2];
+  const std::int64_t value_size = v_cache.shape[3];
+  check.that(key_heads > 0 ? heads % key_heads == 0 : heads == 0, "q", "expected a multiple of ",
+             cache_name, "'s ", key_heads, " heads, got ", heads);
+  Problem problem;
+  static_cast<Batch&>(problem) = check_batch(check, {"q", &args.q, false},
+                                             {cache_name, &args.k_cache, false}, Tables::of(args));
+  check.shape("out", args.out, {shape[0], shape[1], heads, value_size}, "B, Tq, H, DV");
+  check.dtype("out", args.out, args.q.dtype);
+  if (args.lse) {
+    check.shape("lse", *args.lse, {shape[0], shape[1], heads}, "B, Tq, H");
+    check.dtype("lse", *args.lse, DType::float32);
   }
-  const std::vector<std::int64_t> lengths = entries_to_check(tables.kv_lens, context);
-  const std::vector<std::int64_t> pages = entries_to_check(tables.page_table, context);
-  for (std::size_t b = 0; b < lengths.size(); ++b) {
-    check.that(lengths[b] >= 0 && lengths[b] <= batch.max_keys, "kv_lens", "expected entry ", b,
-               " in [0, ", batch.max_keys, "], got ", lengths[b]);
-    const std::int64_t queries = batch.packed ? boundaries[b + 1] - boundaries[b] : batch.tokens;
-    if (queries == 0) continue;
-    const std::int64_t first_key = std::max<std::int64_t>(lengths[b] - queries - earlier, 0);
-    for (auto i = first_key / batch.page_size; i * batch.page_size < lengths[b]; ++i) {
-      const std::int64_t page = pages[b * tables.page_table.shape[1] + i];
-      check.that(page < batch.pages, "page_table", "expected entry [", b, ", ", i, "] in [0, ",
-                 batch.pages, "), or negative for no page, got ", page);
-      if (page < 0) continue;
-      visit(UsedEntry{b, page, std::max(first_key, i * batch.page_size),
-                      std::min(lengths[b], (i + 1) * batch.page_size)});
-    }
+  if (args.sinks) {
+    check.shape("sinks", *args.sinks, {heads}, "H");
+    check.dtype("sinks", *args.sinks, kFloatTypes);
   }
+  const std::int64_t window = args.window.value_or(kMaxCount);
+  check.that(window >= 0, "window", "expected at least 0, got ", window);
+  const std::int64_t window_right = args.window_right.value_or(0);
+  check.that(window_right >= 0, "window", "expected a right side of at least 0, got ",
+             window_right);
+
+  problem.q = View<4>(args.q);
+  problem.k_cache = View<4>(args.k_cache);
+  problem.v_cache = View<4>(v_cache);
+  problem.sinks = View<1>(args.sinks);
+  problem.out = View<4>(args.out);
+  problem.lse = View<3>(args.lse);
+  problem.heads = static_cast<int>(heads);
+  problem.key_heads = static_cast<int>(key_heads);
+  problem.group = static_cast<int>(heads / std::max<std::int64_t>(key_heads, 1));
+  problem.key_size = static_cast<int>(shape[3]);
+  problem.value_size = static_cast<int>(value_size);
+  problem.window = static_cast<int>(std::min<std::int64_t>(window, kMaxCount));
+  problem.window_right = static_cast<int>(std::min<std::int64_t>(window_right, kMaxCount));
+  problem.by_group = Divisor(problem.group);
+  const double scale = args.scale.value_or(1 / std::sqrt(problem.key_size));
+  problem.softcap = args.softcap ? check_positive(check, "softcap", *args.softcap) : 0;
+  problem.set_scale(
+      check_finite(check, "scale", scale * check_positive(check, "k_scale", args.k_scale)));
+  problem.v_scale = check_positive(check, "v_scale", args.v_scale);
+  problem.batch_invariant = args.batch_invariant;
+  return problem;
 }
 
-}  // namespace
+void check_queries(const Check& check, const Tensor& q) {
+  check.rank("q", q, 4, "B, Tq, H, D");
+  check.dtype("q", q, kFloatTypes);
+}
 
-Batch check_batch(const Check& check, const Operand& tokens, const Operand& cache,
-                  const Tables& tables) {
-  const auto& shape = tokens.tensor->shape;
-  check.rank("page_table", tables.page_table, 2, "B, max_pages");
-  check.dtype("page_table", tables.page_table, kIndexTypes);
-  const std::int64_t requests = tables.cu_seqlens_q ? tables.page_table.shape[0] : shape[0];
-  const std::int64_t max_pages = tables.page_table.shape[1];
-  check.shape("page_table", tables.page_table, {requests, max_pages}, "B, max_pages");
-  check.shape("kv_lens", tables.kv_lens, {requests}, "B");
-  check.dtype("kv_lens", tables.kv_lens, kIndexTypes);
-  if (tables.cu_seqlens_q) {
-    check.that(shape[0] == 1, tokens.name, "expected a first axis of 1 beside cu_seqlens_q, got ",
-               shape[0]);
-    check.shape("cu_seqlens_q", *tables.cu_seqlens_q, {requests + 1}, "B + 1");
-    check.dtype("cu_seqlens_q", *tables.cu_seqlens_q, kIndexTypes);
+Refusal gpu_refusal(const Problem& problem, std::string_view keys, std::string_view values) {
+  constexpr int kBytes = 16;
+  if (size_of(problem.q.dtype) != 2)
+    return concat("needs bfloat16 or float16, got ", problem.q.dtype);
+  for (const Refusal& refusal : {row_refusal("q", problem.q, problem.key_size, kBytes),
+                                 row_refusal(keys, problem.k_cache, problem.key_size, kBytes),
+                                 row_refusal(values, problem.v_cache, problem.value_size, kBytes),
+                                 row_refusal("out", problem.out, problem.value_size, kBytes)}) {
+    if (refusal) return refusal;
   }
-  const int page_size = checked_count(check, cache.name, "keys in a page", cache.tensor->shape[1]);
-  check.that(page_size > 0, cache.name, "expected a page size of at least 1, got 0");
-  const int all_tokens = checked_count(check, tokens.name, "tokens", shape[0], shape[1]);
-  checked_count(check, tokens.name, "tokens times heads", all_tokens, shape[2]);
-  return {
-      .page_table = View<2>(tables.page_table),
-      .kv_lens = View<1>(tables.kv_lens),
-      .cu_seqlens_q = View<1>(tables.cu_seqlens_q),
-      .requests = checked_count(check, "page_table", "requests", requests),
-      .tokens = checked_count(check, tokens.name, "tokens", shape[1]),
-      .pages = checked_count(check, cache.name, "pages", cache.tensor->shape[0]),
-      .page_size = page_size,
-      .max_keys = checked_count(check, "page_table", "keys for a request", max_pages, page_size),
-      .by_page_size = Divisor(page_size),
-      .packed = tables.cu_seqlens_q.has_value(),
-  };
-}
-
-void check_caches(const Check& check, const Tensor& k_cache, const Tensor& v_cache, DType dtype,
-                  std::int64_t key_size) {
-  check.rank("k_cache", k_cache, 4, "pages, page_size, HK, D");
-  const auto& shape = k_cache.shape;
-  check.shape("k_cache", k_cache, {shape[0], shape[1], shape[2], key_size},
-              "pages, page_size, HK, D");
-  check.dtype("k_cache", k_cache, std::array{dtype, DType::float8_e4m3fn});
-  check.rank("v_cache", v_cache, 4, "pages, page_size, HK, DV");
-  check.shape("v_cache", v_cache, {shape[0], shape[1], shape[2], v_cache.shape[3]},
-              "pages, page_size, HK, DV");
-  check.dtype("v_cache", v_cache, k_cache.dtype);
-  for (const auto& [name, cache] : {std::pair{"k_cache", &k_cache}, {"v_cache", &v_cache}}) {
-    check.that(cache->shape[3] > 0, name, "expected a head size of at least 1, got 0");
-    checked_count(check, name, "channels in all heads", shape[2], cache->shape[3]);
-  }
-}
-
-void check_latent_cache(const Check& check, const Tensor& cache, std::int64_t size) {
-  check.rank("cache", cache, 3, "pages, page_size, D");
-  check.shape("cache", cache, {cache.shape[0], cache.shape[1], size}, "pages, page_size, D");
-  checked_count(check, "cache", "channels", size);
-}
-
-void check_tables(const Check& check, const Batch& batch, const Tables& tables, int earlier,
-                  const Context& context) {
-  check_entries(check, batch, tables, earlier, context, [](const UsedEntry&) {});
-}
-
-void check_appended_slots(const Check& check, const Batch& batch, const Tables& tables,
-                          const Context& context) {
-  std::map<std::pair<std::int64_t, std::int64_t>, std::pair<std::size_t, std::int64_t>> writers;
-  check_entries(check, batch, tables, 0, context, [&](const UsedEntry& entry) {
-    for (auto key = entry.first_key; key < entry.end_key; ++key) {
-      const std::int64_t slot = key % batch.page_size;
-      const auto [writer, first] = writers.try_emplace({entry.page, slot}, entry.request, key);
-      check.that(first, "page_table", "expected a slot of its own for each new token, got slot ",
-                 slot, " of page ", entry.page, " for key ", writer->second.second, " of request ",
-                 writer->second.first, " and key ", key, " of request ", entry.request);
-    }
-  });
-}
-
-float check_finite(const Check& check, std::string_view name, double value) {
-  const auto rounded = static_cast<float>(value);
-  check.that(std::isfinite(rounded), name, "expected a finite float32, got ", value);
-  return rounded;
-}
-
-float check_positive(const Check& check, std::string_view name, double value) {
-  const auto rounded = static_cast<float>(value);
-  check.that(std::isnormal(rounded) && rounded > 0, name, "expected a positive float32, got ",
-             value);
-  return rounded;
-}
-
-Tensor with_one_head(Tensor tensor) {
-  tensor.rank = 4;
-  tensor.shape[3] = std::exchange(tensor.shape[2], 1);
-  tensor.strides[3] = tensor.strides[2];
-  return tensor;
-}
-
-Refusal row_refusal(std::string_view name, const View<4>& view, int size, int bytes) {
-  const int multiple = bytes / size_of(view.dtype);
-  if (size % multiple != 0)
-    return concat("needs a head size of ", name, " that is a multiple of ", multiple, ", got ",
-                  size);
-  if (view && !view.rows_aligned(bytes))
-    return concat("needs contiguous rows of ", name, " that are aligned to ", bytes, " bytes");
   return {};
 }
 

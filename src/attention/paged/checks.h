@@ -1,50 +1,33 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string_view>
 
-#include "attention/paged/batch.h"
-#include "core/check.h"
-#include "core/variant.h"
+#include "attention/common/checks.h"
+#include "attention/paged/problem.h"
+#include "merganser/paged.h"
 
-// The checks that the operators on paged caches share.
+// What the definitions of paged_attention and mla_attention share.
 namespace merganser::attention::paged {
 
-struct Tables {
-  const Tensor& page_table;
-  const Tensor& kv_lens;
-  const std::optional<Tensor>& cu_seqlens_q;
+void check_queries(const Check& check, const Tensor& q);
 
-  static Tables of(const auto& args) { return {args.page_table, args.kv_lens, args.cu_seqlens_q}; }
-};
+// Of arguments whose q and caches have been checked.
+Problem check_problem(const Check& check, const PagedAttentionArgs& args, const Tensor& v_cache,
+                      std::string_view cache_name);
 
-// `tokens` is [B, Tq, heads, size] and `cache` is [pages, page_size, ...].
-Batch check_batch(const Check& check, const Operand& tokens, const Operand& cache,
-                  const Tables& tables);
+// What every GPU tier needs. `keys` and `values` are the caches' names.
+Refusal gpu_refusal(const Problem& problem, std::string_view keys, std::string_view values);
 
-// Both caches, for keys of this dtype and size.
-void check_caches(const Check& check, const Tensor& k_cache, const Tensor& v_cache, DType dtype,
-                  std::int64_t key_size);
-void check_latent_cache(const Check& check, const Tensor& cache, std::int64_t size);
+template <void (*kLaunch)(const Problem&, const Context&)>
+void unless_empty(const Problem& problem, const Context& context) {
+  if (!problem.empty()) kLaunch(problem, context);
+}
 
-// Under MERGANSER_CHECK=1: boundaries, lengths, and the pages of each request's new tokens and of
-// the `earlier` keys before them.
-void check_tables(const Check& check, const Batch& batch, const Tables& tables, int earlier,
-                  const Context& context);
-
-// The same for the new tokens alone, and that no two have one slot.
-void check_appended_slots(const Check& check, const Batch& batch, const Tables& tables,
-                          const Context& context);
-
-// As a float, which must be finite, and positive if that is asked.
-float check_finite(const Check& check, std::string_view name, double value);
-float check_positive(const Check& check, std::string_view name, double value);
-
-// [a, b, c] as [a, b, 1, c].
-Tensor with_one_head(Tensor tensor);
-
-// Kernels move rows of `size` elements in pieces of so many bytes.
-Refusal row_refusal(std::string_view name, const View<4>& view, int size, int bytes);
+inline constexpr Variant<Problem> kCpuVariant{
+    .name = "cpu",
+    .tier = Tier::cpu,
+    .summary = "each query against its keys; any dtype, size and strides",
+    .refusal = nullptr,
+    .launch = unless_empty<run_on_cpu>};
 
 }  // namespace merganser::attention::paged

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "attention/paged/schedule.h"
-#include "device/async_copy.cuh"
+#include "attention/paged/scheduler.h"
 #include "device/global_memory.cuh"
+#include "device/sm80/cp_async.cuh"
 
 // From scattered rows to shared memory. Each lane of a warp finds one row, and then the warp copies
 // them all together, so any page size costs the same.
@@ -15,34 +15,34 @@ inline constexpr int kCopyBytes = 16;
 inline constexpr std::uint64_t kNoRow = 0;
 
 // A key whose page is not in the cache is read from here, and its value is zeros. Its scores are
-// then NaN, which tells the warps that multiply to look at the page table: see
-// Sight::hide_absent_keys. A latent key starts with its value, and any other key at `nan`.
-struct alignas(128) StandIn {
+// then NaN, which tells the consumers to look at the page table: see RowMask::hide_absent_keys. A
+// latent key starts with its value, and any other key at `nan`.
+struct alignas(128) MissingKey {
   std::uint16_t latent_value[kLatentValueSize];
   std::uint16_t nan[kMaxHeadSize];
 };
 // These bits are NaN in bfloat16, in float16 and in float8.
-static __device__ const StandIn kStandIn{.latent_value = {}, .nan = {0x7fff}};
+static __device__ const MissingKey kMissingKey{.latent_value = {}, .nan = {0x7fff}};
 
 // Its address is a constant that comes from memory. An idle warp fetches it for those that load.
-__device__ inline void fetch_stand_in() { device::prefetch_to_l2(&kStandIn); }
+__device__ inline void prefetch_missing_key() { device::prefetch_to_l2(&kMissingKey); }
 
-// The global addresses of one key and its value. A key outside the piece has kNoRow.
+// The global addresses of one key and its value. A key outside the split has kNoRow.
 struct KeyRows {
   std::uint64_t key;
   std::uint64_t value;
 };
 
-// A lane's key in each block of a piece. Its page is looked up a block ahead.
+// A lane's key in each block of a split. Its page is looked up a block ahead.
 template <int kBlockKeys, bool kLatent = false>
-class KeyFinder {
+class PagedKvIterator {
  public:
-  __device__ KeyFinder(const Problem& problem, const Piece& piece, int key_in_block)
+  __device__ PagedKvIterator(const Problem& problem, const KvSplit& work, int key_in_block)
       : problem_(problem),
-        keys_(piece.keys),
-        request_(piece.request.index),
-        key_head_(piece.key_head),
-        key_(piece.blocks.begin * kBlockKeys + key_in_block) {
+        keys_(work.keys),
+        request_(work.request.index),
+        key_head_(work.key_head),
+        key_(work.blocks.begin * kBlockKeys + key_in_block) {
     look_up();
   }
 
@@ -53,9 +53,9 @@ class KeyFinder {
       const std::int64_t offset = cache.offset(page, slot, key_head_) * element_bytes;
       return page < 0 ? otherwise : __cvta_generic_to_global(cache.data) + offset;
     };
-    const std::uint64_t stand_in =
-        __cvta_generic_to_global(kLatent ? +kStandIn.latent_value : +kStandIn.nan);
-    const KeyRows rows{row(problem_.k_cache, keys_.contains(key_) ? stand_in : kNoRow),
+    const std::uint64_t missing_key =
+        __cvta_generic_to_global(kLatent ? +kMissingKey.latent_value : +kMissingKey.nan);
+    const KeyRows rows{row(problem_.k_cache, keys_.contains(key_) ? missing_key : kNoRow),
                        row(problem_.v_cache, kNoRow)};
     key_ += kBlockKeys;
     look_up();
@@ -83,17 +83,17 @@ class KeyFinder {
 };
 
 // How rows lie in shared memory, in runs of 128 bytes.
-struct Placement {
+struct SmemLayout {
   unsigned row_pitch;
   unsigned run_pitch = 128;
-  unsigned twist = 0;
+  unsigned swizzle = 0;
 
   // Neighbouring SwizzledMatrix blocks.
-  static constexpr Placement swizzled(unsigned rows) { return {128, rows * 128, 16}; }
+  static constexpr SmemLayout swizzled(unsigned rows) { return {128, rows * 128, 16}; }
 
   // The offset for a multiple of 8 rows, or of 128 bytes, is a term of its own.
   [[nodiscard]] __device__ constexpr unsigned offset(unsigned row, unsigned byte) const {
-    return row * row_pitch + byte / 128 * run_pitch + (byte % 128 ^ row % 8 * twist);
+    return row * row_pitch + byte / 128 * run_pitch + (byte % 128 ^ row % 8 * swizzle);
   }
 };
 
@@ -103,7 +103,7 @@ inline constexpr unsigned kLanesOfRow = std::min(kRowBytes, 128) / kCopyBytes;
 
 // Which of its warp's kRows rows this lane must find: one that it and its neighbours copy.
 template <int kRows, int kRowBytes>
-__device__ int row_to_find() {
+__device__ int lookup_row() {
   constexpr unsigned kLanes = kLanesOfRow<kRowBytes>;
   const unsigned lane = device::lane_index();
   return static_cast<int>((lane % kLanes * (kWarpSize / kLanes) + lane / kLanes) % kRows);
@@ -111,7 +111,7 @@ __device__ int row_to_find() {
 
 // Starts to copy the rows that the warp's lanes found. Zeros stand for kNoRow and for
 // what follows a row's first `bytes`.
-template <int kRows, int kRowBytes, Placement kTo>
+template <int kRows, int kRowBytes, SmemLayout kTo>
 __device__ __forceinline__ void gather_rows(std::uint32_t matrix, std::uint64_t own_row,
                                             int bytes) {
   constexpr int kRowLanes = kLanesOfRow<kRowBytes>;
@@ -126,8 +126,8 @@ __device__ __forceinline__ void gather_rows(std::uint32_t matrix, std::uint64_t 
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += kRowLanes * kCopyBytes) {
       const bool real = source != kNoRow && first_byte + byte < bytes;
-      device::async_copy::start<kCopyBytes>(to + kTo.offset(row / 8 * 8, byte),
-                                            source + first_byte + byte, real ? kCopyBytes : 0);
+      device::cp_async::copy<kCopyBytes>(to + kTo.offset(row / 8 * 8, byte),
+                                         source + first_byte + byte, real ? kCopyBytes : 0);
     }
   }
 }

@@ -2,10 +2,10 @@
 
 #include <cstdint>
 
-#include "device/tile.cuh"
+#include "device/fragment.cuh"
 #include "device/vector.cuh"
 
-// A partial row needs its values, its maximum and its sum of weights. Exported programs fix the
+// A partial row needs its values, its maximum and its sum of probs. Exported programs fix the
 // workspace at one float beside the values, so every eight values carry the sum in their last bits.
 namespace merganser::attention::paged {
 
@@ -13,17 +13,18 @@ inline constexpr int kCarriedBits = 32 / kVectorWidth;
 inline constexpr std::uint32_t kCarriedMask = (1U << kCarriedBits) - 1;
 
 __device__ inline float carrying_sum(float value, float sum, unsigned channel) {
-  const std::uint32_t part = __float_as_uint(sum) >> channel % kVectorWidth * kCarriedBits;
-  return __uint_as_float((__float_as_uint(value) & ~kCarriedMask) | (part & kCarriedMask));
+  const std::uint32_t bits = __float_as_uint(sum) >> channel % kVectorWidth * kCarriedBits;
+  return __uint_as_float((__float_as_uint(value) & ~kCarriedMask) | (bits & kCarriedMask));
 }
 
 // For one of a lane's two rows.
-template <int kTiles>
-__device__ __forceinline__ void carry_sum(device::Tile (&values)[kTiles], int half, float sum) {
+template <int kFragments>
+__device__ __forceinline__ void carry_sum(device::AccFragment (&values)[kFragments], int half,
+                                          float sum) {
 #pragma unroll
-  for (int i = 0; i < 4 * kTiles; ++i) {
+  for (int i = 0; i < 4 * kFragments; ++i) {
     float& value = values[i / 4](half, i % 4);
-    value = carrying_sum(value, sum, device::tile_column(i % 2));
+    value = carrying_sum(value, sum, device::fragment_column(i % 2));
   }
 }
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "attention/band.h"
-#include "attention/paged/batch.h"
-#include "attention/scoring.h"
+#include "attention/common/band.h"
+#include "attention/common/batch.h"
+#include "attention/common/scoring.h"
 #include "core/divisor.h"
 #include "core/host_device.h"
 #include "core/view.h"
@@ -39,7 +39,7 @@ struct Problem : Batch {
   float softcap;  // zero if there is none
   float v_scale;
   bool batch_invariant;
-  Unit unit;  // scoring().unit(), which kernels thus need no registers for
+  LogitUnit unit;  // scoring().unit(), which kernels thus need no registers for
 
   void set_scale(float factor) {
     scale = factor;
@@ -66,9 +66,14 @@ struct Problem : Batch {
 };
 
 // None of these is called with an empty problem.
-void attend_cpu(const Problem& problem, const Context& context);
-void attend_sm80(const Problem& problem, const Context& context);
-void attend_sm90(const Problem& problem, const Context& context);
-void attend_latent_sm80(const Problem& problem, const Context& context);
+void run_on_cpu(const Problem& problem, const Context& context);
+
+namespace sm80 {
+void run(const Problem& problem, const Context& context);
+}  // namespace sm80
+
+namespace sm90 {
+void run(const Problem& problem, const Context& context);
+}  // namespace sm90
 
 }  // namespace merganser::attention::paged

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #include "core/boundaries.h"
 #include "core/host_device.h"
 #include "core/view.h"
-#include "delta/slot_faults.h"
+#include "delta/common/slot_faults.h"
 #include "merganser/context.h"
 
 // The convolution's checked arguments, and where its sequences lie. A *row* counts tokens through
@@ -89,8 +90,8 @@ struct WholeSequences : Inputs {
   }
 
   // NaN for some channels of some rows, and of every `step`-th state from `first` on.
-  MERGANSER_HOST_DEVICE void spoil(const View<3>& values, Interval rows, const View<3>& states,
-                                   int first, int step, Interval part) const {
+  MERGANSER_HOST_DEVICE void poison(const View<3>& values, Interval rows, const View<3>& states,
+                                    int first, int step, Interval part) const {
     fill_nan({}, values, 0, rows, part);
     for (std::int64_t index = first; index < sequences; index += step)
       fill_nan({}, states, index, Interval{0, taps - 1}, part);
@@ -160,11 +161,34 @@ struct DecodeProblem : Inputs {
   [[nodiscard]] MERGANSER_HOST_DEVICE Slots slot_uses() const { return slots; }
   [[nodiscard]] MERGANSER_HOST_DEVICE int width() const { return channels; }
 
-  MERGANSER_HOST_DEVICE void spoil(int batch, Interval part, Team team) const {
+  MERGANSER_HOST_DEVICE void poison(int batch, Interval part, Team team) const {
     fill_nan(team, out, batch, Interval{0, tokens}, part);
     fill_nan(team, initial_state, slots.slot(batch), Interval{0, columns}, part);
   }
 };
+
+// On a GPU the rows are cut into equal *segments*, whatever sequences they hold, and a thread
+// slides over one with a few channels.
+//
+// As many segments as are worth starting. They also share out the states, so each sequence counts.
+inline int useful_segments(const WholeSequences& problem) {
+  constexpr int kShortestSegment = 16;
+  return std::max({ceil_div(problem.rows(), kShortestSegment), problem.sequences, 1});
+}
+
+// In the backward pass, each segment leaves float32 sums [kFilterGradients, D] in the workspace:
+// the taps' gradients, and then the bias's.
+inline constexpr int kFilterGradients = kMaxTaps + 1;
+
+inline int max_backward_segments(const WholeSequences& problem) {
+  constexpr int kChannelsThatFillAnyCard = 3 << 18;
+  return std::clamp(kChannelsThatFillAnyCard / std::max(problem.channels, 1), 1,
+                    useful_segments(problem));
+}
+
+inline std::size_t partials_bytes(const WholeSequences& problem) {
+  return sizeof(float) * max_backward_segments(problem) * kFilterGradients * problem.channels;
+}
 
 void run_cpu(const ForwardProblem& problem, const Context& context);
 void run_cpu(const BackwardProblem& problem, const Context& context);

@@ -1,6 +1,6 @@
 #include "delta/decode/checks.h"
 
-namespace merganser::delta {
+namespace merganser::delta::decode {
 namespace {
 
 // A head takes up to 8 blocks, and a grid has fewer than 2^31.
@@ -80,4 +80,4 @@ Refusal gpu_refusal(const DecodeProblem& problem, int max_head_size) {
                    stride_refusal("out", problem.out)});
 }
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::decode

@@ -7,13 +7,12 @@
 #include <utility>
 
 #include "core/variant.h"
-#include "delta/checks.h"
+#include "delta/common/checks.h"
 #include "delta/decode/problem.h"
-#include "delta/slot_checks.h"
 #include "merganser/decode.h"
 
 // What the decode operators check alike: the pool, its indices and the output.
-namespace merganser::delta {
+namespace merganser::delta::decode {
 
 // The number of slots in `state`.
 std::int64_t check_pool_rank(const Check& check, const DecodeCommon& args);
@@ -63,4 +62,4 @@ inline Refusal first_of(std::initializer_list<Refusal> refusals) {
 // For all but q, k and v.
 Refusal gpu_refusal(const DecodeProblem& problem, int max_head_size);
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::decode

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 
-#include "delta/slot_faults.h"
-#include "delta/tokens.h"
+#include "delta/common/slot_faults.h"
+#include "delta/common/tokens.h"
 #include "merganser/context.h"
+#include "merganser/rowwise.h"
 
-namespace merganser::delta {
+namespace merganser::delta::decode {
 
 // The GPU keeps a state in registers, which bounds the head sizes.
 inline constexpr int kMaxDecodeHeadSize = 256;
@@ -31,7 +32,7 @@ struct DecodeProblem : Tokens {
   [[nodiscard]] MERGANSER_HOST_DEVICE Slots slot_uses() const { return slots; }
   [[nodiscard]] MERGANSER_HOST_DEVICE int width() const { return heads; }
 
-  MERGANSER_HOST_DEVICE void spoil(int row, Interval part, Team team) const {
+  MERGANSER_HOST_DEVICE void poison(int row, Interval part, Team team) const {
     const Interval values{0, value_size};
     fill_nan(team, out, row, Interval{0, tokens}, part, values);
     for (int column = 0; column < slots.writes_per_row(); ++column) {
@@ -41,7 +42,47 @@ struct DecodeProblem : Tokens {
   }
 };
 
-void decode_cpu(const DecodeProblem& problem, const Context& context);
-void decode_sm80(const DecodeProblem& problem, const Context& context);
+void run_cpu(const DecodeProblem& problem, const Context& context);
+void run_sm80(const DecodeProblem& problem, const Context& context);
 
-}  // namespace merganser::delta
+inline constexpr int kMaxConvWidth = 4;
+// The norm needs a whole head, and a block's registers hold no larger one.
+inline constexpr int kMaxStepHeadSize = 128;
+
+// A checked call of either rule's fused step. Its q, k and v come out of the convolution, so they
+// have a dtype but no data.
+struct StepProblem : DecodeProblem {
+  View<3> qkv;
+  View<2> conv_weight;
+  View<1> conv_bias;
+  View<3> conv_state;
+  View<1> norm_weight;
+  View<4> norm_gate;
+  int conv_width;
+  int conv_columns;  // of the pool
+  float eps;
+  GateActivation gate_activation;
+
+  // Where k and v begin in a row of qkv, and where it ends.
+  [[nodiscard]] MERGANSER_HOST_DEVICE int first_k() const { return key_heads * key_size; }
+  [[nodiscard]] MERGANSER_HOST_DEVICE int first_v() const { return 2 * first_k(); }
+  [[nodiscard]] MERGANSER_HOST_DEVICE int channels() const {
+    return first_v() + heads * value_size;
+  }
+
+  // With a table of slots, any token may be the last to be accepted.
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool is_speculative() const {
+    return slots.writes_every_token;
+  }
+
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): callers are templates
+  MERGANSER_HOST_DEVICE void poison(int row, Interval part, Team team) const {
+    DecodeProblem::poison(row, part, team);
+    fill_nan(team, conv_state, slots.slot(row), Interval{0, conv_columns}, Interval{0, channels()});
+  }
+};
+
+void run_cpu(const StepProblem& problem, const Context& context);
+void run_sm80(const StepProblem& problem, const Context& context);
+
+}  // namespace merganser::delta::decode

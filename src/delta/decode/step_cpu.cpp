@@ -6,15 +6,14 @@
 #include <vector>
 
 #include "core/scalar.h"
-#include "delta/decode/step_problem.h"
+#include "delta/common/cpu_math.h"
+#include "delta/decode/problem.h"
 
-namespace merganser::delta {
+namespace merganser::delta::decode {
 namespace {
 
 using cpu::load;
 using cpu::store;
-
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 // A contiguous intermediate of [B, T, channels].
 class Buffer {
@@ -78,10 +77,10 @@ void normalise_head(const StepProblem& p, const View<4>& in, int row, int token,
 
 }  // namespace
 
-void step_cpu(const StepProblem& problem, const Context& context) {
+void run_cpu(const StepProblem& problem, const Context& context) {
   if (problem.empty()) return;
   Buffer convolved(problem, problem.channels(), problem.qkv.dtype);
-  const std::vector<bool> faulty = spoil_faulty_rows(problem);
+  const std::vector<bool> faulty = poison_faulty_rows(problem);
   for (int row = 0; row < problem.batches; ++row) {
     if (!faulty[row] && problem.slots.source(row) != kNoSlot)
       convolve_row(problem, row, convolved.heads(0, problem.channels()));
@@ -93,7 +92,7 @@ void step_cpu(const StepProblem& problem, const Context& context) {
   recurrence.k = convolved.heads(problem.first_k(), problem.key_size);
   recurrence.v = convolved.heads(problem.first_v(), problem.value_size);
   recurrence.out = recalled.heads(0, problem.value_size);
-  decode_cpu(recurrence, context);
+  run_cpu(recurrence, context);
 
   for (int row = 0; row < problem.batches; ++row) {
     if (faulty[row]) continue;
@@ -104,4 +103,4 @@ void step_cpu(const StepProblem& problem, const Context& context) {
   }
 }
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::decode

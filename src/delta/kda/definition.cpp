@@ -2,7 +2,7 @@
 
 #include <limits>
 
-namespace merganser::delta {
+namespace merganser::delta::kda {
 
 std::int64_t count_sequences(const Check& check, const std::optional<Tensor>& boundaries,
                              const Tokens& tokens) {
@@ -15,7 +15,7 @@ std::int64_t count_sequences(const Check& check, const std::optional<Tensor>& bo
   return boundaries->shape[0] - 1;
 }
 
-Refusal portable_refusal(const KdaProblem& problem) {
+Refusal sm80_refusal(const KdaProblem& problem) {
   if (problem.q.dtype == DType::float32) return "needs q, k and v in bfloat16 or float16";
   if (problem.key_size > 256 || problem.value_size > 256) {
     return concat("needs head sizes of at most 256, got K = ", problem.key_size,
@@ -24,11 +24,11 @@ Refusal portable_refusal(const KdaProblem& problem) {
   return {};
 }
 
-Refusal hopper_refusal(const KdaProblem& problem, NamedViews others) {
+Refusal sm90_refusal(const KdaProblem& problem, NamedViews others) {
   if (problem.key_size != 128 || problem.value_size != 128) {
     return concat("needs K = V = 128, got ", problem.key_size, " and ", problem.value_size);
   }
-  if (Refusal refusal = portable_refusal(problem)) return refusal;
+  if (Refusal refusal = sm80_refusal(problem)) return refusal;
   if (problem.tokens == 0 || problem.batches == 0 || problem.heads == 0) return {};
   const NamedViews inputs{{"q", problem.q}, {"k", problem.k}, {"v", problem.v}, {"g", problem.g}};
   for (const NamedViews& views : {inputs, others}) {
@@ -45,4 +45,4 @@ Refusal hopper_refusal(const KdaProblem& problem, NamedViews others) {
   return {};
 }
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::kda

@@ -3,11 +3,11 @@
 #include <initializer_list>
 #include <utility>
 
-#include "delta/checks.h"
+#include "delta/common/checks.h"
 #include "delta/kda/problem.h"
 
 // What the definitions of the forward and backward passes share.
-namespace merganser::delta {
+namespace merganser::delta::kda {
 
 template <typename Args>
 constexpr auto kSequenceFields =
@@ -43,38 +43,38 @@ void check_boundaries(const Check& check, const auto& args, const Context& conte
   if (args.cu_seqlens) check.boundaries("cu_seqlens", *args.cu_seqlens, args.q.shape[1], context);
 }
 
-Refusal portable_refusal(const KdaProblem& problem);
+Refusal sm80_refusal(const KdaProblem& problem);
 // `others` are the operands besides the inputs whose rows must be aligned.
 using NamedViews = std::initializer_list<std::pair<std::string_view, View<4>>>;
-Refusal hopper_refusal(const KdaProblem& problem, NamedViews others);
+Refusal sm90_refusal(const KdaProblem& problem, NamedViews others);
 
 template <typename Problem>
 using Launcher = void (*)(const Problem&, const Context&);
 
 template <typename Problem>
-constexpr auto sequence_variants(Refusal (*hopper)(const Problem&), Launcher<Problem> sm90,
+constexpr auto sequence_variants(Refusal (*refusal_on_sm90)(const Problem&), Launcher<Problem> sm90,
                                  Launcher<Problem> sm80, Launcher<Problem> cpu) {
   return std::to_array<Variant<Problem>>({
       {.name = "sm90",
        .tier = Tier::sm90,
        .summary = "fused TMA and wgmma kernel; 16-bit, K = V = 128, rows aligned to 16 bytes",
-       .refusal = hopper,
+       .refusal = refusal_on_sm90,
        .launch = sm90},
       {.name = "sm80",
        .tier = Tier::sm80,
        .summary = "portable tensor-core kernel; 16-bit, K and V up to 256, any strides",
-       .refusal = [](const Problem& problem) { return portable_refusal(problem); },
+       .refusal = [](const Problem& problem) { return sm80_refusal(problem); },
        .launch = sm80},
       {.name = "cpu",
        .tier = Tier::cpu,
        .summary = "the recurrence, token by token in float32; any dtype, size and strides",
-       .refusal = [](const Problem&) { return Refusal(); },
+       .refusal = nullptr,
        .launch = cpu},
   });
 }
 
 inline constexpr auto kForwardVariants = sequence_variants<KdaProblem>(
-    [](const KdaProblem& p) { return hopper_refusal(p, {{"out", p.out}}); },
-    MERGANSER_IF_SM90(kda_sm90), MERGANSER_IF_SM80(kda_sm80), kda_cpu);
+    [](const KdaProblem& p) { return sm90_refusal(p, {{"out", p.out}}); },
+    MERGANSER_IF_SM90(run_sm90), MERGANSER_IF_SM80(run_sm80), run_cpu);
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::kda

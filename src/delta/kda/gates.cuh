@@ -4,11 +4,12 @@
 #include <cmath>
 
 #include "delta/kda/chunk.cuh"
+#include "device/activations.cuh"
 #include "device/math.cuh"
 
 // Turns raw gates into a chunk's decays. A warp takes 32 channels. A lane takes two neighbouring
 // channels over one tile of tokens, so the running sum is a plain float32 addition.
-namespace merganser::delta {
+namespace merganser::delta::kda {
 
 inline constexpr int kGateChannelsPerWarp = 32;
 
@@ -22,11 +23,11 @@ __device__ void dispatch_gate(Gate gate, Visit&& visit) {
   }
 }
 
-// The raw gate that means no decay, for rows past the end of a run.
+// The raw gate that means no decay, for rows past the end of a segment.
 __device__ constexpr float neutral_gate(Gate gate) { return gate == Gate::log ? 0.0F : -INFINITY; }
 
 __device__ inline bool stays_above_floor(const KdaProblem& problem) {
-  return problem.gate == Gate::bounded && fabsf(problem.lower_bound) * kLog2E <= kHalvingsPerToken;
+  return problem.gate == Gate::bounded && fabsf(problem.lower_bound) * kLog2E <= kFloorBitsPerToken;
 }
 
 // The derivatives of a log decay.
@@ -35,8 +36,8 @@ struct GateSlopes {
   float of_a_log;
 };
 
-// The gate of two neighbouring channels, whose `half` is 0 or 1. Every gate is
-// rate x f(slope x g + shift) halvings, for an f that is never negative.
+// The gate of two neighbouring channels, whose `half` is 0 or 1. The -log2 of every decay is rate x
+// f(slope x g + shift), for an f that is never negative.
 class GateFunction {
  public:
   __device__ GateFunction(const KdaProblem& problem, int head, int channel) {
@@ -63,11 +64,11 @@ class GateFunction {
     return kGate == Gate::softplus ? softplus_base2(x) : -g;
   }
 
-  // Of the first channel, and held to kZeroHalvings.
-  [[nodiscard]] __device__ float halvings(Gate gate, float g) const {
+  // Of the first channel, and held to kZeroDecayBits.
+  [[nodiscard]] __device__ float neg_log2_decay(Gate gate, float g) const {
     float activation = 0;
     dispatch_gate(gate, [&](auto kind) { activation = activate<kind()>(g, 0); });
-    return min_keeping_nan(rate_ * activation, kZeroHalvings);
+    return min_keeping_nan(rate_ * activation, kZeroDecayBits);
   }
 
   // Both are finite for an infinite gate, whose log decay has a gradient of zero.
@@ -76,7 +77,7 @@ class GateFunction {
     const float x = slope_ * g + shifts_[half];
     if constexpr (kGate == Gate::softplus) {
       return {-rate_ * sigmoid_base2(x),
-              fminf(rate_ * softplus_base2(x), kZeroHalvings) * (-1 / kLog2E)};
+              fminf(rate_ * softplus_base2(x), kZeroDecayBits) * (-1 / kLog2E)};
     } else if constexpr (kGate == Gate::bounded) {
       const float per_x = -rate_ * sigmoid_slope_base2(x) * (1 / (kLog2E * kLog2E));
       return {per_x * slope_, per_x == 0 ? 0 : per_x * x};
@@ -94,7 +95,7 @@ class GateFunction {
 class GateLane {
  public:
   __device__ static int channel(int warp) {
-    return warp * kGateChannelsPerWarp + lane_index() / 16 * kTile + lane_index() % 8 * 2;
+    return warp * kGateChannelsPerWarp + lane_index() / 16 * kFragmentSize + lane_index() % 8 * 2;
   }
   __device__ static int tile() { return lane_index() / 8 % 2; }
 
@@ -107,31 +108,31 @@ class GateLane {
   }
 
   // Writes the decays of this lane's tile, given activation(row). Without kFloors, no gate may pass
-  // kHalvingsPerToken.
+  // kFloorBitsPerToken.
   //
   // The floor is on the running sum, so a fast gate may spend what the slower ones before it have
   // left, and is exact unless they were fast too. Even then it forgets all but 2^-13.
   template <bool kFloors, typename Chunk>
   __device__ void store_decays(Chunk& chunk, auto activation) const {
     float2 sum{}, exponent{kHeadroomBits, kHeadroomBits}, decay{};
-    EdgeDecays& edges = chunk.edges[channel_ / kTile];
-    std::uint32_t& excess = edges.excess[tile()][slot_order(channel_ % kTile) / 2];
+    EdgeDecays& edges = chunk.edges[channel_ / kFragmentSize];
+    std::uint32_t& excess = edges.excess[tile()][slot_order(channel_ % kFragmentSize) / 2];
     if constexpr (!kFloors) excess = EdgeDecays::kNoExcess;
 #pragma unroll
-    for (int row = 0; row < kTile; ++row) {
+    for (int row = 0; row < kFragmentSize; ++row) {
       const float2 own = activation(row);
       sum = row == 0 ? own : float2{sum.x + own.x, sum.y + own.y};
       if constexpr (kFloors) {
-        const float2 wanted = less_halvings(exponent, own);
-        const float floor = kHeadroomBits - kHalvingsPerToken * static_cast<float>(row + 1);
+        const float2 wanted = decayed_exponent(exponent, own);
+        const float floor = kHeadroomBits - kFloorBitsPerToken * static_cast<float>(row + 1);
         exponent = {max_keeping_nan(wanted.x, floor), max_keeping_nan(wanted.y, floor)};
         if (row == 0)
           excess = pack<bf16>(fast_exp2(wanted.x - exponent.x), fast_exp2(wanted.y - exponent.y));
       } else {
-        exponent = less_halvings({kHeadroomBits, kHeadroomBits}, sum);
+        exponent = decayed_exponent({kHeadroomBits, kHeadroomBits}, sum);
       }
       decay = {fast_exp2(exponent.x), fast_exp2(exponent.y)};
-      own_pair(chunk.decay_row(channel_ / kTile, tile(), row)) = decay;
+      own_pair(chunk.decay_row(channel_ / kFragmentSize, tile(), row)) = decay;
     }
     own_pair(edges.totals[tile()]) = decay;
     store_gamma(chunk, sum);
@@ -140,13 +141,13 @@ class GateLane {
  private:
   static constexpr int kOtherTile = 8;  // the distance to the lane that has it
 
-  [[nodiscard]] __device__ float2 less_halvings(float2 exponent, float2 activation) const {
+  [[nodiscard]] __device__ float2 decayed_exponent(float2 exponent, float2 activation) const {
     return {exponent.x - function_.rate() * activation.x,
             exponent.y - function_.rate() * activation.y};
   }
 
   __device__ float2& own_pair(float* slice) const {
-    return *reinterpret_cast<float2*>(slice + slot_order(channel_ % kTile));
+    return *reinterpret_cast<float2*>(slice + slot_order(channel_ % kFragmentSize));
   }
 
   // The two lanes of a pair of channels finish one channel each. Gamma compounds over the whole
@@ -157,23 +158,13 @@ class GateLane {
     const bool lower = tile() == 1;
     const float total =
         (lower ? sum.y : sum.x) + __shfl_xor_sync(kAllLanes, lower ? sum.x : sum.y, kOtherTile);
-    const float halvings = function_.rate() * total;
+    const float neg_log2_decay = function_.rate() * total;
     chunk.gamma[slot_order(channel_) + tile()] =
-        halvings > kResetHalvings ? -0.0F : fast_exp2(-halvings);
+        neg_log2_decay > kResetBits ? -0.0F : fast_exp2(-neg_log2_decay);
   }
 
   unsigned channel_;
   GateFunction function_;
 };
 
-// The sum over this lane and the `reach` before it, by default all.
-__device__ inline float running_sum(float value, int reach = lane_index()) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const float earlier = __shfl_up_sync(kAllLanes, value, distance);
-    if (distance <= reach) value += earlier;
-  }
-  return value;
-}
-
-}  // namespace merganser::delta
+}  // namespace merganser::delta::kda

@@ -3,19 +3,20 @@
 #include "delta/kda/schedule.h"
 #include "delta/kda/slot_uses.h"
 
-namespace merganser::delta {
+namespace merganser::delta::kda {
 
 void run_passes(const KdaProblem& problem, const CostModel& cost, PassLauncher launch_pass,
                 const Context& context) {
   if (problem.heads == 0) return;
   const int max_cuts = may_cut(problem, cost) ? cut_capacity(problem) : 0;
-  const auto blocks_for = [&](std::int64_t runs) {
-    return static_cast<int>(std::min<std::int64_t>(runs * problem.heads, cost.blocks));
+  const auto blocks_for = [&](std::int64_t segments) {
+    return static_cast<int>(std::min<std::int64_t>(segments * problem.heads, cost.blocks));
   };
 
   Schedule schedule;
   if (max_cuts > 0 || problem.packed) {
-    schedule = carve_workspace(problem, context.workspace);
+    WorkspaceCarver carver(context.workspace);
+    schedule = carve_workspace(problem, carver);
     launch_planner(problem, schedule, cost, max_cuts, context);
   }
   if (problem.sequences == 0) return;
@@ -25,7 +26,7 @@ void run_passes(const KdaProblem& problem, const CostModel& cost, PassLauncher l
   }
   launch_pass(problem, schedule, Pass::output,
               blocks_for(std::int64_t{problem.sequences} + max_cuts), context);
-  spoil_faulty_sequences(problem, context);
+  poison_faulty_sequences(problem, context);
 }
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::kda

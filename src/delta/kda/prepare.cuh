@@ -1,24 +1,26 @@
 #pragma once
 
 #include "delta/kda/chunk.cuh"
-#include "delta/kda/invert.cuh"
+#include "delta/kda/ut_transform.cuh"
+#include "device/activations.cuh"
 #include "device/math.cuh"
-#include "device/mma.cuh"
+#include "device/reduce.cuh"
+#include "device/sm80/mma.cuh"
 
 // Everything in a chunk that does not depend on the state. A chunk's tokens form an upper and a
 // lower tile of 16, each with decays measured from its own start.
-namespace merganser::delta {
+namespace merganser::delta::kda {
 
-// Sums over channels, which a warp gathers slice by slice.
-struct ChannelSums {
+// The accumulators of A, P and |q|^2, which a warp sums over the channels slice by slice.
+struct IntraChunkAcc {
   Triangle a{};
   Triangle p{};
   float query_squares[2][2]{};  // [tile][half], still spread over the lanes of a row
 };
 
-__device__ inline void add_squares(float (&sums)[2], const Tile& tile) {
+__device__ inline void add_squares(float (&acc)[2], const AccFragment& tile) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) sums[i / 4] += tile(i / 4, i % 4) * tile(i / 4, i % 4);
+  for (int i = 0; i < 8; ++i) acc[i / 4] += tile(i / 4, i % 4) * tile(i / 4, i % 4);
 }
 
 namespace detail {
@@ -26,27 +28,27 @@ namespace detail {
 // 16 tokens by 16 channels of the inputs.
 template <typename T>
 struct TileInputs {
-  Tile decay;
-  PackedTile<T> k;
-  PackedTile<T> q;
+  AccFragment decay;
+  OperandFragment<T> k;
+  OperandFragment<T> q;
 };
 
 // A lane's addresses in one slice. Stepping them takes a few instructions, where the compiler,
 // short of registers, would spend forty on deriving them from the lane index again.
 template <typename Chunk>
-class SliceCursor {
+class SliceAddresses {
  public:
-  __device__ SliceCursor(Chunk& chunk, unsigned slice)
-      : rows_(chunk.keys_queries[slice / 4].lane_address(0, slice % 4 * kTile)),
-        decays_(Columns::lane_address(chunk.decay_row(slice, 0, tile_row(0)))),
+  __device__ SliceAddresses(Chunk& chunk, unsigned slice)
+      : rows_(chunk.keys_queries[slice / 4].lane_address(0, slice % 4 * kFragmentSize)),
+        decays_(Columns::lane_address(chunk.decay_row(slice, 0, fragment_row(0)))),
         totals_(Columns::lane_address(chunk.edges[slice].totals[0])),
-        k_hat_(chunk.k_hat().lane_address(0, slice * kTile)) {}
+        k_hat_(chunk.k_hat().lane_address(0, slice * kFragmentSize)) {}
 
   // From `slice` to the next, or nowhere with `steps` 0.
-  [[nodiscard]] __device__ SliceCursor moved(unsigned slice, unsigned steps) const {
+  [[nodiscard]] __device__ SliceAddresses moved(unsigned slice, unsigned steps) const {
     const unsigned next = slice + steps;
-    SliceCursor to = *this;
-    to.rows_ = (rows_ ^ (slice ^ next) % 4 * kTile * 2) +
+    SliceAddresses to = *this;
+    to.rows_ = (rows_ ^ (slice ^ next) % 4 * kFragmentSize * 2) +
                (next / 4 - slice / 4) * sizeof(Chunk::keys_queries[0]);
     to.decays_ += steps * sizeof(Chunk::decay[0]);
     to.totals_ += steps * sizeof(EdgeDecays);
@@ -56,7 +58,7 @@ class SliceCursor {
   }
 
   [[nodiscard]] __device__ std::uint32_t keys(int tile) const {
-    return rows_ + tile * kTile * kRowBytes;
+    return rows_ + tile * kFragmentSize * kRowBytes;
   }
   [[nodiscard]] __device__ std::uint32_t queries(int tile) const {
     return keys(tile) + kQueryRow * kRowBytes;
@@ -68,8 +70,8 @@ class SliceCursor {
   template <typename T, bool kWithQueries>
   [[nodiscard]] __device__ TileInputs<T> load(int tile) const {
     return {.decay = decay(tile),
-            .k = load_tile<T>(keys(tile)),
-            .q = kWithQueries ? load_tile<T>(queries(tile)) : PackedTile<T>{}};
+            .k = ldmatrix<T>(keys(tile)),
+            .q = kWithQueries ? ldmatrix<T>(queries(tile)) : OperandFragment<T>{}};
   }
 
   // The decay at a tile's last token.
@@ -80,27 +82,27 @@ class SliceCursor {
  private:
   using KHat = Chunk::KHat;
   static constexpr int kRowBytes = 128;
-  static constexpr int kDecayRowBytes = kTile * sizeof(float);
+  static constexpr int kDecayRowBytes = kFragmentSize * sizeof(float);
 
-  [[nodiscard]] __device__ Tile decay(int tile) const {
+  [[nodiscard]] __device__ AccFragment decay(int tile) const {
     // Rows 8 apart have the same parity, so they lie a fixed distance apart.
     const std::uint32_t first = decays_ ^ tile * kDecayRowBytes;
     const Columns decays[2] = {Columns::load(first), Columns::load(first + 8 * 2 * kDecayRowBytes)};
-    return Tile::from([&](int half, int slot) { return decays[half].x[slot]; });
+    return AccFragment::from([&](int half, int slot) { return decays[half].x[slot]; });
   }
 
   std::uint32_t rows_, decays_, totals_, k_hat_;
 };
 
-__device__ inline Tile reciprocal(const Tile& tile) {
-  return Tile::from([&](int half, int slot) { return fast_reciprocal(tile(half, slot)); });
+__device__ inline AccFragment reciprocal(const AccFragment& tile) {
+  return AccFragment::from([&](int half, int slot) { return fast_reciprocal(tile(half, slot)); });
 }
 
 // Entries above the diagonal may be infinite, so they are replaced rather than multiplied away.
-__device__ inline Tile lower_triangle(const Tile& tile) {
-  return Tile::from([&](int half, int slot) {
+__device__ inline AccFragment lower_triangle(const AccFragment& tile) {
+  return AccFragment::from([&](int half, int slot) {
     if (half != slot / 2) return half == 1 ? tile(half, slot) : 0.0F;
-    return tile_column(slot % 2) <= tile_row(0) ? tile(half, slot) : 0.0F;
+    return fragment_column(slot % 2) <= fragment_row(0) ? tile(half, slot) : 0.0F;
   });
 }
 
@@ -109,8 +111,8 @@ __device__ inline Triangle scale_rows(const Triangle& matrix, float own_factor) 
   float factors[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) factors[i] = __shfl_sync(kAllLanes, own_factor, i, 4);
-  const auto scaled = [](const Tile& tile, const float* factor) {
-    return Tile::from([&](int half, int slot) { return tile(half, slot) * factor[half]; });
+  const auto scaled = [](const AccFragment& tile, const float* factor) {
+    return AccFragment::from([&](int half, int slot) { return tile(half, slot) * factor[half]; });
   };
   return {.upper = scaled(matrix.upper, factors),
           .corner = scaled(matrix.corner, factors + 2),
@@ -119,41 +121,41 @@ __device__ inline Triangle scale_rows(const Triangle& matrix, float own_factor) 
 
 }  // namespace detail
 
-// By one warp: rewrites kCount slices as K+, Q+ and K^, and returns their share of the sums.
+// By one warp: rewrites kCount slices as K+, Q+ and K^, and returns their partial A, P and |q|^2.
 // The compiler cannot move a load above a store here, so each tile is loaded a tile early.
 template <typename T, bool kWithQueries, unsigned kCount, typename Chunk>
-__device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
-  ChannelSums sums;
-  detail::SliceCursor next(chunk, first);
+__device__ IntraChunkAcc prepare_slices(Chunk& chunk, unsigned first) {
+  IntraChunkAcc acc;
+  detail::SliceAddresses next(chunk, first);
   auto upper = next.template load<T, kWithQueries>(0);
 #pragma unroll 1
   for (unsigned slice = first; slice < first + kCount; ++slice) {
-    const detail::SliceCursor at = next;
+    const detail::SliceAddresses at = next;
     const auto lower = at.template load<T, kWithQueries>(1);
     pin(upper.k);  // Or they are carried around the loop unpacked, in twice the registers.
     if constexpr (kWithQueries) pin(upper.q);
 
     // The upper tile. Headroom cancels between the two sides of each product.
-    const Tile upper_undone = unpack(upper.k) * detail::reciprocal(upper.decay);
-    const auto upper_right = pack<bf16>(upper_undone);
-    const auto add_upper = [&](Triangle& sum, const Tile& raw, std::uint32_t address) {
+    const AccFragment upper_k_minus = unpack(upper.k) * detail::reciprocal(upper.decay);
+    const auto upper_right = pack<bf16>(upper_k_minus);
+    const auto add_upper = [&](Triangle& target, const AccFragment& raw, std::uint32_t address) {
       const auto left = pack<bf16>(raw * upper.decay);
-      mma(sum.upper, left, upper_right);
-      store_tile(left * kRemoveHeadroom, address);
+      mma(target.upper, left, upper_right);
+      stmatrix(left * kRemoveHeadroom, address);
     };
-    add_upper(sums.a, unpack(upper.k), at.keys(0));
+    add_upper(acc.a, unpack(upper.k), at.keys(0));
     const Columns upper_total = at.total(0);
     const Columns lower_total = at.total(1);
     if constexpr (kWithQueries) {
-      add_squares(sums.query_squares[0], unpack(upper.q));
-      add_upper(sums.p, unpack(upper.q), at.queries(0));
+      add_squares(acc.query_squares[0], unpack(upper.q));
+      add_upper(acc.p, unpack(upper.q), at.queries(0));
     }
 
     // Its keys, decayed to the middle of the chunk and then to the end.
-    const Tile at_middle = upper_undone * upper_total;
+    const AccFragment at_middle = upper_k_minus * upper_total;
     const auto corner_right = pack<bf16>(at_middle) * kRemoveHeadroom;
     __syncwarp();  // K^ may overwrite the decays that other lanes have read.
-    store_tile(pack<bf16>(at_middle * (lower_total * kRemoveHeadroom)), at.k_hat(0));
+    stmatrix(pack<bf16>(at_middle * (lower_total * kRemoveHeadroom)), at.k_hat(0));
     // This underflows only where the upper tile leaves less than 2^-22 of the state.
     const Columns from_start = upper_total * kRemoveHeadroom * kRemoveHeadroom;
 
@@ -162,27 +164,27 @@ __device__ ChannelSums prepare_slices(Chunk& chunk, unsigned first) {
     upper = next.template load<T, kWithQueries>(0);
 
     // The lower tile.
-    const Tile lower_undone = unpack(lower.k) * detail::reciprocal(lower.decay);
-    const auto lower_right = pack<bf16>(lower_undone);
-    store_tile(pack<bf16>(lower_undone * lower_total), at.k_hat(1));
-    const auto add_lower = [&](Triangle& sum, const Tile& raw, std::uint32_t address) {
-      const Tile decayed = raw * lower.decay;
+    const AccFragment lower_k_minus = unpack(lower.k) * detail::reciprocal(lower.decay);
+    const auto lower_right = pack<bf16>(lower_k_minus);
+    stmatrix(pack<bf16>(lower_k_minus * lower_total), at.k_hat(1));
+    const auto add_lower = [&](Triangle& target, const AccFragment& raw, std::uint32_t address) {
+      const AccFragment decayed = raw * lower.decay;
       const auto left = pack<bf16>(decayed);
-      mma(sum.corner, left, corner_right);
-      mma(sum.lower, left, lower_right);
-      store_tile(pack<bf16>(decayed * from_start), address);
+      mma(target.corner, left, corner_right);
+      mma(target.lower, left, lower_right);
+      stmatrix(pack<bf16>(decayed * from_start), address);
     };
-    add_lower(sums.a, unpack(lower.k), at.keys(1));
+    add_lower(acc.a, unpack(lower.k), at.keys(1));
     if constexpr (kWithQueries) {
-      add_squares(sums.query_squares[1], unpack(lower.q));
-      add_lower(sums.p, unpack(lower.q), at.queries(1));
+      add_squares(acc.query_squares[1], unpack(lower.q));
+      add_lower(acc.p, unpack(lower.q), at.queries(1));
     }
   }
-  return sums;
+  return acc;
 }
 
-// The four lanes of a tile row share four tokens, and each finishes the weights of one.
-__device__ inline int own_token() { return lane_index() % 4 * 8 + tile_row(0); }
+// The four lanes of a tile row share four tokens, and each finishes the scales of one.
+__device__ inline int own_token() { return lane_index() % 4 * 8 + fragment_row(0); }
 
 // Starts the load of beta for own_token, long before finish_chunk needs it.
 __device__ inline std::uint32_t load_beta(const KdaProblem& problem, TokenRange rest, int head) {
@@ -190,35 +192,35 @@ __device__ inline std::uint32_t load_beta(const KdaProblem& problem, TokenRange 
   return load_bits(problem.beta, rest.batch, rest.begin + own_token(), head);
 }
 
-// Rows past the end of a run have zero keys and values, so their beta does not matter.
+// Rows past the end of a segment have zero keys and values, so their beta does not matter.
 __device__ inline float activate_beta(const KdaProblem& problem, std::uint32_t bits) {
   const float raw = bits_to_float(bits, problem.beta.dtype);
-  return problem.beta_sigmoid ? sigmoid_base2(raw * kLog2E) : raw;
+  return problem.beta_sigmoid ? sigmoid(raw) : raw;
 }
 
 // Those of own_token.
-struct TokenWeights {
+struct TokenScales {
   float value, key, output;
 
   __device__ void store(auto& chunk) const {
     const int place = slot_order(own_token());
-    chunk.value_weight[place] = value;
-    chunk.key_weight[place] = key;
-    chunk.output_weight[place] = output;
+    chunk.value_scale[place] = value;
+    chunk.key_scale[place] = key;
+    chunk.output_scale[place] = output;
   }
 };
 
-// By one warp, given the sums over all channels.
+// By one warp, once the accumulators hold all channels.
 template <bool kWithQueries>
-__device__ TokenWeights weigh_tokens(const KdaProblem& problem, const ChannelSums& sums,
-                                     float beta) {
+__device__ TokenScales find_token_scales(const KdaProblem& problem, const IntraChunkAcc& acc,
+                                         float beta) {
   float key_squares = 0;
   float query_squares = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     // Decays cancel on the diagonal of A, which leaves |k|^2.
-    const float keys = diagonal(i < 2 ? sums.a.upper : sums.a.lower, i % 2);
-    const float queries = kWithQueries ? quad_sum(sums.query_squares[i / 2][i % 2]) : 0.0F;
+    const float keys = diagonal(i < 2 ? acc.a.upper : acc.a.lower, i % 2);
+    const float queries = kWithQueries ? quad_sum(acc.query_squares[i / 2][i % 2]) : 0.0F;
     if (lane_index() % 4 == i) {
       key_squares = keys;
       query_squares = queries;
@@ -233,11 +235,11 @@ __device__ TokenWeights weigh_tokens(const KdaProblem& problem, const ChannelSum
 
 // By one warp: X and P.
 template <bool kWithQueries, typename Chunk>
-__device__ void write_token_matrices(Chunk& chunk, const ChannelSums& sums, TokenWeights weights) {
+__device__ void write_token_matrices(Chunk& chunk, const IntraChunkAcc& acc, TokenScales scales) {
   // P waits, packed, until the inversion has finished with its memory.
-  PackedTile<bf16> p[3];
+  OperandFragment<bf16> p[3];
   if constexpr (kWithQueries) {
-    const Triangle scaled = detail::scale_rows(sums.p, weights.output);
+    const Triangle scaled = detail::scale_rows(acc.p, scales.output);
     p[0] = pack<bf16>(detail::lower_triangle(scaled.upper));
     p[1] = pack<bf16>(scaled.corner);
     p[2] = pack<bf16>(detail::lower_triangle(scaled.lower));
@@ -245,24 +247,25 @@ __device__ void write_token_matrices(Chunk& chunk, const ChannelSums& sums, Toke
     for (auto& tile : p) pin(tile);
   }
 
-  invert_unit_triangle(detail::scale_rows(sums.a, weights.key),
+  invert_unit_triangle(detail::scale_rows(acc.a, scales.key),
                        *reinterpret_cast<InversionScratch*>(chunk.token_matrices),
                        chunk.x_transposed());
 
   if constexpr (kWithQueries) {
-    store_tile(p[0], chunk.p().lane_address(0, 0));
-    store_tile(PackedTile<bf16>{}, chunk.p().lane_address(0, kTile));
-    store_tile(p[1], chunk.p().lane_address(kTile, 0));
-    store_tile(p[2], chunk.p().lane_address(kTile, kTile));
+    stmatrix(p[0], chunk.p().lane_address(0, 0));
+    stmatrix(OperandFragment<bf16>{}, chunk.p().lane_address(0, kFragmentSize));
+    stmatrix(p[1], chunk.p().lane_address(kFragmentSize, 0));
+    stmatrix(p[2], chunk.p().lane_address(kFragmentSize, kFragmentSize));
   }
 }
 
 template <bool kWithQueries, typename Chunk>
-__device__ void finish_chunk(Chunk& chunk, const KdaProblem& problem, const ChannelSums& sums,
+__device__ void finish_chunk(Chunk& chunk, const KdaProblem& problem, const IntraChunkAcc& acc,
                              std::uint32_t beta_bits) {
-  const auto weights = weigh_tokens<kWithQueries>(problem, sums, activate_beta(problem, beta_bits));
-  weights.store(chunk);
-  write_token_matrices<kWithQueries>(chunk, sums, weights);
+  const auto scales =
+      find_token_scales<kWithQueries>(problem, acc, activate_beta(problem, beta_bits));
+  scales.store(chunk);
+  write_token_matrices<kWithQueries>(chunk, acc, scales);
 }
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::kda

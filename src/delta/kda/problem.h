@@ -3,11 +3,11 @@
 #include <cstdint>
 
 #include "core/boundaries.h"
-#include "delta/slots.h"
-#include "delta/tokens.h"
+#include "delta/common/slots.h"
+#include "delta/common/tokens.h"
 #include "merganser/context.h"
 
-namespace merganser::delta {
+namespace merganser::delta::kda {
 
 struct TokenRange {
   int batch;
@@ -70,8 +70,8 @@ struct KdaProblem : Tokens {
   }
 };
 
-void kda_cpu(const KdaProblem& problem, const Context& context);
-void kda_sm80(const KdaProblem& problem, const Context& context);
-void kda_sm90(const KdaProblem& problem, const Context& context);
+void run_cpu(const KdaProblem& problem, const Context& context);
+void run_sm80(const KdaProblem& problem, const Context& context);
+void run_sm90(const KdaProblem& problem, const Context& context);
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::kda

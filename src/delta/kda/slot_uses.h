@@ -1,14 +1,15 @@
 #pragma once
 
+#include "delta/common/slot_faults.h"
 #include "delta/kda/problem.h"
-#include "delta/slot_faults.h"
 
 // A prefill's use of its pool, in the terms of slot_faults.h. A row is a sequence.
-namespace merganser::delta {
+namespace merganser::delta::kda {
 
 // A sequence writes its last state, and then its checkpoints.
 struct SequenceSlots {
-  static constexpr bool kWritesInOrder = false;  // the pieces of a cut sequence run side by side
+  static constexpr bool kWritesInOrder =
+      false;  // the segments of a cut sequence execute side by side
 
   const KdaProblem& problem;
   int rows;
@@ -41,7 +42,7 @@ struct PrefillOnPool : KdaProblem {
   }
   [[nodiscard]] MERGANSER_HOST_DEVICE int width() const { return heads; }
 
-  MERGANSER_HOST_DEVICE void spoil(int sequence, Interval part, Team team) const {
+  MERGANSER_HOST_DEVICE void poison(int sequence, Interval part, Team team) const {
     const auto [batch, begin, length] = range(sequence);
     const Interval values{0, value_size};
     fill_nan(team, out, batch, Interval{begin, begin + length}, part, values);
@@ -64,6 +65,6 @@ MERGANSER_HOST_DEVICE inline bool planner_compares_slots(const KdaProblem& p) {
 }
 
 // For the other calls, after the output pass.
-void spoil_faulty_sequences(const KdaProblem& problem, const Context& context);
+void poison_faulty_sequences(const KdaProblem& problem, const Context& context);
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::kda

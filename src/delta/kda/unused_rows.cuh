@@ -4,7 +4,7 @@
 #include "device/convert.cuh"
 #include "device/warp.cuh"
 
-namespace merganser::delta {
+namespace merganser::delta::kda {
 
 using namespace device;
 
@@ -50,4 +50,4 @@ class UnusedRows {
   int warp_, warps_;
 };
 
-}  // namespace merganser::delta
+}  // namespace merganser::delta::kda

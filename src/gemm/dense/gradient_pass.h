@@ -6,7 +6,7 @@
 #include "core/divisor.h"
 #include "core/variant.h"
 #include "core/view.h"
-#include "gemm/gating.h"
+#include "gemm/common/gating.h"
 #include "merganser/gemm.h"
 
 namespace merganser::matmul {
@@ -15,8 +15,8 @@ namespace merganser::matmul {
 // pre-activation, and each operand but grad_out optional:
 //
 //   grad_z = grad_out activation'(z) + grad_pre_activation
-//   grad_sums = row_scale column_scale grad_z,  grad_c = beta grad_z,  grad_bias = the sum of its
-//   rows
+//   grad_acc = row_scale column_scale grad_z,  grad_c = beta grad_z
+//   grad_bias = the sum of the rows of grad_z
 struct GradientPass {
   using Rows = View<3>;  // [batch, row, column]
 
@@ -35,10 +35,10 @@ struct GradientPass {
   Rows row_scale{};
   Rows column_scale{};
 
-  Rows grad_sums{};
+  Rows grad_acc{};
   Rows grad_c{};
   Rows grad_bias{};
-  Rows group_sums{};  // in the workspace: a row of float32 for each group, if there are several
+  Rows partial_sums{};  // in the workspace: a row of float32 for each group, if there are several
 
   [[nodiscard]] int z_columns() const { return gated ? 2 * columns : columns; }
 
@@ -49,11 +49,6 @@ struct GradientPass {
     constexpr int kColumnsThatFillACard = 1 << 20;
     const int enough = std::min(kColumnsThatFillACard / std::max(columns, 1), kMostGroups);
     return std::max(std::min(rows / kFewestRows, enough), 1);
-  }
-
-  template <Tier kTier>
-  [[nodiscard]] Refusal refusal() const {
-    return {};
   }
 
   template <Tier kTier>

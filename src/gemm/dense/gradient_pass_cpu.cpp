@@ -2,17 +2,17 @@
 
 #include "core/parallel.h"
 #include "core/scalar.h"
-#include "gemm/cpu/activations.h"
+#include "gemm/common/gating.h"
 #include "gemm/dense/gradient_pass.h"
-#include "gemm/gating.h"
+#include "gemm/epilogue/activations_cpu.h"
 
 namespace merganser::matmul {
 
 void GradientPass::run_on_cpu() const {
   // A thread takes some columns of every row, so that no sum is shared.
   constexpr int kWidth = 64;
-  parallel_for(ceil_div(columns, kWidth), 20.0 * rows * z_columns(), [&](std::int64_t strip) {
-    const int first = static_cast<int>(strip * kWidth);
+  parallel_for(ceil_div(columns, kWidth), 20.0 * rows * z_columns(), [&](std::int64_t block) {
+    const int first = static_cast<int>(block * kWidth);
     const int count = std::min(kWidth, columns - first);
     const auto sources = [&](int i) {
       return gated ? gated_columns(layout, first + i, columns) : GatedColumns{first + i, 0};
@@ -29,7 +29,7 @@ void GradientPass::run_on_cpu() const {
       const auto pass_on = [&](float gradient, std::int64_t column) {
         gradient += load(grad_pre_activation, column);
         const float scale = load(row_scale, column, 1) * load(column_scale, column, 1);
-        if (grad_sums) cpu::store(scale * gradient, grad_sums, batch, row, column);
+        if (grad_acc) cpu::store(scale * gradient, grad_acc, batch, row, column);
         if (grad_c) cpu::store(beta * gradient, grad_c, batch, row, column);
         return gradient;
       };
@@ -38,10 +38,10 @@ void GradientPass::run_on_cpu() const {
         const float gradient = load(grad_out, first + i);
         const float z = load(pre_activation, from.gate);
         if (gated) {
-          const cpu::GatedPoint point =
+          const cpu::GatedDual dual =
               cpu::gated_function(activation, clamp, z, load(pre_activation, from.up));
-          gate_sums[i] += pass_on(point.to_gate(gradient), from.gate);
-          up_sums[i] += pass_on(point.to_up(gradient), from.up);
+          gate_sums[i] += pass_on(dual.to_gate(gradient), from.gate);
+          up_sums[i] += pass_on(dual.to_up(gradient), from.up);
         } else {
           gate_sums[i] += pass_on(cpu::gate_function(activation, z).pass(gradient), from.gate);
         }

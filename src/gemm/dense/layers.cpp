@@ -1,6 +1,6 @@
 // The operators whose weights are [N, K]: linear, gated_linear and mlp.
-#include "gemm/dense/gradients.h"
-#include "gemm/options.h"
+#include "gemm/common/options.h"
+#include "gemm/dense/plan.h"
 
 namespace merganser {
 namespace matmul {
@@ -105,7 +105,7 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
     down.output("out", args.out, down.shape(down.n()));
     up.output("pre_activation", args.pre_activation, up.shape(up.n()));
 
-    const Tensor hidden = plan.scratch(down.shape(down.k()), args.x.dtype);
+    const Tensor hidden = plan.scratch(down.shape(down.k()).span(), args.x.dtype);
     plan.add(Multiplication({.a = args.x,
                              .b = args.up,
                              .bias = args.up_bias,
@@ -165,7 +165,7 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
         multiplied);
     if (!multiplied) return;
 
-    const Tensor grad_z = plan.scratch(up.shape(up.n()), x.dtype);
+    const Tensor grad_z = plan.scratch(up.shape(up.n()).span(), x.dtype);
     Operands through{.a = grad_out,
                      .b = transposed(args.down),
                      .pre_activation = args.pre_activation,
@@ -174,9 +174,9 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
                      .gating = args.layout,
                      .gate_limit = gate_limit,
                      .backward = true};
-    // If only the hidden layer is wanted, a depth of 0 leaves just the epilogue.
+    // If only the hidden layer is wanted, K = 0 leaves just the epilogue.
     if (!reaches_up) through.a.shape[1] = through.b.shape[1] = 0;
-    if (args.grad_down) through.activated = plan.scratch(down.shape(down.k()), x.dtype);
+    if (args.grad_down) through.activated = plan.scratch(down.shape(down.k()).span(), x.dtype);
     plan.add(Multiplication(through));
     if (through.activated) add_gradient_of_b(plan, grad_out, *through.activated, args.grad_down);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "gemm/dense/axes.h"
+#include "gemm/common/axes.h"
 
 namespace merganser::matmul {
 namespace {

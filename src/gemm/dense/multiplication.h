@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "gemm/product.h"
+#include "gemm/common/product.h"
 
 namespace merganser::matmul {
 

@@ -1,92 +1,41 @@
 #pragma once
 
-#include <cstddef>
-#include <functional>
-#include <variant>
-#include <vector>
-
-#include "gemm/dense/checker.h"
+#include "core/plan.h"
+#include "gemm/common/checker.h"
+#include "gemm/common/variants.h"
 #include "gemm/dense/gradient_pass.h"
 #include "gemm/dense/multiplication.h"
-#include "gemm/variants.h"
 
-// Every dense operator is a short list of steps, with matrices in the workspace between them.
+// Every dense operator is a short list of steps.
 namespace merganser::matmul {
 
-class Plan {
- public:
-  using Step = std::variant<Multiplication, GradientPass>;
-
-  // With no workspace it only measures, and its scratch tensors have no memory.
-  explicit Plan(void* workspace = nullptr) : workspace_(static_cast<std::byte*>(workspace)) {}
-
-  void add(Step step) { steps_.push_back(std::move(step)); }
-  // Rows start at multiples of 16 bytes, so that TMA can read them.
-  Tensor scratch(const Shape& shape, DType dtype);
-
-  [[nodiscard]] const std::vector<Step>& steps() const { return steps_; }
-  [[nodiscard]] std::size_t workspace_size() const { return workspace_size_; }
-
- private:
-  std::byte* workspace_;
-  std::size_t workspace_size_ = 0;
-  std::vector<Step> steps_;
-};
-
-class DenseProblem {
- public:
-  // `lower` checks the arguments and adds the steps. It runs again once the workspace is known.
-  explicit DenseProblem(std::function<void(Plan&)> lower) : lower_(std::move(lower)) {
-    lower_(measured_);
-  }
-
-  [[nodiscard]] std::size_t workspace_size() const { return measured_.workspace_size(); }
-
-  template <Tier kTier>
-  [[nodiscard]] Refusal refusal() const {
-    const auto refusal_of_step = [](const auto& step) { return step.template refusal<kTier>(); };
-    for (const Plan::Step& step : measured_.steps()) {
-      if (Refusal refusal = std::visit(refusal_of_step, step)) return refusal;
-    }
-    return {};
-  }
-
-  template <Tier kTier>
-  void run(const Context& context) const {
-    if (workspace_size() == 0) return run_steps<kTier>(measured_, context);
-    std::vector<std::byte> own(kTier == Tier::cpu ? workspace_size() : 0);
-    Plan placed(kTier == Tier::cpu ? own.data() : context.workspace);
-    lower_(placed);
-    run_steps<kTier>(placed, context);
-  }
-
- private:
-  template <Tier kTier>
-  static void run_steps(const Plan& plan, const Context& context) {
-    for (const Plan::Step& step : plan.steps())
-      std::visit([&](const auto& each) { each.template run<kTier>(context); }, step);
-  }
-
-  std::function<void(Plan&)> lower_;
-  Plan measured_;
-};
+using Plan = StepPlan<Multiplication, GradientPass>;
 
 // What their definitions share. `Definition` adds kName, kFields and lower(check, args, plan).
 template <typename Definition, typename Arguments>
 struct DenseDefinition {
   using Args = Arguments;
-  using Problem = DenseProblem;
-
+  using Problem = PlannedProblem<Plan>;
   static constexpr auto kVariants = product_variants<Problem>();
-
-  static Problem check(const Args& args) {
-    return Problem(
-        [&args](Plan& plan) { Definition::lower(Check(Definition::kName), args, plan); });
-  }
+  static Problem check(const Args& args) { return Problem::of<Definition>(args); }
 
  private:
   friend Definition;
   DenseDefinition() = default;
 };
+
+// The steps of a backward pass. They take tensors whose shapes and dtypes have been checked.
+
+// Adds a GradientPass, if one is needed, for grad_c and grad_bias. If `multiplied`, it returns the
+// gradient of the accumulator, which is grad_out itself wherever a product can read that at full
+// speed.
+Tensor add_gradient_pass(Plan& plan, const Check& check, const ProductChecker& product,
+                         const GemmBackwardArgs& args, bool multiplied);
+
+// Each adds one product, if its gradient is given. They are [..., M, K] and [..., N, K].
+void add_gradient_of_a(Plan& plan, const Tensor& grad_acc, const Tensor& b,
+                       const std::optional<Tensor>& grad_a, double alpha = 1);
+void add_gradient_of_b(Plan& plan, const Tensor& grad_acc, const Tensor& a,
+                       const std::optional<Tensor>& grad_b, double alpha = 1);
 
 }  // namespace merganser::matmul

@@ -1,14 +1,15 @@
 #pragma once
 
+#include "device/activations.cuh"
 #include "device/math.cuh"
-#include "gemm/gating.h"
+#include "gemm/common/gating.h"
 #include "merganser/gemm.h"
 
 // Each activation with its derivative. A gated one is gate(g) up(u). The compiler drops whichever
 // of the two results is not used.
 namespace merganser::matmul {
 
-struct Point {
+struct Dual {
   float value;
   float slope;
   // As in PyTorch, not even an infinite gradient gets through a clamp, or a ReLU that is off.
@@ -25,9 +26,9 @@ using namespace device;
 // an infinity would be multiplied by such a zero.
 inline constexpr float kFlat = 128;
 
-// x sigmoid(2 u(x)), where `u` gives a Point.
+// x sigmoid(2 u(x)), where `u` gives a Dual.
 template <typename Inner>
-__device__ Point times_sigmoid(float x, Inner u) {
+__device__ Dual times_sigmoid(float x, Inner u) {
   x = max_keeping_nan(x, -kFlat);
   const float half = 0.5F * x;
   const float t = coarse_tanh(u(x).value);
@@ -36,11 +37,11 @@ __device__ Point times_sigmoid(float x, Inner u) {
 }
 
 // x sigmoid(rate x)
-__device__ inline Point swish(float x, float rate) {
-  return times_sigmoid(x, [=](float y) { return Point{rate / 2 * y, rate / 2}; });
+__device__ inline Dual swish(float x, float rate) {
+  return times_sigmoid(x, [=](float y) { return Dual{rate / 2 * y, rate / 2}; });
 }
 
-__device__ inline Point gelu(float x) {
+__device__ inline Dual gelu(float x) {
   // A minimax fit of log2 of the normal distribution's tail, which puts that within 1.2e-5.
   const float distance = min_keeping_nan(fabsf(x), kFlat);
   float exponent = -3.2080317e-4F;
@@ -54,23 +55,23 @@ __device__ inline Point gelu(float x) {
   return {fmaxf(x, 0) - distance * tail, x < 0 ? left_slope : 1 - left_slope};
 }
 
-__device__ inline Point gelu_tanh(float x) {
+__device__ inline Dual gelu_tanh(float x) {
   return times_sigmoid(x, [](float y) {
     constexpr float kLinear = 0.79788456F;
     constexpr float kCubic = kLinear * 0.044715F;
     const float square = y * y;
-    return Point{y * (kLinear + kCubic * square), kLinear + 3 * kCubic * square};
+    return Dual{y * (kLinear + kCubic * square), kLinear + 3 * kCubic * square};
   });
 }
 
 // limit tanh(x / limit). As 1 - tanh^2, the slope would lose its digits.
-__device__ inline Point capped(float x, float limit) {
+__device__ inline Dual capped(float x, float limit) {
   const float ratio = x * (1 / limit);
   return {limit * coarse_tanh(ratio), 4 * sigmoid_slope_base2(2 * kLog2E * ratio)};
 }
 
 // Its tail may feed a logarithm, so this one keeps its digits there.
-__device__ inline Point sigmoid(float x) {
+__device__ inline Dual sigmoid(float x) {
   return {sigmoid_base2(kLog2E * x), sigmoid_slope_base2(kLog2E * x)};
 }
 
@@ -78,7 +79,7 @@ __device__ inline Point sigmoid(float x) {
 
 template <Activation kActivation>
 struct Function {
-  __device__ static Point gate(float x) {
+  __device__ static Dual gate(float x) {
     using namespace activations;
     const float positive = max_keeping_nan(x, 0);
     switch (kActivation) {
@@ -93,15 +94,15 @@ struct Function {
       case Activation::sigmoid: return sigmoid(x);
       case Activation::tanh: return capped(x, 1);
       default: {
-        const Point first = capped(x, 4);
-        const Point second = sigmoid(x);
+        const Dual first = capped(x, 4);
+        const Dual second = sigmoid(x);
         return {first.value * second.value,
                 first.slope * second.value + first.value * second.slope};
       }
     }
   }
 
-  __device__ static Point up(float u) {
+  __device__ static Dual up(float u) {
     if constexpr (kActivation == Activation::situ) return activations::capped(u, 25);
     return {kActivation == Activation::swiglu_oai ? u + 1 : u, 1};
   }
@@ -133,16 +134,16 @@ template <typename Inner>
 struct Clamped {
   const GateClamp& clamp;
 
-  __device__ Point gate(float x) const {
-    Point point = Inner::gate(clamp.gate(x));
-    point.dead |= clamp.clamps_gate(x);
-    return point;
+  __device__ Dual gate(float x) const {
+    Dual dual = Inner::gate(clamp.gate(x));
+    dual.dead |= clamp.clamps_gate(x);
+    return dual;
   }
 
-  __device__ Point up(float u) const {
-    Point point = Inner::up(clamp.up(u));
-    point.dead |= clamp.clamps_up(u);
-    return point;
+  __device__ Dual up(float u) const {
+    Dual dual = Inner::up(clamp.up(u));
+    dual.dead |= clamp.clamps_up(u);
+    return dual;
   }
 };
 

@@ -40,9 +40,9 @@ struct ForwardEpilogue {
   }
 
   template <int kStrips>
-  __device__ AffineEntries<kStrips> load_ahead(const Sheet<kStrips>& sheet) const {
+  __device__ AffineEntries<kStrips> load_ahead(const WarpAccumulator<kStrips>& acc) const {
     AffineEntries<kStrips> entries{};
-    if (has_affine) entries.load(affine, sheet);
+    if (has_affine) entries.load(affine, acc);
     return entries;
   }
 
@@ -52,26 +52,26 @@ struct ForwardEpilogue {
   }
 
   template <int kStrips, typename Io>
-  __device__ __forceinline__ void operator()(Sheet<kStrips>& sheet, Io& io,
+  __device__ __forceinline__ void operator()(WarpAccumulator<kStrips>& acc, Io& io,
                                              const AffineEntries<kStrips>& entries) const {
     // Its own copy keeps the commonest call's code together: each jump costs a cold kernel a miss.
-    if (only_rounds && io.write_if_usual(out, sheet)) return;
-    if (has_affine) apply(affine, entries, sheet, io);
+    if (only_rounds && io.write_if_usual(out, acc)) return;
+    if (has_affine) apply(affine, entries, acc, io);
     constexpr bool kMayGate = kStrips % 2 == 0;
     if (pre_activation) {
       if (kMayGate && clamp) [[unlikely]]
-        for_each_pair(layout, sheet, [&](float& gate, float& up) { clamp.round_away(gate, up); });
-      io.write(pre_activation, sheet);
+        for_each_pair(layout, acc, [&](float& gate, float& up) { clamp.round_away(gate, up); });
+      io.write(pre_activation, acc);
     }
     if constexpr (kMayGate) {
       if (is_gated) {
         if (clamp) [[unlikely]]
-          for_each_pair(layout, sheet, [&](float& gate, float& up) { clamp.apply(gate, up); });
-        return io.write(out, gated(activation, layout, sheet));
+          for_each_pair(layout, acc, [&](float& gate, float& up) { clamp.apply(gate, up); });
+        return io.write(out, gated(activation, layout, acc));
       }
     }
-    activate(activation, sheet);
-    io.write(out, sheet);
+    activate(activation, acc);
+    io.write(out, acc);
   }
 };
 
@@ -107,7 +107,8 @@ struct BackwardEpilogue {
 
   template <typename Io>
   __device__ __forceinline__ void operator()(Patch& patch, Io& io) const {
-    // With gating, each strip of sums has two of pre-activations, and so takes a round of its own.
+    // With gating, each strip of the accumulator has two of pre-activations, and so takes a round
+    // of its own.
 #pragma unroll 1
     for (int round = 0; round < (gated ? 2 : 1); ++round) {
       pin(patch.strips);  // Or both rounds' work is hoisted out of the loop, and spills.
@@ -143,9 +144,9 @@ struct BackwardEpilogue {
   __device__ __forceinline__ void differentiate(Patch& before, Patch& after) const {
     with_function<false>(activation, [&](auto function) {
       for_each(before, [&](float& value, int strip, Strip::Index i) {
-        const Point point = function.gate(value);
-        value = point.pass(after.strips[strip][i]);
-        after.strips[strip][i] = point.value;
+        const Dual dual = function.gate(value);
+        value = dual.pass(after.strips[strip][i]);
+        after.strips[strip][i] = dual.value;
       });
     });
   }
@@ -157,8 +158,8 @@ struct BackwardEpilogue {
     }
     with_gated_function(activation, clamp, [&](auto function) {
       Strip::for_each([&](Strip::Index i) {
-        const Point gate = function.gate(before[0][i]);
-        const Point up = function.up(before[1][i]);
+        const Dual gate = function.gate(before[0][i]);
+        const Dual up = function.up(before[1][i]);
         before[0][i] = gate.pass(after[i] * up.value);
         before[1][i] = up.pass(after[i] * gate.value);
         after[i] = gate.value * up.value;

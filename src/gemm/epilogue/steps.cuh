@@ -21,20 +21,20 @@ __device__ inline void prefetch(const Matrix& matrix, const Place& area) {
 
 // Calls change(value, strip, index) for each of the lane's values.
 template <int kStrips, typename Change>
-__device__ __forceinline__ void for_each(Sheet<kStrips>& sheet, Change&& change) {
+__device__ __forceinline__ void for_each(WarpAccumulator<kStrips>& acc, Change&& change) {
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip)
-    Strip::for_each([&](Strip::Index i) { change(sheet.strips[strip][i], strip, i); });
+    Strip::for_each([&](Strip::Index i) { change(acc.strips[strip][i], strip, i); });
 }
 
-// What an Affine reads from its vectors for a sheet.
+// What an Affine reads from its vectors for an accumulator.
 template <int kStrips>
 struct AffineEntries {
   RowEntries row_scale;
   ColumnEntries<kStrips> column_scale;
   ColumnEntries<kStrips> bias;
 
-  __device__ void load(const Affine& affine, const Sheet<kStrips>& under) {
+  __device__ void load(const Affine& affine, const WarpAccumulator<kStrips>& under) {
     if (affine.row_scale) row_scale.load(affine.row_scale, under.places[0]);
     if (affine.column_scale) column_scale.load(affine.column_scale, under);
     if (affine.bias) bias.load(affine.bias, under);
@@ -43,7 +43,7 @@ struct AffineEntries {
 
 template <int kStrips, typename Io>
 __device__ __forceinline__ void apply(const Affine& affine, const AffineEntries<kStrips>& entries,
-                                      Sheet<kStrips>& sheet, Io& io) {
+                                      WarpAccumulator<kStrips>& acc, Io& io) {
   if (affine.row_scale || affine.alpha != 1) {
     float factors[] = {affine.alpha, affine.alpha};
     if (affine.row_scale) {
@@ -52,32 +52,32 @@ __device__ __forceinline__ void apply(const Affine& affine, const AffineEntries<
         factors[half] *=
             device::bits_to_float(entries.row_scale.bits[half], affine.row_scale.dtype);
     }
-    for_each(sheet, [&](float& value, int, Strip::Index i) { value *= factors[i.half]; });
+    for_each(acc, [&](float& value, int, Strip::Index i) { value *= factors[i.half]; });
   }
   if (affine.column_scale)
-    io.with_columns(sheet, entries.column_scale, affine.column_scale.dtype,
+    io.with_columns(acc, entries.column_scale, affine.column_scale.dtype,
                     [](float& value, float scale) { value *= scale; });
   if (affine.bias)
-    io.with_columns(sheet, entries.bias, affine.bias.dtype,
+    io.with_columns(acc, entries.bias, affine.bias.dtype,
                     [](float& value, float bias) { value += bias; });
   if (affine.c) {
-    io.read(affine.c, sheet, [&](int strip, const Strip& c) {
-      Strip::for_each([&](Strip::Index i) { sheet.strips[strip][i] += affine.beta * c[i]; });
+    io.read(affine.c, acc, [&](int strip, const Strip& c) {
+      Strip::for_each([&](Strip::Index i) { acc.strips[strip][i] += affine.beta * c[i]; });
     });
   }
 }
 
 template <int kStrips, typename Io>
-__device__ __forceinline__ void apply(const Affine& affine, Sheet<kStrips>& sheet, Io& io) {
+__device__ __forceinline__ void apply(const Affine& affine, WarpAccumulator<kStrips>& acc, Io& io) {
   AffineEntries<kStrips> entries{};
-  entries.load(affine, sheet);
-  apply(affine, entries, sheet, io);
+  entries.load(affine, acc);
+  apply(affine, entries, acc, io);
 }
 
 template <int kStrips>
-__device__ __forceinline__ void activate(Activation activation, Sheet<kStrips>& sheet) {
+__device__ __forceinline__ void activate(Activation activation, WarpAccumulator<kStrips>& acc) {
   with_function<false>(activation, [&](auto function) {
-    for_each(sheet, [&](float& value, int, Strip::Index) { value = function.gate(value).value; });
+    for_each(acc, [&](float& value, int, Strip::Index) { value = function.gate(value).value; });
   });
 }
 
@@ -139,27 +139,28 @@ __device__ inline Strip to_pair_order(const Strip& strip) {
 
 // Calls change(gate, up) for each of the lane's pairs.
 template <int kStrips, typename Change>
-__device__ __forceinline__ void for_each_pair(GateLayout layout, Sheet<kStrips>& sheet,
+__device__ __forceinline__ void for_each_pair(GateLayout layout, WarpAccumulator<kStrips>& acc,
                                               Change&& change) {
   constexpr int kHalf = kStrips / 2;
   if (layout == GateLayout::concat) {
-    for_each(sheet, [&](float& value, int strip, Strip::Index i) {
-      if (strip < kHalf) change(value, sheet.strips[kHalf + strip][i]);
+    for_each(acc, [&](float& value, int strip, Strip::Index i) {
+      if (strip < kHalf) change(value, acc.strips[kHalf + strip][i]);
     });
   } else {
-    for_each(sheet, [&](float& value, int strip, Strip::Index i) {
-      if (i.slot % 2 == 0) change(value, sheet.strips[strip][{i.half, i.slot + 1}]);
+    for_each(acc, [&](float& value, int strip, Strip::Index i) {
+      if (i.slot % 2 == 0) change(value, acc.strips[strip][{i.half, i.slot + 1}]);
     });
   }
 }
 
-// The outputs of a sheet of gates and ups.
+// The outputs of an accumulator of gates and ups.
 template <int kStrips>
-__device__ __forceinline__ Sheet<kStrips / 2> gated(Activation activation, GateLayout layout,
-                                                    const Sheet<kStrips>& sheet) {
+__device__ __forceinline__ WarpAccumulator<kStrips / 2> gated(Activation activation,
+                                                              GateLayout layout,
+                                                              const WarpAccumulator<kStrips>& acc) {
   constexpr int kHalf = kStrips / 2;
-  Sheet<kHalf> result;
-  // Each layout has its own code: rearranging the sums first would take twice their registers.
+  WarpAccumulator<kHalf> result;
+  // Each layout has its own code: rearranging the accumulator first would take twice its registers.
   const auto compute = [&](auto member) {
     with_function<true>(activation, [&](auto function) {
       for_each(result, [&](float& value, int strip, Strip::Index i) {
@@ -167,19 +168,18 @@ __device__ __forceinline__ Sheet<kStrips / 2> gated(Activation activation, GateL
       });
     });
   };
-  Place area = sheet.places[0];
+  Place area = acc.places[0];
   if (layout == GateLayout::concat) {
-    compute([&](int strip, Strip::Index i, int which) {
-      return sheet.strips[which * kHalf + strip][i];
-    });
+    compute(
+        [&](int strip, Strip::Index i, int which) { return acc.strips[which * kHalf + strip][i]; });
   } else {
     compute([&](int strip, Strip::Index i, int which) {
-      return pairs::member(sheet.strips, strip, i, which);
+      return pairs::member(acc.strips, strip, i, which);
     });
 #pragma unroll
     for (Strip& strip : result.strips) strip = pairs::to_usual_order(strip);
     area.column /= 2;
-    area.columns = (area.columns + max(sheet.places[1].columns, 0)) / 2;
+    area.columns = (area.columns + max(acc.places[1].columns, 0)) / 2;
   }
   result.cover(area);
   return result;

@@ -1,51 +1,51 @@
 #pragma once
 
-#include "device/tile.cuh"
-#include "gemm/product.h"
+#include "device/fragment.cuh"
+#include "gemm/common/product.h"
 
-// The pieces in which every main loop hands its sums to an epilogue. An epilogue is a struct,
+// The form in which every main loop hands its accumulator to an epilogue. An epilogue is a struct,
 // passed to the kernel by value, that each warp calls for each of its Patches:
 //
 //   template <typename Io>  // a StripIo
 //   __device__ void operator()(Patch& patch, Io& io) const;
 //
-// It may ask for what it will read, while the sums are made. `area` is up to 256 columns wide:
+// It may ask for what it will read, while the main loop runs. `area` is up to 256 columns wide:
 //
 //   __device__ void prefetch(const Place& area) const;
 //   __device__ bool prefetches() const;  // optional: false spares the kernel finding the area
 //
-// For the last few percent on Hopper, it takes all of a warp's sums at once, which saves branches,
-// and loads into registers while the last products run:
+// For the last few percent on Hopper, it takes a warp's whole accumulator at once, which saves
+// branches, and loads into registers while the last MMAs run:
 //
 //   template <int kStrips>
-//   __device__ Loaded load_ahead(const Sheet<kStrips>& empty) const;
+//   __device__ Loaded load_ahead(const WarpAccumulator<kStrips>& empty) const;
 //   template <int kStrips, typename Io>
-//   __device__ void operator()(Sheet<kStrips>& sheet, Io& io, const Loaded& loaded) const;
+//   __device__ void operator()(WarpAccumulator<kStrips>& acc, Io& io, const Loaded& loaded) const;
 namespace merganser::matmul {
 
-using device::kTile;
-using device::Tile;
+using device::AccFragment;
+using device::kFragmentSize;
 
 // 16 x 32 values spread over a warp.
 struct Strip {
-  static constexpr int kRows = kTile;
-  static constexpr int kColumns = 2 * kTile;
+  static constexpr int kRows = kFragmentSize;
+  static constexpr int kColumns = 2 * kFragmentSize;
 
-  Tile tiles[2];
+  AccFragment fragments[2];
 
   // A lane's element: one of its two rows, and one of its eight columns.
   struct Index {
     int half;
     int slot;
 
-    [[nodiscard]] __device__ int row() const { return device::tile_row(half); }
+    [[nodiscard]] __device__ int row() const { return device::fragment_row(half); }
     [[nodiscard]] __device__ int column() const {
-      return slot / 4 * kTile + device::tile_column(slot % 4);
+      return slot / 4 * kFragmentSize + device::fragment_column(slot % 4);
     }
   };
 
-  __device__ float& operator[](Index i) { return tiles[i.slot / 4](i.half, i.slot % 4); }
-  __device__ float operator[](Index i) const { return tiles[i.slot / 4](i.half, i.slot % 4); }
+  __device__ float& operator[](Index i) { return fragments[i.slot / 4](i.half, i.slot % 4); }
+  __device__ float operator[](Index i) const { return fragments[i.slot / 4](i.half, i.slot % 4); }
 
   // Calls visit(index) for each of the lane's elements.
   template <typename Visit>
@@ -67,8 +67,8 @@ template <int kStrips>
 __device__ void pin(Strip (&strips)[kStrips]) {
 #pragma unroll
   for (Strip& strip : strips) {
-    device::pin(strip.tiles[0]);
-    device::pin(strip.tiles[1]);
+    device::pin(strip.fragments[0]);
+    device::pin(strip.fragments[1]);
   }
 }
 
@@ -113,7 +113,7 @@ struct Place {
 // empty, and the rest from places[1]. The second half follows the first, or with
 // Product::pairs_halves lies n / 2 columns after it.
 template <int kCount>
-struct Sheet {
+struct WarpAccumulator {
   static constexpr int kStrips = kCount;
   static constexpr int kFirstHalf = (kStrips + 1) / 2;
 
@@ -130,8 +130,7 @@ struct Sheet {
     return at;
   }
 
-  // Puts the sheet over an area, with its second half `gap` columns after the first if that is not
-  // 0.
+  // Puts it over an area, with its second half `gap` columns after the first if that is not 0.
   __device__ void cover(const Place& area, int gap = 0) {
     constexpr int kHalfColumns = kFirstHalf * Strip::kColumns;
     places[0] = places[1] = area;
@@ -143,19 +142,19 @@ struct Sheet {
 
 // What every main loop can hand over. It starts at a multiple of 64 columns if its halves are not
 // paired and the tile is a multiple of 64 wide.
-using Patch = Sheet<2>;
+using Patch = WarpAccumulator<2>;
 
 template <typename Epilogue>
-concept TakesSheets =
+concept TakesWarpAccumulator =
     requires(const Epilogue& epilogue, const Patch& patch) { epilogue.load_ahead(patch); };
 
-// A lane's share of a vector's entries under a sheet: its own column of each strip. They stay bits,
-// since converting them would wait for the loads.
+// A lane's share of a vector's entries under an accumulator: its own column of each strip. They
+// stay bits, since converting them would wait for the loads.
 template <int kStrips>
 struct ColumnEntries {
   std::uint32_t bits[kStrips];
 
-  __device__ void load(const Matrix& vector, const Sheet<kStrips>& under) {
+  __device__ void load(const Matrix& vector, const WarpAccumulator<kStrips>& under) {
     const int lane = device::lane_index();
     const auto load_as = [&]<typename Bits>(const Bits* row) {
 #pragma unroll
@@ -178,7 +177,7 @@ struct RowEntries {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       bits[half] = device::load_bits(vector, at.batch[0], at.batch[1],
-                                     at.row + min(device::tile_row(half), at.rows - 1));
+                                     at.row + min(device::fragment_row(half), at.rows - 1));
   }
 };
 
@@ -200,14 +199,14 @@ __device__ Strip pick(const Strip (&strips)[kStrips], int index) {
   static_assert(kStrips <= 8);
   Strip picked;
   // The pins keep these branches from becoming selections, which would touch every register.
-#define MERGANSER_PICK(i)           \
-  case i:                           \
-    if constexpr ((i) < kStrips) {  \
-      picked = strips[i];           \
-      device::pin(picked.tiles[0]); \
-      device::pin(picked.tiles[1]); \
-      break;                        \
-    }                               \
+#define MERGANSER_PICK(i)               \
+  case i:                               \
+    if constexpr ((i) < kStrips) {      \
+      picked = strips[i];               \
+      device::pin(picked.fragments[0]); \
+      device::pin(picked.fragments[1]); \
+      break;                            \
+    }                                   \
     [[fallthrough]]
   switch (index) {
     MERGANSER_PICK(7);

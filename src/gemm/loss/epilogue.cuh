@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/reduce.cuh"
 #include "gemm/epilogue/steps.cuh"
 #include "gemm/epilogue/strip_io.cuh"
 #include "gemm/loss/patches.cuh"
@@ -7,11 +8,11 @@
 namespace merganser::matmul::loss {
 
 // Turns logits into sums of exponentials, and into the patches of G if a gradient is wanted.
-class ScoreEpilogue {
+class LogitsEpilogue {
   static_assert(kPatchColumns == 2 * Strip::kColumns);
 
  public:
-  ScoreEpilogue(const Product& logits, const Chunk& chunk, Tier tier)
+  LogitsEpilogue(const Product& logits, const Chunk& chunk, Tier tier)
       : gradient_(as_stored(chunk), logits, chunk.patches() * kPatchColumns, tier),
         chunk_(chunk),
         target_stride_(chunk.labels.target.stride[0] * size_of(chunk.labels.target.dtype) / 4),
@@ -37,21 +38,21 @@ class ScoreEpilogue {
 
     // Fused into the subtraction of a rounded maximum, it would leave a large remainder.
     for_each(patch, [](float& z, int, Strip::Index) { z = __fmul_rn(z, device::kLog2E); });
-    Powers powers(patch, Rows{});
-    const bool safe = __all_sync(device::kAllLanes, powers.is_safe(at, 0) && powers.is_safe(at, 1));
-    if (!safe) powers = Powers(patch, largest_of(patch));
-    report(powers.log_sums, chunk_.log_sums, at);
+    Exponentials exps(patch, Rows{});
+    const bool safe = __all_sync(device::kAllLanes, exps.is_safe(at, 0) && exps.is_safe(at, 1));
+    if (!safe) exps = Exponentials(patch, largest_of(patch));
+    report(exps.log_sums, chunk_.log_sums, at);
     if (!gradient_ || writes_logits_) return;
 
     if (!safe || gradient_.matrix.dtype != DType::bfloat16)
-      powers.move_to_offsets(gradient_.matrix.dtype);
+      exps.move_to_offsets(gradient_.matrix.dtype);
     if (labels.softcap != 0 && !defers_slope(labels)) {
       const float inverse = device::fast_reciprocal(labels.softcap * device::kLog2E);
-      for_each(powers.patch, [&](float& power, int strip, Strip::Index i) {
-        power *= softcap_slope(patch.strips[strip][i], inverse);
+      for_each(exps.patch, [&](float& exp_z, int strip, Strip::Index i) {
+        exp_z *= softcap_slope(patch.strips[strip][i], inverse);
       });
     }
-    write_whole(powers.patch, io);
+    write_whole(exps.patch, io);
   }
 
  private:
@@ -66,12 +67,13 @@ class ScoreEpilogue {
   };
 
   // 2^(exponent - shift) for each element.
-  struct Powers {
+  struct Exponentials {
     Patch patch;
     Rows shifts;
     Rows log_sums;  // of 2^exponent
 
-    __device__ Powers(const Patch& exponents, Rows shifts) : patch(exponents), shifts(shifts) {
+    __device__ Exponentials(const Patch& exponents, Rows shifts)
+        : patch(exponents), shifts(shifts) {
       Rows sums;
       for_each(patch, [&](float& value, int, Strip::Index i) {
         value = device::fast_exp2(value - shifts.of[i.half]);
@@ -84,7 +86,7 @@ class ScoreEpilogue {
     }
 
     [[nodiscard]] __device__ bool is_safe(const Place& at, int half) const {
-      return fabsf(log_sums.of[half]) <= kSafeLogSum || device::tile_row(half) >= at.rows;
+      return fabsf(log_sums.of[half]) <= kSafeLogSum || device::fragment_row(half) >= at.rows;
     }
 
     __device__ void move_to_offsets(DType dtype) {
@@ -126,8 +128,8 @@ class ScoreEpilogue {
   // `of_lane` counts from the patch's first column.
   __device__ void take_out_targets(Patch& patch, unsigned of_lane) const {
     const Place& at = patch.places[0];
-    const unsigned targets[] = {__shfl_sync(device::kAllLanes, of_lane, device::tile_row(0)),
-                                __shfl_sync(device::kAllLanes, of_lane, device::tile_row(1))};
+    const unsigned targets[] = {__shfl_sync(device::kAllLanes, of_lane, device::fragment_row(0)),
+                                __shfl_sync(device::kAllLanes, of_lane, device::fragment_row(1))};
     Rows found;
     for_each(patch, [&](float& z, int strip, Strip::Index i) {
       if (column_of(strip, i) != static_cast<int>(targets[i.half])) return;
@@ -137,7 +139,7 @@ class ScoreEpilogue {
     found = found.summed();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = device::tile_row(half);
+      const int row = device::fragment_row(half);
       if (targets[half] < kPatchColumns && row < at.rows && device::lane_index() % 4 == 0)
         chunk_.target_logits[at.row + row] = found.of[half];
     }
@@ -167,7 +169,7 @@ class ScoreEpilogue {
   // Two of the four lanes that share the rows write one each.
   __device__ void report(const Rows& values, float* table, const Place& at) const {
     const int half = device::lane_index() % 4;
-    const int row = device::tile_row(half);  // past the strip for the other two
+    const int row = device::fragment_row(half);  // past the strip for the other two
     device::store_if(row < at.rows,
                      table + chunk_.patch_start(at.column / kPatchColumns) + at.row + row,
                      __float_as_uint(half == 0 ? values.of[0] : values.of[1]));

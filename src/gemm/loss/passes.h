@@ -1,11 +1,37 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 
-#include "gemm/loss/scratch.h"
+#include "core/workspace.h"
+#include "gemm/loss/problem.h"
 
 // The order of the steps, which is the same on every tier. See docs/linear-cross-entropy.md.
 namespace merganser::matmul::loss {
+
+// How a pass divides its tokens and its workspace. Parts that it does not need are null, and with
+// no memory all are, which still gives their strides and the size.
+class Scratch {
+ public:
+  Scratch(const Problem& problem, void* memory);
+
+  [[nodiscard]] std::size_t bytes() const { return carver_.size(); }
+
+  int chunk_tokens;
+  Totals* totals = nullptr;
+  float* losses = nullptr;  // of all tokens, for a reduction
+  Chunk chunk{};            // without its labels and losses
+  Factors factors{};        // only what find_factors writes
+  Matrix scaled_x{};
+  Matrix weight_acc{};  // between chunks, in float32
+
+ private:
+  Matrix take_matrix(std::int64_t rows, std::int64_t columns, DType dtype);
+  void reserve_for_scoring(const Problem& p);
+  void reserve_for_gradients(const Problem& p);
+
+  WorkspaceCarver carver_;
+};
 
 struct Multiplication {
   Product product;

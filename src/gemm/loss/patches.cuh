@@ -2,9 +2,9 @@
 
 #include <cfloat>
 
+#include "device/activations.cuh"
 #include "device/convert.cuh"
 #include "device/math.cuh"
-#include "device/softcap.cuh"
 #include "gemm/loss/steps.h"
 
 // What the epilogue leaves in G for the row kernels.

@@ -10,16 +10,16 @@ namespace merganser::matmul::loss {
 inline constexpr int kPatchColumns = 64;
 static_assert(padded_classes(1) == kPatchColumns);
 
-// What a row of G still needs, once all its patches are known. See rows_sm80.cu.
+// What a row of G still needs, once all its patches are known. See sm80/rows.cu.
 struct Rewrite {
   enum class Extent : std::uint8_t { nothing, shifted_patches, everything, zeros };
 
   Extent extent;
   int target;
-  // Entry c becomes slope(c) (pull 2^(log2(e) z(c) - offset) - smooth w(c)).
+  // Entry c becomes slope(c) (prob_factor 2^(log2(e) z(c) - offset) - smooth_factor w(c)).
   float offset;
-  float pull;
-  float smooth;
+  float prob_factor;
+  float smooth_factor;
 };
 
 // Tokens that are scored together.

@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "gemm/product.h"
+#include "gemm/common/product.h"
 #include "merganser/rowwise.h"
 
 // The maths of one token's loss and gradient, which all tiers share.
@@ -58,8 +58,8 @@ struct Totals {
   }
 };
 
-// Past this size of a row's log-sum-exp, float32 sums are too coarse, and the row is found again in
-// float64.
+// Past this size of a row's log-sum-exp, a float32 accumulator is too coarse, and the row is found
+// again in float64.
 inline constexpr float kLargestFloatLogSumExp = 1024;
 
 // What a row of z comes down to. Keeping the target apart saves 1 - p(t) from cancellation.
@@ -115,15 +115,15 @@ MERGANSER_HOST_DEVICE Real softcap_slope(Real z, Real inverse_softcap) {
   return std::fmax(1 - (z * inverse_softcap) * (z * inverse_softcap), Real{0});
 }
 
-// Of a token that counts. Its logit c has the gradient slope(c) (pull p(c) - smooth w(c)), except
-// at the target.
+// Of a token that counts. Its logit c has the gradient slope(c) (prob_factor p(c) - smooth_factor
+// w(c)), except at the target.
 template <typename Real>
 struct RowTerms {
   Real origin;
   Real log_sum_exp;  // less the origin
   Real loss;         // its share of a mean
-  Real pull;
-  Real smooth;
+  Real prob_factor;
+  Real smooth_factor;
   Real at_target;
   // With this taken out, the gradients are at most 2^12, which makes the most of float16's range.
   Real scale;
@@ -134,25 +134,26 @@ struct RowTerms {
       : origin(z.origin) {
     const Real lead = z.others - z.target;
     const Real tail = std::log1p(std::exp(-std::fabs(lead)));
-    const Real surprise = std::fmax(lead, Real{0}) + tail;  // -log p(t)
-    const Real hit = std::exp(-surprise);
-    const Real miss = std::exp(std::fmin(lead, Real{0}) - tail);
+    const Real nll = std::fmax(lead, Real{0}) + tail;  // -log p(t)
+    const Real p_target = std::exp(-nll);
+    const Real p_others = std::exp(std::fmin(lead, Real{0}) - tail);
     log_sum_exp = std::fmax(z.target, z.others) + tail;
 
-    const Real sharp = (1 - Real{labels.smoothing}) * weight / totals.target_weights;
-    const Real z_pull = labels.z_loss * (origin + log_sum_exp) / totals.count;
-    smooth = Real{labels.smoothing} / labels.classes / totals.target_weights;
-    loss = (sharp == 0 ? 0 : sharp * surprise) +
-           smooth * (totals.class_weights * log_sum_exp - z.weighted) +
-           z_pull * (origin + log_sum_exp);
+    const Real target_weight = (1 - Real{labels.smoothing}) * weight / totals.target_weights;
+    const Real z_factor = labels.z_loss * (origin + log_sum_exp) / totals.count;
+    smooth_factor = Real{labels.smoothing} / labels.classes / totals.target_weights;
+    loss = (target_weight == 0 ? 0 : target_weight * nll) +
+           smooth_factor * (totals.class_weights * log_sum_exp - z.weighted) +
+           z_factor * (origin + log_sum_exp);
 
-    const Real excess = smooth * totals.class_weights + 2 * z_pull;
-    pull = sharp + excess;
-    at_target = excess * hit - sharp * miss - smooth * weight;
+    const Real excess = smooth_factor * totals.class_weights + 2 * z_factor;
+    prob_factor = target_weight + excess;
+    at_target = excess * p_target - target_weight * p_others - smooth_factor * weight;
     if (labels.softcap != 0)
       at_target *= softcap_slope(origin + z.target, 1 / Real{labels.softcap});
 
-    const Real elsewhere = std::fabs(pull) * miss + std::fabs(smooth) * totals.class_magnitudes;
+    const Real elsewhere =
+        std::fabs(prob_factor) * p_others + std::fabs(smooth_factor) * totals.class_magnitudes;
     scale = std::fmax(std::fmax(std::fabs(at_target), elsewhere), Real{0x1p-60}) * Real{0x1p-12};
   }
 
@@ -161,7 +162,8 @@ struct RowTerms {
                                                  bool is_target) const {
     if (is_target) return at_target / scale;
     const Real slope = labels.softcap == 0 ? 1 : softcap_slope(z, 1 / Real{labels.softcap});
-    return slope * (pull * std::exp(z - origin - log_sum_exp) - smooth * weight) / scale;
+    return slope * (prob_factor * std::exp(z - origin - log_sum_exp) - smooth_factor * weight) /
+           scale;
   }
 };
 

@@ -6,8 +6,9 @@
 #include <cmath>
 
 #include "core/variant.h"
+#include "core/workspace.h"
 #include "merganser/rowwise.h"
-#include "rowwise/teams.h"
+#include "rowwise/common/config.h"
 
 // With z the (softcapped) logits, t the target, w the class weights and s the smoothing, a row has
 // the label weights y(c) = w(c) (s / N + (1 - s) [c = t]). Its loss is the sum of
@@ -61,17 +62,27 @@ MERGANSER_HOST_DEVICE bool is_own_log_sum_exp(Real saved, Real largest, Real log
   return std::fabs(largest - saved + log_sum) <= std::fabs(saved) * FLT_EPSILON;
 }
 
-// With a reduction, the workspace holds the totals of each block that sums, and then the rows'
-// losses.
 inline constexpr int kMaxLossSumBlocks = 512;
 inline constexpr int kLossSumBytes = 16;
-inline constexpr std::size_t kRowLossesOffset = std::size_t{kMaxLossSumBlocks} * kLossSumBytes;
+
+// Only a call with a reduction has one.
+struct LossWorkspace {
+  WorkspaceCarver carver;
+  void* block_totals = nullptr;  // of each block that sums the losses
+  float* row_losses = nullptr;
+
+  explicit LossWorkspace(const LossProblem& p, void* memory = nullptr) : carver(memory) {
+    if (p.reduction == Reduction::none) return;
+    block_totals = carver.take<std::byte>(std::size_t{kMaxLossSumBlocks} * kLossSumBytes);
+    row_losses = carver.take<float>(p.shape.rows);
+  }
+};
 
 void run_on_cpu(const LossProblem& problem);
 void run_on_cpu(const LossBackwardProblem& problem);
 
-inline Teams teams_for(const LossProblem& p, TeamLimits limits) {
-  // The loss alone streams through its rows, so a team is only as large as it takes to fill the
+inline RowConfig config_for(const LossProblem& p, RowLimits limits) {
+  // The loss alone streams through its rows, so a group is only as large as it takes to fill the
   // card.
   if (!p.writes_gradient) {
     const int blocks = 4 * limits.multiprocessors / std::max(p.shape.rows, 1);
@@ -80,25 +91,26 @@ inline Teams teams_for(const LossProblem& p, TeamLimits limits) {
     if (blocks < 2 * limits.cluster_blocks) limits.block_threads = kSmallBlockThreads;
     if (p.shape.rows >= 256 * limits.multiprocessors) limits.block_threads = kWarpSize;
   }
-  return choose_teams(p.shape, {&p.logits}, {&p.weight}, limits);
+  return choose_config(p.shape, {&p.logits}, {&p.weight}, limits);
 }
 
 // Nothing is reduced, so a row's passes are small blocks of their own.
-inline Teams teams_for(const LossBackwardProblem& p, TeamLimits limits) {
+inline RowConfig config_for(const LossBackwardProblem& p, RowLimits limits) {
   limits.cluster_blocks = 1;
   limits.block_threads = kSmallBlockThreads;
-  return choose_teams(p.shape, {&p.grad_logits, &p.logits}, {&p.weight}, limits);
+  return choose_config(p.shape, {&p.grad_logits, &p.logits}, {&p.weight}, limits);
 }
 
 template <Tier kTier>
-void launch_rows(const LossProblem& problem, const Teams& teams, const Context& context);
+void launch_rows(const LossProblem& problem, const RowConfig& config, const Context& context);
 
-void launch_loss_backward(const LossBackwardProblem& problem, const Teams& teams,
+void launch_loss_backward(const LossBackwardProblem& problem, const RowConfig& config,
                           const Context& context);
 // One kernel serves every card.
 template <Tier>
-void launch_rows(const LossBackwardProblem& problem, const Teams& teams, const Context& context) {
-  launch_loss_backward(problem, teams, context);
+void launch_rows(const LossBackwardProblem& problem, const RowConfig& config,
+                 const Context& context) {
+  launch_loss_backward(problem, config, context);
 }
 
 }  // namespace merganser::rowwise

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "device/math.cuh"
-#include "rowwise/exchange.cuh"
-#include "rowwise/fragment.cuh"
+#include "device/activations.cuh"
+#include "rowwise/common/fragment.cuh"
+#include "rowwise/common/row_reduce.cuh"
 #include "rowwise/norm/problem.h"
 
 namespace merganser::rowwise {
@@ -32,43 +32,43 @@ struct Moments {
   }
 };
 
-// Finds the moments from plain sums about zero. Only if the mean proves so large that it would
+// One-pass moments, from sums about zero. Only if the mean proves so large that it would
 // cancel the variance away is the row summed again, about that mean, and at most once more about a
 // better one.
 template <bool kCentred, bool kJoint>
-class MomentFinder {
+class MomentReducer {
   static constexpr int kRows = kJoint ? 2 : 1;
 
  public:
   // The sums of x x and x y, and then of x and y.
   using Totals = Sums<kCentred ? 2 * kRows : kRows>;
 
-  __device__ explicit MomentFinder(const RowShape& shape) : shape_(shape) {}
+  __device__ explicit MomentReducer(const RowShape& shape) : shape_(shape) {}
 
   // Elements that the thread does not have must be zeros.
   template <typename L>
-  __device__ void add(Totals& totals, const Held<L>& x, const auto& y,
-                      const Share<L>& share) const {
-    share.for_each([&](int i) {
-      const float deviation = kCentred ? x[i] - (share.has(i) ? pivot_ : 0) : x[i];
+  __device__ void add(Totals& totals, const Elements<L>& x, const auto& y,
+                      const ThreadSlice<L>& slice) const {
+    slice.for_each([&](int i) {
+      const float deviation = kCentred ? x[i] - (slice.has(i) ? pivot_ : 0) : x[i];
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         const float value = row == 0 ? deviation : y[i];
-        totals.of[row] += deviation * value;
-        if constexpr (kCentred) totals.of[kRows + row] += value;
+        totals.values[row] += deviation * value;
+        if constexpr (kCentred) totals.values[kRows + row] += value;
       }
     });
   }
 
-  // For Team::reduce.
+  // For RowGroup::reduce.
   __device__ bool accept(const Totals& totals) {
     if constexpr (!kCentred) return true;
-    constexpr float kMostCancellation = 4;  // about two bits
-    constexpr int kMostRetries = 2;
+    constexpr float kMaxCancellation = 4;  // about two bits
+    constexpr int kMaxRetries = 2;
     const Moments<kCentred> found = moments(totals);
-    const float margin = kMostCancellation * fabsf(found.variance) - found.offset * found.offset;
+    const float margin = kMaxCancellation * fabsf(found.variance) - found.offset * found.offset;
     // An overflow may pass too, once the mean is taken out.
-    const bool cancels = !(margin >= 0 && margin < INFINITY) && retries_ < kMostRetries;
+    const bool cancels = !(margin >= 0 && margin < INFINITY) && retries_ < kMaxRetries;
     if (cancels) pivot_ += found.offset;
     ++retries_;
     return __all_sync(kAllLanes, !cancels);
@@ -76,7 +76,7 @@ class MomentFinder {
 
   [[nodiscard]] __device__ Moments<kCentred> moments(const Totals& totals) const {
     const float per_column = fast_reciprocal(static_cast<float>(shape_.columns));
-    const auto average = [&](int sum) { return totals.of[sum] * per_column; };
+    const auto average = [&](int sum) { return totals.values[sum] * per_column; };
     Moments<kCentred> found{.variance = average(0), .covariance = kJoint ? average(kRows - 1) : 0};
     if constexpr (kCentred) {
       found.pivot = pivot_;
@@ -95,26 +95,26 @@ class MomentFinder {
 };
 
 // Calls use(weight + weight_offset), or use(1) if there is no weight.
-__device__ void with_scales(const NormInputs& p, const auto& share, auto&& use) {
-  if (!p.weight) return use(share.map([](int) { return 1.0F; }));
-  with_weights(p.weight, share, [&](const auto& weights) {
-    use(share.map([&](int i) { return weights[i] + p.weight_offset; }));
+__device__ void with_scales(const NormInputs& p, const auto& slice, auto&& use) {
+  if (!p.weight) return use(slice.map([](int) { return 1.0F; }));
+  with_weights(p.weight, slice, [&](const auto& weights) {
+    use(slice.map([&](int i) { return weights[i] + p.weight_offset; }));
   });
 }
 
 template <typename L>
-__device__ void add_bias(Floats<L>& y, const NormInputs& p, const Share<L>& share) {
-  with_weights(p.bias, share,
-               [&](const auto& bias) { y = share.map([&](int i) { return y[i] + bias[i]; }); });
+__device__ void add_bias(Floats<L>& y, const NormInputs& p, const ThreadSlice<L>& slice) {
+  with_weights(p.bias, slice,
+               [&](const auto& bias) { y = slice.map([&](int i) { return y[i] + bias[i]; }); });
 }
 
 // A gate's activation, and its derivative.
-struct Activated {
+struct GateValue {
   float value;
   float slope;
 
-  __device__ Activated(float gate, GateActivation activation) {
-    const float sigmoid = sigmoid_base2(gate * kLog2E);
+  __device__ GateValue(float gate, GateActivation activation) {
+    const float sigmoid = device::sigmoid(gate);
     const bool silu = activation == GateActivation::silu;
     value = silu ? gate * sigmoid : sigmoid;
     slope = value * (1 - sigmoid) + (silu ? sigmoid : 0);
@@ -122,9 +122,9 @@ struct Activated {
 };
 
 template <typename L>
-__device__ void apply_gate(Floats<L>& y, const NormInputs& p, const Share<L>& share) {
-  const Held<L> gate = load(p.gate, share);
-  y = share.map([&](int i) { return y[i] * Activated(gate[i], p.activation).value; });
+__device__ void apply_gate(Floats<L>& y, const NormInputs& p, const ThreadSlice<L>& slice) {
+  const Elements<L> gate = load(p.gate, slice);
+  y = slice.map([&](int i) { return y[i] * GateValue(gate[i], p.activation).value; });
 }
 
 }  // namespace merganser::rowwise

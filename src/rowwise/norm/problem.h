@@ -4,7 +4,7 @@
 
 #include "core/variant.h"
 #include "merganser/rowwise.h"
-#include "rowwise/teams.h"
+#include "rowwise/common/config.h"
 
 namespace merganser::rowwise {
 
@@ -33,25 +33,28 @@ struct NormBackwardProblem : NormInputs {
   // Rows this far apart share their weights.
   [[nodiscard]] int weight_period() const { return std::max({weight_rows, bias_rows, 1}); }
   // How many of the two gradients there are to sum.
-  [[nodiscard]] int sums() const { return (weight_rows > 0 ? 1 : 0) + (bias_rows > 0 ? 1 : 0); }
-  // On a GPU, a thread keeps those sums and its weights in shared memory.
-  [[nodiscard]] int stashes() const { return 1 + sums(); }
+  [[nodiscard]] int weight_gradients() const {
+    return (weight_rows > 0 ? 1 : 0) + (bias_rows > 0 ? 1 : 0);
+  }
+  // On a GPU, a thread keeps their accumulators and its weights in shared memory.
+  [[nodiscard]] int smem_accumulators() const { return 1 + weight_gradients(); }
 };
 
 void run_on_cpu(const NormProblem& problem);
 void run_on_cpu(const NormBackwardProblem& problem);
 
-inline Teams teams_for(const NormProblem& p, TeamLimits limits) {
+inline RowConfig config_for(const NormProblem& p, RowLimits limits) {
   limits.two_inputs = static_cast<bool>(p.residual);
-  return choose_teams(p.shape, {&p.out, &p.x, &p.residual, &p.gate, &p.residual_out},
-                      {&p.weight, &p.bias}, limits);
+  return choose_config(p.shape, {&p.out, &p.x, &p.residual, &p.gate, &p.residual_out},
+                       {&p.weight, &p.bias}, limits);
 }
 
-Teams teams_for(const NormBackwardProblem& problem, TeamLimits limits);
+RowConfig config_for(const NormBackwardProblem& problem, RowLimits limits);
 
 template <Tier kTier>
-void launch_rows(const NormProblem& problem, const Teams& teams, const Context& context);
+void launch_rows(const NormProblem& problem, const RowConfig& config, const Context& context);
 template <Tier kTier>
-void launch_rows(const NormBackwardProblem& problem, const Teams& teams, const Context& context);
+void launch_rows(const NormBackwardProblem& problem, const RowConfig& config,
+                 const Context& context);
 
 }  // namespace merganser::rowwise

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/variant.h"
-#include "rowwise/teams.h"
+#include "rowwise/common/config.h"
 
 namespace merganser::rowwise {
 
@@ -18,18 +18,19 @@ struct SoftmaxBackwardProblem {
 void run_on_cpu(const SoftmaxProblem& problem);
 void run_on_cpu(const SoftmaxBackwardProblem& problem);
 
-inline Teams teams_for(const SoftmaxProblem& p, TeamLimits limits) {
-  return choose_teams(p.shape, {&p.out, &p.x}, {}, limits);
+inline RowConfig config_for(const SoftmaxProblem& p, RowLimits limits) {
+  return choose_config(p.shape, {&p.out, &p.x}, {}, limits);
 }
 
-inline Teams teams_for(const SoftmaxBackwardProblem& p, TeamLimits limits) {
+inline RowConfig config_for(const SoftmaxBackwardProblem& p, RowLimits limits) {
   limits.two_inputs = true;
-  return choose_teams(p.shape, {&p.grad_x, &p.out, &p.grad_out}, {}, limits);
+  return choose_config(p.shape, {&p.grad_x, &p.out, &p.grad_out}, {}, limits);
 }
 
 template <Tier kTier>
-void launch_rows(const SoftmaxProblem& problem, const Teams& teams, const Context& context);
+void launch_rows(const SoftmaxProblem& problem, const RowConfig& config, const Context& context);
 template <Tier kTier>
-void launch_rows(const SoftmaxBackwardProblem& problem, const Teams& teams, const Context& context);
+void launch_rows(const SoftmaxBackwardProblem& problem, const RowConfig& config,
+                 const Context& context);
 
 }  // namespace merganser::rowwise

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "attention/common/batch.h"
+#include "core/check.h"
+#include "core/variant.h"
+
+// The checks that several operators share, most of them on paged caches.
+namespace merganser::attention {
+
+struct Tables {
+  const Tensor& page_table;
+  const Tensor& kv_lens;
+  const std::optional<Tensor>& cu_seqlens_q;
+
+  static Tables of(const auto& args) { return {args.page_table, args.kv_lens, args.cu_seqlens_q}; }
+};
+
+// `tokens` is [B, Tq, heads, size] and `cache` is [pages, page_size, ...].
+Batch check_batch(const Check& check, const Operand& tokens, const Operand& cache,
+                  const Tables& tables);
+
+// Both caches, for keys of this dtype and size.
+void check_caches(const Check& check, const Tensor& k_cache, const Tensor& v_cache, DType dtype,
+                  std::int64_t key_size);
+void check_latent_cache(const Check& check, const Tensor& cache, std::int64_t size);
+
+// Under MERGANSER_CHECK=1: boundaries, lengths, and the pages of each request's new tokens and of
+// the `earlier` keys before them.
+void check_tables(const Check& check, const Batch& batch, const Tables& tables, int earlier,
+                  const Context& context);
+
+// The same for the new tokens alone, and that no two have one slot.
+void check_appended_slots(const Check& check, const Batch& batch, const Tables& tables,
+                          const Context& context);
+
+// As a float, which must be finite, and positive if that is asked.
+float check_finite(const Check& check, std::string_view name, double value);
+float check_positive(const Check& check, std::string_view name, double value);
+
+// [a, b, c] as [a, b, 1, c].
+Tensor with_one_head(Tensor tensor);
+
+// Kernels move rows of `size` elements in vectors of so many bytes.
+Refusal row_refusal(std::string_view name, const View<4>& view, int size, int bytes);
+
+// Of the tensors that make a block mask.
+void check_contiguous_int32(const Check& check, std::string_view name, const Tensor& tensor);
+
+}  // namespace merganser::attention

@@ -1,0 +1,117 @@
+#include <array>
+#include <cstddef>
+#include <tuple>
+
+#include "attention/mla/problem.h"
+#include "attention/paged/checks.h"
+#include "attention/paged/scheduler.h"
+#include "core/operator.h"
+#include "merganser/paged.h"
+
+namespace merganser {
+namespace attention::mla {
+namespace {
+
+Refusal sm80_refusal(const Problem& problem) {
+  if (problem.key_size != kLatentKeySize || problem.value_size != kLatentValueSize) {
+    return concat("needs D = ", kLatentKeySize, " and value_dim = ", kLatentValueSize, ", got ",
+                  problem.key_size, " and ", problem.value_size);
+  }
+  return paged::gpu_refusal(problem, "cache", "cache");
+}
+
+Refusal sm90_refusal(const Problem& problem) {
+  if (Refusal refusal = sm80_refusal(problem)) return refusal;
+  if (problem.page_size % kBoxKeys != 0)
+    return concat("needs a page size that is a multiple of ", kBoxKeys, ", got ",
+                  problem.page_size);
+  if (problem.pages > 0 && !tma_can_address(problem.k_cache)) {
+    return concat("needs strides of cache that are not negative and under 2^40 bytes, got [",
+                  problem.k_cache.stride[0], ", ", problem.k_cache.stride[1], ", 1]");
+  }
+  return {};
+}
+
+struct MlaAttention {
+  using Args = MlaAttentionArgs;
+  using Problem = paged::Problem;
+
+  static constexpr std::string_view kName = "mla_attention";
+
+  static constexpr std::tuple kFields{
+      field(Role::input, "q", &Args::q),
+      field(Role::input, "cache", &Args::cache),
+      field(Role::input, "page_table", &Args::page_table),
+      field(Role::input, "kv_lens", &Args::kv_lens),
+      field(Role::input, "cu_seqlens_q", &Args::cu_seqlens_q),
+      field(Role::option, "scale", &Args::scale),
+      field(Role::option, "value_dim", &Args::value_dim),
+      field(Role::option, "batch_invariant", &Args::batch_invariant),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "out", &Args::out),
+      field(Role::output, "lse", &Args::lse),
+  };
+
+  static constexpr auto kVariants = std::to_array<Variant<Problem>>({
+      {.name = "sm90",
+       .tier = Tier::sm90,
+       .summary = "TMA and wgmma; D = 576, value_dim = 512, pages of a multiple of 8 slots",
+       .refusal = sm90_refusal,
+       .launch = MERGANSER_IF_SM90(paged::unless_empty<sm90::run>)},
+      {.name = "sm80",
+       .tier = Tier::sm80,
+       .summary = "mma.sync, with the keys divided evenly on the device; D = 576, value_dim = 512",
+       .refusal = sm80_refusal,
+       .launch = MERGANSER_IF_SM80(paged::unless_empty<sm80::run>)},
+      paged::kCpuVariant,
+  });
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    paged::check_queries(check, args.q);
+    const std::int64_t size = args.q.shape[3];
+    check_latent_cache(check, args.cache, size);
+    check.dtype("cache", args.cache, args.q.dtype);
+    check.that(args.value_dim > 0 && args.value_dim <= size, "value_dim", "expected 1 to ", size,
+               ", got ", args.value_dim);
+    check.that(args.scale.has_value(), "scale", "expected a number, got none");
+
+    const Tensor keys = with_one_head(args.cache);
+    Tensor values = keys;
+    values.shape[3] = args.value_dim;
+    return paged::check_problem(check,
+                                {.q = args.q,
+                                 .k_cache = keys,
+                                 .page_table = args.page_table,
+                                 .kv_lens = args.kv_lens,
+                                 .cu_seqlens_q = args.cu_seqlens_q,
+                                 .out = args.out,
+                                 .lse = args.lse,
+                                 .scale = args.scale,
+                                 .batch_invariant = args.batch_invariant},
+                                values, "cache");
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_tables(Check(kName), check(args), Tables::of(args), kMaxCount, context);
+  }
+
+  static std::size_t workspace_size(const Problem& problem) {
+    return paged::workspace_size(problem);
+  }
+};
+
+const Registration kMla(Contract<MlaAttention>::describe);
+
+}  // namespace
+}  // namespace attention::mla
+
+void mla_attention(const MlaAttentionArgs& args, const Context& context) {
+  Contract<attention::mla::MlaAttention>::run(args, context);
+}
+
+std::size_t mla_attention_workspace_size(const MlaAttentionArgs& args) {
+  return Contract<attention::mla::MlaAttention>::workspace_size(args);
+}
+
+}  // namespace merganser

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "attention/paged/problem.h"
+
+// Multi-head latent attention (MLA) is paged attention with one key head, whose values are a prefix
+// of its keys. See docs/mla-kernel.md.
+namespace merganser::attention::mla {
+
+using paged::kLatentKeySize;
+using paged::kLatentValueSize;
+using paged::Problem;
+
+inline constexpr int kBoxKeys = 8;  // of one TMA load, which must lie within a page
+
+namespace sm80 {
+void run(const Problem& problem, const Context& context);
+}  // namespace sm80
+
+namespace sm90 {
+void run(const Problem& problem, const Context& context);
+}  // namespace sm90
+
+}  // namespace merganser::attention::mla

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "attention/common/logits.cuh"
+#include "attention/paged/scheduler.h"
+
+namespace merganser::attention::paged {
+
+// The keys that a warp's 16 rows of a split see. Rows past the tile's last see what that one does.
+class RowMask {
+ public:
+  __device__ RowMask(const Problem& problem, const KvSplit& work, int first_row) {
+    const auto visible = [&](int row) {
+      const int own = work.first_row + min(first_row + row, work.rows - 1);
+      const auto query = static_cast<int>(problem.by_group.quotient(own));
+      return problem.visible(work.request, query, query) & work.keys;
+    };
+    of_all_ = visible(0) & visible(device::kFragmentSize - 1);
+    own_[0] = visible(device::fragment_row(0));
+    own_[1] = visible(device::fragment_row(1));
+  }
+
+  [[nodiscard]] __device__ bool sees_all(int first_key, int keys) const {
+    return of_all_.begin <= first_key && first_key + keys <= of_all_.end;
+  }
+
+  template <int kFragments>
+  __device__ __forceinline__ void to_logits(device::AccFragment (&scores)[kFragments],
+                                            const Scoring& scoring, int first_key) const {
+    if (!scoring.is_plain()) scale_scores(scores, scoring.scale);
+    if (scoring.softcap > 0) apply_softcap(scores, scoring.softcap);
+    if (!sees_all(first_key, kFragments * device::kFragmentSize))
+      keep_ranges(scores, own_, first_key);
+  }
+
+  // Whether any key's scores are NaN, as those of a MissingKey are in every row.
+  template <int kFragments>
+  __device__ __forceinline__ static bool may_lack_keys(
+      const device::AccFragment (&scores)[kFragments]) {
+    return __any_sync(device::kAllLanes, isnan(largest_positive(scores, 0))) != 0;
+  }
+
+  // Masks the keys of negative pages. Those of pages past the cache stay NaN.
+  template <int kFragments>
+  __device__ __forceinline__ static void hide_absent_keys(device::AccFragment (&logits)[kFragments],
+                                                          const Problem& problem,
+                                                          const KvSplit& work, int first_key) {
+    // A bit for each of a lane's elements, which come two in every eight columns.
+    unsigned absent = 0;
+#pragma unroll 1
+    for (int first = 0; first < kFragments * device::kFragmentSize; first += kWarpSize) {
+      const int key = first_key + first + device::lane_index();
+      const bool none =
+          work.keys.contains(key) && problem.page_of(work.request.index, key) == kNoPage;
+      const unsigned columns = __ballot_sync(device::kAllLanes, none) >> device::fragment_column(0);
+      absent |= (columns & 0x03030303) << first / kWarpSize * 2;
+    }
+    transform_elements(logits, [&](float x, int, int offset) {
+      return (absent & 1U << (offset % kWarpSize + offset / kWarpSize * 2)) != 0 ? -INFINITY : x;
+    });
+  }
+
+ private:
+  Range own_[2];  // of each of the lane's rows
+  Range of_all_;
+};
+
+}  // namespace merganser::attention::paged

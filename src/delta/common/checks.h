@@ -1,0 +1,117 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "core/operator.h"
+#include "delta/common/slot_faults.h"
+#include "delta/common/tokens.h"
+
+// The arguments that the operators of the delta rule share: their fields and their checks.
+namespace merganser {
+
+template <>
+inline constexpr auto kEnumNames<Gate> =
+    std::to_array<std::string_view>({"log", "softplus", "bounded"});
+template <>
+inline constexpr auto kEnumNames<StateLayout> = std::to_array<std::string_view>({"kv", "vk"});
+
+namespace delta {
+
+// Token positions and work tiles are 32-bit in the kernels; offsets are 64-bit.
+inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 30;
+
+template <typename Args>
+constexpr std::tuple kTokenFields{
+    field(Role::input, "q", &Args::q),
+    field(Role::input, "k", &Args::k),
+    field(Role::input, "v", &Args::v),
+    field(Role::input, "g", &Args::g),
+    field(Role::input, "beta", &Args::beta),
+    field(Role::input, "a_log", &Args::a_log),
+    field(Role::input, "dt_bias", &Args::dt_bias),
+};
+
+template <typename Args>
+constexpr std::tuple kOptionFields{
+    field(Role::option, "scale", &Args::scale),
+    field(Role::option, "gate", &Args::gate),
+    field(Role::option, "lower_bound", &Args::lower_bound),
+    field(Role::option, "l2norm", &Args::l2norm),
+    field(Role::option, "beta_sigmoid", &Args::beta_sigmoid),
+    field(Role::option, "state_layout", &Args::state_layout),
+    field(Role::option, "implementation", &Args::implementation),
+};
+
+// Those members of any of the argument structs.
+struct TokenArgs {
+  const Tensor &q, &k, &v, &g, &beta;
+  const std::optional<Tensor>&a_log, &dt_bias;
+  std::optional<double> scale;
+  Gate gate;
+  double lower_bound;
+  bool l2norm;
+  bool beta_sigmoid;
+
+  template <typename Args>
+  static TokenArgs of(const Args& a) {
+    return {a.q,       a.k,     a.v,    a.g,           a.beta,   a.a_log,
+            a.dt_bias, a.scale, a.gate, a.lower_bound, a.l2norm, a.beta_sigmoid};
+  }
+};
+
+Tokens check_tokens(const Check& check, const TokenArgs& args, Rule rule);
+
+// An operand with the shape and dtype of v.
+View<4> check_like_values(const Check& check, std::string_view name, const Tensor& tensor,
+                          const Tokens& tokens);
+
+// `count` floating states, indexed [count, HV, V, K] whichever way they lie.
+View<4> check_states(const Check& check, std::string_view name, const Tensor& states,
+                     std::int64_t count, StateLayout layout, const Tokens& tokens);
+
+// A convolution's pool of states has W - 1 columns, and one more for each draft. Gives how many.
+int check_history(const Check& check, std::string_view name, const Tensor& pool, std::int64_t slots,
+                  std::int64_t taps, std::int64_t channels, std::int64_t drafts);
+
+// A view with further axes of stride zero, up to kRank.
+template <int kRank>
+View<kRank> broadcast_view(std::optional<Tensor> tensor) {
+  while (tensor && tensor->rank < kRank) tensor->shape[tensor->rank++] = 1;
+  return View<kRank>(tensor);
+}
+
+// Under MERGANSER_CHECK=1, the errors that name what slot_faults.h turns into NaN.
+class SlotCheck {
+ public:
+  SlotCheck(const Check& check, const Context& context) : check_(check), context_(context) {}
+
+  // A copy on the host. It is absent if the tensor is, or if contents are not being checked.
+  std::optional<Tensor> fetch(const std::optional<Tensor>& tensor);
+  // The same, for indices that must not lie past the pool.
+  std::optional<Tensor> fetch_slots(std::string_view name, const std::optional<Tensor>& indices,
+                                    std::int64_t slots, std::optional<std::int64_t> null_slot);
+
+  [[nodiscard]] bool has_contents() const { return !copies_.empty(); }
+
+  // These take views of fetched tensors. `row` is the operator's word for one.
+  void counts(const Slots& slots) const;
+  void conflicts(const SlotUses auto& uses, std::string_view name, std::string_view row) const {
+    const std::vector<Conflict> found = find_conflicts(uses);
+    if (!found.empty()) fail(found.front(), name, row);
+  }
+
+ private:
+  [[noreturn]] void fail(const Conflict& conflict, std::string_view name,
+                         std::string_view row) const;
+
+  Check check_;
+  const Context& context_;
+  std::vector<std::vector<std::int64_t>> copies_;
+};
+
+}  // namespace delta
+}  // namespace merganser

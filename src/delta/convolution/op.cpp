@@ -1,0 +1,264 @@
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "delta/common/checks.h"
+#include "delta/convolution/problem.h"
+#include "merganser/convolution.h"
+
+namespace merganser {
+
+template <>
+inline constexpr auto kEnumNames<ConvActivation> =
+    std::to_array<std::string_view>({"silu", "swish"});
+
+namespace delta::convolution {
+namespace {
+
+using Common = CausalConv1dCommon;
+
+constexpr auto with_common_fields(auto... own) {
+  return std::tuple{field(Role::input, "x", &Common::x),
+                    field(Role::input, "weight", &Common::weight),
+                    field(Role::input, "bias", &Common::bias),
+                    own...,
+                    field(Role::option, "activation", &Common::activation),
+                    field(Role::option, "implementation", &Common::implementation)};
+}
+
+template <typename Problem>
+constexpr auto variants() {
+  return std::to_array<Variant<Problem>>({
+      {.name = "sm80",
+       .tier = Tier::sm80,
+       .summary = "a window of tokens in registers; fastest with rows aligned to 16 bytes",
+       .refusal = nullptr,
+       .launch = MERGANSER_IF_SM80(run_sm80)},
+      {.name = "cpu",
+       .tier = Tier::cpu,
+       .summary = "the sums as written, in float32; any dtype, size and strides",
+       .refusal = nullptr,
+       .launch = run_cpu},
+  });
+}
+
+template <int kRank>
+View<kRank> check_floats(const Check& check, std::string_view name,
+                         const std::optional<Tensor>& tensor,
+                         const std::array<std::int64_t, kRank>& shape, std::string_view axes) {
+  if (!tensor) return {};
+  check.shape(name, *tensor, shape, axes);
+  check.dtype(name, *tensor, kFloatTypes);
+  return View<kRank>(*tensor);
+}
+
+View<3> check_like_x(const Check& check, std::string_view name, const Tensor& tensor,
+                     const Inputs& p) {
+  check.dtype(name, tensor, p.x.dtype);
+  return check_floats<3>(check, name, tensor, {p.batches, p.tokens, p.channels}, "B, T, D");
+}
+
+View<3> check_states(const Check& check, std::string_view name, const std::optional<Tensor>& tensor,
+                     const WholeSequences& p) {
+  return check_floats<3>(check, name, tensor, {p.sequences, p.taps - 1, p.channels}, "N, W - 1, D");
+}
+
+// All but the initial states.
+Inputs check_inputs(const Check& check, const Common& args) {
+  check.rank("x", args.x, 3, "B, T, D");
+  check.dtype("x", args.x, kFloatTypes);
+  const auto batches = args.x.shape[0];
+  const auto tokens = args.x.shape[1];
+  const auto channels = args.x.shape[2];
+  check.that(std::max({batches, tokens, channels}) <= kMaxCount && batches * tokens <= kMaxCount,
+             "x", "expected at most 2^30 tokens and 2^30 channels, got ", batches, " x ", tokens,
+             " and ", channels);
+  check.rank("weight", args.weight, 2, "D, W");
+  const auto taps = args.weight.shape[1];
+  check.that(taps >= 2 && taps <= kMaxTaps, "weight", "expected a width W from 2 to ", kMaxTaps,
+             ", got ", taps);
+  return {.x = View<3>(args.x),
+          .weight = check_floats<2>(check, "weight", args.weight, {channels, taps}, "D, W"),
+          .bias = check_floats<1>(check, "bias", args.bias, {channels}, "D"),
+          .initial_state = {},
+          .batches = static_cast<int>(batches),
+          .tokens = static_cast<int>(tokens),
+          .channels = static_cast<int>(channels),
+          .taps = static_cast<int>(taps),
+          .silu = args.activation.has_value()};
+}
+
+int count_packed(const Check& check, const Tensor& cu_seqlens, int batches) {
+  check.rank("cu_seqlens", cu_seqlens, 1, "N + 1");
+  check.dtype("cu_seqlens", cu_seqlens, kIndexTypes);
+  const auto entries = cu_seqlens.shape[0];
+  check.that(entries > 0 && entries <= kMaxCount, "cu_seqlens",
+             "expected from 1 to 2^30 entries, got ", entries);
+  check.that(batches == 1, "cu_seqlens", "expected a batch of 1 beside it, got ", batches);
+  return static_cast<int>(entries - 1);
+}
+
+WholeSequences check_sequences(const Check& check, const auto& args) {
+  WholeSequences p{check_inputs(check, args), View<1>(args.cu_seqlens), 0};
+  p.sequences = args.cu_seqlens ? count_packed(check, *args.cu_seqlens, p.batches) : p.batches;
+  p.initial_state = check_states(check, "initial_state", args.initial_state, p);
+  return p;
+}
+
+void check_boundaries(const Check& check, const auto& args, const Context& context) {
+  if (args.cu_seqlens) check.boundaries("cu_seqlens", *args.cu_seqlens, args.x.shape[1], context);
+}
+
+struct Forward {
+  using Args = CausalConv1dArgs;
+  using Problem = ForwardProblem;
+
+  static constexpr std::string_view kName = "causal_conv1d";
+  static constexpr auto kFields = with_common_fields(
+      field(Role::input, "initial_state", &Args::initial_state),
+      field(Role::input, "cu_seqlens", &Args::cu_seqlens), field(Role::output, "out", &Args::out),
+      field(Role::output, "final_state", &Args::final_state));
+  static constexpr auto kVariants = variants<Problem>();
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const WholeSequences p = check_sequences(check, args);
+    check.dtype("final_state", args.final_state, args.x.dtype);
+    return {p, check_like_x(check, "out", args.out, p),
+            check_states(check, "final_state", args.final_state, p)};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_boundaries(Check(kName), args, context);
+  }
+};
+
+struct Backward {
+  using Args = CausalConv1dBackwardArgs;
+  using Problem = BackwardProblem;
+
+  static constexpr std::string_view kName = "causal_conv1d_backward";
+  static constexpr auto kFields =
+      with_common_fields(field(Role::input, "initial_state", &Args::initial_state),
+                         field(Role::input, "cu_seqlens", &Args::cu_seqlens),
+                         field(Role::input, "grad_out", &Args::grad_out),
+                         field(Role::input, "grad_final_state", &Args::grad_final_state),
+                         field(Role::output, "grad_x", &Args::grad_x),
+                         field(Role::output, "grad_weight", &Args::grad_weight),
+                         field(Role::output, "grad_bias", &Args::grad_bias),
+                         field(Role::output, "grad_initial_state", &Args::grad_initial_state));
+  static constexpr auto kVariants = variants<Problem>();
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const WholeSequences p = check_sequences(check, args);
+    return {p,
+            check_like_x(check, "grad_out", args.grad_out, p),
+            check_states(check, "grad_final_state", args.grad_final_state, p),
+            check_like_x(check, "grad_x", args.grad_x, p),
+            check_floats<2>(check, "grad_weight", args.grad_weight, {p.channels, p.taps}, "D, W"),
+            check_floats<1>(check, "grad_bias", args.grad_bias, {p.channels}, "D"),
+            check_states(check, "grad_initial_state", args.grad_initial_state, p)};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_boundaries(Check(kName), args, context);
+  }
+
+  static std::size_t workspace_size(const Problem& problem) { return partials_bytes(problem); }
+};
+
+struct Decode {
+  using Args = CausalConv1dDecodeArgs;
+  using Problem = DecodeProblem;
+
+  static constexpr std::string_view kName = "causal_conv1d_decode";
+  static constexpr auto kFields =
+      std::tuple_cat(with_common_fields(field(Role::updated, "state", &Args::state),
+                                        field(Role::input, "state_indices", &Args::state_indices),
+                                        field(Role::output, "out", &Args::out),
+                                        field(Role::option, "null_slot", &Args::null_slot)),
+                     std::tuple{field(Role::input, "num_accepted", &Args::num_accepted)});
+  static constexpr auto kVariants = variants<Problem>();
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    Inputs p = check_inputs(check, args);
+    check.rank("state", args.state, 3, "slots, W - 1, D");
+    const auto slots = args.state.shape[0];
+    check.that(slots <= kMaxCount, "state", "expected at most 2^30 slots, got ", slots);
+    const int drafts = args.num_accepted ? std::max(p.tokens - 1, 0) : 0;
+    const int columns =
+        check_history(check, "state", args.state, slots, p.taps, p.channels, drafts);
+    check.dtype("state", args.state, kFloatTypes);
+    p.initial_state = View<3>(args.state);
+    if (args.num_accepted) {
+      check.shape("num_accepted", *args.num_accepted, {p.batches}, "B");
+      check.dtype("num_accepted", *args.num_accepted, kIndexTypes);
+    }
+    if (args.state_indices) {
+      check.shape("state_indices", *args.state_indices, {p.batches}, "B");
+      check.dtype("state_indices", *args.state_indices, kIndexTypes);
+    } else {
+      check.that(slots >= p.batches, "state", "expected a slot for each of ", p.batches,
+                 " rows, got ", slots);
+      check.that(!args.null_slot, "null_slot", "expected none with no state_indices, got ",
+                 args.null_slot.value_or(0));
+    }
+    const View<2> indices = broadcast_view<2>(args.state_indices);
+    return {p,
+            check_like_x(check, "out", args.out, p),
+            {.read = indices,
+             .write = indices,
+             .accepted = View<1>(args.num_accepted),
+             .count = slots,
+             .null_slot = args.null_slot.value_or(kNoSlot),
+             .rows = p.batches,
+             .tokens = p.tokens,
+             .most_accepted = columns - p.taps + 2,
+             .writes_every_token = false,
+             .writes_where_it_reads = true,
+             .needs_first_column = false},
+            columns,
+            args.num_accepted.has_value()};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    SlotCheck contents(Check(kName), context);
+    const View<2> indices = broadcast_view<2>(contents.fetch_slots(
+        "state_indices", args.state_indices, args.state.shape[0], args.null_slot));
+    const View<1> accepted(contents.fetch(args.num_accepted));
+    if (!contents.has_contents() || args.x.shape[1] == 0) return;
+
+    Slots slots = check(args).slots;
+    slots.read = slots.write = indices;
+    slots.accepted = accepted;
+    contents.counts(slots);
+    contents.conflicts(slots, "state_indices", "row");
+  }
+};
+
+const Registration kForward(Contract<Forward>::describe);
+const Registration kBackward(Contract<Backward>::describe);
+const Registration kDecode(Contract<Decode>::describe);
+
+}  // namespace
+}  // namespace delta::convolution
+
+void causal_conv1d(const CausalConv1dArgs& args, const Context& context) {
+  Contract<delta::convolution::Forward>::run(args, context);
+}
+
+void causal_conv1d_backward(const CausalConv1dBackwardArgs& args, const Context& context) {
+  Contract<delta::convolution::Backward>::run(args, context);
+}
+
+std::size_t causal_conv1d_backward_workspace_size(const CausalConv1dBackwardArgs& args) {
+  return Contract<delta::convolution::Backward>::workspace_size(args);
+}
+
+void causal_conv1d_decode(const CausalConv1dDecodeArgs& args, const Context& context) {
+  Contract<delta::convolution::Decode>::run(args, context);
+}
+
+}  // namespace merganser

@@ -1,0 +1,41 @@
+// The recurrence as written, one token at a time. Each (row, head) is one task.
+#include <vector>
+
+#include "core/parallel.h"
+#include "core/scalar.h"
+#include "delta/common/cpu_token.h"
+#include "delta/decode/problem.h"
+
+namespace merganser::delta::decode {
+namespace {
+
+void run_head(const DecodeProblem& p, int row, int head) {
+  std::vector<float> state(std::size_t{1} * p.key_size * p.value_size), out(p.value_size);
+  const std::int64_t source = p.slots.source(row);
+  if (source != kNoSlot) load_state(state, p.state, source, head, p);
+  CpuToken step(p);
+  for (int token = 0; token < p.tokens; ++token) {
+    if (source != kNoSlot) {
+      step.load(p, row, token, head);
+      step.advance(state, out);
+      const std::int64_t destination = p.slots.destination(row, token, source);
+      if (destination != kNoSlot) store_state(state, p.state, destination, head, p);
+    }
+    for (int j = 0; j < p.value_size; ++j) cpu::store(p.scale * out[j], p.out, row, token, head, j);
+  }
+}
+
+}  // namespace
+
+void run_cpu(const DecodeProblem& problem, const Context& /*context*/) {
+  if (problem.empty()) return;
+  const std::int64_t tasks = std::int64_t{problem.batches} * problem.heads;
+  const double cost = 1.0 * tasks * problem.tokens * problem.key_size * problem.value_size;
+  const std::vector<bool> faulty = poison_faulty_rows(problem);
+  parallel_for(tasks, cost, [&](std::int64_t task) {
+    const auto row = static_cast<int>(task / problem.heads);
+    if (!faulty[row]) run_head(problem, row, static_cast<int>(task % problem.heads));
+  });
+}
+
+}  // namespace merganser::delta::decode

@@ -1,0 +1,117 @@
+// The values of a state do not interact, so a block takes one cache line's worth of them. A single
+// row of 32 heads then fills a card, and large batches stream through many small blocks.
+#include "core/divisor.h"
+#include "delta/common/slot_faults.cuh"
+#include "delta/decode/sm80/recurrence.cuh"
+#include "device/launch.cuh"
+
+namespace merganser::delta::decode {
+namespace {
+
+using namespace device;
+using namespace sm80;
+
+struct Operands {
+  Divisor slices, heads, heads_per_key_head;  // blocks count slices fastest, then heads, then rows
+  ScannedTable table;
+  Pool pool;
+  Strided<4> q, k, v;
+  GateOperands gates;
+  Strided<4> out;
+};
+
+// The tuned kernels take one token with no num_accepted, and whole tiles. With no loop and no
+// edges, they need the fewest registers.
+template <typename Tile>
+constexpr int kResidentBlocks =
+    !Tile::kHasVectors ? 1 : (Tile::kWhole ? 768 : 640) / Tile::kThreads;
+
+template <typename Tile>
+__device__ Channel load_channel(const Operands& in, const Tokens& p, int row, int token, int head,
+                                int value, bool has_value) {
+  const int key = threadIdx.x;
+  const int key_head = in.heads_per_key_head.quotient(head);
+  const bool has_key = Tile::kWhole || key < in.pool.key_size;
+  const Bits q = in.q.load_if(has_key, row, token, key_head, key);
+  const Bits k = in.k.load_if(has_key, row, token, key_head, key);
+  const Bits v = in.v.load_if(has_value, row, token, head, value);
+  const RawGates gates(in.gates, row, token, head, key, has_key);
+  return {.q = in.q.to_float(q),
+          .k = in.q.to_float(k),
+          .v = in.q.to_float(v),
+          .gates = gates.activate(in.gates, p)};
+}
+
+template <typename Tile>
+__global__ __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile>) void delta_decode_kernel(
+    const __grid_constant__ Operands in, const __grid_constant__ DecodeProblem p) {
+  __shared__ Recurrence<Tile> recurrence;
+  __shared__ TableScan<Tile::kThreads> scan;
+  const unsigned row_and_head = in.slices.quotient(blockIdx.x);
+  const int row = in.heads.quotient(row_and_head);
+  const int head = in.heads.remainder(row_and_head);
+  const int slice = in.slices.remainder(blockIdx.x) * Tile::kValues;
+  const int value = slice + threadIdx.x;
+  const bool has_value = recurrence.has_value() && (Tile::kWhole || value < in.pool.value_size);
+
+  const Accepted accepted = Tile::kWhole ? Accepted{} : p.slots.last_accepted(row);
+  const std::int64_t source = p.slots.slot(row, accepted.column);
+  if (source == kNoSlot) {
+    if (has_value) zero_output(in.out, row, p.tokens, head, value);
+    return;
+  }
+
+  // The state is on its way while the first token is loaded and activated.
+  Tile state;
+  state.load(in.pool, source, head, slice);
+  scan.start(in.table, {row, {head, head + 1}, static_cast<int>(source), accepted.in_range});
+  int token = 0;
+  do {
+    Channel channel{};
+    if (recurrence.has_key())
+      channel = load_channel<Tile>(in, p, row, token, head, value, has_value);
+    const std::int64_t destination = p.slots.destination(row, token, source);
+    if (token == 0) state.widen();
+    const float out = recurrence.advance(state, channel, p);
+    if (destination != kNoSlot) state.store(in.pool, destination, head, slice);
+    in.out.store_if(has_value, out, row, token, head, value);
+  } while (!Tile::kWhole && ++token < p.tokens);
+  scan.finish(in.table, p);
+}
+
+template <typename Tile>
+void launch_tiles(const DecodeProblem& p, const Context& context) {
+  const unsigned slices = ceil_div(p.value_size, Tile::kValues);
+  const Operands operands{.slices = Divisor(slices),
+                          .heads = Divisor(p.heads),
+                          .heads_per_key_head = Divisor(p.heads / p.key_heads),
+                          .table = ScannedTable(p.slots),
+                          .pool = Pool(p),
+                          .q = Strided(p.q),
+                          .k = Strided(p.k),
+                          .v = Strided(p.v),
+                          .gates = GateOperands(p),
+                          .out = Strided(p.out)};
+  launch(delta_decode_kernel<Tile>,
+         {.blocks = slices * p.heads * p.batches, .threads = Tile::kThreads}, context, operands, p);
+  if (operands.table.needs_second_kernel) launch_slot_faults(p, context);
+}
+
+}  // namespace
+
+void run_sm80(const DecodeProblem& problem, const Context& context) {
+  if (problem.empty()) return;
+  dispatch_pool(problem, [&]<typename Stored, StateLayout kLayout>() {
+    constexpr int kValues = sizeof(Stored) == 2 ? 64 : 32;
+    if constexpr (!std::is_same_v<Stored, AnyElement>) {
+      if (problem.tokens == 1 && !problem.slots.accepted && problem.key_size == 128 &&
+          problem.value_size % kValues == 0)
+        return launch_tiles<StateTile<Stored, kLayout, 128, kValues, true>>(problem, context);
+      if (problem.key_size <= 128)
+        return launch_tiles<StateTile<Stored, kLayout, 128, kValues>>(problem, context);
+    }
+    launch_tiles<StateTile<Stored, kLayout, kMaxDecodeHeadSize, kValues>>(problem, context);
+  });
+}
+
+}  // namespace merganser::delta::decode

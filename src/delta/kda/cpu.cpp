@@ -1,0 +1,64 @@
+// The recurrence as written, one token at a time. Each (sequence, head) is one task.
+#include <vector>
+
+#include "core/parallel.h"
+#include "core/scalar.h"
+#include "delta/common/cpu_token.h"
+#include "delta/kda/slot_uses.h"
+
+namespace merganser::delta::kda {
+namespace {
+
+using cpu::store;
+
+void run_head(const KdaProblem& p, int sequence, int head) {
+  std::vector<float> state(std::size_t{1} * p.key_size * p.value_size), out(p.value_size);
+  const auto keep = [&](std::int64_t slot) {
+    if (slot != kNoSlot) store_state(state, p.final_state, slot, head, p);
+  };
+  if (const std::int64_t slot = p.initial_slot(sequence); p.initial_state && slot != kNoSlot)
+    load_state(state, p.initial_state, slot, head, p);
+  CpuToken step(p);
+  const auto [batch, begin, length] = p.range(sequence);
+  for (int token = begin; token < begin + length; ++token) {
+    step.load(p, batch, token, head);
+    step.advance(state, out);
+    for (int j = 0; j < p.value_size; ++j) store(p.scale * out[j], p.out, batch, token, head, j);
+    keep(p.checkpoint_slot(sequence, token + 1 - begin));
+  }
+  keep(p.final_slot(sequence));
+}
+
+void zero_output_rows(const KdaProblem& p, int begin, int end) {
+  for (int token = begin; token < end; ++token) {
+    for (int head = 0; head < p.heads; ++head) {
+      for (int j = 0; j < p.value_size; ++j) store(0.0F, p.out, 0, token, head, j);
+    }
+  }
+}
+
+}  // namespace
+
+void run_cpu(const KdaProblem& problem, const Context& /*context*/) {
+  if (problem.has_bad_boundary()) {
+    fill_all_nan({}, problem.out, 1, problem.tokens, problem.heads, problem.value_size);
+    for (int sequence = 0; sequence < problem.sequences; ++sequence)
+      PrefillOnPool{problem}.poison(sequence, {0, problem.heads}, {});
+    return;
+  }
+  if (problem.packed) {
+    zero_output_rows(problem, 0, problem.boundary(0));
+    zero_output_rows(problem, problem.boundary(problem.sequences), problem.tokens);
+  }
+  const double cost = 1.0 * problem.batches * problem.tokens * problem.heads * problem.key_size *
+                      problem.value_size;
+  const std::vector<bool> faulty = slots_can_conflict(problem)
+                                       ? poison_faulty_rows(PrefillOnPool{problem})
+                                       : std::vector<bool>(problem.sequences);
+  parallel_for(std::int64_t{problem.sequences} * problem.heads, cost, [&](std::int64_t task) {
+    const auto sequence = static_cast<int>(task / problem.heads);
+    if (!faulty[sequence]) run_head(problem, sequence, static_cast<int>(task % problem.heads));
+  });
+}
+
+}  // namespace merganser::delta::kda

@@ -1,0 +1,122 @@
+// The forward pass on a server's pool of states.
+#include "delta/kda/definition.h"
+#include "delta/kda/schedule.h"
+#include "delta/kda/slot_uses.h"
+
+namespace merganser {
+namespace delta::kda {
+namespace {
+
+View<2> check_indices(const Check& check, std::string_view name,
+                      const std::optional<Tensor>& indices, int sequences) {
+  if (!indices) return {};
+  check.shape(name, *indices, {sequences}, "N");
+  check.dtype(name, *indices, kIndexTypes);
+  return broadcast_view<2>(indices);
+}
+
+Checkpoints check_checkpoints(const Check& check, const PrefillArgs& args, int sequences) {
+  check.that(args.checkpoint_indices.has_value() == args.checkpoint_interval.has_value(),
+             "checkpoint_indices", "expected it exactly when checkpoint_interval is given");
+  if (!args.checkpoint_indices || !args.checkpoint_interval) return {};
+  const Tensor& indices = *args.checkpoint_indices;
+  const std::int64_t interval = *args.checkpoint_interval;
+  check.that(interval > 0 && interval % kChunk == 0 && interval <= kMaxCount, "checkpoint_interval",
+             "expected a multiple of 32 from 32 to 2^30, got ", interval);
+  check.rank("checkpoint_indices", indices, 2, "N, C");
+  check.shape("checkpoint_indices", indices, {sequences, indices.shape[1]}, "N, C");
+  check.dtype("checkpoint_indices", indices, kIndexTypes);
+  return {.indices = View<2>(indices),
+          .count = static_cast<int>(std::min(indices.shape[1], kMaxCount)),
+          .interval = static_cast<int>(interval)};
+}
+
+template <Rule kRule>
+struct Prefill {
+  using Args = PrefillArgs;
+  using Problem = KdaProblem;
+
+  static constexpr std::string_view kName =
+      kRule == Rule::kda ? "kda_prefill" : "gated_delta_rule_prefill";
+  static constexpr auto kFields = std::tuple_cat(
+      kTokenFields<Args>,
+      std::tuple{field(Role::updated, "state", &Args::state),
+                 field(Role::input, "cu_seqlens", &Args::cu_seqlens),
+                 field(Role::input, "state_indices", &Args::state_indices),
+                 field(Role::input, "write_indices", &Args::write_indices),
+                 field(Role::input, "checkpoint_indices", &Args::checkpoint_indices),
+                 field(Role::option, "checkpoint_interval", &Args::checkpoint_interval),
+                 field(Role::option, "null_slot", &Args::null_slot),
+                 field(Role::option, "batch_invariant", &Args::batch_invariant),
+                 field(Role::output, "out", &Args::out)},
+      kOptionFields<Args>);
+  static constexpr auto kVariants = kForwardVariants;
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    Problem p = check_sequences(check, args, kRule);
+    p.out = check_like_values(check, "out", args.out, p);
+    const std::int64_t slots = args.state.shape[0];
+    p.initial_state = p.final_state =
+        check_states(check, "state", args.state, slots, args.state_layout, p);
+    check.that(args.state_indices || slots >= p.sequences, "state", "expected a slot for each of ",
+               p.sequences, " sequences, or state_indices, got ", slots);
+    p.slots.read = check_indices(check, "state_indices", args.state_indices, p.sequences);
+    p.slots.write = check_indices(check, "write_indices", args.write_indices, p.sequences);
+    p.slots.count = slots;
+    p.slots.null_slot = args.null_slot.value_or(kNoSlot);
+    p.slots.writes_where_it_reads = !args.write_indices;
+    p.checkpoints = check_checkpoints(check, args, p.sequences);
+    p.batch_invariant = args.batch_invariant;
+    return p;
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    const Check check(kName);
+    check_boundaries(check, args, context);
+    SlotCheck contents(check, context);
+    const auto fetch = [&](std::string_view name, const std::optional<Tensor>& indices) {
+      return broadcast_view<2>(
+          contents.fetch_slots(name, indices, args.state.shape[0], args.null_slot));
+    };
+    const View<2> read = fetch("state_indices", args.state_indices);
+    const View<2> write = fetch("write_indices", args.write_indices);
+    const View<2> checkpoints = fetch("checkpoint_indices", args.checkpoint_indices);
+    if (!contents.has_contents()) return;
+
+    PrefillOnPool on_host{Prefill::check(args)};
+    on_host.slots.read = read;
+    on_host.slots.write = write;
+    on_host.checkpoints.indices = checkpoints;
+    on_host.cu_seqlens = View<1>(contents.fetch(args.cu_seqlens));
+    const std::string_view last = args.write_indices ? "write_indices" : "state_indices";
+    contents.conflicts(on_host.slot_uses(),
+                       concat(last, checkpoints ? " and checkpoint_indices" : ""), "sequence");
+  }
+
+  static std::size_t workspace_size(const Problem& problem) { return kda::workspace_size(problem); }
+};
+
+const Registration kKda(Contract<Prefill<Rule::kda>>::describe);
+const Registration kGatedDelta(Contract<Prefill<Rule::gated_delta>>::describe);
+
+}  // namespace
+}  // namespace delta::kda
+
+void kda_prefill(const PrefillArgs& args, const Context& context) {
+  Contract<delta::kda::Prefill<delta::Rule::kda>>::run(args, context);
+}
+
+std::size_t kda_prefill_workspace_size(const PrefillArgs& args) {
+  return Contract<delta::kda::Prefill<delta::Rule::kda>>::workspace_size(args);
+}
+
+void gated_delta_rule_prefill(const PrefillArgs& args, const Context& context) {
+  Contract<delta::kda::Prefill<delta::Rule::gated_delta>>::run(args, context);
+}
+
+std::size_t gated_delta_rule_prefill_workspace_size(const PrefillArgs& args) {
+  return Contract<delta::kda::Prefill<delta::Rule::gated_delta>>::workspace_size(args);
+}
+
+}  // namespace merganser

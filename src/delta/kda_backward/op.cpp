@@ -1,0 +1,135 @@
+#include <span>
+
+#include "delta/kda/definition.h"
+#include "delta/kda_backward/problem.h"
+
+namespace merganser {
+namespace delta::kda_backward {
+namespace {
+
+// The gradient of `input`, which is given exactly when that is.
+void check_gradient(const Check& check, std::string_view name,
+                    const std::optional<Tensor>& gradient, const std::optional<Tensor>& input) {
+  const std::string_view of = name.substr(name.find('_') + 1);
+  check.that(gradient.has_value() == input.has_value(), name, "expected it exactly when ", of,
+             " is given");
+  if (gradient && input) {
+    check.shape(name, *gradient, std::span(input->shape).first(input->rank), of);
+    check.dtype(name, *gradient, input->dtype);
+  }
+}
+
+Refusal refusal_on_sm90(const KdaBackwardProblem& p) {
+  if (p.rule == Rule::kda) return sm90_refusal(p, {{"grad_out", p.grad_out}});
+  return sm90_refusal(
+      p,
+      {{"grad_out", p.grad_out}, {"grad_q", p.grad_q}, {"grad_k", p.grad_k}, {"grad_v", p.grad_v}});
+}
+
+template <Rule kRule>
+struct Backward {
+  using Args = KdaBackwardArgs;
+  using Problem = KdaBackwardProblem;
+
+  static constexpr std::string_view kName =
+      kRule == Rule::kda ? "kda_backward" : "gated_delta_rule_backward";
+  static constexpr auto kFields =
+      std::tuple_cat(kSequenceFields<Args>,
+                     std::tuple{
+                         field(Role::input, "grad_out", &Args::grad_out),
+                         field(Role::input, "grad_final_state", &Args::grad_final_state),
+                         field(Role::output, "grad_q", &Args::grad_q),
+                         field(Role::output, "grad_k", &Args::grad_k),
+                         field(Role::output, "grad_v", &Args::grad_v),
+                         field(Role::output, "grad_g", &Args::grad_g),
+                         field(Role::output, "grad_beta", &Args::grad_beta),
+                         field(Role::output, "grad_a_log", &Args::grad_a_log),
+                         field(Role::output, "grad_dt_bias", &Args::grad_dt_bias),
+                         field(Role::output, "grad_initial_state", &Args::grad_initial_state),
+                     });
+  static constexpr auto kVariants = sequence_variants<Problem>(
+      refusal_on_sm90, MERGANSER_IF_SM90(run_sm90), MERGANSER_IF_SM80(run_sm80), run_cpu);
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const KdaProblem inputs = check_sequences(check, args, kRule);
+    check.that(chunk_count(inputs) <= kMaxCount / std::max(inputs.key_heads, 1), "q",
+               "expected at most 2^30 chunks of 32 tokens over all heads, got ",
+               chunk_count(inputs), " x ", inputs.key_heads);
+    const auto states = [&](std::string_view name, const std::optional<Tensor>& tensor) {
+      return tensor
+                 ? check_states(check, name, *tensor, inputs.sequences, args.state_layout, inputs)
+                 : View<4>();
+    };
+    const auto gradient = [&](std::string_view name, const std::optional<Tensor>& tensor,
+                              const std::optional<Tensor>& input) {
+      check_gradient(check, name, tensor, input);
+      return tensor;
+    };
+    return {inputs,
+            check_like_values(check, "grad_out", args.grad_out, inputs),
+            states("grad_final_state", args.grad_final_state),
+            View<4>(gradient("grad_q", args.grad_q, args.q)),
+            View<4>(gradient("grad_k", args.grad_k, args.k)),
+            View<4>(gradient("grad_v", args.grad_v, args.v)),
+            broadcast_view<4>(gradient("grad_g", args.grad_g, args.g)),
+            states("grad_initial_state",
+                   gradient("grad_initial_state", args.grad_initial_state, args.initial_state)),
+            View<3>(gradient("grad_beta", args.grad_beta, args.beta)),
+            View<1>(gradient("grad_a_log", args.grad_a_log, args.a_log)),
+            broadcast_view<2>(gradient("grad_dt_bias", args.grad_dt_bias, args.dt_bias))};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_boundaries(Check(kName), args, context);
+  }
+
+  static std::size_t workspace_size(const Problem& problem) {
+    WorkspaceCarver carver;
+    carve_workspace(problem, carver);
+    return carver.size();
+  }
+};
+
+const Registration kKda(Contract<Backward<Rule::kda>>::describe);
+const Registration kGatedDelta(Contract<Backward<Rule::gated_delta>>::describe);
+
+}  // namespace
+
+BackwardWorkspace carve_workspace(const KdaBackwardProblem& p, WorkspaceCarver& carver) {
+  const KdaProblem& inputs = p;
+  const Schedule planned = carve_plan(inputs, carver);
+  const ScanPass scan{.problem = inputs, .schedule = p.packed ? planned : Schedule{}};
+  BackwardWorkspace carved{.forwards = scan, .backwards = scan, .gate_partials = nullptr};
+  carved.backwards.problem.v = p.grad_out;
+  carved.backwards.problem.initial_state = p.grad_final_state;
+  carved.backwards.problem.final_state = p.grad_initial_state;
+
+  const std::size_t chunks = static_cast<std::size_t>(chunk_count(p)) * p.heads;
+  const std::size_t state_bytes = chunks * value_tiles(p) * chunk_state_tiles(p) * kTileBytes;
+  carved.forwards.schedule.chunk_states = carver.take<std::byte>(state_bytes);
+  carved.backwards.schedule.chunk_states = carver.take<std::byte>(state_bytes);
+  carved.gate_partials =
+      carver.take<float>(p.gate == Gate::log ? 0 : chunks * 2 * padded_key_size(p));
+  return carved;
+}
+
+}  // namespace delta::kda_backward
+
+void kda_backward(const KdaBackwardArgs& args, const Context& context) {
+  Contract<delta::kda_backward::Backward<delta::Rule::kda>>::run(args, context);
+}
+
+std::size_t kda_backward_workspace_size(const KdaBackwardArgs& args) {
+  return Contract<delta::kda_backward::Backward<delta::Rule::kda>>::workspace_size(args);
+}
+
+void gated_delta_rule_backward(const KdaBackwardArgs& args, const Context& context) {
+  Contract<delta::kda_backward::Backward<delta::Rule::gated_delta>>::run(args, context);
+}
+
+std::size_t gated_delta_rule_backward_workspace_size(const KdaBackwardArgs& args) {
+  return Contract<delta::kda_backward::Backward<delta::Rule::gated_delta>>::workspace_size(args);
+}
+
+}  // namespace merganser

@@ -1,0 +1,232 @@
+#include <algorithm>
+
+#include "gemm/common/options.h"
+#include "gemm/dense/plan.h"
+#include "gemm/mainloop/sm90/config.h"
+
+namespace merganser {
+namespace matmul {
+namespace {
+
+template <typename Args>
+ProductChecker check_operands(const Check& check, const Args& args) {
+  if (args.a.rank < 2) check.rank("a", args.a, 2, args.transpose_a ? "..., K, M" : "..., M, K");
+  if (args.b.rank < 2) check.rank("b", args.b, 2, args.transpose_b ? "..., N, K" : "..., K, N");
+  return {check, {"a", args.a, args.transpose_a}, {"b", args.b, args.transpose_b}};
+}
+
+bool is_same_view(const Tensor& x, const Tensor& y) {
+  for (int axis = 1; axis <= Tensor::kMaxRank; ++axis) {
+    if (size_along(x, axis) != size_along(y, axis) ||
+        stride_along(x, axis) != stride_along(y, axis))
+      return false;
+  }
+  return x.data == y.data && x.dtype == y.dtype && x.device == y.device;
+}
+
+struct Gemm : DenseDefinition<Gemm, GemmArgs> {
+  static constexpr std::string_view kName = "gemm";
+  static constexpr std::tuple kShared{
+      field(Role::input, "a", &Args::a),
+      field(Role::input, "b", &Args::b),
+      field(Role::input, "c", &Args::c),
+      field(Role::input, "bias", &Args::bias),
+      field(Role::input, "row_scale", &Args::row_scale),
+      field(Role::input, "column_scale", &Args::column_scale),
+      field(Role::option, "alpha", &Args::alpha),
+      field(Role::option, "beta", &Args::beta),
+      field(Role::option, "activation", &Args::activation),
+      field(Role::option, "gate_layout", &Args::gate_layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
+      field(Role::option, "transpose_a", &Args::transpose_a),
+      field(Role::option, "transpose_b", &Args::transpose_b),
+      field(Role::option, "tiling", &Args::tiling),
+      field(Role::option, "implementation", &Args::implementation),
+  };
+  static constexpr auto kFields = std::tuple_cat(
+      kShared, std::tuple(field(Role::output, "out", &Args::out),
+                          field(Role::output, "pre_activation", &Args::pre_activation)));
+
+  static const Tensor* input_in_place(const Args& args) {
+    return args.c && is_same_view(*args.c, args.out) ? &*args.c : nullptr;
+  }
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    ProductChecker product = check_operands(check, args);
+    const Activation activation = args.activation.value_or(Activation::identity);
+    const std::int64_t columns =
+        product.activated_columns(activation, args.gate_layout.has_value(), "a gate_layout");
+    product.addend("c", args.c);
+    product.per_column("bias", args.bias);
+    product.per_row("row_scale", args.row_scale);
+    product.per_column("column_scale", args.column_scale);
+    product.output("out", args.out, product.shape(columns));
+    product.output("pre_activation", args.pre_activation, product.shape(product.n()));
+    plan.add(Multiplication(
+        {.a = product.a(),
+         .b = product.b(),
+         .c = args.c,
+         .bias = args.bias,
+         .row_scale = as_column(args.row_scale),
+         .column_scale = args.column_scale,
+         .pre_activation = args.pre_activation,
+         .out = args.out,
+         .alpha = args.alpha,
+         .beta = args.beta,
+         .activation = activation,
+         .gating = args.gate_layout,
+         .gate_limit = check_gate_limit(check, args.gate_limit, activation,
+                                        args.gate_layout.has_value(), "a gate_layout"),
+         .tiling = args.tiling ? sm90::parse_tiling(check, *args.tiling) : Tiling{}}));
+  }
+};
+
+// For the frameworks, which must know that the caller brings `out`.
+struct GemmInto : DenseDefinition<GemmInto, GemmArgs> {
+  static constexpr std::string_view kName = "gemm_into";
+  static constexpr auto kFields =
+      std::tuple_cat(Gemm::kShared, std::tuple(field(Role::updated, "out", &Args::out)));
+  static constexpr auto input_in_place = Gemm::input_in_place;
+  static constexpr auto lower = Gemm::lower;
+};
+
+struct GemmBackward : DenseDefinition<GemmBackward, GemmBackwardArgs> {
+  static constexpr std::string_view kName = "gemm_backward";
+  static constexpr std::tuple kFields{
+      field(Role::input, "grad_out", &Args::grad_out),
+      field(Role::input, "grad_pre_activation", &Args::grad_pre_activation),
+      field(Role::input, "a", &Args::a),
+      field(Role::input, "b", &Args::b),
+      field(Role::input, "row_scale", &Args::row_scale),
+      field(Role::input, "column_scale", &Args::column_scale),
+      field(Role::input, "pre_activation", &Args::pre_activation),
+      field(Role::option, "alpha", &Args::alpha),
+      field(Role::option, "beta", &Args::beta),
+      field(Role::option, "activation", &Args::activation),
+      field(Role::option, "gate_layout", &Args::gate_layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
+      field(Role::option, "transpose_a", &Args::transpose_a),
+      field(Role::option, "transpose_b", &Args::transpose_b),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "grad_a", &Args::grad_a),
+      field(Role::output, "grad_b", &Args::grad_b),
+      field(Role::output, "grad_c", &Args::grad_c),
+      field(Role::output, "grad_bias", &Args::grad_bias),
+  };
+
+  static std::size_t workspace_size(const Problem& problem) { return problem.workspace_size(); }
+
+  // An operand that is absent is not read, so its sizes stand in for it.
+  static GemmArgs forward_operands(const Args& args) {
+    const auto k_of = [](const Tensor& x, bool last) { return last ? columns_of(x) : rows_of(x); };
+    const std::int64_t k = args.a   ? k_of(*args.a, !args.transpose_a)
+                           : args.b ? k_of(*args.b, args.transpose_b)
+                                    : 0;
+    const std::int64_t n = columns_of(args.grad_out) * (args.gate_layout ? 2 : 1);
+    const DType dtype = args.a.value_or(args.b.value_or(args.grad_out)).dtype;
+    const Tensor a(nullptr, dtype, {}, {rows_of(args.grad_out), k});
+    const Tensor b(nullptr, dtype, {}, {k, n});
+    return {.a = args.a.value_or(transposed(a, args.transpose_a)),
+            .b = args.b.value_or(transposed(b, args.transpose_b)),
+            .out = {},
+            .transpose_a = args.transpose_a,
+            .transpose_b = args.transpose_b};
+  }
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    check.that(args.a || !args.grad_b, "a", "expected it with grad_b, got none");
+    check.that(args.b || !args.grad_a, "b", "expected it with grad_a, got none");
+    const GemmArgs forward = forward_operands(args);
+    ProductChecker product = check_operands(check, forward);
+    const std::int64_t columns =
+        product.activated_columns(args.activation.value_or(Activation::identity),
+                                  args.gate_layout.has_value(), "a gate_layout");
+    product.join_batches("grad_out", args.grad_out);
+    const Shape z_shape = product.shape(product.n());
+    product.per_row("row_scale", args.row_scale);
+    product.per_column("column_scale", args.column_scale);
+    product.matrices("pre_activation", args.pre_activation, z_shape);
+    product.matrices("grad_out", args.grad_out, product.shape(columns));
+    product.matrices("grad_pre_activation", args.grad_pre_activation, z_shape);
+    product.output("grad_a", args.grad_a, product.shape(rows_of(forward.a), columns_of(forward.a)));
+    product.output("grad_b", args.grad_b, product.shape(rows_of(forward.b), columns_of(forward.b)));
+    product.output("grad_c", args.grad_c, z_shape);
+    product.per_column("grad_bias", args.grad_bias);
+
+    const auto oriented = [](const std::optional<Tensor>& gradient, bool wanted) {
+      return gradient ? transposed(*gradient, wanted) : gradient;
+    };
+    const Tensor grad_acc =
+        add_gradient_pass(plan, check, product, args, args.grad_a || args.grad_b);
+    add_gradient_of_a(plan, grad_acc, product.b(), oriented(args.grad_a, args.transpose_a),
+                      args.alpha);
+    add_gradient_of_b(plan, grad_acc, product.a(), oriented(args.grad_b, !args.transpose_b),
+                      args.alpha);
+  }
+};
+
+struct GemmActivationGradient
+    : DenseDefinition<GemmActivationGradient, GemmActivationGradientArgs> {
+  static constexpr std::string_view kName = "gemm_activation_gradient";
+  static constexpr std::tuple kFields{
+      field(Role::input, "a", &Args::a),
+      field(Role::input, "b", &Args::b),
+      field(Role::input, "pre_activation", &Args::pre_activation),
+      field(Role::option, "activation", &Args::activation),
+      field(Role::option, "gate_layout", &Args::gate_layout),
+      field(Role::option, "gate_limit", &Args::gate_limit),
+      field(Role::option, "transpose_a", &Args::transpose_a),
+      field(Role::option, "transpose_b", &Args::transpose_b),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "grad_pre_activation", &Args::grad_pre_activation),
+      field(Role::output, "activated", &Args::activated),
+  };
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    const ProductChecker product = check_operands(check, args);
+    const Activation activation = args.activation.value_or(Activation::identity);
+    product.activation(activation, args.gate_layout.has_value(), "a gate_layout");
+    const std::int64_t columns = args.gate_layout ? 2 * product.n() : product.n();
+    product.extent("pre_activation", "2N", columns);
+    product.matrices("pre_activation", args.pre_activation, product.shape(columns));
+    product.output("grad_pre_activation", args.grad_pre_activation, product.shape(columns));
+    product.output("activated", args.activated, product.shape(product.n()));
+    plan.add(Multiplication(
+        {.a = product.a(),
+         .b = product.b(),
+         .pre_activation = args.pre_activation,
+         .activated = args.activated,
+         .out = args.grad_pre_activation,
+         .activation = activation,
+         .gating = args.gate_layout,
+         .gate_limit = check_gate_limit(check, args.gate_limit, activation,
+                                        args.gate_layout.has_value(), "a gate_layout"),
+         .backward = true}));
+  }
+};
+
+const Registration kGemm(Contract<Gemm>::describe);
+const Registration kInto(Contract<GemmInto>::describe);
+const Registration kBackward(Contract<GemmBackward>::describe);
+const Registration kActivationGradient(Contract<GemmActivationGradient>::describe);
+
+}  // namespace
+}  // namespace matmul
+
+void gemm(const GemmArgs& args, const Context& context) {
+  Contract<matmul::Gemm>::run(args, context);
+}
+
+std::size_t gemm_backward_workspace_size(const GemmBackwardArgs& args) {
+  return Contract<matmul::GemmBackward>::workspace_size(args);
+}
+
+void gemm_backward(const GemmBackwardArgs& args, const Context& context) {
+  Contract<matmul::GemmBackward>::run(args, context);
+}
+
+void gemm_activation_gradient(const GemmActivationGradientArgs& args, const Context& context) {
+  Contract<matmul::GemmActivationGradient>::run(args, context);
+}
+
+}  // namespace merganser

@@ -1,0 +1,134 @@
+// grouped_gemm, grouped_gemm_scaled and grouped_outer. Their gradients are in moe/layer.
+#include "gemm/grouped/checker.h"
+
+namespace merganser {
+namespace matmul::grouped {
+namespace {
+
+using Plan = StepPlan<Multiplication>;
+
+Multiplication forward(const GroupedGemmCommon& args, const Layer& layer, const Tensor& out,
+                       const std::optional<Tensor>& pre_activation) {
+  const ProductChecker& product = layer.product;
+  product.output("out", out, layer.shape(layer.columns));
+  product.output("pre_activation", pre_activation, layer.shape(product.n()));
+
+  // Its rows go with the groups, and each serves all the rows of one.
+  Matrix bias = matrix_of(args.bias);
+  std::swap(bias.stride[kGroupAxis], bias.stride[kRowAxis]);
+  return Multiplication::ragged_m(layer.groups, layer.rows, product.b(),
+                                  {.affine = {.bias = bias},
+                                   .activation = layer.activation,
+                                   .gating = args.gate_layout,
+                                   .gate_limit = layer.gate_limit,
+                                   .pre_activation = matrix_of(pre_activation),
+                                   .out = matrix_of(out)});
+}
+
+struct GroupedGemm : GroupedDefinition<GroupedGemm, GroupedGemmArgs, Plan> {
+  static constexpr std::string_view kName = "grouped_gemm";
+  static constexpr auto kFields = std::tuple_cat(
+      kCommonFields, std::tuple{field(Role::option, "tiling", &Args::tiling),
+                                field(Role::output, "out", &Args::out),
+                                field(Role::output, "pre_activation", &Args::pre_activation)});
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_sizes_and_indices(Check(kName), args, context);
+  }
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    plan.add(forward(args, check_layer(check, args), args.out, args.pre_activation)
+                 .tiled(check, args.tiling));
+  }
+};
+
+struct GroupedGemmScaled : GroupedDefinition<GroupedGemmScaled, GroupedGemmScaledArgs, Plan> {
+  static constexpr std::string_view kName = "grouped_gemm_scaled";
+  static constexpr auto kFields = std::tuple_cat(
+      kCommonFields,
+      std::tuple{field(Role::input, "x_scale", &Args::x_scale),
+                 field(Role::input, "weight_scale", &Args::weight_scale),
+                 field(Role::option, "transpose_weight_scale", &Args::transpose_weight_scale),
+                 field(Role::option, "tiling", &Args::tiling),
+                 field(Role::output, "out", &Args::out)});
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_sizes_and_indices(Check(kName), args, context);
+  }
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    const Layer layer = check_layer(check, args, kScaledTypes);
+    if (args.gate_layout == GateLayout::concat) check_scaled_halves(check, "weight", layer.columns);
+    check.shape("x_scale", args.x_scale, {args.x.shape[0], blocks_in(layer.product.k())},
+                "M, K / 128");
+    check.dtype("x_scale", args.x_scale, DType::float32);
+    const bool n_first = args.transpose_weight_scale.value_or(args.transpose_weight);
+    check_block_scales(check, "weight_scale", args.weight_scale,
+                       transposed(layer.product.b(), !n_first),
+                       n_first ? "E, N / 128, K / 128" : "E, K / 128, N / 128");
+    plan.add(forward(args, layer, args.out, {})
+                 .scaled(args.x_scale, transposed(args.weight_scale, !n_first))
+                 .tiled(check, args.tiling));
+  }
+};
+
+struct GroupedOuter : GroupedDefinition<GroupedOuter, GroupedOuterArgs, Plan> {
+  static constexpr std::string_view kName = "grouped_outer";
+  static constexpr std::tuple kFields{
+      field(Role::input, "x", &Args::x),
+      field(Role::input, "y", &Args::y),
+      field(Role::input, "group_sizes", &Args::group_sizes),
+      field(Role::input, "row_indices", &Args::row_indices),
+      field(Role::option, "tiling", &Args::tiling),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "out", &Args::out),
+  };
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_sizes_and_indices(Check(kName), args, context);
+  }
+
+  static void lower(const Check& check, const Args& args, Plan& plan) {
+    const auto [groups, rows] = check_grouped_rows(check, args);
+    check.rank("y", args.y, 2, "M, N");
+    check.shape("y", args.y, {groups.rows, args.y.shape[1]}, "M, N");
+    Tensor gathered = args.x;  // only its shape counts
+    gathered.shape[0] = groups.rows;
+    const ProductChecker product(check, {"x", gathered, true}, {"y", args.y});
+    product.output("out", args.out, {3, {groups.count, product.m(), product.n()}});
+    plan.add(Multiplication::ragged_k(groups, rows, {args.y}, args.out).tiled(check, args.tiling));
+  }
+};
+
+const Registration kForward(Contract<GroupedGemm>::describe);
+const Registration kScaled(Contract<GroupedGemmScaled>::describe);
+const Registration kOuter(Contract<GroupedOuter>::describe);
+
+}  // namespace
+}  // namespace matmul::grouped
+
+std::size_t grouped_gemm_workspace_size(const GroupedGemmArgs& args) {
+  return Contract<matmul::grouped::GroupedGemm>::workspace_size(args);
+}
+
+void grouped_gemm(const GroupedGemmArgs& args, const Context& context) {
+  Contract<matmul::grouped::GroupedGemm>::run(args, context);
+}
+
+std::size_t grouped_gemm_scaled_workspace_size(const GroupedGemmScaledArgs& args) {
+  return Contract<matmul::grouped::GroupedGemmScaled>::workspace_size(args);
+}
+
+void grouped_gemm_scaled(const GroupedGemmScaledArgs& args, const Context& context) {
+  Contract<matmul::grouped::GroupedGemmScaled>::run(args, context);
+}
+
+std::size_t grouped_outer_workspace_size(const GroupedOuterArgs& args) {
+  return Contract<matmul::grouped::GroupedOuter>::workspace_size(args);
+}
+
+void grouped_outer(const GroupedOuterArgs& args, const Context& context) {
+  Contract<matmul::grouped::GroupedOuter>::run(args, context);
+}
+
+}  // namespace merganser

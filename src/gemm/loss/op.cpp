@@ -1,0 +1,265 @@
+#include "core/loss_options.h"
+#include "core/operator.h"
+#include "gemm/common/axes.h"
+#include "gemm/common/variants.h"
+#include "gemm/loss/passes.h"
+#include "merganser/linear_cross_entropy.h"
+
+namespace merganser {
+
+template <>
+inline constexpr auto kEnumNames<HeadLayout> = std::to_array<std::string_view>({"vd", "dv"});
+
+namespace matmul::loss {
+namespace {
+
+using Common = LinearCrossEntropyCommon;
+
+constexpr std::int64_t kMaxClasses = std::int64_t{1} << 30;
+
+constexpr auto common_fields(Role saved) {
+  const std::tuple own{
+      field(Role::input, "x", &Common::x),
+      field(Role::input, "weight", &Common::weight),
+      field(Role::input, "target", &Common::target),
+      field(Role::input, "class_weight", &Common::class_weight),
+      field(saved, "logit_gradient", &Common::logit_gradient),
+      field(saved, "row_scale", &Common::row_scale),
+      field(saved, "early_grad_x", &Common::early_grad_x),
+      field(saved, "early_grad_weight", &Common::early_grad_weight),
+      field(Role::option, "weight_layout", &Common::weight_layout),
+      field(Role::option, "chunk_size", &Common::chunk_size),
+  };
+  return std::tuple_cat(own, loss_option_fields<Common>());
+}
+
+// Checks operands against x and the weight, and gives their views.
+class Operands {
+ public:
+  Operands(const Check& check, const Common& args) : check_(check), args_(args) {
+    check.that(args.x.rank > 0, "x", "expected at least one axis, got a scalar");
+    check.dtype("x", args.x, kFloatTypes);
+    width_ = args.x.shape[args.x.rank - 1];
+    for (const std::int64_t size : leading_shape()) tokens_ *= size;
+    check.that(std::max(tokens_, width_) <= Product::kMaxExtent, "x", "expected at most ",
+               Product::kMaxExtent, " tokens and columns, got ", std::max(tokens_, width_));
+    check.rank("weight", args.weight, 2, weight_axes());
+    classes_ = args.weight.shape[classes_first() ? 0 : 1];
+    check.that(classes_ > 0 && classes_ <= kMaxClasses, "weight",
+               "expected from 1 to 2^30 classes, got ", classes_);
+  }
+
+  [[nodiscard]] Problem problem() const {
+    check_.that(args_.chunk_size.value_or(1) > 0, "chunk_size", "expected at least 1, got ",
+                args_.chunk_size.value_or(1));
+    check_loss_options(check_, args_);
+    const Labels labels{.tokens = static_cast<int>(tokens_),
+                        .classes = static_cast<int>(classes_),
+                        .target = of_tokens("target", args_.target, kIndexTypes),
+                        .class_weight = class_weight(),
+                        .ignore_index = args_.ignore_index,
+                        .reduction = args_.reduction,
+                        .smoothing = static_cast<float>(args_.label_smoothing),
+                        .softcap = static_cast<float>(args_.softcap.value_or(0)),
+                        .z_loss = static_cast<float>(args_.z_loss)};
+    return {.labels = labels,
+            .width = static_cast<int>(width_),
+            .x = like_x("x", args_.x, args_.x.dtype),
+            .weight = like_weight("weight", args_.weight, args_.x.dtype),
+            .chunk_size = args_.chunk_size,
+            .kept = kept()};
+  }
+
+  // The loss or its gradient.
+  [[nodiscard]] PerToken loss(std::string_view name, const Tensor& tensor) const {
+    if (args_.reduction == Reduction::none)
+      return of_tokens(name, tensor, std::array{DType::float32});
+    check_.rank(name, tensor, 0, "");
+    check_.dtype(name, tensor, DType::float32);
+    PerToken scalar;
+    scalar.data = tensor.data;
+    return scalar;
+  }
+
+  [[nodiscard]] Gradients gradients(std::string_view prefix, const std::optional<Tensor>& of_x,
+                                    const std::optional<Tensor>& of_weight, DType dtype) const {
+    Gradients result;
+    if (of_x) result.x = like_x(concat(prefix, "x"), *of_x, dtype);
+    if (of_weight) result.weight = like_weight(concat(prefix, "weight"), *of_weight, dtype);
+    return result;
+  }
+
+  [[nodiscard]] Gradients early_gradients() const {
+    const Gradients early =
+        gradients("early_grad_", args_.early_grad_x, args_.early_grad_weight, DType::float32);
+    if (!early.any()) return early;
+    const std::string_view name = early.x ? "early_grad_x" : "early_grad_weight";
+    check_.that(args_.reduction != Reduction::none, name, "expected a sum or a mean, got none");
+    check_.that(!args_.logit_gradient, name, "expected either it or logit_gradient, got both");
+    return early;
+  }
+
+ private:
+  [[nodiscard]] bool classes_first() const { return args_.weight_layout == HeadLayout::vd; }
+  [[nodiscard]] std::string_view weight_axes() const { return classes_first() ? "V, D" : "D, V"; }
+  [[nodiscard]] std::span<const std::int64_t> leading_shape() const {
+    return shape_of(args_.x).first(args_.x.rank - 1);
+  }
+
+  // The stride between tokens.
+  [[nodiscard]] std::int64_t merged(std::string_view name, const Tensor& tensor) const {
+    std::int64_t stride = 0;
+    std::int64_t count = 1;
+    for (int axis = args_.x.rank - 2; axis >= 0 && tensor.numel() > 0; --axis) {
+      if (tensor.shape[axis] == 1) continue;
+      if (count == 1) stride = tensor.strides[axis];
+      if (tensor.strides[axis] != stride * count) {
+        check_.fail(name, "expected its leading axes to merge into one, got strides [",
+                    join(std::span(tensor.strides).first(tensor.rank)), "]");
+      }
+      count *= tensor.shape[axis];
+    }
+    return stride;
+  }
+
+  [[nodiscard]] PerToken of_tokens(std::string_view name, const Tensor& tensor,
+                                   std::span<const DType> dtypes) const {
+    check_.shape(name, tensor, leading_shape(), "...");
+    check_.dtype(name, tensor, dtypes);
+    PerToken view;
+    view.data = tensor.data;
+    view.dtype = tensor.dtype;
+    view.stride[0] = merged(name, tensor);
+    return view;
+  }
+
+  [[nodiscard]] Matrix like_x(std::string_view name, const Tensor& tensor, DType dtype) const {
+    check_.shape(name, tensor, shape_of(args_.x), "..., D");
+    check_.dtype(name, tensor, dtype);
+    return matrix_at(tensor.data, dtype, merged(name, tensor), tensor.strides[tensor.rank - 1]);
+  }
+
+  [[nodiscard]] Matrix like_weight(std::string_view name, const Tensor& tensor, DType dtype) const {
+    const auto shape =
+        classes_first() ? std::array{classes_, width_} : std::array{width_, classes_};
+    check_.shape(name, tensor, shape, weight_axes());
+    check_.dtype(name, tensor, dtype);
+    const View<2> view(tensor);
+    const Matrix matrix = matrix_at(view.data, dtype, view.stride[0], view.stride[1]);
+    return classes_first() ? matrix : transposed(matrix);
+  }
+
+  [[nodiscard]] Matrix class_weight() const {
+    if (!args_.class_weight) return {};
+    const Tensor& tensor = *args_.class_weight;
+    check_.shape("class_weight", tensor, {classes_}, "V");
+    check_.dtype("class_weight", tensor, kFloatTypes);
+    return matrix_at(tensor.data, tensor.dtype, 0, tensor.strides[0]);
+  }
+
+  [[nodiscard]] std::optional<Kept> kept() const {
+    if (!args_.logit_gradient && !args_.row_scale) return {};
+    if (!args_.logit_gradient || !args_.row_scale)
+      check_.fail("row_scale", "expected it and logit_gradient together, got one alone");
+    const Tensor& gradient = *args_.logit_gradient;
+    const std::int64_t columns = padded_classes(classes_);
+    check_.shape("logit_gradient", gradient, {tokens_, columns}, "T, padded V");
+    check_.dtype("logit_gradient", gradient, args_.x.dtype);
+    const Matrix matrix = matrix_at(gradient.data, gradient.dtype, columns, gradient.strides[1]);
+    check_.that(tokens_ == 0 ||
+                    (matrix.rows_aligned(16) && (tokens_ == 1 || gradient.strides[0] == columns)),
+                "logit_gradient",
+                "expected contiguous memory at a multiple of 16 bytes, got strides [",
+                gradient.strides[0], ", ", gradient.strides[1], "] at ", gradient.data);
+    check_.shape("row_scale", *args_.row_scale, {tokens_}, "T");
+    check_.dtype("row_scale", *args_.row_scale, DType::float32);
+    return Kept{matrix, PerToken(*args_.row_scale)};
+  }
+
+  const Check& check_;
+  const Common& args_;
+  std::int64_t tokens_ = 1;
+  std::int64_t width_ = 0;
+  std::int64_t classes_ = 0;
+};
+
+struct Pass {
+  using Problem = loss::Problem;
+
+  static constexpr auto kVariants = product_variants<Problem>();
+  static std::size_t workspace_size(const Problem& p) { return Scratch(p, nullptr).bytes(); }
+};
+
+struct Forward : Pass {
+  using Args = LinearCrossEntropyArgs;
+
+  static constexpr std::string_view kName = "linear_cross_entropy";
+  static constexpr auto kFields = std::tuple_cat(
+      common_fields(Role::output), std::tuple{field(Role::output, "loss", &Args::loss)});
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const Operands operands(check, args);
+    Problem problem = operands.problem();
+    problem.loss = operands.loss("loss", args.loss);
+    problem.gradients = operands.early_gradients();
+    return problem;
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    const std::int64_t classes = args.weight.shape[args.weight_layout == HeadLayout::vd ? 0 : 1];
+    Check(kName).indices("target", args.target, classes, args.ignore_index, context);
+  }
+};
+
+struct Backward : Pass {
+  using Args = LinearCrossEntropyBackwardArgs;
+
+  static constexpr std::string_view kName = "linear_cross_entropy_backward";
+  static constexpr auto kFields =
+      std::tuple_cat(common_fields(Role::input),
+                     std::tuple{field(Role::input, "grad_loss", &Args::grad_loss),
+                                field(Role::output, "grad_x", &Args::grad_x),
+                                field(Role::output, "grad_weight", &Args::grad_weight)});
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const Operands operands(check, args);
+    Problem p = operands.problem();
+    p.backward = true;
+    p.grad_loss = operands.loss("grad_loss", args.grad_loss);
+    p.gradients = operands.gradients("grad_", args.grad_x, args.grad_weight, args.x.dtype);
+    p.early = operands.early_gradients();
+    if (!p.early.any()) return p;
+    check.that(p.early.x || !p.gradients.x, "early_grad_x", "expected it for grad_x, got None");
+    check.that(p.early.weight || !p.gradients.weight, "early_grad_weight",
+               "expected it for grad_weight, got None");
+    return p;
+  }
+};
+
+const Registration kForward(Contract<Forward>::describe);
+const Registration kBackward(Contract<Backward>::describe);
+
+}  // namespace
+}  // namespace matmul::loss
+
+void linear_cross_entropy(const LinearCrossEntropyArgs& args, const Context& context) {
+  Contract<matmul::loss::Forward>::run(args, context);
+}
+
+std::size_t linear_cross_entropy_workspace_size(const LinearCrossEntropyArgs& args) {
+  return Contract<matmul::loss::Forward>::workspace_size(args);
+}
+
+void linear_cross_entropy_backward(const LinearCrossEntropyBackwardArgs& args,
+                                   const Context& context) {
+  Contract<matmul::loss::Backward>::run(args, context);
+}
+
+std::size_t linear_cross_entropy_backward_workspace_size(
+    const LinearCrossEntropyBackwardArgs& args) {
+  return Contract<matmul::loss::Backward>::workspace_size(args);
+}
+
+}  // namespace merganser

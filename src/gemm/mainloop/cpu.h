@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "gemm/common/product.h"
+
+// The CPU tier's main loop: the accumulator of one block of a product, in float32.
+namespace merganser::cpu {
+
+// With its two packed operands, a block stays in the second-level cache.
+inline constexpr int kBlockRows = 192;
+inline constexpr int kBlockColumns = 256;
+
+struct Block {
+  int batch[2];
+  std::vector<int> rows{};     // of a
+  std::vector<int> columns{};  // rows of b, which need not be neighbours
+};
+
+class Accumulator {
+ public:
+  Accumulator(const matmul::Product& product, const Block& block);
+
+  // By position within the block.
+  float operator()(std::size_t row, std::size_t column) const {
+    return values_[row * stride_ + column];
+  }
+
+ private:
+  std::size_t stride_;
+  std::vector<float> values_;
+};
+
+}  // namespace merganser::cpu

@@ -1,0 +1,252 @@
+#include "core/operator.h"
+#include "merganser/routing.h"
+#include "moe/routing/checker.h"
+
+namespace merganser {
+namespace routing {
+namespace {
+
+using Slots = SlotChecker::Slots;
+
+constexpr std::array kInt32{DType::int32};
+
+template <typename Problem>
+constexpr auto variants_of(std::string_view on_gpu, std::string_view on_cpu) {
+  return std::to_array<Variant<Problem>>({
+      {"sm80", Tier::sm80, on_gpu, nullptr, MERGANSER_IF_SM80(run_on_gpu)},
+      {"cpu", Tier::cpu, on_cpu, nullptr, run_on_cpu},
+  });
+}
+
+struct SortByExpert {
+  using Args = SortByExpertArgs;
+  using Problem = ExpertSortProblem;
+
+  static constexpr std::string_view kName = "sort_by_expert";
+  static constexpr std::tuple kFields{
+      field(Role::input, "expert_ids", &Args::expert_ids),
+      field(Role::option, "num_experts", &Args::num_experts),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "token_of_row", &Args::token_of_row),
+      field(Role::output, "row_of_slot", &Args::row_of_slot),
+      field(Role::output, "group_sizes", &Args::group_sizes),
+  };
+  static constexpr auto kVariants =
+      variants_of<Problem>("a counting sort, in one launch up to 4096 slots", "a counting sort");
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const SlotChecker checker(check, "expert_ids", args.expert_ids, Slots::last_axis);
+    check.that(args.num_experts >= 0 && args.num_experts <= kMaxSortedExperts, "num_experts",
+               "expected a number from 0 to ", kMaxSortedExperts, ", got ", args.num_experts);
+    const int experts = static_cast<int>(args.num_experts);
+    const int slots = checker.tokens() * checker.k();
+    return {.tokens = checker.tokens(),
+            .k = checker.k(),
+            .experts = experts,
+            .expert_ids = checker.indices(),
+            .token_of_row = checker.list("token_of_row", args.token_of_row, slots, "S", kInt32),
+            .row_of_slot = checker.per_slot("row_of_slot", args.row_of_slot, kInt32),
+            .group_sizes = checker.list("group_sizes", args.group_sizes, experts, "E", kInt32)};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_below(Check(kName), "expert_ids", args.expert_ids, args.num_experts, context);
+  }
+
+  static std::size_t workspace_size(const Problem& p) { return routing::workspace_size(p); }
+};
+
+struct GatherRows {
+  using Args = GatherRowsArgs;
+  using Problem = GatherProblem;
+
+  static constexpr std::string_view kName = "gather_rows";
+  static constexpr std::tuple kFields{
+      field(Role::input, "x", &Args::x),
+      field(Role::input, "indices", &Args::indices),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "out", &Args::out),
+  };
+  static constexpr auto kVariants =
+      variants_of<Problem>("a slice of the columns at a time, kept in L2", "a row at a time");
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    SlotChecker checker(check, "indices", args.indices, Slots::one);
+    check.rank("x", args.x, 2, "N, D");
+    return {.slots = checker.tokens(),
+            .rows = checker.count("x", args.x.shape[0]),
+            .columns = checker.columns("x", args.x),
+            .x = checker.named_rows("x", args.x, args.x.shape[0]),
+            .indices = checker.indices(),
+            .out = checker.token_rows("out", args.out)};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_below(Check(kName), "indices", args.indices, args.x.shape[0], context);
+  }
+};
+
+struct ScatterRows {
+  using Args = ScatterRowsArgs;
+  using Problem = ScatterProblem;
+
+  static constexpr std::string_view kName = "scatter_rows";
+  static constexpr std::tuple kFields{
+      field(Role::input, "x", &Args::x),
+      field(Role::input, "indices", &Args::indices),
+      field(Role::option, "num_rows", &Args::num_rows),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "out", &Args::out),
+  };
+  static constexpr auto kVariants =
+      variants_of<Problem>("a radix sort of the indices, then sums by warps", "a row at a time");
+
+  static Problem check(const Args& args) {
+    SlotChecker checker(Check(kName), "indices", args.indices, Slots::one);
+    return {.tokens = checker.tokens(),
+            .k = 1,
+            .rows = checker.count("num_rows", args.num_rows),
+            .columns = checker.columns("x", args.x),
+            .x = checker.token_rows("x", args.x),
+            .row_of_slot = checker.indices(),
+            .out = checker.named_rows("out", args.out, args.num_rows)};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_below(Check(kName), "indices", args.indices, args.num_rows, context);
+  }
+
+  static std::size_t workspace_size(const Problem& p) { return routing::workspace_size(p); }
+};
+
+constexpr std::tuple kCombineFields{
+    field(Role::input, "row_of_slot", &CombineRowsCommon::row_of_slot),
+    field(Role::input, "weights", &CombineRowsCommon::weights),
+    field(Role::input, "token_of_row", &CombineRowsCommon::token_of_row),
+    field(Role::option, "implementation", &CombineRowsCommon::implementation),
+};
+
+void check_maps(const Check& check, const CombineRowsCommon& args, std::int64_t rows,
+                const Context& context) {
+  check_below(check, "row_of_slot", args.row_of_slot, rows, context);
+  if (args.token_of_row) check_one_to_one(check, args.row_of_slot, *args.token_of_row, context);
+}
+
+struct CombineRows {
+  using Args = CombineRowsArgs;
+  using Problem = CombineProblem;
+
+  static constexpr std::string_view kName = "combine_rows";
+  static constexpr auto kFields =
+      std::tuple_cat(std::tuple{field(Role::input, "y", &Args::y)}, kCombineFields,
+                     std::tuple{field(Role::output, "out", &Args::out)});
+  static constexpr auto kVariants =
+      variants_of<Problem>("a warp for some columns of a token", "a token at a time");
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    SlotChecker checker(check, "row_of_slot", args.row_of_slot, Slots::last_axis);
+    check.rank("y", args.y, 2, "N, D");
+    const int rows = checker.count("y", args.y.shape[0]);
+    // Only the backward pass reads it, but the mistake is made here.
+    std::ignore = checker.list("token_of_row", args.token_of_row, rows, "N", kIndexTypes);
+    return {.tokens = checker.tokens(),
+            .k = checker.k(),
+            .rows = rows,
+            .columns = checker.columns("y", args.y),
+            .y = checker.named_rows("y", args.y, rows),
+            .row_of_slot = checker.indices(),
+            .weights = checker.per_slot("weights", args.weights, kFloatTypes),
+            .out = checker.token_rows("out", args.out)};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_maps(Check(kName), args, args.y.shape[0], context);
+  }
+};
+
+struct CombineRowsBackward {
+  using Args = CombineRowsBackwardArgs;
+  using Problem = CombineBackwardProblem;
+
+  static constexpr std::string_view kName = "combine_rows_backward";
+  static constexpr auto kFields =
+      std::tuple_cat(std::tuple{field(Role::input, "grad_out", &Args::grad_out),
+                                field(Role::input, "y", &Args::y)},
+                     kCombineFields,
+                     std::tuple{field(Role::option, "num_rows", &Args::num_rows),
+                                field(Role::output, "grad_y", &Args::grad_y),
+                                field(Role::output, "grad_weights", &Args::grad_weights)});
+  static constexpr auto kVariants = variants_of<Problem>(
+      "a warp for a slot, and a scatter if token_of_row is absent", "a slot at a time");
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    SlotChecker checker(check, "row_of_slot", args.row_of_slot, Slots::last_axis);
+    const int rows = checker.count("num_rows", args.num_rows);
+    check.that(args.y || !args.grad_weights, "y", "expected it for grad_weights, got none");
+    return {.tokens = checker.tokens(),
+            .k = checker.k(),
+            .rows = rows,
+            .columns = checker.columns("grad_out", args.grad_out),
+            .grad_out = checker.token_rows("grad_out", args.grad_out),
+            .y = checker.named_rows("y", args.y, rows),
+            .row_of_slot = checker.indices(),
+            .weights = checker.per_slot("weights", args.weights, kFloatTypes),
+            .token_of_row = checker.list("token_of_row", args.token_of_row, rows, "N", kIndexTypes),
+            .grad_y = checker.named_rows("grad_y", args.grad_y, rows),
+            .grad_weights = checker.per_slot("grad_weights", args.grad_weights, kFloatTypes),
+            .scatters = args.grad_y && !args.token_of_row};
+  }
+
+  static void check_contents(const Args& args, const Context& context) {
+    check_maps(Check(kName), args, args.num_rows, context);
+  }
+
+  static std::size_t workspace_size(const Problem& p) { return routing::workspace_size(p); }
+};
+
+const Registration kSort(Contract<SortByExpert>::describe);
+const Registration kGather(Contract<GatherRows>::describe);
+const Registration kScatter(Contract<ScatterRows>::describe);
+const Registration kCombine(Contract<CombineRows>::describe);
+const Registration kCombineBackward(Contract<CombineRowsBackward>::describe);
+
+}  // namespace
+}  // namespace routing
+
+std::size_t sort_by_expert_workspace_size(const SortByExpertArgs& args) {
+  return Contract<routing::SortByExpert>::workspace_size(args);
+}
+
+void sort_by_expert(const SortByExpertArgs& args, const Context& context) {
+  Contract<routing::SortByExpert>::run(args, context);
+}
+
+void gather_rows(const GatherRowsArgs& args, const Context& context) {
+  Contract<routing::GatherRows>::run(args, context);
+}
+
+std::size_t scatter_rows_workspace_size(const ScatterRowsArgs& args) {
+  return Contract<routing::ScatterRows>::workspace_size(args);
+}
+
+void scatter_rows(const ScatterRowsArgs& args, const Context& context) {
+  Contract<routing::ScatterRows>::run(args, context);
+}
+
+void combine_rows(const CombineRowsArgs& args, const Context& context) {
+  Contract<routing::CombineRows>::run(args, context);
+}
+
+std::size_t combine_rows_backward_workspace_size(const CombineRowsBackwardArgs& args) {
+  return Contract<routing::CombineRowsBackward>::workspace_size(args);
+}
+
+void combine_rows_backward(const CombineRowsBackwardArgs& args, const Context& context) {
+  Contract<routing::CombineRowsBackward>::run(args, context);
+}
+
+}  // namespace merganser

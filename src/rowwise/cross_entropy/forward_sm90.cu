@@ -1,7 +1,0 @@
-#include "rowwise/cross_entropy/forward.cuh"
-
-namespace merganser::rowwise {
-
-template void launch_rows<Tier::sm90>(const LossProblem&, const Teams&, const Context&);
-
-}  // namespace merganser::rowwise

@@ -1,7 +1,0 @@
-#include "rowwise/norm/backward.cuh"
-
-namespace merganser::rowwise {
-
-template void launch_rows<Tier::sm80>(const NormBackwardProblem&, const Teams&, const Context&);
-
-}  // namespace merganser::rowwise

@@ -1,7 +1,0 @@
-#include "rowwise/norm/forward.cuh"
-
-namespace merganser::rowwise {
-
-template void launch_rows<Tier::sm80>(const NormProblem&, const Teams&, const Context&);
-
-}  // namespace merganser::rowwise

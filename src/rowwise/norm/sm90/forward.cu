@@ -1,0 +1,7 @@
+#include "rowwise/norm/forward.cuh"
+
+namespace merganser::rowwise {
+
+template void launch_rows<Tier::sm90>(const NormProblem&, const RowConfig&, const Context&);
+
+}  // namespace merganser::rowwise

@@ -1,0 +1,71 @@
+#include "core/operator.h"
+#include "merganser/rowwise.h"
+#include "rowwise/common/variants.h"
+#include "rowwise/softmax/problem.h"
+
+namespace merganser {
+namespace rowwise {
+namespace {
+
+struct Softmax {
+  using Args = SoftmaxArgs;
+  using Problem = SoftmaxProblem;
+
+  static constexpr std::string_view kName = "softmax";
+  static constexpr std::tuple kFields{
+      field(Role::input, "x", &Args::x),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "out", &Args::out),
+  };
+  static constexpr auto kVariants = row_variants<Problem>();
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const RowChecker checker(check, "x", args.x);
+    check.dtype("out", args.out, args.x.dtype);
+    return {.shape = checker.shape(),
+            .x = checker.rows("x", args.x),
+            .out = checker.rows("out", args.out)};
+  }
+};
+
+struct SoftmaxBackward {
+  using Args = SoftmaxBackwardArgs;
+  using Problem = SoftmaxBackwardProblem;
+
+  static constexpr std::string_view kName = "softmax_backward";
+  static constexpr std::tuple kFields{
+      field(Role::input, "out", &Args::out),
+      field(Role::input, "grad_out", &Args::grad_out),
+      field(Role::option, "implementation", &Args::implementation),
+      field(Role::output, "grad_x", &Args::grad_x),
+  };
+  static constexpr auto kVariants = row_variants<Problem>();
+
+  static Problem check(const Args& args) {
+    const Check check(kName);
+    const RowChecker checker(check, "out", args.out);
+    check.dtype("grad_out", args.grad_out, args.out.dtype);
+    check.dtype("grad_x", args.grad_x, args.out.dtype);
+    return {.shape = checker.shape(),
+            .out = checker.rows("out", args.out),
+            .grad_out = checker.rows("grad_out", args.grad_out),
+            .grad_x = checker.rows("grad_x", args.grad_x)};
+  }
+};
+
+const Registration kForward(Contract<Softmax>::describe);
+const Registration kBackward(Contract<SoftmaxBackward>::describe);
+
+}  // namespace
+}  // namespace rowwise
+
+void softmax(const SoftmaxArgs& args, const Context& context) {
+  Contract<rowwise::Softmax>::run(args, context);
+}
+
+void softmax_backward(const SoftmaxBackwardArgs& args, const Context& context) {
+  Contract<rowwise::SoftmaxBackward>::run(args, context);
+}
+
+}  // namespace merganser
