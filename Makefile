@@ -58,9 +58,11 @@ lint: wheel $(TEST_ENV)/ready
 	$(TEST_ENV)/bin/ruff format --check
 	$(TEST_ENV)/bin/ruff check
 	$(TEST_ENV)/bin/mypy
+	$(TEST_ENV)/bin/python tools/check_layout.py
 	$(TEST_ENV)/bin/python tools/check_kernels.py $(TREE)
 	$(TEST_ENV)/bin/python tools/tidy.py $(TREE)
 	$(TEST_ENV)/bin/python tools/figures.py --check
+	$(TEST_ENV)/bin/python tools/reference.py --check
 	$(TEST_ENV)/bin/python tools/charts.py --check
 
 format: $(TEST_ENV)/ready
@@ -69,7 +71,7 @@ format: $(TEST_ENV)/ready
 	$(TEST_ENV)/bin/ruff format
 
 dist: build-env
-	$(BUILD_ENV)/bin/python $(PIP) install 'auditwheel>=6.4' patchelf
+	$(BUILD_ENV)/bin/python $(PIP) install 'auditwheel>=6.4' patchelf nvidia-cuda-nvdisasm==13.5.76
 	PATH="$(abspath $(BUILD_ENV))/bin:$$PATH" $(BUILD_ENV)/bin/python tools/dist.py \
 	  $(if $(PROCESSORS),--processors $(PROCESSORS)) $(if $(AARCH64_PYTHON),--aarch64-python '$(AARCH64_PYTHON)')
 
@@ -91,6 +93,7 @@ validation-status: wheel
 
 figures: $(TEST_ENV)/ready
 	$(PYTHON) tools/figures.py
+	$(PYTHON) tools/reference.py
 	$(TEST_ENV)/bin/python tools/charts.py
 
 clean:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import zlib
+from collections import Counter
 from contextlib import closing
 
 # Several test processes share one machine.
@@ -24,12 +25,26 @@ def pytest_addoption(parser):
         "--family", action="append", help="leave out the tests of other operator families"
     )
     parser.addoption("--shard", help="as 0/8: only the first of eight parts of the tests")
-    parser.addoption("--exhaustive", action="store_true", help="also the tests with that mark")
+    parser.addoption("--exhaustive", action="store_true", help="leave out no test as too slow")
+
+
+def of_a_plain_run(items):
+    places = Counter()
+    for item in items:
+        share = item.get_closest_marker("share")
+        if share and not item.get_closest_marker("gpu"):
+            name = item.callspec.params["record"].name
+            places[item.function, name] += 1
+            # Operators start at different places, so that their cases differ in kind.
+            if (places[item.function, name] + zlib.crc32(name.encode())) % share.args[0]:
+                continue
+        if not item.get_closest_marker("exhaustive"):
+            yield item
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        items[:] = list(of_a_plain_run(items))
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         record = parameters.get("record") or getattr(item.module, "RECORD", None)

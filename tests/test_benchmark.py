@@ -13,7 +13,8 @@ import torch
 import merganser
 import merganser.jax
 import merganser.torch
-from merganser.bench.function import Activity, busy_seconds
+from merganser.bench.function import busy_seconds
+from merganser.bench.subject import Activity
 
 pytestmark = pytest.mark.installed
 

@@ -38,6 +38,7 @@ each_operator = pytest.mark.parametrize(("record", "sample"), FIRST_SAMPLES)
 each_floating_operator = pytest.mark.parametrize(("record", "sample"), FIRST_FLOATING_SAMPLES)
 
 
+@pytest.mark.share(4)
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)
 def test_matches_float64_under_jit(record, sample, device):
     arrays, options = split(sample.make(), device)
@@ -85,6 +86,7 @@ def test_gives_the_bits_that_pytorch_gives(record, sample):
         assert torch.equal(got, wanted.cpu().float())
 
 
+@pytest.mark.share(4)
 @pytest.mark.parametrize(("record", "sample"), DIFFERENTIABLE_SAMPLES)
 def test_gradients_match_float64(record, sample, device):
     arguments = sample.make()
@@ -114,6 +116,7 @@ def test_a_missing_derivative_is_named(record, sample):
         (jax.grad(lambda x: derivative(x).sum()) if twice else derivative)(first)
 
 
+@pytest.mark.share(2)
 @each_floating_operator
 @pytest.mark.parametrize("which", ["first", "all"])
 def test_vmap_equals_a_loop(record, sample, device, which):

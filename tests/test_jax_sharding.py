@@ -37,6 +37,7 @@ def values(results):
     return [x.nan_to_num() for x in to_torch(jax.tree.leaves(results))]
 
 
+@pytest.mark.share(2)
 @each_kind_of_axis
 @pytest.mark.parametrize("record", SPLIT)
 def test_each_way_matches_one_device_without_a_gather(record, kind):

@@ -35,6 +35,7 @@ def has_outputs(record):
     return any(field.role == "output" for field in record.operator.fields)
 
 
+@pytest.mark.share(4)
 @pytest.mark.parametrize(("record", "sample"), SMALL_SAMPLES)
 def test_matches_float64(record, sample, device):
     run = partial(public(record), **moved(sample.make(), device))
@@ -74,6 +75,7 @@ def test_passes_opcheck(record, sample, device):
     assert set(results.values()) == {"SUCCESS"}
 
 
+@pytest.mark.share(4)
 @pytest.mark.parametrize(("record", "sample"), DIFFERENTIABLE_SAMPLES)
 def test_gradients_match_float64(record, sample, device):
     arguments = moved(sample.make(), device)

@@ -114,6 +114,7 @@ def main() -> None:
     done = [sdist.name]
     if here in processors:
         wheel = build_wheel(source, here)
+        run(sys.executable, "tools/check_kernels.py", source / "build" / "cmake" / here)
         done.append(f"{wheel.name}: for GPUs {provenance.read(wheel)['architectures'] or 'none'}")
     if crosses:
         wheel = cross_build(source)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import peers
 from families import ROOT, records
 
 CARD = "NVIDIA H100 80GB HBM3"
@@ -55,7 +56,7 @@ def beside_torch(family: str, *patterns: str) -> Callable[[Record], str]:
     return render
 
 
-def beside_peers(family: str, *patterns: str) -> Callable[[Record], str]:
+def beside_peers(*patterns: str) -> Callable[[Record], str]:
     """Each case has one peer at most."""
 
     def row(name: str, case: Record) -> tuple[str, ...]:
@@ -70,7 +71,8 @@ def beside_peers(family: str, *patterns: str) -> Callable[[Record], str]:
         return *figures, f"{theirs:.0f} `{peer}`", f"{theirs / ours:.2f}"
 
     def render(record: Record) -> str:
-        cases = record["families"][family]["timings"]["default"]
+        runs = (family["timings"]["default"] for family in record["families"].values())
+        cases = {name: case for run in runs for name, case in run.items()}
         header = "Case | Time (µs) | Floor (µs) | Peer (µs) | Peer / time"
         return table(header, (row(name, cases[name]) for name in matching(cases, patterns)))
 
@@ -78,7 +80,7 @@ def beside_peers(family: str, *patterns: str) -> Callable[[Record], str]:
 
 
 def expert_layers(record: Record) -> str:
-    cases = record["families"]["experts"]["timings"]["default"]
+    cases = record["families"]["moe"]["timings"]["default"]
     rows, forward = [], []
     for name in matching(cases, ("moe/*", "moe_train/*")):
         ours, peer = (cases[name]["contenders"][each] for each in ("merganser", "torch"))
@@ -163,7 +165,9 @@ def kda_accuracy(record: Record) -> str:
     )
 
 
-def repeated_token(record: Record) -> str:
+def repeated_token(_: Record) -> str:
+    """Errors are alike on all Hopper cards, so this takes the latest record."""
+    record = max(records(), key=lambda record: str(record["date"]))
     figures = record["families"]["delta"]["figures"]
     gradients = ("q", "k", "v", "beta", "g", "a_log")
 
@@ -172,7 +176,7 @@ def repeated_token(record: Record) -> str:
         worst = [max(each[name] for each in errors) for name in gradients]
         return [f"`{rule}`, {repeats.replace('_', ', ')}", *(f"{error:.1%}" for error in worst)]
 
-    return table(
+    return f"On an {record['card']}:\n\n" + table(
         " | ".join(["Rule, what repeats, beta", *(f"`{name}`" for name in gradients)]),
         (
             row(rule, repeats)
@@ -198,11 +202,24 @@ def whole_models(record: Record) -> str:
             rows.append((f"`{name}`, {phase}", *times, f"{speedup:.2f}"))
     mean = statistics.geometric_mean(x for m in models.values() for x in m["speedups"].values())
     gap = max(model["loss_gap"] for model in models.values())
-    peers = ", ".join(f"{name} {version}" for name, version in record["models"]["peers"].items())
+    beside = ", ".join(f"{name} {version}" for name, version in record["models"]["peers"].items())
     return (
         f"{table('Model, step | Unpatched (ms) | Patched (ms) | Speed-up', rows)}\n\n"
-        f"The geometric mean is {mean:.2f}, on one {record['card']} with {peers}.\n"
+        f"The geometric mean is {mean:.2f}, on one {record['card']} with {beside}.\n"
         f"The two loss curves differ by at most {gap:.2%} of the first loss."
+    )
+
+
+def models_headline(record: Record) -> str:
+    models = record["models"]["models"].values()
+    least = {
+        x: min(model["speedups"][x] for model in models) for x in ("prefill", "decode", "train")
+    }
+    prefill, decode, train = (f"{int(10 * x) / 10}" for x in least.values())
+    return (
+        f"With `patch`, four real layers of Kimi-Linear or Qwen3-Next prefill at least {prefill} "
+        f"times as fast as transformers with FLA,\ndecode {decode} times and train {train} times "
+        "as fast; see [the method](docs/transformers.md#speed)."
     )
 
 
@@ -229,25 +246,34 @@ FIGURES: dict[str, Callable[[Record], str]] = {
     "kda-portable": timings("delta", "sm80"),
     "rowwise": timings("rowwise", "default"),
     "rowwise-few": timings("rowwise", "few_rows"),
-    "gemm": beside_torch("gemm"),
+    "gemm": beside_torch("gemm", "gemm*", "linear*"),
     "gemm-headline": beside_torch(
         "gemm", "gemm/*", "gemm_gelu/*", "gemm_swiglu/*", "gemm_fp8/*", "linear_cross*"
     ),
     "gemm-layers": layers,
     "gemm-portable": portable_products,
-    "routing": timings("routing", "default"),
-    "grouped": beside_peers("experts", "grouped*", "moe_fp8/*"),
+    "routing": timings("moe", "default", "top_k*", "route*", "moe_[sgc]*"),
+    "grouped": beside_peers("grouped*", "moe_fp8/*"),
     "experts": expert_layers,
-    "attention": beside_peers("attention", "attention_fwd/*", "attention_train/*", "attention_m*"),
-    "attention-headline": beside_peers(
-        "attention", "attention_*/causal_D128", "attention_*/sparse*"
-    ),
+    "attention": beside_peers("attention_fwd/*", "attention_train/*", "attention_m*"),
+    "attention-headline": beside_peers("attention_*/causal_D128", "attention_*/sparse*"),
     "attention-portable": timings("attention", "sm80"),
     "paged": timings("attention", "default", "paged_*", "mla_*"),
     "kda-accuracy": kda_accuracy,
     "kda-repeats": repeated_token,
     "jax": beside_xla,
     "models": whole_models,
+    "models-headline": models_headline,
+    "kda-peers-headline": peers.kda_headline(
+        table, *(f"kda_fwd/{shape}" for shape in HEADLINE[:3]), "kda_train/B1_T8192_H32"
+    ),
+    "kda-peers": peers.times(table, "*", "cudnn", "flash_kda", "fla", "flash_qla"),
+    "kda-long-memory": peers.kda_long_memory(table),
+    "kda-accuracy-peers": peers.kda_accuracy(table),
+    "gemm-small": peers.small_products,
+    "grouped-peers": peers.times(table, "*", "deep_gemm"),
+    "attention-peers": peers.times(table, "attention_*", "flash_attention_3"),
+    "paged-peers": peers.times(table, "*_decode/*", "flash_attention_3", "flash_mla"),
 }
 MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -27,5 +27,12 @@ except PackageNotFoundError:  # The project's tools use what needs no library fr
 
 
 def install_prefix() -> Path:
-    """The folder with the C++ headers and libraries: give it to CMake as CMAKE_PREFIX_PATH."""
+    """The folder with the C++ headers and libraries: give it to CMake as CMAKE_PREFIX_PATH.
+
+    Example:
+        >>> (merganser.install_prefix() / "include/merganser/merganser.h").exists()
+        True
+
+    See docs/architecture.md#the-wheel.
+    """
     return Path(__file__).parent

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from merganser.bench.function import Activity, timed
 from merganser.bench.rounds import FLUSH_BYTES, Timer
+from merganser.bench.subject import Activity, timed
 
 
 def arrays_in(tree: Any) -> list[jax.Array]:

@@ -8,8 +8,8 @@ from torch.autograd.profiler import profile
 from torch.utils._pytree import tree_leaves
 
 from merganser.bench import timing
-from merganser.bench.function import Activity, timed
 from merganser.bench.rounds import FLUSH_BYTES, Timer
+from merganser.bench.subject import Activity, timed
 
 _MARKER = "spin_kernel"  # what torch.cuda._sleep launches
 

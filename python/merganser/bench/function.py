@@ -2,13 +2,13 @@
 
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol, get_args
+from typing import Any, Literal, get_args
 
 from merganser.bench.rounds import Timer, rounds_for, sample_seconds, spread
+from merganser.bench.subject import Activity, Subject, timed
 
 Method = Literal["cupti", "graph", "wall"]
 
@@ -44,35 +44,6 @@ class Benchmark:
         )
 
 
-class Activity(NamedTuple):
-    """A kernel, copy or fill on the GPU, from a profiler."""
-
-    start: float
-    end: float
-    is_marker: bool
-
-
-class Subject(Protocol):
-    """A function with its arguments, which has been called once."""
-
-    device: str
-    gpus: int
-    first_call_seconds: float
-
-    def restore(self) -> None:
-        """Replaces the arguments that a call has used up."""
-
-    def call(self) -> object:
-        """Returns once the device has finished."""
-
-    def peak_bytes(self) -> int | None: ...
-
-    def graph_timer(self) -> Timer: ...
-
-    def trace(self, rounds: int) -> Iterable[Activity]:
-        """Of so many calls, each from a cold L2 and between two markers."""
-
-
 def busy_seconds(activities: Iterable[Activity], rounds: int) -> list[float]:
     """For each pair of markers, how long anything ran between them. An overlap counts once."""
     busy: list[float] = []
@@ -91,11 +62,6 @@ def busy_seconds(activities: Iterable[Activity], rounds: int) -> list[float]:
             "process, so another tool or the other framework may hold it: choose another method"
         )
     return busy
-
-
-def timed(call: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return call(), time.perf_counter() - start
 
 
 def _subject(
@@ -146,6 +112,13 @@ def benchmark(
             PyTorch, replays a CUDA graph between two events, as `merganser bench` does. Both start
             from a cold L2. "wall", the default elsewhere, includes the host's time.
         rounds: by default 7 to 200, to fill half a second.
+
+    Example:
+        >>> result = merganser.benchmark(mg.softmax, torch.randn(4, 8), rounds=3)
+        >>> result.method, len(result.seconds)
+        ('wall', 3)
+
+    See docs/measuring.md.
     """
     if not callable(function):
         raise TypeError(f"[benchmark] function: expected a callable, got {type(function).__name__}")

@@ -22,7 +22,16 @@ _FURTHEST_OFFSET = 1 << 31
 
 
 class Mask:
-    """Which keys each query sees. Masks are immutable, and combine with `&` and `|`."""
+    """Which keys each query sees. Masks are immutable, and combine with `&` and `|`.
+
+    Example:
+        >>> from merganser import masks
+        >>> mask: masks.Mask = masks.Causal() & masks.Local(2, 2)
+        >>> mask == masks.Local(2)
+        True
+
+    See docs/masks.md.
+    """
 
     band: Window | None = None
     """For a `Local`, how many keys a query sees before and after its own. One may be negative."""
@@ -72,7 +81,17 @@ class Mask:
 
 
 class Local(Mask):
-    """A query sees its own key, `left` keys before it and `right` after it. None is no limit."""
+    """A query sees its own key, `left` keys before it and `right` after it. None is no limit.
+
+    Example:
+        >>> from merganser import masks
+        >>> q, v = torch.zeros(1, 4, 1, 4), torch.eye(4).view(1, 4, 1, 4)
+        >>> out = mg.attention(q, v, v, mask=masks.Local(1))
+        >>> (out[0, :, 0] > 0).int().tolist()  # the keys that each query saw
+        [[1, 0, 0, 0], [1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 1, 1]]
+
+    See docs/masks.md#objects.
+    """
 
     def __init__(self, left: int | None, right: int | None = 0, *, offset: int = 0) -> None:
         offset = _offset("Local", offset)
@@ -86,14 +105,34 @@ class Local(Mask):
 
 
 class Causal(Local):
-    """A query sees its own key and all before it."""
+    """A query sees its own key and all before it.
+
+    Example:
+        >>> from merganser import masks
+        >>> q, v = torch.zeros(1, 4, 1, 4), torch.eye(4).view(1, 4, 1, 4)
+        >>> out = mg.attention(q, v, v, mask=masks.Causal())
+        >>> (out[0, :, 0] > 0).int().tolist()  # the keys that each query saw
+        [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 1, 1]]
+
+    See docs/masks.md#objects.
+    """
 
     def __init__(self, *, offset: int = 0) -> None:
         super().__init__(None, 0, offset=offset)
 
 
 class Chunked(Mask):
-    """Keys are cut into chunks of `size`, and a query sees all of its own key's chunk."""
+    """Keys are cut into chunks of `size`, and a query sees all of its own key's chunk.
+
+    Example:
+        >>> from merganser import masks
+        >>> q, v = torch.zeros(1, 4, 1, 4), torch.eye(4).view(1, 4, 1, 4)
+        >>> out = mg.attention(q, v, v, mask=masks.Chunked(2))
+        >>> (out[0, :, 0] > 0).int().tolist()  # the keys that each query saw
+        [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1], [0, 0, 1, 1]]
+
+    See docs/masks.md#objects.
+    """
 
     def __init__(self, size: int, *, offset: int = 0) -> None:
         size = _whole("Chunked", "size", size, lowest=1)
@@ -107,6 +146,15 @@ class Dense(Mask):
         booleans: a NumPy, PyTorch or JAX array that broadcasts to [B, H, Tq, Tk].
         block: how many queries and keys each boolean stands for, so that the last two sizes are
             ceil(Tq / block) and ceil(Tk / block).
+
+    Example:
+        >>> from merganser import masks
+        >>> q, v = torch.zeros(1, 4, 1, 4), torch.eye(4).view(1, 4, 1, 4)
+        >>> out = mg.attention(q, v, v, mask=masks.Dense(torch.eye(2) == 0, block=2))
+        >>> (out[0, :, 0] > 0).int().tolist()  # the keys that each query saw
+        [[0, 0, 1, 1], [0, 0, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0]]
+
+    See docs/masks.md#objects.
     """
 
     def __init__(self, booleans: Any, block: int = 1) -> None:
@@ -116,7 +164,17 @@ class Dense(Mask):
 
 
 class PerHead(Mask):
-    """A mask for each head of the queries."""
+    """A mask for each head of the queries.
+
+    Example:
+        >>> from merganser import masks
+        >>> q, v = torch.zeros(1, 4, 2, 4), torch.eye(4).view(1, 4, 1, 4)
+        >>> out = mg.attention(q, v, v, mask=masks.PerHead([masks.Causal(), masks.Local(0)]))
+        >>> (out[0, :, 1] > 0).int().tolist()  # the keys that each query saw in head 1
+        [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
+
+    See docs/masks.md#objects.
+    """
 
     def __init__(self, heads: Sequence[Mask]) -> None:
         heads = tuple(heads)

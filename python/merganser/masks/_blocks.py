@@ -1,4 +1,4 @@
-"""From a mask's description to the three arrays of src/attention/block_mask.h."""
+"""From a mask's description to the three arrays of src/attention/common/block_mask.h."""
 
 import json
 from collections.abc import Iterator
@@ -36,6 +36,8 @@ _BLOCKS_AT_ONCE = 1 << 16
 
 
 class CompiledMask(NamedTuple):
+    """What `Mask.compile` gives. See docs/masks.md#the-compiled-form."""
+
     lists: NDArray[np.int32]
     entries: NDArray[np.int32]
     bitmaps: NDArray[np.int32]

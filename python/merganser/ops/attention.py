@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Annotated, Any
 
 from merganser.masks import Mask, Window, common_window
 from merganser.ops.spec import (
@@ -13,6 +13,7 @@ from merganser.ops.spec import (
     Gradient,
     Operator,
     Output,
+    PairIf,
     Split,
     shape_of,
     wants,
@@ -254,7 +255,7 @@ def attention(
     return_lse: bool = False,
     deterministic: bool = False,
     implementation: str | None = None,
-) -> Any:
+) -> Annotated[Array | tuple[Array, Array], PairIf("return_lse")]:
     """softmax(softcap(scale * q k^T + bias)) v, in memory that is linear in the lengths.
 
     A query sees the keys that all of the masks allow, and gives zeros if it sees none. B below may
@@ -287,6 +288,14 @@ def attention(
     Returns:
         The output, [B, Tq, H, DV]. With `return_lse`, (output, lse), where lse is [B, Tq, H] in
         float32, includes the sink, and is -inf for a row with nothing in it.
+
+    Example:
+        >>> q, k, v = torch.randn(1, 5, 4, 8), torch.randn(1, 5, 2, 8), torch.randn(1, 5, 2, 8)
+        >>> out, lse = mg.attention(q, k, v, causal=True, return_lse=True)
+        >>> out.shape, lse.shape
+        (torch.Size([1, 5, 4, 8]), torch.Size([1, 5, 4]))
+
+    See docs/attention.md.
     """
     arguments = operands(
         frontend,
@@ -310,4 +319,4 @@ def attention(
     results = list(frontend.call(ATTENTION, **arguments)[: 2 if return_lse else 1])
     if len(shape_of(q)) != 4:
         results = [frontend.reshape(x, shape_of(q)[:-3] + shape_of(x)[1:]) for x in results]
-    return tuple(results) if return_lse else results[0]
+    return (results[0], results[1]) if return_lse else results[0]

@@ -1,8 +1,9 @@
 """The short causal convolution in front of a delta rule."""
 
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
+from merganser.ops.activations import ConvActivation, conv_activation
 from merganser.ops.spec import (
     Arguments,
     Array,
@@ -11,12 +12,11 @@ from merganser.ops.spec import (
     Operator,
     Output,
     Split,
+    TorchOrJax,
     served,
     shape_of,
 )
 from merganser.ops.splits import along, has_own_states
-
-Activation = Literal["silu", "swish"]
 
 _DIFFERENTIABLE = ("x", "weight", "bias", "initial_state")
 
@@ -86,7 +86,7 @@ def causal_conv1d(
     weight: Array,
     bias: Array | None = None,
     *,
-    activation: Activation | None = None,
+    activation: ConvActivation | None = None,
     initial_state: Array | None = None,
     cu_seqlens: Array | None = None,
     implementation: str | None = None,
@@ -101,7 +101,7 @@ def causal_conv1d(
         x: [B, T, D].
         weight: [D, W], with W from 2 to 4.
         bias: [D].
-        activation: none, or "silu", also called "swish".
+        activation: "silu" (or "swish"), or None (or "identity", "none").
         initial_state: [N, W - 1, D], the tokens before a sequence, oldest first; zero by default.
         cu_seqlens: [N + 1] boundaries of sequences packed along T, with B = 1. Sequences may be
             empty. Rows outside the boundaries are ignored and give zeros. Without it, N is B.
@@ -109,6 +109,14 @@ def causal_conv1d(
 
     Returns:
         The output, like x, and the final states, [N, W - 1, D] in x's dtype.
+
+    Example:
+        >>> x, weight = torch.tensor([[[1.0], [2.0], [3.0]]]), torch.tensor([[10.0, 1.0]])
+        >>> out, state = mg.causal_conv1d(x, weight)
+        >>> out.flatten(), state
+        (tensor([ 1., 12., 23.]), tensor([[[3.]]]))
+
+    See docs/convolution.md.
     """
     shape = shape_of(x)
     lead = shape[:-2]
@@ -126,7 +134,7 @@ def causal_conv1d(
         bias=bias,
         initial_state=initial_state,
         cu_seqlens=cu_seqlens,
-        activation=activation,
+        activation=conv_activation(activation),
         implementation=implementation,
     )
     if folds:
@@ -144,12 +152,12 @@ def causal_conv1d_decode(
     bias: Array | None,
     state: Array,
     *,
-    activation: Activation | None = None,
+    activation: ConvActivation | None = None,
     state_indices: Array | None = None,
     null_slot: int | None = None,
     implementation: str | None = None,
     num_accepted: Array | None = None,
-) -> Any:
+) -> TorchOrJax[Array, tuple[Array, Array]]:
     """Continues each row's sequence by a few tokens, with the bits that `causal_conv1d` gives.
 
     It is for serving, and has no gradient.
@@ -170,6 +178,15 @@ def causal_conv1d_decode(
 
     Returns:
         The output, like x. In JAX, (output, updated pool).
+
+    Example:
+        >>> pool, weight = torch.tensor([[[3.0]]]), torch.tensor([[10.0, 1.0]])
+        >>> mg.causal_conv1d_decode(torch.tensor([[[4.0]]]), weight, None, pool)
+        tensor([[[34.]]])
+        >>> pool
+        tensor([[[4.]]])
+
+    See docs/convolution.md#decoding.
     """
     results = frontend.call(
         CAUSAL_CONV1D_DECODE,
@@ -180,7 +197,7 @@ def causal_conv1d_decode(
         state_indices=state_indices,
         num_accepted=num_accepted,
         null_slot=null_slot,
-        activation=activation,
+        activation=conv_activation(activation),
         implementation=implementation,
     )
     return served(frontend, results)

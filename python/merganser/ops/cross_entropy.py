@@ -106,6 +106,12 @@ def cross_entropy(
             this call. Training then reads and writes them once, and allocates nothing as large.
             Where that is not safe, as under checkpointing, PyTorch keeps them and warns.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> mg.cross_entropy(torch.zeros(2, 4), torch.tensor([3, -100]))  # log 4
+        tensor(1.3863)
+
+    See docs/row-operators.md#cross-entropy.
     """
     in_place = inplace_backward and frontend.trains_in_place(CROSS_ENTROPY, logits)
     loss: Array = reduced(

@@ -1,9 +1,20 @@
 """The delta rule for a few new tokens of each request, on a pool of states."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from merganser.ops import kda
-from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, Split, served
+from merganser.ops.activations import GateActivation, norm_gate_activation
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Operator,
+    Output,
+    Split,
+    TorchOrJax,
+    served,
+    served_with_pools,
+)
 from merganser.ops.splits import along, has_own_states
 
 
@@ -54,7 +65,7 @@ def kda_decode(
     beta_sigmoid: bool = False,
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
-) -> Any:
+) -> TorchOrJax[Array, tuple[Array, Array]]:
     """Advances a pool of states by the recurrence of `kda`, in float32. It has no gradient.
 
     An index that is negative, past the pool or equal to `null_slot` is padding. A row that reads
@@ -80,6 +91,16 @@ def kda_decode(
     Returns:
         The output, [B, T, HV, V] in q's dtype. PyTorch updates `state` in place, and JAX returns
         (out, state).
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 1, 2, 8)  # B = 1, T = 1, H = 2
+        >>> g, beta = -torch.rand(1, 1, 2, 8), torch.rand(1, 1, 2)
+        >>> pool, slots = torch.zeros(3, 2, 8, 8), torch.tensor([2])
+        >>> out = mg.kda_decode(q, k, v, g, beta, pool, state_indices=slots)
+        >>> pool.flatten(1).any(1)  # which slots were written
+        tensor([False, False,  True])
+
+    See docs/decoding.md.
     """
     results = frontend.call(
         KDA_DECODE,
@@ -129,8 +150,19 @@ def gated_delta_rule_decode(
     beta_sigmoid: bool = False,
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
-) -> Any:
-    """As `kda_decode`, with one gate for each head: g is [B, T, HV] and dt_bias is [HV]."""
+) -> TorchOrJax[Array, tuple[Array, Array]]:
+    """As `kda_decode`, with one gate for each head: g is [B, T, HV] and dt_bias is [HV].
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 1, 2, 8)  # B = 1, T = 1, H = 2
+        >>> g, beta = -torch.rand(1, 1, 2), torch.rand(1, 1, 2)
+        >>> pool, slots = torch.zeros(3, 2, 8, 8), torch.tensor([2])
+        >>> out = mg.gated_delta_rule_decode(q, k, v, g, beta, pool, state_indices=slots)
+        >>> pool.flatten(1).any(1)  # which slots were written
+        tensor([False, False,  True])
+
+    See docs/decoding.md.
+    """
     results = frontend.call(
         GATED_DELTA_RULE_DECODE,
         q=q,
@@ -169,7 +201,7 @@ def kda_decode_step(
     conv_weight: Array,
     norm_weight: Array,
     conv_bias: Array | None = None,
-    gate_activation: Literal["silu", "sigmoid"] = "silu",
+    gate_activation: GateActivation = "silu",
     eps: float = 1e-6,
     state_indices: Array | None = None,
     null_slot: int | None = None,
@@ -183,7 +215,7 @@ def kda_decode_step(
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
     num_accepted: Array | None = None,
-) -> Any:
+) -> TorchOrJax[Array, tuple[Array, Array, Array]]:
     """All that lies between a layer's input and output projections, in one launch:
 
         q, k, v = silu(causal convolution of qkv), rounded to the dtype of qkv
@@ -209,6 +241,16 @@ def kda_decode_step(
     Returns:
         The output, [B, T, HV, V] in the dtype of qkv. PyTorch updates both pools in place, and JAX
         returns (out, conv_state, state).
+
+    Example:
+        >>> qkv, gate = torch.randn(1, 1, 48), torch.randn(1, 1, 2, 8)  # H = HV = 2, K = V = 8
+        >>> g, beta = -torch.rand(1, 1, 2, 8), torch.rand(1, 1, 2)
+        >>> pools = torch.zeros(1, 3, 48), torch.zeros(1, 2, 8, 8)
+        >>> weights = {"conv_weight": torch.randn(48, 4), "norm_weight": torch.ones(8)}
+        >>> mg.kda_decode_step(qkv, g, beta, gate, *pools, **weights).shape
+        torch.Size([1, 1, 2, 8])
+
+    See docs/decoding.md#a-whole-step-in-one-launch.
     """
     results = frontend.call(
         KDA_DECODE_STEP,
@@ -221,7 +263,7 @@ def kda_decode_step(
         conv_weight=conv_weight,
         norm_weight=norm_weight,
         conv_bias=conv_bias,
-        gate_activation=gate_activation,
+        gate_activation=norm_gate_activation(gate_activation),
         eps=eps,
         state_indices=state_indices,
         num_accepted=num_accepted,
@@ -236,7 +278,7 @@ def kda_decode_step(
         state_layout=state_layout,
         implementation=implementation,
     )
-    return served(frontend, results)
+    return served_with_pools(frontend, results)
 
 
 def gated_delta_rule_decode_step(
@@ -252,7 +294,7 @@ def gated_delta_rule_decode_step(
     conv_weight: Array,
     norm_weight: Array,
     conv_bias: Array | None = None,
-    gate_activation: Literal["silu", "sigmoid"] = "silu",
+    gate_activation: GateActivation = "silu",
     eps: float = 1e-6,
     state_indices: Array | None = None,
     null_slot: int | None = None,
@@ -266,8 +308,19 @@ def gated_delta_rule_decode_step(
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
     num_accepted: Array | None = None,
-) -> Any:
-    """As `kda_decode_step`, with one gate for each head: g is [B, T, HV] and dt_bias is [HV]."""
+) -> TorchOrJax[Array, tuple[Array, Array, Array]]:
+    """As `kda_decode_step`, with one gate for each head: g is [B, T, HV] and dt_bias is [HV].
+
+    Example:
+        >>> qkv, gate = torch.randn(1, 1, 48), torch.randn(1, 1, 2, 8)  # H = HV = 2, K = V = 8
+        >>> g, beta = -torch.rand(1, 1, 2), torch.rand(1, 1, 2)
+        >>> pools = torch.zeros(1, 3, 48), torch.zeros(1, 2, 8, 8)
+        >>> weights = {"conv_weight": torch.randn(48, 4), "norm_weight": torch.ones(8)}
+        >>> mg.gated_delta_rule_decode_step(qkv, g, beta, gate, *pools, **weights).shape
+        torch.Size([1, 1, 2, 8])
+
+    See docs/decoding.md#a-whole-step-in-one-launch.
+    """
     results = frontend.call(
         GATED_DELTA_RULE_DECODE_STEP,
         qkv=qkv,
@@ -279,7 +332,7 @@ def gated_delta_rule_decode_step(
         conv_weight=conv_weight,
         norm_weight=norm_weight,
         conv_bias=conv_bias,
-        gate_activation=gate_activation,
+        gate_activation=norm_gate_activation(gate_activation),
         eps=eps,
         state_indices=state_indices,
         num_accepted=num_accepted,
@@ -294,4 +347,4 @@ def gated_delta_rule_decode_step(
         state_layout=state_layout,
         implementation=implementation,
     )
-    return served(frontend, results)
+    return served_with_pools(frontend, results)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from merganser.ops.gemm import Activation, GateLayout, is_activated
+from merganser.ops.activations import Activation, optional_activation, required_activation
+from merganser.ops.gemm import GateLayout, is_activated
 from merganser.ops.spec import (
     Arguments,
     Array,
@@ -238,6 +239,13 @@ def grouped_gemm(
         out_dtype: bfloat16, float16 or float32. By default x's, and for float8 bfloat16.
         tiling: a tile in place of the kernel's own choice, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> x, weight = torch.ones(4, 1), torch.tensor([[[2.0]], [[3.0]]])
+        >>> mg.grouped_gemm(x, weight, torch.tensor([1, 2])).flatten()
+        tensor([2., 3., 3., 0.])
+
+    See docs/experts.md#grouped_gemm.
     """
     arguments: dict[str, Any] = {
         "x": x,
@@ -245,7 +253,7 @@ def grouped_gemm(
         "group_sizes": group_sizes,
         "bias": bias,
         "row_indices": row_indices,
-        "activation": activation,
+        "activation": optional_activation(activation),
         "gate_layout": gate_layout,
         "gate_limit": gate_limit,
         "transpose_weight": transpose_weight,
@@ -296,6 +304,16 @@ def grouped_gemm_activation_gradient(
     Returns:
         The gradient of pre_activation, row_scale * activation(pre_activation), and in float32 the
         gradient of row_scale.
+
+    Example:
+        >>> x, weight, z = torch.randn(3, 8), torch.randn(2, 8, 4), torch.randn(3, 4)
+        >>> grad_z, hidden, grad_scale = mg.grouped_gemm_activation_gradient(
+        ...     x, weight, torch.tensor([1, 2]), z, activation="relu"
+        ... )
+        >>> torch.equal(hidden, z.relu())
+        True
+
+    See docs/experts.md#grouped_gemm_activation_gradient.
     """
     gradient, activated, grad_row_scale = frontend.call(
         GROUPED_GEMM_ACTIVATION_GRADIENT,
@@ -303,7 +321,7 @@ def grouped_gemm_activation_gradient(
         weight=weight,
         group_sizes=group_sizes,
         pre_activation=pre_activation,
-        activation=activation,
+        activation=optional_activation(activation),
         gate_layout=gate_layout,
         gate_limit=gate_limit,
         row_scale=row_scale,
@@ -335,6 +353,13 @@ def grouped_outer(
         out_dtype: any of x's possible dtypes; by default x's.
         tiling: a tile in place of the kernel's own choice, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> x, y = torch.ones(3, 1), torch.tensor([[1.0], [2.0], [3.0]])
+        >>> mg.grouped_outer(x, y, torch.tensor([1, 0, 2])).flatten()
+        tensor([1., 0., 5.])
+
+    See docs/experts.md#grouped_outer.
     """
     return frontend.call(
         GROUPED_OUTER,
@@ -378,6 +403,14 @@ def moe(
             of 128 x 128. I is then a multiple of 128, x and the hidden layer are quantised with a
             scale for each 128 of a row, and there is no gradient.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> x, gate_up, down = torch.randn(3, 8), torch.randn(4, 32, 8), torch.randn(4, 8, 16)
+        >>> weights, expert_ids = mg.route(torch.randn(3, 4), 2)  # 2 of 4 experts for each token
+        >>> mg.moe(x, gate_up, down, expert_ids, weights).shape
+        torch.Size([3, 8])
+
+    See docs/experts.md#moe.
     """
     arguments = {
         "x": x,
@@ -385,7 +418,7 @@ def moe(
         "down": down,
         "expert_ids": expert_ids,
         "weights": weights,
-        "activation": "identity" if activation is None else activation,
+        "activation": required_activation(activation),
         "gate_limit": gate_limit,
         "implementation": implementation,
     }

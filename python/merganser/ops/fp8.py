@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from merganser.ops.activations import PlainActivation, optional_activation
 from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, Split, shape_of
 from merganser.ops.splits import by_rows
 
@@ -39,7 +40,7 @@ def scaled_gemm(
     *,
     out_dtype: Any = None,
     bias: Array | None = None,
-    activation: str | None = None,
+    activation: PlainActivation | None = None,
     transpose_b: bool = False,
     tiling: str | None = None,
     implementation: str | None = None,
@@ -61,6 +62,14 @@ def scaled_gemm(
             for a weight. In JAX, this is what spares the copy.
         tiling: a tile in place of the kernel's own choice, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> a, a_scale = mg.quantize_fp8(torch.ones(1, 16))
+        >>> b, b_scale = mg.quantize_fp8(torch.ones(2, 16))
+        >>> mg.scaled_gemm(a, b, a_scale, b_scale, transpose_b=True)
+        tensor([[16., 16.]], dtype=torch.bfloat16)
+
+    See docs/fp8.md.
     """
     # As [N, K], an operand that the kernels take has contiguous rows, which is the only layout in
     # JAX. A wrong shape stays as it came, for the error to quote.
@@ -73,7 +82,7 @@ def scaled_gemm(
         a_scale=a_scale,
         b_scale=b_scale,
         bias=bias,
-        activation=activation,
+        activation=optional_activation(activation),
         transpose_b=True if turn else transpose_b,
         transpose_b_scale=transpose_b,
         tiling=tiling,
@@ -122,6 +131,13 @@ def quantize_fp8(
             a "group" of 128 in a row ([..., M, ceil(K / 128)]), or a "block" of 128 x 128
             ([..., ceil(M / 128), ceil(K / 128)]).
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> values, scales = mg.quantize_fp8(torch.tensor([[896.0, -2.0]]))
+        >>> values.float(), scales
+        (tensor([[448.,  -1.]]), tensor([[2.]]))
+
+    See docs/fp8.md#the-quantiser.
     """
     values, scales = frontend.call(
         QUANTIZE_FP8, x=x, granularity=granularity, implementation=implementation

@@ -1,7 +1,8 @@
 """The general matrix product, and the backward pass that the linear layers share with it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from merganser.ops.activations import Activation, optional_activation
 from merganser.ops.spec import (
     Arguments,
     Array,
@@ -9,16 +10,13 @@ from merganser.ops.spec import (
     Gradient,
     Operator,
     Output,
+    PairIf,
     Split,
     shape_of,
     wants,
 )
 from merganser.ops.splits import along, unless_broadcast
 
-PlainActivation = Literal[
-    "identity", "relu", "relu_sq", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid", "tanh"
-]
-Activation = PlainActivation | Literal["swiglu_oai", "situ"]
 GateLayout = Literal["concat", "interleaved"]
 
 _DIFFERENTIABLE = ("a", "b", "c", "bias")
@@ -266,7 +264,7 @@ def gemm(
     pre_activation_dtype: Any = None,
     tiling: str | None = None,
     implementation: str | None = None,
-) -> Any:
+) -> Annotated[Array | tuple[Array, Array], PairIf("return_pre_activation")]:
     """A matrix product and its epilogue, in one kernel and in float32:
 
         z = alpha * row_scale * column_scale * (a @ b) + beta * c + bias,  out = activation(z)
@@ -295,6 +293,13 @@ def gemm(
 
     Returns:
         out, or (out, z) with `return_pre_activation`.
+
+    Example:
+        >>> a, b = torch.ones(1, 3), torch.ones(3, 2)
+        >>> mg.gemm(a, b, bias=torch.tensor([1.0, -5.0]), activation="relu")
+        tensor([[4., 0.]])
+
+    See docs/gemm.md.
     """
     arguments: dict[str, Any] = {
         "a": a,
@@ -305,7 +310,7 @@ def gemm(
         "column_scale": column_scale,
         "alpha": alpha,
         "beta": beta,
-        "activation": activation,
+        "activation": optional_activation(activation),
         "gate_layout": gate_layout,
         "gate_limit": gate_limit,
         "transpose_a": transpose_a,
@@ -360,13 +365,20 @@ def gemm_activation_gradient(
 
     Returns:
         The gradient of pre_activation, and activation(pre_activation).
+
+    Example:
+        >>> a, b, z = torch.ones(1, 3), torch.ones(3, 2), torch.tensor([[2.0, -2.0]])
+        >>> mg.gemm_activation_gradient(a, b, z, activation="relu")
+        (tensor([[3., 0.]]), tensor([[2., 0.]]))
+
+    See docs/gemm.md#training.
     """
     gradient, activated = frontend.call(
         GEMM_ACTIVATION_GRADIENT,
         a=a,
         b=b,
         pre_activation=pre_activation,
-        activation=activation,
+        activation=optional_activation(activation),
         gate_layout=gate_layout,
         gate_limit=gate_limit,
         transpose_a=transpose_a,

@@ -165,6 +165,15 @@ def kda(
     Raises:
         ValueError: a shape, dtype, device or option is wrong.
         NotImplementedError: no variant, or not the one named, can run the call.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 5, 2, 8)  # B = 1, T = 5, H = 2
+        >>> g, beta = -torch.rand(1, 5, 2, 8), torch.rand(1, 5, 2)
+        >>> out, state = mg.kda(q, k, v, g, beta, l2norm=True)
+        >>> out.shape, state.shape
+        (torch.Size([1, 5, 2, 8]), torch.Size([1, 2, 8, 8]))
+
+    See docs/kda.md.
     """
     return _run(
         frontend,
@@ -211,7 +220,17 @@ def gated_delta_rule(
     batch_invariant: bool = False,
     implementation: str | None = None,
 ) -> tuple[Array, Array]:
-    """As `kda`, with one gate for each head: g is [B, T, HV], and dt_bias is [HV]."""
+    """As `kda`, with one gate for each head: g is [B, T, HV], and dt_bias is [HV].
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 5, 2, 8)  # B = 1, T = 5, H = 2
+        >>> g, beta = -torch.rand(1, 5, 2), torch.rand(1, 5, 2)
+        >>> out, state = mg.gated_delta_rule(q, k, v, g, beta, l2norm=True)
+        >>> out.shape, state.shape
+        (torch.Size([1, 5, 2, 8]), torch.Size([1, 2, 8, 8]))
+
+    See docs/kda.md.
+    """
     return _run(
         frontend,
         GATED_DELTA_RULE,

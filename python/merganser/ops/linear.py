@@ -3,7 +3,13 @@
 from typing import Any
 
 from merganser.ops import gemm
-from merganser.ops.gemm import Activation, GateLayout, PlainActivation
+from merganser.ops.activations import (
+    Activation,
+    PlainActivation,
+    optional_activation,
+    required_activation,
+)
+from merganser.ops.gemm import GateLayout
 from merganser.ops.spec import (
     Arguments,
     Array,
@@ -166,9 +172,21 @@ def linear(
         x, weight: [..., K] and [N, K], both bfloat16 or both float16 (on the CPU, or float32).
         bias: [N], in any of those dtypes.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> x, weight, bias = torch.randn(3, 8), torch.randn(16, 8), torch.randn(16)
+        >>> mg.linear(x, weight, bias, activation="gelu").shape
+        torch.Size([3, 16])
+
+    See docs/gemm.md#layers.
     """
     return frontend.call(
-        LINEAR, x=x, weight=weight, bias=bias, activation=activation, implementation=implementation
+        LINEAR,
+        x=x,
+        weight=weight,
+        bias=bias,
+        activation=optional_activation(activation),
+        implementation=implementation,
     )[0]
 
 
@@ -193,13 +211,19 @@ def gated_linear(
             ("interleaved").
         gate_limit: clamps the gates and the ups, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> mg.gated_linear(torch.randn(3, 8), torch.randn(32, 8)).shape  # SwiGLU
+        torch.Size([3, 16])
+
+    See docs/gemm.md#layers.
     """
     return frontend.call(
         GATED_LINEAR,
         x=x,
         weight=weight,
         bias=bias,
-        activation="identity" if activation is None else activation,
+        activation=required_activation(activation),
         layout=layout,
         gate_limit=gate_limit,
         implementation=implementation,
@@ -231,6 +255,13 @@ def mlp(
         down: [N, H].
         gate_limit: clamps the gates and the ups, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> x, up, down = torch.randn(3, 8), torch.randn(32, 8), torch.randn(8, 16)
+        >>> mg.mlp(x, up, down, layout="concat").shape
+        torch.Size([3, 8])
+
+    See docs/gemm.md#layers.
     """
     return frontend.call(
         MLP,
@@ -239,7 +270,7 @@ def mlp(
         down=down,
         up_bias=up_bias,
         down_bias=down_bias,
-        activation="identity" if activation is None else activation,
+        activation=required_activation(activation),
         layout=layout,
         gate_limit=gate_limit,
         implementation=implementation,

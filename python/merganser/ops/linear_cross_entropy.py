@@ -132,6 +132,13 @@ def linear_cross_entropy(
         chunk_size: the most tokens whose logits are held at once. With more tokens than that, the
             weight's gradient is summed in float32, which takes memory too.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> x, weight = torch.randn(2, 8), torch.zeros(4, 8)
+        >>> mg.linear_cross_entropy(x, weight, torch.tensor([3, 0]))  # log 4
+        tensor(1.3863)
+
+    See docs/linear-cross-entropy.md.
     """
     loss: Array = reduced(
         frontend,

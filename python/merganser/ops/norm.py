@@ -1,7 +1,8 @@
 """RMSNorm and LayerNorm."""
 
-from typing import Any, Literal
+from typing import Annotated, Any
 
+from merganser.ops.activations import GateActivation, norm_gate_activation
 from merganser.ops.spec import (
     Arguments,
     Array,
@@ -9,6 +10,7 @@ from merganser.ops.spec import (
     Gradient,
     Operator,
     Output,
+    PairIf,
     Split,
     shape_of,
 )
@@ -107,11 +109,11 @@ def rms_norm(
     weight_offset: float = 0.0,
     residual: Array | None = None,
     gate: Array | None = None,
-    gate_activation: Literal["silu", "sigmoid"] = "silu",
+    gate_activation: GateActivation = "silu",
     out_dtype: Any = None,
     residual_dtype: Any = None,
     implementation: str | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Annotated[Array | tuple[Array, Array], PairIf("residual")]:
     """RMSNorm over the last axis, computed in float32. With y = x + residual:
 
         out = (y * rsqrt(mean(y^2) + eps) * (weight + weight_offset) + bias) * activation(gate)
@@ -127,6 +129,16 @@ def rms_norm(
 
     Returns:
         out, or (out, y) if a residual is given.
+
+    Example:
+        >>> x = torch.tensor([[3.0, 4.0]])
+        >>> mg.rms_norm(x)
+        tensor([[0.8485, 1.1314]])
+        >>> out, y = mg.rms_norm(x, residual=torch.tensor([[1.0, 0.0]]))
+        >>> y
+        tensor([[4., 4.]])
+
+    See docs/row-operators.md#norms.
     """
     if residual is None and residual_dtype is not None:
         raise ValueError("[rms_norm] residual_dtype: expected none with no residual")
@@ -139,7 +151,7 @@ def rms_norm(
         weight_offset=weight_offset,
         residual=residual,
         gate=gate,
-        gate_activation=gate_activation,
+        gate_activation=norm_gate_activation(gate_activation),
         out_dtype=out_dtype,
         residual_dtype=residual_dtype,
         statistics_dtype=None,
@@ -159,12 +171,19 @@ def layer_norm(
     weight_offset: float = 0.0,
     residual: Array | None = None,
     gate: Array | None = None,
-    gate_activation: Literal["silu", "sigmoid"] = "silu",
+    gate_activation: GateActivation = "silu",
     out_dtype: Any = None,
     residual_dtype: Any = None,
     implementation: str | None = None,
-) -> Array | tuple[Array, Array]:
-    """LayerNorm over the last axis: `rms_norm`, with each row's mean subtracted first."""
+) -> Annotated[Array | tuple[Array, Array], PairIf("residual")]:
+    """LayerNorm over the last axis: `rms_norm`, with each row's mean subtracted first.
+
+    Example:
+        >>> mg.layer_norm(torch.tensor([[1.0, 2.0, 6.0]]))
+        tensor([[-0.9258, -0.4629,  1.3887]])
+
+    See docs/row-operators.md#norms.
+    """
     if residual is None and residual_dtype is not None:
         raise ValueError("[layer_norm] residual_dtype: expected none with no residual")
     results = frontend.call(
@@ -176,7 +195,7 @@ def layer_norm(
         weight_offset=weight_offset,
         residual=residual,
         gate=gate,
-        gate_activation=gate_activation,
+        gate_activation=norm_gate_activation(gate_activation),
         out_dtype=out_dtype,
         residual_dtype=residual_dtype,
         statistics_dtype=None,

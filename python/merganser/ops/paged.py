@@ -1,8 +1,18 @@
 """Attention for serving, on caches of pages."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, Split, shape_of
+from merganser.ops.spec import (
+    Arguments,
+    Array,
+    Frontend,
+    Operator,
+    Output,
+    PairIf,
+    Split,
+    TorchOrJax,
+    shape_of,
+)
 from merganser.ops.splits import along, by_rows
 
 _ALL_KEYS = 1 << 30  # More than a request can have.
@@ -104,7 +114,7 @@ def paged_attention(
     return_lse: bool = False,
     batch_invariant: bool = False,
     implementation: str | None = None,
-) -> Any:
+) -> Annotated[Array | tuple[Array, Array], PairIf("return_lse")]:
     """Causal attention of each request's new tokens to its keys in a cache. It has no gradient.
 
     Key j of request b is at [page_table[b, j // page_size], j % page_size]. Slots and table entries
@@ -133,6 +143,15 @@ def paged_attention(
 
     Returns:
         The output, [B, Tq, H, DV] in q's dtype, or (out, lse) with lse [B, Tq, H] in float32.
+
+    Example:
+        >>> k_cache, v_cache = torch.randn(2, 3, 16, 2, 8)  # 3 pages of 16 keys
+        >>> page_table, kv_lens = torch.tensor([[2, 0]]), torch.tensor([20])
+        >>> q = torch.randn(1, 1, 4, 8)
+        >>> mg.paged_attention(q, k_cache, v_cache, page_table, kv_lens).shape
+        torch.Size([1, 1, 4, 8])
+
+    See docs/paged-attention.md.
     """
     results = frontend.call(
         PAGED_ATTENTION,
@@ -152,7 +171,7 @@ def paged_attention(
         implementation=implementation,
         return_lse=return_lse,
     )
-    return tuple(results) if return_lse else results[0]
+    return (results[0], results[1]) if return_lse else results[0]
 
 
 def mla_attention(
@@ -169,7 +188,7 @@ def mla_attention(
     return_lse: bool = False,
     batch_invariant: bool = False,
     implementation: str | None = None,
-) -> Any:
+) -> Annotated[Array | tuple[Array, Array], PairIf("return_lse")]:
     """Multi-head latent attention: `paged_attention` with one key head, whose first `value_dim`
     channels are also the values. On a GPU, D is 576 and `value_dim` 512. It has no gradient.
 
@@ -182,6 +201,14 @@ def mla_attention(
 
     Returns:
         The output, [B, Tq, H, value_dim] in q's dtype, or (out, lse) with lse [B, Tq, H].
+
+    Example:
+        >>> q, cache = torch.randn(1, 1, 4, 576), torch.randn(3, 16, 576)
+        >>> page_table, kv_lens = torch.tensor([[2, 0]]), torch.tensor([20])
+        >>> mg.mla_attention(q, cache, page_table, kv_lens, scale=192**-0.5).shape
+        torch.Size([1, 1, 4, 512])
+
+    See docs/paged-attention.md.
     """
     results = frontend.call(
         MLA_ATTENTION,
@@ -196,7 +223,7 @@ def mla_attention(
         implementation=implementation,
         return_lse=return_lse,
     )
-    return tuple(results) if return_lse else results[0]
+    return (results[0], results[1]) if return_lse else results[0]
 
 
 def append_to_cache(
@@ -213,7 +240,7 @@ def append_to_cache(
     k_scale: float = 1.0,
     v_scale: float = 1.0,
     implementation: str | None = None,
-) -> Any:
+) -> TorchOrJax[None, tuple[Array, Array]]:
     """Writes new keys and values where `paged_attention`, with the same tables, expects them.
 
     A token is dropped if its place is outside the page table, or its page outside the cache. No two
@@ -228,6 +255,16 @@ def append_to_cache(
 
     Returns:
         PyTorch updates the caches in place and returns None. JAX returns (k_cache, v_cache).
+
+    Example:
+        >>> k, v = torch.ones(2, 1, 1, 2, 8)
+        >>> k_cache, v_cache = torch.zeros(2, 3, 16, 2, 8)
+        >>> page_table, kv_lens = torch.tensor([[2, 0]]), torch.tensor([20])
+        >>> mg.append_to_cache(k, v, k_cache, v_cache, page_table, kv_lens)
+        >>> k_cache[:, :, 0, 0].nonzero()  # the page and slot of key 19
+        tensor([[0, 3]])
+
+    See docs/paged-attention.md.
     """
     results = frontend.call(
         APPEND_TO_CACHE,
@@ -242,7 +279,7 @@ def append_to_cache(
         v_scale=v_scale,
         implementation=implementation,
     )
-    return tuple(results) if frontend.returns_updated else None
+    return (results[0], results[1]) if frontend.returns_updated else None
 
 
 def append_to_latent_cache(
@@ -255,10 +292,19 @@ def append_to_latent_cache(
     *,
     cu_seqlens_q: Array | None = None,
     implementation: str | None = None,
-) -> Any:
+) -> TorchOrJax[None, Array]:
     """As `append_to_cache`, for one cache whose slots are plain rows, as that of `mla_attention`.
 
     latent is [B, Tq, D] and cache [pages, page_size, D]. JAX returns the cache.
+
+    Example:
+        >>> latent, cache = torch.ones(1, 1, 576), torch.zeros(3, 16, 576)
+        >>> page_table, kv_lens = torch.tensor([[2, 0]]), torch.tensor([20])
+        >>> mg.append_to_latent_cache(latent, cache, page_table, kv_lens)
+        >>> cache[:, :, 0].nonzero()  # the page and slot of key 19
+        tensor([[0, 3]])
+
+    See docs/paged-attention.md.
     """
     results = frontend.call(
         APPEND_TO_LATENT_CACHE,
@@ -293,6 +339,16 @@ def merge_attention(
 
     Returns:
         (out, lse), in the same shapes and dtypes.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 6, 2, 8)
+        >>> first = mg.attention(q, k[:, :4], v[:, :4], return_lse=True)
+        >>> second = mg.attention(q, k[:, 4:], v[:, 4:], return_lse=True)
+        >>> out, lse = mg.merge_attention(*first, *second)
+        >>> torch.allclose(out, mg.attention(q, k, v), atol=1e-5)
+        True
+
+    See docs/paged-attention.md.
     """
     out, lse = frontend.call(
         MERGE_ATTENTION,

@@ -1,9 +1,9 @@
 """The delta rule over whole sequences, on a server's pool of states."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from merganser.ops import kda
-from merganser.ops.spec import Array, Frontend, Operator, Output, served
+from merganser.ops.spec import Array, Frontend, Operator, Output, TorchOrJax, served
 
 
 def _define(name: str, rows: tuple[str, ...]) -> Operator:
@@ -47,7 +47,7 @@ def kda_prefill(
     state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False,
     implementation: str | None = None,
-) -> Any:
+) -> TorchOrJax[Array, tuple[Array, Array]]:
     """`kda`, reading and writing slots of a pool of states directly. It has no gradient.
 
     An index that is negative, past the pool or equal to `null_slot` names no slot: reading it gives
@@ -67,6 +67,16 @@ def kda_prefill(
 
     Returns:
         The output. PyTorch updates `state` in place, and JAX returns (out, state).
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 5, 2, 8)  # B = 1, T = 5, H = 2
+        >>> g, beta = -torch.rand(1, 5, 2, 8), torch.rand(1, 5, 2)
+        >>> pool, slots = torch.zeros(3, 2, 8, 8), torch.tensor([2])
+        >>> out = mg.kda_prefill(q, k, v, g, beta, pool, state_indices=slots)
+        >>> pool.flatten(1).any(1)  # which slots were written
+        tensor([False, False,  True])
+
+    See docs/kda.md#prefill-for-servers.
     """
     results = frontend.call(
         KDA_PREFILL,
@@ -122,8 +132,19 @@ def gated_delta_rule_prefill(
     state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False,
     implementation: str | None = None,
-) -> Any:
-    """As `kda_prefill`, with one gate for each head: g is [B, T, HV], and dt_bias is [HV]."""
+) -> TorchOrJax[Array, tuple[Array, Array]]:
+    """As `kda_prefill`, with one gate for each head: g is [B, T, HV], and dt_bias is [HV].
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 5, 2, 8)  # B = 1, T = 5, H = 2
+        >>> g, beta = -torch.rand(1, 5, 2), torch.rand(1, 5, 2)
+        >>> pool, slots = torch.zeros(3, 2, 8, 8), torch.tensor([2])
+        >>> out = mg.gated_delta_rule_prefill(q, k, v, g, beta, pool, state_indices=slots)
+        >>> pool.flatten(1).any(1)  # which slots were written
+        tensor([False, False,  True])
+
+    See docs/kda.md#prefill-for-servers.
+    """
     results = frontend.call(
         GATED_DELTA_RULE_PREFILL,
         q=q,

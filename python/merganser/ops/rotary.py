@@ -48,6 +48,13 @@ def rotary_embedding(
         cos, sin: [T, D / 2] in float32. They have no gradient.
         inverse: turn the other way.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> x = torch.tensor([[[1.0, 2.0]]])  # T = H = 1, D = 2
+        >>> mg.rotary_embedding(x, cos=torch.zeros(1, 1), sin=torch.ones(1, 1))  # a quarter turn
+        tensor([[[-2.,  1.]]])
+
+    See docs/row-operators.md#rotary-position-embedding.
     """
     shape = shape_of(x)
     folds = len(shape) == 3 or len(shape) > 4

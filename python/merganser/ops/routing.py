@@ -172,6 +172,13 @@ def sort_by_expert(
         In int32: `token_of_row`, with an entry for each slot and -1 past the rows that are used;
         `row_of_slot`, [..., K] with -1 for a dropped slot and 2^31 - 1 for an id that is too large;
         and `group_sizes`, [num_experts].
+
+    Example:
+        >>> maps = mg.sort_by_expert(torch.tensor([[2, 0], [0, -1]]), 3)
+        >>> [x.tolist() for x in maps]  # token_of_row, row_of_slot, group_sizes
+        [[0, 1, 0, -1], [[2, 0], [1, -1]], [2, 0, 1]]
+
+    See docs/routing.md.
     """
     token_of_row, row_of_slot, group_sizes = frontend.call(
         SORT_BY_EXPERT,
@@ -191,6 +198,12 @@ def gather_rows(
         x: [N, D] in bfloat16, float16 or float32. Several leading axes count as one.
         indices: [...] in int32 or int64. A negative one gives zeros, and one too large NaN.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> mg.gather_rows(torch.tensor([[1.0], [2.0]]), torch.tensor([1, -1, 0])).tolist()
+        [[2.0], [0.0], [1.0]]
+
+    See docs/routing.md.
     """
     return frontend.call(
         GATHER_ROWS, x=_flat(frontend, x), indices=indices, implementation=implementation
@@ -213,6 +226,12 @@ def scatter_rows(
         indices: [...] in int32 or int64. A negative one drops its row.
         num_rows: the result is [num_rows, D], with zeros in the rows that no index names.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> mg.scatter_rows(torch.tensor([[1.0], [2.0]]), torch.tensor([2, 2]), 3).tolist()
+        [[0.0], [0.0], [3.0]]
+
+    See docs/routing.md.
     """
     return frontend.call(
         SCATTER_ROWS,
@@ -243,6 +262,13 @@ def combine_rows(
         token_of_row: [N], from the same `sort_by_expert` as `row_of_slot`. It spares the backward
             pass a sort.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> y, weights = torch.tensor([[4.0], [8.0]]), torch.tensor([[0.75, 0.25]])
+        >>> mg.combine_rows(y, torch.tensor([[1, 0]]), weights)
+        tensor([[7.]])
+
+    See docs/routing.md.
     """
     return frontend.call(
         COMBINE_ROWS,

@@ -110,6 +110,12 @@ def top_k(
         sorted: largest first. Otherwise in any order, which a repeated call repeats.
         softmax: return the softmax of the k values in their place.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> mg.top_k(torch.tensor([1.0, 5.0, 3.0, 5.0]), 3)
+        (tensor([5., 5., 3.]), tensor([1, 3, 2], dtype=torch.int32))
+
+    See docs/top-k.md.
     """
     values, indices = frontend.call(
         TOP_K, x=x, k=k, sorted=sorted, softmax=softmax, implementation=implementation
@@ -144,6 +150,12 @@ def route(
         renormalize: divide by the sum of the chosen scores, plus 1e-20.
         scale: multiplies the weights.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> mg.route(torch.tensor([[0.0, 2.0, -1.0, 1.0]]), 2)
+        (tensor([[0.7311, 0.2689]]), tensor([[1, 3]], dtype=torch.int32))
+
+    See docs/top-k.md#route.
     """
     weights, expert_ids = frontend.call(
         ROUTE,

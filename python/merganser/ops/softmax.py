@@ -40,5 +40,11 @@ def softmax(frontend: Frontend[Array], /, x: Array, *, implementation: str | Non
     Args:
         x: [..., N] in bfloat16, float16 or float32.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+
+    Example:
+        >>> mg.softmax(torch.tensor([1.0, 1.0, -torch.inf]))
+        tensor([0.5000, 0.5000, 0.0000])
+
+    See docs/row-operators.md#softmax.
     """
     return frontend.call(SOFTMAX, x=x, implementation=implementation)[0]

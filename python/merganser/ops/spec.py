@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from math import prod
 from numbers import Integral, Real
 from types import MethodType
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 
 from merganser import _native
 
@@ -16,6 +16,11 @@ Array = TypeVar("Array")
 Arguments = Mapping[str, Any]
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_InJax = TypeVar("_InJax")
+
+TorchOrJax: TypeAlias = _Result | _InJax
+"""A public function's result in PyTorch, and in JAX, which also returns the inputs that it updates.
+tools/stubs.py gives each front end its own."""
 
 Split = Mapping[str, int | None]
 """Operands, each with an axis, that may be cut into the same number of parts so that each part is a
@@ -35,6 +40,13 @@ _OPTION_TYPES: dict[str, tuple[tuple[type, ...], type]] = {
     "float": ((float, int, Real), float),
     "str": ((str,), str),
 }
+
+
+class PairIf(NamedTuple):
+    """Annotates a result that is a pair if this argument is true or given, and otherwise one array.
+    tools/stubs.py makes overloads of it."""
+
+    argument: str
 
 
 class Output(NamedTuple):
@@ -266,9 +278,18 @@ def with_merged_rows(
     }
 
 
-def served(frontend: Frontend[Array], results: Sequence[Array]) -> Any:
-    """What a public function returns, of an operator with one output and updated inputs."""
-    return tuple(results) if frontend.returns_updated else results[0]
+def served(
+    frontend: Frontend[Array], results: Sequence[Array]
+) -> TorchOrJax[Array, tuple[Array, Array]]:
+    """What a public function returns, of an operator with one output and one updated input."""
+    return (results[0], results[1]) if frontend.returns_updated else results[0]
+
+
+def served_with_pools(
+    frontend: Frontend[Array], results: Sequence[Array]
+) -> TorchOrJax[Array, tuple[Array, Array, Array]]:
+    """Likewise with two updated inputs."""
+    return (results[0], results[1], results[2]) if frontend.returns_updated else results[0]
 
 
 def no_backward_pass(operator: str, *, twice: bool = False) -> NotImplementedError:

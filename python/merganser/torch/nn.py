@@ -25,6 +25,19 @@ def _apply(
 
 
 class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm`, computed by `rms_norm`.
+
+    Example:
+        >>> from merganser.torch.nn import RMSNorm
+        >>> norm = RMSNorm(8)
+        >>> norm.load_state_dict(torch.nn.RMSNorm(8).state_dict())
+        <All keys matched successfully>
+        >>> norm(torch.randn(3, 8)).shape
+        torch.Size([3, 8])
+
+    See docs/row-operators.md#norms.
+    """
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # Like PyTorch, which takes the epsilon of the dtype that it computes in.
         return _apply(
@@ -33,5 +46,18 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm`, computed by `layer_norm`.
+
+    Example:
+        >>> from merganser.torch.nn import LayerNorm
+        >>> norm = LayerNorm(8)
+        >>> norm.load_state_dict(torch.nn.LayerNorm(8).state_dict())
+        <All keys matched successfully>
+        >>> norm(torch.randn(3, 8)).shape
+        torch.Size([3, 8])
+
+    See docs/row-operators.md#norms.
+    """
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return _apply(layer_norm, self, input, self.eps)

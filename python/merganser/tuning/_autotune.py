@@ -21,6 +21,14 @@ def autotune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuni
     Returns:
         An entry for each operator and shape class. Use it in a `with` block, or `save` it for
         MERGANSER_TUNING.
+
+    Example:
+        >>> a, b = torch.randn(2, 8, 8)
+        >>> tuning = merganser.autotune(mg.gemm, a, b)  # The CPU leaves no choice, so it warns.
+        >>> with tuning:
+        ...     out = mg.gemm(a, b)
+
+    See docs/tuning.md.
     """
     with ExitStack() as stack:
         if sys.modules.get("torch"):

@@ -42,6 +42,14 @@ class Tuning:
     """Entries that are in force, for the whole process, inside a `with` block.
 
     `first | second` has the entries of both, and those of `second` where the two overlap.
+
+    Example:
+        >>> from merganser.tuning import Entry
+        >>> entry = Entry("NVIDIA H100 80GB HBM3", "gemm", "any", {"implementation": "sm80"})
+        >>> len(merganser.Tuning([entry]) | merganser.Tuning([entry]))
+        1
+
+    See docs/tuning.md.
     """
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import merganser.torch as mg
+from merganser.ops.activations import Activation
 from merganser.ops.experts import GROUPED_GEMM
-from merganser.ops.gemm import Activation
 from merganser.torch._frontend import FRONTEND
 from merganser.torch._library import dispatch
 

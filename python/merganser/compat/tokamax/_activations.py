@@ -7,7 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from merganser.ops.gemm import Activation
+from merganser.ops.activations import Activation
 
 Function = Callable[[jax.Array], jax.Array]
 

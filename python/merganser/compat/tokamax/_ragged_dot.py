@@ -13,7 +13,7 @@ from merganser.compat.tokamax._options import (
     check_precision,
     refuse,
 )
-from merganser.ops.gemm import Activation
+from merganser.ops.activations import Activation
 
 _GATES: dict[str, Activation] = {"silu": "silu", "gelu": "gelu_tanh", "gelu_tanh": "gelu_tanh"}
 _ROWS_TIMES_MATRICES = jax.lax.RaggedDotDimensionNumbers((([1], [1]), ([], [])), [0], [0])

@@ -52,7 +52,7 @@ class Latent:
             parts = (parts[0].take_along_dim(order, 1), parts[1].take_along_dim(order, 1))
         cache[:, :keys, :rank], cache[:, :keys, rank:] = parts
         out = mg.mla_attention(q, cache, *_pages(q, keys, lengths), scale=scale, value_dim=rank)
-        values: torch.Tensor = mg.gemm(out[:, 0].transpose(0, 1), to_values, transpose_b=True)
+        values = mg.gemm(out[:, 0].transpose(0, 1), to_values, transpose_b=True)
         return values.transpose(0, 1)[:, None]
 
 

@@ -1,6 +1,6 @@
 """Norms, the gated MLP and the loss."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
@@ -17,7 +17,7 @@ from merganser.integrations.transformers._support import (
     product_refusal,
     row_refusal,
 )
-from merganser.ops.gemm import PlainActivation
+from merganser.ops.activations import PlainActivation
 
 
 def norm_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -32,29 +32,27 @@ def norm_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str 
 def norm(self: Module, hidden_states: torch.Tensor) -> torch.Tensor:
     weight = self.weight
     dtype = torch.promote_types(hidden_states.dtype, weight.dtype)
-    out = mg.rms_norm(hidden_states, weight, eps=self.variance_epsilon, out_dtype=dtype)
-    return cast(torch.Tensor, out)
+    return mg.rms_norm(hidden_states, weight, eps=self.variance_epsilon, out_dtype=dtype)
 
 
 def zero_centred_norm(self: Module, x: torch.Tensor) -> torch.Tensor:
-    return cast(torch.Tensor, mg.rms_norm(x, self.weight, eps=self.eps, weight_offset=1.0))
+    return mg.rms_norm(x, self.weight, eps=self.eps, weight_offset=1.0)
 
 
 def gated_norm_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str | None:
-    if self.activation not in ("silu", "sigmoid"):
+    if self.activation not in ("silu", "swish", "sigmoid"):
         return "the norm's gate takes SiLU or a sigmoid"
     return norm_refusal(self, device, dtype)
 
 
 def gated_norm(self: Module, hidden_states: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-    out = mg.rms_norm(
+    return mg.rms_norm(
         hidden_states,
         self.weight,
         eps=self.variance_epsilon,
         gate=gate,
         gate_activation=self.activation,
     )
-    return cast(torch.Tensor, out)
 
 
 def _linear(

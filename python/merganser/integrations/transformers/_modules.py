@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules import module as torch_module
 from transformers import activations
 
-from merganser.ops.gemm import PlainActivation
+from merganser.ops.activations import PlainActivation
 
 Module = Any
 """One of transformers', whose attributes have no types."""

@@ -341,6 +341,17 @@ def patch(model: torch.nn.Module, *, allow_untested: bool = False) -> Report:
         model: one of transformers', or a module that holds some.
         allow_untested: go on with a release of transformers that this was not checked against.
             Its layers may have changed, so compare the model's outputs before and after.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from merganser.integrations.transformers import patch
+        >>> sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 16}
+        >>> config = LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+        >>> report = patch(LlamaForCausalLM(config))
+        >>> report.replaced["model.norm"]
+        'rms_norm'
+
+    See docs/transformers.md.
     """
     release = tuple(map(int, transformers.__version__.split(".")[:2]))
     if not (allow_untested or _OLDEST <= release <= _NEWEST):

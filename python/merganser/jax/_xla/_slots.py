@@ -1,4 +1,4 @@
-"""The rules for a pool of states, as src/delta/slot_faults.h gives them."""
+"""The rules for a pool of states, as src/delta/common/slot_faults.h gives them."""
 
 import jax.numpy as jnp
 from jax import Array

@@ -125,7 +125,7 @@ _weighted.defvjp(lambda *given: (_weighted(*given), given), _weighted_backward)
 
 
 def _mask_block(block: Array, lists: Array, entries: Array, bitmaps: Array, keys: int) -> Array:
-    """[B or 1, H or 1, 128, keys] booleans, from the arrays of src/attention/block_mask.h."""
+    """[B or 1, H or 1, 128, keys] booleans, from the arrays of attention/common/block_mask.h."""
     columns = jnp.arange(-(-keys // _BLOCK))
     start, count = lists[:, :, block, :1], lists[:, :, block, 1:2]
     listed = take(entries, start + columns)

@@ -25,8 +25,7 @@ def _affine(m: torch.Tensor, s: torch.Tensor, n: torch.Tensor, in_halves: bool) 
         m = torch.cat([m_high, m_high, m_low.bfloat16()], -1)
         s = torch.cat([s_high, s_low.bfloat16(), s_high], -2)
     with torch.autocast(m.device.type, enabled=False):
-        out: torch.Tensor = mg.gemm(m, s, c=n, out_dtype=torch.float32)
-    return out
+        return mg.gemm(m, s, c=n, out_dtype=torch.float32)
 
 
 def _incoming(m: torch.Tensor, n: torch.Tensor, group: Group, in_halves: bool) -> torch.Tensor:
@@ -128,6 +127,16 @@ def kda(
     Returns:
         This rank's output, and the final states: those of the sequences that end on this rank, and
         zeros for the others.
+
+    Example:
+        >>> from merganser.torch import distributed
+        >>> q, k, v = torch.randn(3, 1, 5, 2, 8)  # this rank's 5 tokens
+        >>> g, beta = -torch.rand(1, 5, 2, 8), torch.rand(1, 5, 2)
+        >>> out, state = distributed.kda(q, k, v, g, beta, l2norm=True)
+        >>> out.shape, state.shape
+        (torch.Size([1, 5, 2, 8]), torch.Size([1, 2, 8, 8]))
+
+    See docs/several-devices.md#kda-and-gated_delta_rule.
     """
     return _across_ranks(KDA, {"q": q, "k": k, "v": v, "g": g, "beta": beta}, group, **options)
 
@@ -142,6 +151,17 @@ def gated_delta_rule(
     group: Group = None,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `kda`, for `merganser.torch.gated_delta_rule`."""
+    """As `kda`, for `merganser.torch.gated_delta_rule`.
+
+    Example:
+        >>> from merganser.torch import distributed
+        >>> q, k, v = torch.randn(3, 1, 5, 2, 8)  # this rank's 5 tokens
+        >>> g, beta = -torch.rand(1, 5, 2), torch.rand(1, 5, 2)
+        >>> out, state = distributed.gated_delta_rule(q, k, v, g, beta, l2norm=True)
+        >>> out.shape, state.shape
+        (torch.Size([1, 5, 2, 8]), torch.Size([1, 2, 8, 8]))
+
+    See docs/several-devices.md#kda-and-gated_delta_rule.
+    """
     tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     return _across_ranks(GATED_DELTA_RULE, tokens, group, **options)

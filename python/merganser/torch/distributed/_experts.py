@@ -31,6 +31,16 @@ def moe(
             are of all ranks' tokens.
         group: the default process group if None.
         options: the other arguments of `merganser.torch.moe`.
+
+    Example:
+        >>> from merganser.torch import distributed
+        >>> x, gate_up, down = torch.randn(3, 8), torch.randn(4, 32, 8), torch.randn(4, 8, 16)
+        >>> experts = 4 * torch.distributed.get_world_size()
+        >>> weights, expert_ids = mg.route(torch.randn(3, experts), 2)
+        >>> distributed.moe(x, gate_up, down, expert_ids, weights).shape
+        torch.Size([3, 8])
+
+    See docs/several-devices.md#moe.
     """
     if shape_of(expert_ids)[:-1] != shape_of(x)[:-1]:
         raise ValueError(

@@ -154,6 +154,14 @@ def cross_entropy(
         group: the default process group if None.
         num_classes: of all ranks together, where they do not divide evenly. The shares are then
             those of `torch.chunk`, and none may be empty.
+
+    Example:
+        >>> from merganser.torch import distributed
+        >>> logits = torch.randn(2, 4)  # this rank's 4 classes
+        >>> distributed.cross_entropy(logits, torch.tensor([3, 0]), reduction="none").shape
+        torch.Size([2])
+
+    See docs/several-devices.md#cross_entropy.
     """
     _, ranks = place_in(group, "cross_entropy")
     options = {

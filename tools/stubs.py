@@ -1,0 +1,93 @@
+"""The type stubs of the front ends, which tools/reference.py writes.
+
+Both front ends bind one generic function, and no annotation on `export` can keep overloads or give
+each its own result. So a stub states every function again, with the framework's own array.
+"""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from declarations import FRONTENDS, Parameter, imports, parameters, public, results, signature
+from families import ROOT
+
+# For each front end: its imports, what it returns, and what it takes.
+_ARRAYS = {
+    "merganser.torch": ("from torch import Tensor", "Tensor", "Tensor"),
+    "merganser.jax": (
+        "from jax import Array\nfrom numpy.typing import NDArray",
+        "Array",
+        "_Operand",
+    ),
+}
+_OPERAND = "_Operand: TypeAlias = Array | NDArray[Any]\n"
+_KNOWN = {"Any", "Array", "Literal", "None"}
+
+
+def _cases(decider: Parameter, one: str, pair: str) -> list[tuple[Parameter, str]]:
+    """The last is for a value that is known only at run time."""
+    if decider.annotation == "bool":
+        off, on = "Literal[False]", "Literal[True]"
+    else:
+        off, on = "None", "Array"
+    return [
+        (replace(decider, annotation=off), one),
+        (replace(decider, annotation=on, default=None), pair),
+        (decider, f"{one} | {pair}"),
+    ]
+
+
+def _definitions(function: ast.FunctionDef, frontend: str) -> Iterator[str]:
+    _, returned, taken = _ARRAYS[frontend]
+
+    def typed(parameter: Parameter) -> Parameter:
+        annotation = parameter.annotation and re.sub(r"\bArray\b", taken, parameter.annotation)
+        return replace(parameter, annotation=annotation)
+
+    def definition(given: list[Parameter], result: str) -> str:
+        end = f" -> {result.replace('Array', returned)}: ..."
+        return signature(f"def {function.name}", list(map(typed, given)), end)
+
+    given, (name, types) = parameters(function), results(function, frontend)
+    if name is None:
+        yield definition(given, *types)
+        return
+    [decider] = [x for x in given if x.name == name]
+    for case, result in _cases(decider, *types):
+        yield "@overload\n" + definition([case if x is decider else x for x in given], result)
+
+
+def _aliases(frontend: str) -> list[str]:
+    """Imports of the package's own names that annotations use."""
+    names: dict[str, set[str]] = {}
+    for declaration in public(frontend):
+        assert isinstance(declaration.node, ast.FunctionDef)
+        annotations = " ".join(x.annotation or "" for x in parameters(declaration.node))
+        for name in set(re.findall(r"\b[A-Z]\w+", annotations)) - _KNOWN:
+            module, _ = imports(declaration.module).get(name, (declaration.module, name))
+            names.setdefault(module, set()).add(name)
+    return [f"from {module} import {', '.join(sorted(names[module]))}" for module in sorted(names)]
+
+
+def _stub(frontend: str) -> str:
+    framework, returned, taken = _ARRAYS[frontend]
+    typing = "Any, Literal, overload" if taken == returned else "Any, Literal, TypeAlias, overload"
+    lines = [
+        "# Written by `make figures` from python/merganser/ops. Do not edit.",
+        "# fmt: off",
+        f"from typing import {typing}\n\n{framework}\n",
+        *_aliases(frontend),
+        "" if taken == returned else f"\n{_OPERAND}",
+    ]
+    names = []
+    for declaration in public(frontend):
+        assert isinstance(declaration.node, ast.FunctionDef)
+        names.append(f'    "{declaration.node.name}",')
+        lines += _definitions(declaration.node, frontend)
+    return "\n".join([*lines, "", "__all__ = [", *sorted(names), "]", ""])
+
+
+def files() -> dict[Path, str]:
+    return {ROOT.joinpath("python", *x.split("."), "__init__.pyi"): _stub(x) for x in FRONTENDS}
