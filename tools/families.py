@@ -15,6 +15,12 @@ def records() -> list[dict[str, Any]]:
     return [json.loads(path.read_text()) for path in sorted((ROOT / "validation").glob("*.json"))]
 
 
+def standard_cases(record: dict[str, Any]) -> dict[str, Any]:
+    """The timings of every family's standard cases, by name."""
+    runs = (family["timings"].get("default", {}) for family in record["families"].values())
+    return {name: case for run in runs for name, case in run.items()}
+
+
 def status(entry: dict[str, Any] | None, keys: dict[str, str] | None) -> str:
     """`keys` are those of a build, for the record's card."""
     if entry is None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import peers
-from families import ROOT, records
+from families import ROOT, records, standard_cases
 
 CARD = "NVIDIA H100 80GB HBM3"
 Record = dict[str, Any]
@@ -71,8 +71,7 @@ def beside_peers(*patterns: str) -> Callable[[Record], str]:
         return *figures, f"{theirs:.0f} `{peer}`", f"{theirs / ours:.2f}"
 
     def render(record: Record) -> str:
-        runs = (family["timings"]["default"] for family in record["families"].values())
-        cases = {name: case for run in runs for name, case in run.items()}
+        cases = standard_cases(record)
         header = "Case | Time (µs) | Floor (µs) | Peer (µs) | Peer / time"
         return table(header, (row(name, cases[name]) for name in matching(cases, patterns)))
 
@@ -80,7 +79,7 @@ def beside_peers(*patterns: str) -> Callable[[Record], str]:
 
 
 def expert_layers(record: Record) -> str:
-    cases = record["families"]["moe"]["timings"]["default"]
+    cases = standard_cases(record)
     rows, forward = [], []
     for name in matching(cases, ("moe/*", "moe_train/*")):
         ours, peer = (cases[name]["contenders"][each] for each in ("merganser", "torch"))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from families import ROOT
+from families import ROOT, standard_cases
 
 Record = dict[str, Any]
 _Table = Callable[[str, list[list[str]]], str]
@@ -23,10 +23,8 @@ def peer(file: str) -> Record:
 
 
 def _ours(record: Record, case: str) -> float | None:
-    for family in record["families"].values():
-        if found := family.get("timings", {}).get("default", {}).get(case):
-            return float(found["contenders"]["merganser"]["microseconds"])
-    return None
+    found = standard_cases(record).get(case)
+    return float(found["contenders"]["merganser"]["microseconds"]) if found else None
 
 
 def _cell(time: float | str | None) -> str:
