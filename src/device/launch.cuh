@@ -77,6 +77,12 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Conte
   });
 }
 
+// For a dynamic scheduler, before its kernel.
+inline void clear_counter(int* counter, const Context& context) {
+  gpu::check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(context.stream)),
+             "clearing a counter");
+}
+
 // How many clusters of this shape the card runs at once, which is at least one. A lone block counts
 // as a cluster.
 template <bool kPortable = detail::kHasPortableLimits, typename Kernel>

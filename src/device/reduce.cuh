@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <functional>
 
@@ -8,35 +9,39 @@
 // Reductions and scans over a warp's lanes. The whole warp calls each.
 namespace merganser::device {
 
-// Which lanes a butterfly pairs first. It decides how a sum of floats rounds.
-enum class Butterfly : std::uint8_t { nearest_first, farthest_first };
-
-// Every lane gets the result of its group of kLanes neighbours.
-template <int kLanes = kWarpSize, Butterfly kOrder = Butterfly::nearest_first, typename T,
-          typename Combine>
-__device__ T warp_reduce(T value, Combine&& combine) {
+// What the lane at `distance`, by exclusive or, holds.
+template <typename T>
+__device__ T shuffle_xor(T value, int distance) {
+  struct Words {
+    std::uint32_t of[sizeof(T) / sizeof(std::uint32_t)];
+  };
+  auto words = std::bit_cast<Words>(value);
 #pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) {
-    const int distance = kOrder == Butterfly::nearest_first ? step : kLanes / 2 / step;
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  for (std::uint32_t& word : words.of) word = __shfl_xor_sync(kAllLanes, word, distance);
+  return std::bit_cast<T>(words);
+}
+
+// A butterfly: every lane gets the result of its group of so many neighbours, a power of two.
+template <typename T, typename Combine>
+__device__ T warp_reduce(T value, Combine&& combine, int lanes = kWarpSize) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance >= lanes) break;
+    value = combine(value, shuffle_xor(value, distance));
   }
   return value;
 }
 
-template <int kLanes = kWarpSize, Butterfly kOrder = Butterfly::nearest_first, typename T>
-__device__ T warp_sum(T value) {
-  return warp_reduce<kLanes, kOrder>(value, std::plus{});
+template <typename T>
+__device__ T warp_sum(T value, int lanes = kWarpSize) {
+  return warp_reduce(value, [](const T& a, const T& b) { return a + b; }, lanes);
 }
 
 // Over the four lanes that share a row of an AccFragment.
-__device__ inline float quad_sum(float value) {
-  value += __shfl_xor_sync(kAllLanes, value, 1);
-  return value + __shfl_xor_sync(kAllLanes, value, 2);
-}
+__device__ inline float quad_sum(float value) { return warp_sum(value, 4); }
 
 __device__ inline float quad_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
-  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+  return warp_reduce(value, [](float a, float b) { return fmaxf(a, b); }, 4);
 }
 
 // Over this lane and the `reach` lanes before it, by default all.

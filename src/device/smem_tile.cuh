@@ -87,4 +87,13 @@ __device__ void stmatrix(const OperandFragment<T>& fragment, std::uint32_t addre
 #endif
 }
 
+// For Hopper only.
+template <typename T>
+__device__ void stmatrix_transposed(const OperandFragment<T>& fragment, std::uint32_t address) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(fragment.x[0]), "r"(fragment.x[2]), "r"(fragment.x[1]), "r"(fragment.x[3])
+      : "memory");
+}
+
 }  // namespace merganser::device

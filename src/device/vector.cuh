@@ -10,11 +10,11 @@ namespace merganser::device {
 
 template <typename T>
 struct Vector {
-  static constexpr int kPieces = kVectorWidth * sizeof(T) / sizeof(uint4);
+  static constexpr int kQuads = kVectorWidth * sizeof(T) / sizeof(uint4);
 
   union {
     Pair<T> pairs[kVectorWidth / 2];
-    uint4 pieces[kPieces];
+    uint4 quads[kQuads];  // of 32-bit words
   };
 
   __device__ float operator[](int i) const {
@@ -44,11 +44,11 @@ __device__ void load_aligned_if(bool condition, Vector<T>& vector, const T* addr
 #define MERGANSER_LOAD_IF(qualifiers)                                          \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" qualifiers \
                ".v4.u32 {%0, %1, %2, %3}, [%4]; }"                             \
-               : "+r"(piece.x), "+r"(piece.y), "+r"(piece.z), "+r"(piece.w)    \
+               : "+r"(quad.x), "+r"(quad.y), "+r"(quad.z), "+r"(quad.w)        \
                : "l"(__cvta_generic_to_global(address) + i * sizeof(uint4)), "r"(int{condition}))
 #pragma unroll
-  for (int i = 0; i < Vector<T>::kPieces; ++i) {
-    uint4& piece = vector.pieces[i];
+  for (int i = 0; i < Vector<T>::kQuads; ++i) {
+    uint4& quad = vector.quads[i];
     // A float32 vector's two loads share their sectors, so those do need L1.
     if constexpr (kReuse == Reuse::none && sizeof(T) == 2) {
       MERGANSER_LOAD_IF(".L1::no_allocate");
@@ -80,8 +80,8 @@ __device__ Vector<T> straddle(const Vector<T>& low, const Vector<T>& high, int s
 template <typename T>
 __device__ void store_aligned_if(bool condition, const Vector<T>& vector, T* address) {
 #pragma unroll
-  for (int i = 0; i < Vector<T>::kPieces; ++i)
-    store_if(condition, reinterpret_cast<uint4*>(address) + i, vector.pieces[i]);
+  for (int i = 0; i < Vector<T>::kQuads; ++i)
+    store_if(condition, reinterpret_cast<uint4*>(address) + i, vector.quads[i]);
 }
 
 }  // namespace merganser::device

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 
 #include "core/host_device.h"
@@ -43,7 +44,10 @@ __device__ T* shared_pointer(std::uint32_t address) {
 }
 
 // Hides where a value came from, so that the compiler neither recomputes nor moves it.
-__device__ inline void pin(std::uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <std::integral... Words>
+__device__ void pin(Words&... values) {
+  ([](auto& value) { asm volatile("" : "+r"(value)::"memory"); }(values), ...);
+}
 
 // The block's dynamic shared memory, aligned for the widest swizzle.
 template <typename Storage>

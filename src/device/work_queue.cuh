@@ -10,8 +10,6 @@ namespace merganser::device {
 // barriers: the scheduler must know by other means that no reader is kSlots behind.
 template <typename Item, int kSlots>
 class WorkQueue {
-  static_assert(sizeof(Item) % sizeof(uint4) == 0);
-
   struct Slot {
     alignas(uint4) Item item;
     Mbarrier<> full;
@@ -26,23 +24,37 @@ class WorkQueue {
 
   class Cursor {
    public:
-    __device__ explicit Cursor(WorkQueue& mailbox) : at_(mailbox.slots_) {}
+    __device__ explicit Cursor(WorkQueue& queue) : at_(queue.slots_) {}
+
+    // The next item, once it is there.
+    [[nodiscard]] __device__ const Item& front() const {
+      at_->full.wait(at_.phase());
+      return at_->item;
+    }
+
+    __device__ void advance(int items = 1) { at_.advance(items); }
 
     __device__ const Item& pop() {
-      at_->full.wait(at_.phase());
-      const Item& item = at_->item;
-      at_.advance();
+      const Item& item = front();
+      advance();
       return item;
     }
 
-    __device__ void push(const Item& item) {
-      at_->item = item;
+    // fill(item) writes it in place.
+    template <typename Fill>
+    __device__ __forceinline__ void emplace(Fill&& fill) {
+      fill(at_->item);
       at_->full.arrive();
       at_.advance();
     }
 
+    __device__ void push(const Item& item) {
+      emplace([&](Item& slot) { slot = item; });
+    }
+
     // To another block of the cluster.
     __device__ void push_remote(int rank, const Item& item) {
+      static_assert(sizeof(Item) % sizeof(uint4) == 0);
       struct Words {
         uint4 of[sizeof(Item) / sizeof(uint4)];
       };
@@ -73,6 +85,8 @@ class WorkQueue {
 
     PipelineState<Slot, kSlots> at_;
   };
+
+  __device__ Cursor cursor() { return Cursor(*this); }
 
  private:
   Slot slots_[kSlots];

@@ -23,22 +23,27 @@ class RowMask {
     return of_all_.begin <= first_key && first_key + keys <= of_all_.end;
   }
 
+  // The tests nest so that the usual cases take one jump, for each costs cold code a miss.
   template <int kFragments>
   __device__ __forceinline__ void to_logits(device::AccFragment (&scores)[kFragments],
-                                            const Scoring& scoring, int first_key) const {
-    if (!scoring.is_plain()) scale_scores(scores, scoring.scale);
-    if (scoring.softcap > 0) apply_softcap(scores, scoring.softcap);
-    if (!sees_all(first_key, kFragments * device::kFragmentSize))
-      keep_ranges(scores, own_, first_key);
+                                            const Problem& problem, const KvSplit& work,
+                                            int first_key) const {
+    const Scoring scoring = problem.scoring();
+    // The scores of a MissingKey are NaN in every row.
+    const bool may_lack_keys =
+        __any_sync(device::kAllLanes, isnan(largest_positive(scores, 0))) != 0;
+    const bool is_rare = may_lack_keys || !scoring.is_plain();
+    const bool is_masked = !sees_all(first_key, kFragments * device::kFragmentSize);
+    if (!is_rare && !is_masked) return;
+    if (is_rare) [[unlikely]] {
+      if (!scoring.is_plain()) scale_scores(scores, scoring.scale);
+      if (scoring.softcap > 0) apply_softcap(scores, scoring.softcap);
+      if (may_lack_keys) hide_absent_keys(scores, problem, work, first_key);
+    }
+    if (is_masked) keep_ranges(scores, own_, first_key);
   }
 
-  // Whether any key's scores are NaN, as those of a MissingKey are in every row.
-  template <int kFragments>
-  __device__ __forceinline__ static bool may_lack_keys(
-      const device::AccFragment (&scores)[kFragments]) {
-    return __any_sync(device::kAllLanes, isnan(largest_positive(scores, 0))) != 0;
-  }
-
+ private:
   // Masks the keys of negative pages. Those of pages past the cache stay NaN.
   template <int kFragments>
   __device__ __forceinline__ static void hide_absent_keys(device::AccFragment (&logits)[kFragments],
@@ -59,7 +64,6 @@ class RowMask {
     });
   }
 
- private:
   Range own_[2];  // of each of the lane's rows
   Range of_all_;
 };

@@ -4,22 +4,9 @@
 #include <cstdint>
 
 #include "attention/paged/scheduler.h"
-#include "device/warp.cuh"
+#include "device/reduce.cuh"
 
 namespace merganser::attention::paged {
-namespace detail {
-
-// Over this lane and those before it.
-__device__ inline std::int64_t inclusive_sum(std::int64_t value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const std::int64_t other = __shfl_up_sync(device::kAllLanes, value, distance);
-    if (device::lane_index() >= distance) value += other;
-  }
-  return value;
-}
-
-}  // namespace detail
 
 enum class From : std::uint8_t { first_unit, last_unit };
 
@@ -54,7 +41,7 @@ __device__ inline TileScheduler make_scheduler(const Problem& problem, const Pla
       if (load.units > 0)
         shortest = min(shortest, load.length), longest = max(longest, load.length);
     }
-    const std::int64_t end = start + detail::inclusive_sum(mine);
+    const std::int64_t end = start + device::inclusive_scan(mine);
     if (share == 0) {
       longest = __reduce_max_sync(kAllLanes, longest);
       const bool equal = __reduce_min_sync(kAllLanes, shortest) == longest;

@@ -7,20 +7,29 @@
 // Blocks of a Hopper cluster, which can write to each other's shared memory.
 namespace merganser::device::cluster {
 
+namespace detail {
+
+// cuda::ptx lacks the aligned forms, which spare the warp a test for divergence.
+__device__ inline void arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+}  // namespace detail
+
 // The two halves of a barrier among all threads of the cluster. It publishes Mbarrier::init, and
 // shows that the other blocks have started.
 __device__ inline void arrive() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
-                   : "memory");
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+  detail::arrive_relaxed();
 }
 __device__ inline void wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // In place of `arrive`: publishes what this thread has written to its shared memory.
 __device__ inline void arrive_publishing() {
   // A plain release would also wait for global memory, for about a microsecond.
-  asm volatile(
-      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
-          : "memory");
+  cuda::ptx::fence_sync_restrict(cuda::ptx::sem_release, cuda::ptx::space_shared,
+                                 cuda::ptx::scope_cluster);
+  detail::arrive_relaxed();
 }
 
 // What lies at the shared address `local` in block `rank`.

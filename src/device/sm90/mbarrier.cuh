@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cuda/ptx>
 
 #include "device/warp.cuh"
 
@@ -9,7 +10,7 @@ namespace merganser::device {
 
 // Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma.
 __device__ inline void fence_async_proxy() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
 // A barrier knows only the parity of its phase, so whoever waits for one phase must know that the
@@ -32,8 +33,7 @@ class Mbarrier {
   __device__ void init(int warps) { init_for_threads(warps * kWarpSize); }
 
   __device__ void init_for_threads(int threads) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(threads)
-                 : "memory");
+    cuda::ptx::mbarrier_init(&barrier_, threads);
     fence_async_proxy();
   }
 
@@ -41,26 +41,35 @@ class Mbarrier {
   // racecheck follow the ordering.
   __device__ void arrive() {
     if constexpr (kProxy == Proxy::async) fence_async_proxy();
+    // cuda::ptx has only the form that returns the barrier's state.
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Predicated: a branch on the lane would cost a main loop up to a tenth of its speed.
+  __device__ void arrive_if(bool condition) {
+    static_assert(kProxy == Proxy::generic);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            address()),
+        "r"(int{condition})
+        : "memory");
   }
 
   // Returns the address for copies of so many bytes to report to.
   __device__ std::uint32_t arrive_expect_tx(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
-                 : "memory");
+    using namespace cuda::ptx;
+    mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &barrier_, bytes);
     return address();
   }
 
   // Likewise, by one thread before its warp arrives.
   __device__ std::uint32_t expect_tx(int bytes) {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
-                 : "memory");
+    using namespace cuda::ptx;
+    mbarrier_expect_tx(sem_relaxed, scope_cta, space_shared, &barrier_, bytes);
     return address();
   }
 
-  // At this barrier in block `rank` of the cluster. Predicated, for the compiler would branch.
+  // At this barrier in block `rank` of the cluster.
   __device__ void arrive_remote_if(bool condition, int rank) {
     asm volatile(
         "{ .reg .pred p; .reg .b32 there; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 there, "
@@ -78,28 +87,17 @@ class Mbarrier {
 
   __device__ void wait(Phase phase) {
 #ifdef MERGANSER_BOUNDED_WAITS
-    for (int tries = 0; !try_wait(phase); ++tries) {
+    for (int tries = 0; !cuda::ptx::mbarrier_try_wait_parity(&barrier_, phase.parity); ++tries) {
       if (tries == 1 << 22) __trap();
     }
 #else
-    while (!try_wait(phase)) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(&barrier_, phase.parity)) {
     }
 #endif
   }
 
  private:
   __device__ std::uint32_t address() { return shared_address(&barrier_); }
-
-  __device__ bool try_wait(Phase phase) {
-    std::uint32_t complete;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; "
-        "selp.u32 %0, 1, 0, p; }"
-        : "=r"(complete)
-        : "r"(address()), "r"(phase.parity)
-        : "memory");
-    return complete != 0;
-  }
 
   std::uint64_t barrier_;
 };

@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <cuda/ptx>
 
 #include "device/warp.cuh"
 
@@ -17,24 +18,18 @@ struct Coordinates {
 
 __device__ inline void load(void* shared, const CUtensorMap& map, Coordinates at,
                             std::uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(at.index[3]), "r"(at.index[2]), "r"(at.index[1]), "r"(at.index[0]),
-      "r"(barrier)
-      : "memory");
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_shared, cuda::ptx::space_global, shared, &map,
+                                  {at.index[3], at.index[2], at.index[1], at.index[0]},
+                                  shared_pointer<std::uint64_t>(barrier));
 }
 
 // The same box, to the same place and barrier in each block of the cluster that `ranks` has a bit
 // for.
 __device__ inline void load_multicast(void* shared, const CUtensorMap& map, Coordinates at,
                                       std::uint32_t barrier, std::uint16_t ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(at.index[3]), "r"(at.index[2]), "r"(at.index[1]), "r"(at.index[0]),
-      "r"(barrier), "h"(ranks)
-      : "memory");
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, &map,
+                                  {at.index[3], at.index[2], at.index[1], at.index[0]},
+                                  shared_pointer<std::uint64_t>(barrier), ranks);
 }
 
 // Tells L2 how long to keep what a load brings.
@@ -75,38 +70,32 @@ __device__ inline void load_multicast(void* shared, const CUtensorMap& map, Coor
 
 // Leaves out what lies outside the tensor. Whoever wrote `shared` must have fenced it.
 __device__ inline void store(const CUtensorMap& map, Coordinates at, std::uint32_t shared) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
-          &map),
-      "r"(at.index[3]), "r"(at.index[2]), "r"(at.index[1]), "r"(at.index[0]), "r"(shared)
-      : "memory");
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map,
+                                  {at.index[3], at.index[2], at.index[1], at.index[0]},
+                                  shared_pointer<void>(shared));
 }
 
 // These two take plain runs of memory, whose addresses and sizes are multiples of 16 bytes.
 __device__ inline void load_bytes(void* shared, const void* global, int bytes,
                                   std::uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(shared)),
-      "l"(__cvta_generic_to_global(global)), "r"(bytes), "r"(barrier)
-      : "memory");
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_shared, cuda::ptx::space_global, shared, global, bytes,
+                           shared_pointer<std::uint64_t>(barrier));
 }
 
 // Adds each float32 atomically. It counts as a store.
 __device__ inline void add_floats(void* global, const void* shared, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
-                   __cvta_generic_to_global(global)),
-               "r"(shared_address(shared)), "r"(bytes)
-               : "memory");
+  cuda::ptx::cp_reduce_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared,
+                                  cuda::ptx::op_add, static_cast<float*>(global),
+                                  static_cast<const float*>(shared), bytes);
 }
 
 // Closes a group of this thread's stores, which may be empty.
-__device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+__device__ inline void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
 
 // Waits until at most kPending of its groups still read shared memory.
 template <int kPending>
 __device__ void wait_for_store_reads() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
 }
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {

@@ -17,7 +17,7 @@ namespace {
 std::vector<int> boundaries(const Groups& groups) {
   std::vector<int> starts{0};
   for (int group = 0; group < groups.count; ++group) {
-    const std::int64_t size = load_index(groups.sizes, group);
+    const std::int64_t size = groups.size(group);
     if (size < 0 || size > groups.rows - starts.back()) return {};
     starts.push_back(starts.back() + static_cast<int>(size));
   }

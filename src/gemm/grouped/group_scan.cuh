@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/warp.cuh"
+#include "device/reduce.cuh"
 #include "gemm/grouped/problem.h"
 
 namespace merganser::matmul::grouped {
@@ -67,7 +67,7 @@ class GroupScan {
  private:
   // Sizes and their sums saturate one past the last row, and so does a negative size.
   [[nodiscard]] __device__ int size(int group) const {
-    const std::uint64_t given = group < groups_.count ? load_index(groups_.sizes, group) : 0;
+    const std::uint64_t given = group < groups_.count ? groups_.size(group) : 0;
     const int limit = groups_.rows + 1;
     return static_cast<int>(min(given, static_cast<std::uint64_t>(limit)));
   }
@@ -76,19 +76,11 @@ class GroupScan {
   }
 
   [[nodiscard]] __device__ int scan_rows(int before, int mine) const {
-    return scan(before, mine, [&](int a, int b) { return add_rows(a, b); });
+    const auto add = [&](int a, int b) { return add_rows(a, b); };
+    return add(before, device::inclusive_scan(mine, add));
   }
   __device__ static int scan_units(int before, int mine) {
-    return scan(before, mine, [](int a, int b) { return a + b; });
-  }
-  template <typename Add>
-  __device__ static int scan(int before, int mine, Add&& add) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int other = __shfl_up_sync(device::kAllLanes, mine, distance);
-      if (device::lane_index() >= distance) mine = add(mine, other);
-    }
-    return add(before, mine);
+    return before + device::inclusive_scan(mine);
   }
 
   __device__ static int of_lane(int value, int lane) {

@@ -15,7 +15,11 @@ inline constexpr int kGroupAxis = 1;
 struct Groups {
   int count = 0;
   int rows = 0;
-  View<1> sizes{};
+  View<1> sizes{};  // absent if one group has all the rows
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE std::int64_t size(int group) const {
+    return sizes ? load_index(sizes, group) : rows;
+  }
 };
 
 // A product with one batch, whose M or K is ragged: divided into groups.

@@ -11,10 +11,7 @@ namespace merganser::topk {
 
 using device::kAllLanes;
 using device::lane_index;
-
-__device__ inline float warp_sum(float value) {
-  return device::warp_sum<kWarpSize, device::Butterfly::farthest_first>(value);
-}
+using device::warp_sum;
 
 __device__ inline int warp_sum(int value) {
   return static_cast<int>(__reduce_add_sync(kAllLanes, value));

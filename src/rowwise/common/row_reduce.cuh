@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/variant.h"
+#include "device/reduce.cuh"
 #include "device/sm90/cluster.cuh"
 #include "rowwise/common/config.h"
 
@@ -45,7 +46,7 @@ class RowReduce {
   template <typename Statistic>
   __device__ Statistic all_reduce(Statistic value) {
     static_assert(sizeof(Statistic) * kMaxPartials <= sizeof(Partials));
-    value = reduce_lanes(value, min(config_.threads, kWarpSize));
+    value = device::warp_sum(value, min(config_.threads, kWarpSize));
     if (config_.threads <= kWarpSize && kTier != Tier::sm90) return value;
 
     // The partials are double-buffered, so one barrier per reduction is enough.
@@ -74,25 +75,11 @@ class RowReduce {
     return storage;
   }
 
-  // Over each `lanes` neighbouring lanes, a power of two.
-  template <typename Statistic>
-  __device__ static Statistic reduce_lanes(Statistic value, int lanes) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance >= lanes) break;
-      Statistic other = value;
-      for (float& x : reinterpret_cast<float (&)[sizeof(other) / sizeof(float)]>(other))
-        x = __shfl_xor_sync(device::kAllLanes, x, distance);
-      value = value + other;
-    }
-    return value;
-  }
-
   template <typename Statistic>
   __device__ static Statistic reduce_partials(const Statistic* partials, int count) {
     const int lanes = 1 << (32 - __clz(count - 1));
     const int index = device::lane_index() & (lanes - 1);
-    return reduce_lanes(index < count ? partials[index] : Statistic{}, lanes);
+    return device::warp_sum(index < count ? partials[index] : Statistic{}, lanes);
   }
 
   // Each block sends its partial to every block. None can exit early, because each waits for all

@@ -23,7 +23,7 @@ class SmemAccumulator {
     Floats<P> values;
 #pragma unroll
     for (int i = 0; i < 2 * P::kVectors; ++i)
-      values.vectors[i / 2].pieces[i % 2] = quad(2 * slice.vector_index + i);
+      values.vectors[i / 2].quads[i % 2] = quad(2 * slice.vector_index + i);
     if constexpr (P::kHasEdge) values.edge = edge();
     return values;
   }
@@ -32,7 +32,7 @@ class SmemAccumulator {
   __device__ void store(const Floats<P>& values, const ThreadSlice<P>& slice) const {
 #pragma unroll
     for (int i = 0; i < 2 * P::kVectors; ++i)
-      quad(2 * slice.vector_index + i) = values.vectors[i / 2].pieces[i % 2];
+      quad(2 * slice.vector_index + i) = values.vectors[i / 2].quads[i % 2];
     if constexpr (P::kHasEdge) edge() = values.edge;
   }
 

@@ -67,13 +67,8 @@ class Consumer {
 
   template <typename State>
   __device__ void release(State& state) const {
-    // Predicated: a branch on the lane would cost the loop up to a tenth of its speed.
     const int lane = device::lane_index();
-    asm volatile(
-        "{ .reg .pred p; setp.eq.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-            device::shared_address(&state->empty)),
-        "r"(lane)
-        : "memory");
+    state->empty.arrive_if(lane == 0);
     state->empty.arrive_remote_if(lane < p_.paired, peer_);
     state.advance();
   }

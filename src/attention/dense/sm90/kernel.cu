@@ -98,11 +98,7 @@ void launch(const ForwardProblem& p, const Context& context) {
   const int clusters = std::min(scheduler.size(), multiprocessors / cluster_blocks);
   int* const tile_counter =
       clusters < scheduler.size() ? static_cast<int*>(context.workspace) : nullptr;
-  if (tile_counter != nullptr) {
-    gpu::check(
-        cudaMemsetAsync(tile_counter, 0, sizeof(int), static_cast<cudaStream_t>(context.stream)),
-        "clearing a counter");
-  }
+  if (tile_counter != nullptr) device::clear_counter(tile_counter, context);
   const Parameters parameters{
       .q = map_of(p.q, {masks.batches, p.heads, masks.queries, p.head_size}, kWarpgroupRows),
       .k = key_map(p, p.k, p.head_size, kShape.keys),

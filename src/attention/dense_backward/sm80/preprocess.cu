@@ -53,7 +53,7 @@ __device__ float row_product(const BackwardProblem& p, int batch, int query, int
 #pragma unroll
     for (int j = 0; j < kVectorWidth; ++j) sum += out[i][j] * grad_out[i][j];
   }
-  return warp_sum<kLanesPerRow>(sum);
+  return warp_sum(sum, kLanesPerRow);
 }
 
 template <typename T>

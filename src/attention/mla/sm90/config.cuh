@@ -8,8 +8,8 @@
 #include "attention/common/sm90/warpgroup.cuh"
 #include "attention/mla/problem.h"
 #include "attention/paged/scheduler.h"
-#include "device/pipeline.cuh"
 #include "device/smem_tile.cuh"
+#include "device/work_queue.cuh"
 
 // What the roles of a thread block share.
 namespace merganser::attention::mla::sm90 {
@@ -76,10 +76,8 @@ struct alignas(4) MissingPages {
   [[nodiscard]] __device__ bool any() const { return *reinterpret_cast<const int*>(of_box) != 0; }
 };
 
-struct WorkSlot {
-  paged::KvSplit work;  // with no rows after the last
-  device::Mbarrier<> full;
-};
+// The work tile after the last has no rows.
+using WorkQueue = device::WorkQueue<paged::KvSplit, kWorkSlots>;
 
 struct SharedStorage {
   Stage stages[kStages];
@@ -90,7 +88,7 @@ struct SharedStorage {
   RowFactors totals[kStages];
   MissingPages missing[kStages];
   StageBarriers barriers[kStages];
-  WorkSlot work_slots[kWorkSlots];
+  WorkQueue work_queue;
   paged::TileScheduler scheduler;
 };
 
@@ -119,15 +117,16 @@ __device__ inline void release(const Parameters& p, StageBarriers& barriers) {
   barriers.empty.arrive_remote_if(device::lane_index() + 1 < p.cluster_blocks, block_rank(p) ^ 1);
 }
 
-// By whole warps: calls prepare(index) and then visit(work) for each work tile of this block.
+// By whole warps: calls prepare(cursor, is_first) and then visit(work) for each work tile of this
+// block.
 template <typename Visit, typename Prepare>
 __device__ __forceinline__ void for_each_work_tile(SharedStorage& shared, Visit&& visit,
                                                    Prepare&& prepare) {
+  WorkQueue::Cursor queue(shared.work_queue);
 #pragma unroll 1
-  for (unsigned index = 0;; ++index) {
-    prepare(index);
-    auto& [work, full] = shared.work_slots[index % kWorkSlots];
-    full.wait({index / kWorkSlots % 2});
+  for (bool is_first = true;; is_first = false) {
+    prepare(queue, is_first);
+    const paged::KvSplit& work = queue.pop();
     if (device::uniform(work.rows) == 0) return;
     visit(work);
   }
@@ -135,7 +134,7 @@ __device__ __forceinline__ void for_each_work_tile(SharedStorage& shared, Visit&
 
 template <typename Visit>
 __device__ __forceinline__ void for_each_work_tile(SharedStorage& shared, Visit&& visit) {
-  for_each_work_tile(shared, visit, [](unsigned) {});
+  for_each_work_tile(shared, visit, [](WorkQueue::Cursor, bool) {});
 }
 
 }  // namespace merganser::attention::mla::sm90

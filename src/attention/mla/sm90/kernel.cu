@@ -30,7 +30,7 @@ __device__ void init_barriers(const Parameters& p, SharedStorage& shared) {
     shared.barriers[lane].probs_full.init(kWarpgroupWarps);
     shared.barriers[lane].empty.init_for_threads(kPvWarps * (kWarpSize + p.cluster_blocks - 1));
   }
-  if (lane < kWorkSlots) shared.work_slots[lane].full.init_for_threads(1);
+  shared.work_queue.init();
 }
 
 // The tile scheduler takes more registers than the producer has. So one PV warp runs it for all,
@@ -43,20 +43,19 @@ __device__ __forceinline__ void init_scheduler(const Parameters& p, SharedStorag
   if (device::lane_index() == 0) shared.scheduler = scheduler;
 }
 
-// By the whole warp, before it takes work tile `index` itself.
+// By the whole warp, before it takes the work tile at the cursor itself.
 __device__ __forceinline__ void schedule_ahead(const Parameters& p, SharedStorage& shared,
-                                               unsigned index) {
+                                               WorkQueue::Cursor queue, bool is_first) {
   __syncwarp();
   paged::TileScheduler scheduler = shared.scheduler;
+  if (!is_first) queue.advance(kTilesAhead);
 #pragma unroll 1
-  for (unsigned next = index == 0 ? 0 : index + kTilesAhead; next <= index + kTilesAhead; ++next) {
+  for (int count = is_first ? 1 + kTilesAhead : 1; count > 0; --count, queue.advance()) {
     paged::KvSplit found{};
     scheduler.next(p.problem, p.plan, found);
     __syncwarp();
     if (device::elect_one()) {
-      auto& [work, full] = shared.work_slots[next % kWorkSlots];
-      work = found;
-      full.arrive_expect_tx(0);
+      WorkQueue::Cursor(queue).push(found);
       shared.scheduler = scheduler;
     }
   }
@@ -87,8 +86,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     PvWarpgroup<T> pv(p, shared, warp - kFirstPvWarp);
     for_each_work_tile(
         shared, [&](const paged::KvSplit& work) { pv.run(work); },
-        [&](unsigned index) {
-          if (device::warp_index() == kSchedulerWarp) schedule_ahead(p, shared, index);
+        [&](WorkQueue::Cursor queue, bool is_first) {
+          if (device::warp_index() == kSchedulerWarp) schedule_ahead(p, shared, queue, is_first);
         });
     // No block may leave while the other can still reach into it.
     if (paired) {

@@ -91,10 +91,7 @@ class RowGroupWarp {
     });
     if constexpr (C::kRowGroupWarps > 1) reduce_scores(scores);
 
-    const bool may_lack_keys = RowMask::may_lack_keys(scores);
-    mask_.to_logits(scores, problem_.scoring(), first_key);
-    if (may_lack_keys) [[unlikely]]
-      RowMask::hide_absent_keys(scores, problem_, work_, first_key);
+    mask_.to_logits(scores, problem_, work_, first_key);
     const RowValues factors = softmax_.update(scores, problem_.unit);
     // After the first few blocks, a row's maximum seldom moves.
     if (__any_sync(device::kAllLanes, factors.x[0] != 1 || factors.x[1] != 1))

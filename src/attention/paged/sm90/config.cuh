@@ -5,8 +5,8 @@
 
 #include "attention/common/sm90/warpgroup.cuh"
 #include "attention/paged/scheduler.h"
-#include "device/pipeline.cuh"
 #include "device/smem_tile.cuh"
+#include "device/work_queue.cuh"
 
 // What the roles of the Hopper kernel share. See docs/paged-attention.md.
 namespace merganser::attention::paged::sm90 {
@@ -22,15 +22,13 @@ struct Parameters {
   bool float8;
 };
 
-struct WorkSlot {
-  KvSplit work;
+struct WorkTile {
+  KvSplit split;
   int steps;  // 0 once there are no more. A split without keys takes one step through zeros.
-  device::Mbarrier<> full;
 };
 
 // No role is ever so many work tiles ahead of another, for each takes two stages and Q's buffers.
-inline constexpr int kWorkSlots = 16;
-using WorkState = device::PipelineState<WorkSlot, kWorkSlots>;
+using WorkQueue = device::WorkQueue<WorkTile, 16>;
 
 // A PipelineState whose number of stages depends on the cache's dtype.
 struct KvState {
@@ -61,7 +59,7 @@ struct Config {
     Matrix kv[kStages];
     device::Pipeline<kWarpgroups> q_pipeline;
     device::Pipeline<kStages> kv_pipeline;
-    WorkSlot work_slots[kWorkSlots];
+    WorkQueue work_queue;
     TileScheduler scheduler;
   };
 };

@@ -9,6 +9,10 @@ namespace merganser::attention::paged::sm90 {
 
 // A warp of the consumer warpgroups. In step i it issues QK for block i and PV for block i - 1, and
 // runs the softmax of block i under that PV and the other warpgroup's MMAs.
+//
+// That is the dense consumer's algorithm, but not its code. The dense one peels a tile's first step
+// so as to run on into the next tile. A decoding call is so short that fetching a second copy of
+// the step costs it a third of its time, and prefill too is slower so.
 template <typename T, int kSize>
 class Consumer {
   using C = Config<kSize>;
@@ -18,19 +22,18 @@ class Consumer {
       : p_(parameters), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    WorkState work_slots(shared_.work_slots);
+    WorkQueue::Cursor queue(shared_.work_queue);
     ping_pong().start();
 #pragma unroll 1
-    for (device::Phase phase;; phase = phase.next(), work_slots.advance()) {
-      work_slots->full.wait(work_slots.phase());
-      const WorkSlot& slot = *work_slots;
-      const int steps = device::uniform(slot.steps);
+    for (device::Phase phase;; phase = phase.next()) {
+      const WorkTile& tile = queue.pop();
+      const int steps = device::uniform(tile.steps);
       if (steps == 0) return;
-      const bool alone = device::uniform(slot.work.rows) <= kWarpgroupRows;
+      const bool alone = device::uniform(tile.split.rows) <= kWarpgroupRows;
       if (alone && warpgroup() == 1) {
         skip(steps, phase);
       } else {
-        attend(slot.work, steps, alone, phase);
+        attend(tile.split, steps, alone, phase);
       }
     }
   }
@@ -84,8 +87,6 @@ class Consumer {
     q_barriers().consumer_wait(phase);
     int values = 0;
 
-    // The first step has no code of its own, for cold instructions take longer to fetch than to
-    // run.
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, first_key += C::kKeys) {
       const int keys = wait_stage();
@@ -106,9 +107,7 @@ class Consumer {
       const bool rescales = softmax.needs_rescale(scores, unit, !plain);
       RowValues factors{};
       if (rescales) [[unlikely]] {
-        const bool may_lack_keys = RowMask::may_lack_keys(scores);
-        mask.to_logits(scores, scoring, first_key);
-        if (may_lack_keys) RowMask::hide_absent_keys(scores, p_.problem, work, first_key);
+        mask.to_logits(scores, p_.problem, work, first_key);
         factors = softmax.raise_maxima(scores, unit);
         softmax.subtract_maxima(scores);
       }
@@ -186,30 +185,44 @@ class Consumer {
     if (warp_ * kFragmentSize >= work.rows) return;
     scale_rows(acc,
                {{result.factors.x[0] * problem.v_scale, result.factors.x[1] * problem.v_scale}});
+    // One branch for both halves: each jump costs cold code a miss.
+    if (work.whole()) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const bool real = row_of(half) < work.rows;
-      const int columns = real ? problem.value_size : 0;
-      const bool stores_lse = real && device::fragment_column(0) == 0;
-      if (work.whole()) {
-        const auto [token, head] = work.token_head(problem, row_of(half));
-        const int batch = work.request.batch;
-        device::store_row<T>(acc, half, problem.out.at<T>(batch, token, head), columns);
-        if (stores_lse && problem.lse)
-          *problem.lse.at<float>(batch, token, head) = result.lse.x[half];
-      } else {
-        const std::int64_t partial = p_.plan.partial(work, work.split, row_of(half));
-        auto* pairs = reinterpret_cast<float2*>(p_.plan.partial_out + partial * problem.value_size +
-                                                device::fragment_column(0));
-        carry_sum(acc, half, result.total.x[half]);
+      for (int half = 0; half < 2; ++half) store_whole(work, acc, half, result.lse.x[half]);
+    } else {
 #pragma unroll
-        for (int i = 0; i < 2 * kHeadFragments; ++i) {
-          if (8 * i < columns)
-            pairs[4 * i] = {acc[i / 2](half, i % 2 * 2), acc[i / 2](half, i % 2 * 2 + 1)};
-        }
-        if (stores_lse) p_.plan.partial_maxima[partial] = softmax.row_max(half);
-      }
+      for (int half = 0; half < 2; ++half)
+        store_partial(work, acc, half, {softmax.row_max(half), result.total.x[half]});
     }
+  }
+
+  __device__ __forceinline__ void store_whole(const KvSplit& work, const Acc& acc, int half,
+                                              float lse) const {
+    const Problem& problem = p_.problem;
+    const bool real = row_of(half) < work.rows;
+    const auto [token, head] = work.token_head(problem, row_of(half));
+    const int batch = work.request.batch;
+    device::store_row<T>(acc, half, problem.out.at<T>(batch, token, head),
+                         real ? problem.value_size : 0);
+    device::store_if(real && problem.lse && device::fragment_column(0) == 0,
+                     problem.lse.at<float>(batch, token, head), __float_as_uint(lse));
+  }
+
+  __device__ __forceinline__ void store_partial(const KvSplit& work, Acc& acc, int half,
+                                                SoftmaxStats stats) const {
+    const int size = p_.problem.value_size;
+    const bool real = row_of(half) < work.rows;
+    const std::int64_t partial = p_.plan.partial(work, work.split, row_of(half));
+    auto* pairs = reinterpret_cast<float2*>(p_.plan.partial_out + partial * size +
+                                            device::fragment_column(0));
+    carry_sum(acc, half, stats.sum);
+#pragma unroll
+    for (int i = 0; i < 2 * kHeadFragments; ++i) {
+      if (8 * i < (real ? size : 0))
+        pairs[4 * i] = {acc[i / 2](half, i % 2 * 2), acc[i / 2](half, i % 2 * 2 + 1)};
+    }
+    device::store_if(real && device::fragment_column(0) == 0, p_.plan.partial_maxima + partial,
+                     __float_as_uint(stats.maximum));
   }
 
   const Parameters& p_;

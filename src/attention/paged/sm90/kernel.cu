@@ -14,7 +14,7 @@ namespace {
 template <typename C>
 __device__ void init_barriers(typename C::SharedStorage& shared) {
   const int lane = device::lane_index();
-  if (lane < kWorkSlots) shared.work_slots[lane].full.init_for_threads(1);
+  shared.work_queue.init();
   if (lane < kWarpgroups) shared.q_pipeline[lane].init(kWarpgroupRows, kWarpgroupThreads);
   if (lane < C::kStages)
     shared.kv_pipeline[lane].init(kWarpgroupThreads, kWarpgroups * kWarpgroupThreads);

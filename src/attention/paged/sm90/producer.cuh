@@ -21,15 +21,14 @@ class Producer {
       : p_(parameters), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    WorkState work_slots(shared_.work_slots);
+    WorkQueue::Cursor queue(shared_.work_queue);
 #pragma unroll 1
-    for (device::Phase phase;; phase = phase.next(), work_slots.advance()) {
-      WorkSlot& slot = *work_slots;
-      if (warp_ == kWarpgroupWarps - 1 && device::elect_one()) schedule(slot);
+    for (device::Phase phase;; phase = phase.next()) {
+      if (warp_ == kWarpgroupWarps - 1 && device::elect_one()) schedule(queue);
       __syncwarp();
-      slot.full.wait(work_slots.phase());
-      if (slot.steps == 0) break;
-      load(slot, phase);
+      const WorkTile& tile = queue.pop();
+      if (tile.steps == 0) break;
+      load(tile, phase);
     }
     device::cp_async::wait_all();
 #pragma unroll 1
@@ -40,22 +39,23 @@ class Producer {
   static constexpr int kWarpKeys = C::kKeys / kWarpgroupWarps;
   static constexpr int kStagingBytes = C::kKeys * kSize;
 
-  __device__ __forceinline__ void schedule(WorkSlot& slot) const {
-    const bool found = shared_.scheduler.next(p_.problem, p_.plan, slot.work);
-    slot.steps = found ? max(slot.work.blocks.size(), 1) : 0;
-    slot.full.arrive();
+  __device__ __forceinline__ void schedule(WorkQueue::Cursor queue) const {
+    queue.emplace([&](WorkTile& tile) {
+      const bool found = shared_.scheduler.next(p_.problem, p_.plan, tile.split);
+      tile.steps = found ? max(tile.split.blocks.size(), 1) : 0;
+    });
   }
 
-  __device__ __forceinline__ void load(const WorkSlot& slot, device::Phase phase) {
+  __device__ __forceinline__ void load(const WorkTile& tile, device::Phase phase) {
     const Problem& problem = p_.problem;
     const int own = p_.float8 ? lookup_row<kWarpKeys, kSize>() : lookup_row<kWarpKeys, 2 * kSize>();
-    PagedKvIterator<C::kKeys> kv(problem, slot.work, warp_ * kWarpKeys + own);
-    if (const T* query = own_query(slot.work)) {
+    PagedKvIterator<C::kKeys> kv(problem, tile.split, warp_ * kWarpKeys + own);
+    if (const T* query = own_query(tile.split)) {
 #pragma unroll
       for (int i = 0; i < kSize; i += 64) device::prefetch_to_l2(query + i, i < problem.key_size);
     }
 #pragma unroll 1
-    for (int step = 0; step < slot.steps; ++step) {
+    for (int step = 0; step < tile.steps; ++step) {
       const KeyRows rows = kv.next(p_.float8 ? 1 : 2);
 #pragma unroll 1
       for (int i = 0; i < 2; ++i) {
@@ -68,7 +68,7 @@ class Producer {
         }
       }
       // Their buffer is the last to come free.
-      if (step == 0) load_queries(slot.work, phase);
+      if (step == 0) load_queries(tile.split, phase);
     }
   }
 

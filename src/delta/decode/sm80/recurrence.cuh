@@ -13,8 +13,6 @@
 // raw, with the factors of their L2 norms applied to the sums.
 namespace merganser::delta::decode::sm80 {
 
-inline constexpr auto kSumOrder = device::Butterfly::farthest_first;
-
 // What thread i knows of a token: key channel i, and value i of the tile. Where the head has no
 // such channel, q, k and v are zero.
 struct Channel {
@@ -70,9 +68,7 @@ class Recurrence {
   __device__ void share(const Channel& channel) {
     const auto& [q, k, v, gates] = channel;
     keys_[Tile::place_of(threadIdx.x)] = {q, k, gates.keep, gates.change};
-    const Dots dots{device::warp_sum<kWarpSize, kSumOrder>(q * q),
-                    device::warp_sum<kWarpSize, kSumOrder>(k * k),
-                    device::warp_sum<kWarpSize, kSumOrder>(q * k)};
+    const Dots dots{device::warp_sum(q * q), device::warp_sum(k * k), device::warp_sum(q * k)};
     if (device::lane_index() == 0) dots_[threadIdx.x / kWarpSize] = dots;
   }
 

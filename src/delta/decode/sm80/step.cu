@@ -64,7 +64,7 @@ struct HeadStorage {
 
   // All threads of the block call it, and the first kSize bring the values.
   [[nodiscard]] __device__ float sum_of_squares(float value) {
-    const float part = warp_sum<kWarpSize, kSumOrder>(value * value);
+    const float part = warp_sum(value * value);
     if (threadIdx.x < kSize && lane_index() == 0) squares[threadIdx.x / kWarpSize] = part;
     __syncthreads();
     return (squares[0] + squares[1]) + (squares[2] + squares[3]);

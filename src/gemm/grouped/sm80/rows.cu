@@ -23,7 +23,7 @@ using Totals = float[kVectorWidth];
 // Both add a thread's columns in every kRowsPerPass-th of the rows from `first`.
 template <typename T>
 __device__ void add_vectors(Totals& totals, const T* first, std::int64_t stride, int rows) {
-  constexpr int kInFlight = 8 / Vector<T>::kPieces;
+  constexpr int kInFlight = 8 / Vector<T>::kQuads;
 #pragma unroll 1
   for (int row = 0; row < rows; row += kInFlight * kRowsPerPass) {
     Vector<T> vectors[kInFlight]{};

@@ -1,7 +1,7 @@
 // The rare rows whose logits are too large for float32, again in float64: a product for their sums,
 // and another for G. A block with no such row only reads its tokens' log-sum-exps.
 #include "device/launch.cuh"
-#include "device/warp.cuh"
+#include "device/reduce.cuh"
 #include "gemm/loss/patches.cuh"
 
 namespace merganser::matmul::loss {
@@ -68,15 +68,12 @@ __device__ void for_each_logit(SharedTiles& tiles, const Product& p, const Label
 }
 
 __device__ PartialRowSums over_warp(PartialRowSums sums) {
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const auto other = [&](double x) { return __shfl_xor_sync(device::kAllLanes, x, distance); };
-    sums.raise_to(other(sums.largest));
-    sums.others += other(sums.others);
-    sums.target += other(sums.target);
-    sums.weights += other(sums.weights);
-    sums.weighted += other(sums.weighted);
-  }
-  return sums;
+  return device::warp_reduce(sums, [](PartialRowSums own, PartialRowSums other) {
+    own.raise_to(other.largest);
+    other.raise_to(own.largest);
+    return PartialRowSums{own.largest, own.others + other.others, own.target + other.target,
+                          own.weights + other.weights, own.weighted + other.weighted};
+  });
 }
 
 __global__ void __launch_bounds__(kThreads)

@@ -146,7 +146,7 @@ __device__ device::Vector<T> rewritten(const device::Vector<T>& stored, int colu
     });
   }
   if (defers_slope(labels)) {
-    const device::Vector<device::bf16> exps{.pieces = {stored.pieces[0]}};
+    const device::Vector<device::bf16> exps{.quads = {stored.quads[0]}};
     return from([&](int i) {
       const float exponent = offset + __log2f(fmaxf(exps[i], FLT_MIN));
       return softcap_slope(exponent, device::fast_reciprocal(labels.softcap * kLog2E)) *

@@ -3,8 +3,8 @@
 #include "core/divisor.h"
 #include "device/launch.cuh"
 #include "device/math.cuh"
+#include "device/reduce.cuh"
 #include "device/vector.cuh"
-#include "device/warp.cuh"
 #include "gemm/scaled/quantize.h"
 #include "gemm/scaled/quantizer.h"
 
@@ -122,8 +122,7 @@ static_assert(kThreads * kSegments == kScaleBlock * kGroupLanes, "a block holds 
 // The largest value in each run of so many neighbouring threads, a power of two. Every thread calls
 // it, and with runs of several warps only once.
 __device__ std::uint32_t max_over_threads(std::uint32_t value, int threads) {
-  for (int distance = 1; distance < min(threads, kWarpSize); distance *= 2)
-    value = max(value, __shfl_xor_sync(device::kAllLanes, value, distance));
+  value = device::warp_reduce(value, [](auto a, auto b) { return max(a, b); }, threads);
   if (threads <= kWarpSize) return value;
   __shared__ std::uint32_t of_warps[kThreads / kWarpSize];
   const unsigned warp = threadIdx.x / kWarpSize;

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 #pragma unroll 1
   for (int first = 0; row >= 0 && first < p.width; first += Piece::kSpan)
     differentiate_span<Piece>(p, row, first, weight, dot);
-  dot = device::warp_sum<kWarpSize, device::Butterfly::farthest_first>(dot);
+  dot = device::warp_sum(dot);
   if (p.grad_weights && device::lane_index() == 0) device::store_float(dot, p.grad_weights, slot);
 }
 

@@ -136,7 +136,7 @@ __device__ void slot_backward(const CombineBackwardProblem& p, int slot, int tok
                    first + c * Slice::kSpan, p.columns);
     }
   }
-  dot = warp_sum<kWarpSize, Butterfly::farthest_first>(dot);
+  dot = warp_sum(dot);
   if (p.grad_weights && lane_index() == 0) store_float(dot, p.grad_weights, slot);
 }
 
