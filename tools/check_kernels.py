@@ -66,13 +66,11 @@ RULES = (
     ),
     *(Rule(f"fp8_{name}_kernel", ("LDG.E.128",)) for name in ("amax", "tiles", "rows")),
     # The first rule that matches counts. The widest tile is the one that large products take.
-    Rule("MainloopFloat8", ("QGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
-    Rule(
-        "TileConfigILi128ELi256E", ("HGMMA.64x256x16", "MULTICAST", "USETMAXREG"), SM90, tuned=True
-    ),
-    Rule("gemm_sm90_kernel", ("HGMMA", "UTMALDG", "UTMASTG", "STSM"), SM90),
+    Rule("FormatFloat8", ("QGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
+    Rule("RowTileILi128ELi256E", ("HGMMA.64x256x16", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
     Rule("SwapAbTile", ("HGMMA.64x144x16", "MULTICAST", "LDGSTS", "STSM"), SM90, tuned=True),
-    Rule("grouped_sm90_kernel", ("HGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
+    Rule("GroupedScheduler", ("HGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
+    Rule("gemm_sm90_kernel", ("HGMMA", "UTMALDG", "UTMASTG", "STSM"), SM90),
     Rule("gemm_sm80_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
     Rule("grouped_sm80_kernel", ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS")),
     Rule("group_sums_kernel", ("LDG.E",), tuned=True),

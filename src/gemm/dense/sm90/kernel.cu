@@ -11,7 +11,7 @@ void multiply<Tier::sm90>(const Product& product, const Fusion& fusion, const Co
   if (fusion.backward) {
     launch<kBackwardTiles>(p, BackwardEpilogue(p, fusion, Tier::sm90), context);
   } else if (p.a.dtype == DType::float8_e4m3fn) {
-    launch<kFewTiles, MainloopFloat8>(p, ForwardEpilogue(p, fusion, Tier::sm90), context);
+    launch<kFewTiles, FormatFloat8>(p, ForwardEpilogue(p, fusion, Tier::sm90), context);
   } else {
     launch<kAllTiles>(p, ForwardEpilogue(p, fusion, Tier::sm90), context);
   }

@@ -8,22 +8,6 @@ namespace {
 
 bool is_float8(const Product& p) { return p.a.dtype == DType::float8_e4m3fn; }
 
-// The grouped axis must be the one that strides, for TMA's windows and for gathering alike.
-Refusal layout_refusal(const GroupedProduct& grouped) {
-  const Product& p = grouped.product;
-  const Major wanted = grouped.ragged_k ? Major::mn : Major::k;
-  if (major_of(p.a, p.m, p.k) != wanted || (grouped.ragged_k && major_of(p.b, p.n, p.k) != wanted))
-    return "needs each of the groups' rows to be contiguous";
-  if (!grouped.row_indices) return {};
-  const auto& source = grouped.gathers_b ? p.b : p.a;
-  const std::int64_t width = !grouped.ragged_k ? p.k : grouped.gathers_b ? p.n : p.m;
-  const std::int64_t pitch = as_stored(source, wanted).stride[kRowAxis];
-  const int size = size_of(source.dtype);
-  if (width * size % 16 == 0 && std::max(width, pitch) * size <= Product::kMaxExtent) return {};
-  return concat("gathers rows of a multiple of 16 bytes that are less than 2 GiB apart, got ",
-                width * size, " bytes, ", pitch * size, " apart");
-}
-
 // The swap-AB tile's epilogue has what the experts' layers need, and no more.
 bool may_swap_ab(const GroupedProduct& grouped, const Fusion& fusion) {
   const Product& p = grouped.product;
@@ -53,6 +37,21 @@ Refusal tiling_refusal(const GroupedProduct& grouped, const Fusion& fusion) {
 }
 
 }  // namespace
+
+Refusal layout_refusal(const GroupedProduct& grouped) {
+  const Product& p = grouped.product;
+  const Major wanted = grouped.ragged_k ? Major::mn : Major::k;
+  if (major_of(p.a, p.m, p.k) != wanted || (grouped.ragged_k && major_of(p.b, p.n, p.k) != wanted))
+    return "needs each of the groups' rows to be contiguous";
+  if (!grouped.row_indices) return {};
+  const auto& source = grouped.gathers_b ? p.b : p.a;
+  const std::int64_t width = !grouped.ragged_k ? p.k : grouped.gathers_b ? p.n : p.m;
+  const std::int64_t pitch = as_stored(source, wanted).stride[kRowAxis];
+  const int size = size_of(source.dtype);
+  if (width * size % 16 == 0 && std::max(width, pitch) * size <= Product::kMaxExtent) return {};
+  return concat("gathers rows of a multiple of 16 bytes that are less than 2 GiB apart, got ",
+                width * size, " bytes, ", pitch * size, " apart");
+}
 
 Tiling choose_tiling(const GroupedProduct& grouped, const Fusion& fusion, int multiprocessors) {
   const Product& p = grouped.product;

@@ -111,13 +111,14 @@ class GroupTiler {
   Divisor by_tile_rows_;
 };
 
-// The dense tiles that the kernel is built for.
-using namespace matmul::sm90;
-
+// The RowTiles that the kernel is built for.
 inline constexpr auto kTiles =
     std::to_array<TileShape>({{128, 256}, {128, 128}, {64, 128}, {64, 64}});
 // A block of 128 columns has one scale, so a tile with a gate and an up is 256 wide.
 inline constexpr auto kFloat8Tiles = std::to_array<TileShape>({{128, 256}, {64, 256}});
+
+// The grouped axis must be the one that strides, for TMA's windows and for gathering alike.
+Refusal layout_refusal(const GroupedProduct& grouped);
 
 // product.tiling if that is set. The host cannot see the groups, so it goes by their mean size.
 MERGANSER_API Tiling choose_tiling(const GroupedProduct& grouped, const Fusion& fusion,

@@ -1,156 +1,177 @@
 #pragma once
 
-#include "device/sm80/cp_async.cuh"
-#include "gemm/grouped/sm90/scheduler.cuh"
-#include "gemm/mainloop/sm90/producer.cuh"
+#include "gemm/grouped/sm90/loaders.cuh"
 
-// TMA loads of a matrix whose rows are divided into groups. It is described as a window of a box's
-// rows that may start at any row. A box that is shifted partly out of its window reads zeros there,
-// and so stops exactly where a group does.
 namespace merganser::matmul::grouped::sm90 {
 
-using Line = char[kTileKBytes];
-
-// `stored` has its groups' rows on kRowAxis.
-inline CUtensorMap window_map(Matrix stored, int rows, int columns, int box_rows) {
-  stored.stride[0] = 0;
-  stored.stride[1] = stored.stride[kRowAxis];
-  return gpu::make_tensor_map(stored, {1, rows, std::min(rows, box_rows), columns},
-                              {1, 1, box_rows, kTileKBytes / size_of(stored.dtype)},
-                              gpu::Swizzle::rows_of_128_bytes, gpu::Fetch::bytes_256);
-}
-
-// One thread's loads of an operand. With multicast, each of two blocks loads every other box for
-// both.
-template <int kBoxRows>
-class WindowLoader {
+// The grouped product's Producer: a thread for TMA, and the gathering warps.
+class RaggedProducer {
  public:
-  __device__ WindowLoader(const CUtensorMap& map, int boxes, bool multicast, int rank)
-      : map_(&map), boxes_(boxes), multicast_(multicast), first_box_(multicast ? rank : 0) {}
-
-  [[nodiscard]] __device__ int stage_bytes() const { return boxes_ * kBoxRows * kTileKBytes; }
-
-  // With ragged M. Rows past the group would do no harm, but zeros cost no traffic and less power.
-  __device__ void load_ragged_m(Line* to, const WorkTile& work, int column,
-                                std::uint32_t barrier) const {
-    load(to, barrier, [&](int skipped) {
-      const int row = work.row + skipped;
-      const int shift = min(max(kBoxRows - (work.rows - skipped), 0), row);
-      return device::tma::Coordinates{{0, row - shift, shift, column}};
-    });
-  }
-
-  // With ragged K, where another group's NaN must not meet even a zero.
-  __device__ void load_ragged_k(Line* to, const WorkTile& work, int k_tile, int column,
-                                std::uint32_t barrier) const {
-    const int shift = k_tile == 0 ? -work.lead : 0;
-    const int window = work.first + k_tile * kBoxRows - work.lead - shift;
-    load(to, barrier, [&](int skipped) {
-      return device::tma::Coordinates{{0, window, shift, column + skipped}};
-    });
-  }
-
- private:
-  template <typename CornerOf>
-  __device__ void load(Line* to, std::uint32_t barrier, CornerOf&& corner_of) const {
-#pragma unroll 1
-    for (int box = first_box_; box < boxes_; box += multicast_ ? 2 : 1) {
-      const int skipped = box * kBoxRows;
-      if (multicast_) {
-        device::tma::load_multicast(to + skipped, *map_, corner_of(skipped), barrier, 0b11);
-      } else {
-        device::tma::load(to + skipped, *map_, corner_of(skipped), barrier);
-      }
+  // `p` has a batch for each group.
+  RaggedProducer(const GroupedProduct& grouped, const Product& p, const Tiling& tiling,
+                 int box_rows)
+      : gather_(gather_for(grouped)),
+        weights_(p, p.b, {p.n, tiling.columns, tiling.multicast_blocks() > 1, p.pairs_halves}),
+        scales_(p),
+        maps_{} {
+    if (p.k == 0 || grouped.groups.count == 0) return;
+    for (const Gathered operand : {Gathered::a, Gathered::b}) {
+      if (operand == gather_.operand) continue;
+      const auto [stored, columns] = grouped_rows(grouped, operand);
+      maps_[operand == Gathered::b ? 1 : 0] =
+          operand == Gathered::b && !grouped.ragged_k
+              ? weights_.map(p, p.b, p.n)
+              : window_map(stored, grouped.groups.rows, columns, box_rows);
     }
   }
 
-  const CUtensorMap* map_;
-  int boxes_;
-  bool multicast_;
-  int first_box_;
-};
-
-// What TMA cannot load: rows that are named by indices, and block scales. Two warps copy them, each
-// for half the lines of every box, so that a lane holds one index for a box.
-
-inline constexpr int kGatherWarps = kWarpgroupRows / kWarpSize;
-
-enum class Gathered : std::uint8_t { neither, a, b };
-
-struct Gather {
-  static constexpr int kNoRow = -1;
-
-  Gathered operand;
-  View<1> indices;
-  int source_rows;
-  const char* data;
-  unsigned row_pitch;  // in bytes
-  int row_bytes;
-
-  // The load stays in flight until `checked` is called.
-  [[nodiscard]] __device__ std::int64_t request(int place, bool inside) const {
-    return !inside ? kNoRow : indices ? load_index(indices, place) : place;
-  }
-  [[nodiscard]] __device__ int checked(std::int64_t index) const {
-    return index >= 0 && index < source_rows ? static_cast<int>(index) : kNoRow;
+  template <typename Block>
+  [[nodiscard]] __device__ int arrivals(const Block& /*block*/) const {
+    return 1 + (gathers<typename Block::Tile>() ? kGatherWarps * kWarpSize : 0);
   }
 
-  // Fills the warp's lines of kBoxes boxes that lie side by side in the source, each line from the
-  // row that its lane names. Eight lanes copy a line.
-  template <int kBoxes>
-  __device__ __forceinline__ void copy(Line* to, int warp, int row, int first_byte) const {
-    constexpr int kVector = 16;
-    const int lane = device::lane_index();
-    const int byte = first_byte + lane % 8 * kVector;
-    const char* const column = data + byte;
-    const std::uint32_t start =
-        device::shared_address(to + warp * kWarpSize + lane / 8) + (lane % 8 ^ lane / 8) * kVector;
-#pragma unroll
-    for (int line = 0; line < kWarpSize; line += 4) {
-      const int source = __shfl_sync(device::kAllLanes, row, line + lane / 8);
-      const char* const from = column + std::uint64_t{row_pitch} * max(source, 0);
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        copy_or_clear((start ^ line % 8 * kVector) + (box * kWarpgroupRows + line) * kTileKBytes,
-                      from + box * kTileKBytes,
-                      source != kNoRow && byte + box * kTileKBytes < row_bytes);
-      }
+  template <typename Block>
+  __device__ __forceinline__ void run(const Block& block, int warp) const {
+    using Tile = Block::Tile;
+    if (warp == 0 && device::lane_index() < 2)
+      device::tma::prefetch_map(maps_[device::lane_index()]);
+    block.wait_for_set_up();
+    constexpr bool kTakesRaggedK = Tile::kBoxRows == kRaggedTileK && !kHasScales<Tile>;
+    const bool ragged_k = kTakesRaggedK && block.scheduler.ragged_k;
+    if (warp == 0) {
+      if (device::elect_one()) ragged_k ? load_ragged_k(block) : load_ragged_m(block);
+    } else if (gathers<Tile>()) {
+      ragged_k ? gather_ragged_k(block, warp - 1) : gather_ragged_m(block, warp - 1);
+      device::cp_async::wait_all();
     }
   }
 
  private:
-  // Half the instructions of a copy with a count of bytes.
-  __device__ static void copy_or_clear(std::uint32_t shared, const char* global, bool copies) {
-    asm volatile(
-        "{ .reg .pred skip; setp.eq.b32 skip, %2, 0; "
-        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, skip; }" ::"r"(shared),
-        "l"(__cvta_generic_to_global(global)), "r"(int{copies})
-        : "memory");
+  template <typename Tile>
+  static constexpr int kRowBoxes = ceil_div(Tile::kRows, kWarpgroupRows);
+  template <typename Tile>
+  static constexpr int kColumnBoxes = Tile::kColumns / kWarpgroupRows;
+
+  template <typename Tile>
+  [[nodiscard]] __device__ bool gathers() const {
+    return kHasScales<Tile> || gather_.operand != Gathered::neither;
   }
-};
 
-struct BlockScales {
-  Matrix a;
-  Matrix b;
-  int second_block;  // how far a tile's second block of columns is from its first
-  int n;
+  template <typename Block, typename Start>
+  __device__ __forceinline__ static void produce(const Block& block, Start&& start) {
+    typename Block::Cursor cursor(block);
+    block.produce(cursor, cursor.work(), start);
+  }
 
-  // By each of the gathering lanes, with its source row in each box.
-  template <typename StageScales, int kBoxes>
-  __device__ void copy(StageScales& to, int line, const int (&rows)[kBoxes], const WorkTile& work,
-                       int k_tile) const {
-    const auto copy_one = [](float& scale, const float* from, bool exists) {
-      device::cp_async::copy<sizeof(float)>(device::shared_address(&scale), from,
-                                            exists ? sizeof(float) : 0);
+  // The TMA thread's fill function, given load(stage, k_tile, barrier). It paces the scheduler.
+  template <typename Block, typename Load>
+  __device__ __forceinline__ static auto by_tma(const Block& block, const WorkTile& work, int bytes,
+                                                Load load) {
+    return [=, &block, &work](const Block::State& state, int k_tile, bool loads) mutable {
+      const std::uint32_t barrier = state.producer_commit(loads ? bytes : 0);
+      if (loads) load(block.shared.stages[state.index()], k_tile, barrier);
+      block.shared.scheduler.pace(k_tile, work.k_tiles);
     };
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box)
-      copy_one(to.a[box * kWarpgroupRows + line], a.at<float>(0, 0, max(rows[box], 0), k_tile),
-               rows[box] != Gather::kNoRow);
-    if (line >= 2) return;
-    const int block = min(work.column + line * second_block, n - 1) / kScaleBlock;
-    copy_one(to.b[line], b.at<float>(0, work.group, block, k_tile), true);
   }
+
+  // A gathering thread's, given copy(stage's index, k_tile).
+  template <typename Copy>
+  __device__ __forceinline__ static auto by_cp_async(Copy copy) {
+    return [=](const auto& state, int k_tile, bool loads) mutable {
+      if (loads) copy(state.index(), k_tile);
+      state->full.arrive_after_cp_async();
+    };
+  }
+
+  template <typename Block>
+  __device__ __forceinline__ void load_ragged_m(const Block& block) const {
+    constexpr int kBoxRows = Block::Tile::kBoxRows;
+    produce(block, [&](const WorkTile& work) {
+      const int a_boxes = gather_.operand == Gathered::neither ? ceil_div(work.rows, kBoxRows) : 0;
+      const WindowLoader<kBoxRows> a(maps_[0], a_boxes, work.multicast == Multicast::a,
+                                     block.coord.multicast_rank);
+      TmaBoxes boxes = weights_;
+      boxes.multicast = work.multicast == Multicast::b;
+      OperandLoader b(maps_[1], boxes, {.batch = {0, work.group}}, work.column, block.coord);
+      return by_tma(block, work, a.stage_bytes() + b.stage_bytes(),
+                    [=, &work](auto& stage, int k_tile, std::uint32_t barrier) mutable {
+                      b.load_next(stage.b, barrier);
+                      a.load_ragged_m(stage.a, work, k_tile * boxes.tile_k, barrier);
+                    });
+    });
+  }
+
+  template <typename Block>
+  __device__ __forceinline__ void load_ragged_k(const Block& block) const {
+    using Tile = Block::Tile;
+    using Loader = WindowLoader<Tile::kBoxRows>;
+    produce(block, [&](const WorkTile& work) {
+      const Loader a(maps_[0], gather_.operand == Gathered::a ? 0 : kRowBoxes<Tile>,
+                     work.multicast == Multicast::a, block.coord.multicast_rank);
+      const Loader b(maps_[1], gather_.operand == Gathered::b ? 0 : kColumnBoxes<Tile>,
+                     work.multicast == Multicast::b, block.coord.multicast_rank);
+      return by_tma(block, work, a.stage_bytes() + b.stage_bytes(),
+                    [=, &work](auto& stage, int k_tile, std::uint32_t barrier) {
+                      a.load_ragged_k(stage.a, work, k_tile, work.row, barrier);
+                      b.load_ragged_k(stage.b, work, k_tile, work.column, barrier);
+                    });
+    });
+  }
+
+  template <typename Block>
+  __device__ __forceinline__ void gather_ragged_m(const Block& block, int warp) const {
+    using Tile = Block::Tile;
+    const int line = warp * kWarpSize + device::lane_index();
+    produce(block, [&](const WorkTile& work) {
+      int rows[kRowBoxes<Tile>];
+#pragma unroll
+      for (int box = 0; box < kRowBoxes<Tile>; ++box) {
+        const int row = box * kWarpgroupRows + line;
+        rows[box] = gather_.checked(gather_.request(work.row + row, row < work.rows));
+      }
+      ScaleLoader<kWarpgroupRows, kRowBoxes<Tile>> scales(
+          scales_, {.batch = {0, work.group}, .column = work.column}, line, rows);
+      return by_cp_async([=, this, &block, &work](int stage, int k_tile) mutable {
+        if constexpr (kHasScales<Tile>) scales.load_next(block.shared.scales[stage]);
+        if (gather_.operand == Gathered::neither) return;
+#pragma unroll
+        for (int box = 0; box < kRowBoxes<Tile>; ++box) {
+          if (box * kWarpgroupRows + warp * kWarpSize >= work.rows) break;
+          gather_.copy<1>(block.shared.stages[stage].a + box * kWarpgroupRows, warp, rows[box],
+                          k_tile * kTileKBytes);
+        }
+      });
+    });
+  }
+
+  // Each K tile has other rows.
+  template <typename Block>
+  __device__ __forceinline__ void gather_ragged_k(const Block& block, int warp) const {
+    using Tile = Block::Tile;
+    const int line = warp * kWarpSize + device::lane_index();
+    produce(block, [&](const WorkTile& work) {
+      const auto request = [=, this, &work](int k_tile) {
+        const int place = k_tile * kRaggedTileK + line - work.lead;
+        return gather_.request(work.first + place, place >= 0 && k_tile < work.k_tiles);
+      };
+      return by_cp_async(
+          [=, this, &block, &work, next = request(0)](int stage, int k_tile) mutable {
+            const int row = gather_.checked(next);
+            next = request(k_tile + 1);
+            auto& [a, b] = block.shared.stages[stage];
+            if (gather_.operand == Gathered::a) {
+              gather_.copy<kRowBoxes<Tile>>(a, warp, row, 2 * work.row);
+            } else {
+              gather_.copy<kColumnBoxes<Tile>>(b, warp, row, 2 * work.column);
+            }
+          });
+    });
+  }
+
+  Gather gather_;
+  TmaBoxes weights_;  // b, with ragged M
+  BlockScales scales_;
+  CUtensorMap maps_[2];
 };
 
 }  // namespace merganser::matmul::grouped::sm90

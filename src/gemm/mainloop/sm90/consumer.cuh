@@ -1,230 +1,149 @@
 #pragma once
 
-#include "device/sm80/cp_async.cuh"
-#include "device/sm90/wgmma.cuh"
-#include "gemm/mainloop/sm90/pipeline.cuh"
+#include "gemm/epilogue/strip_io.cuh"
+#include "gemm/mainloop/sm90/formats.cuh"
+#include "gemm/mainloop/sm90/split_k.cuh"
 
-// The main loops, in which a consumer warpgroup accumulates its 64 rows. `start` takes at least one
-// stage, and may leave wgmmas in flight for `finish`. A main loop may keep StageScales beside each
-// stage, which a producer warp of their own then loads.
 namespace merganser::matmul::sm90 {
 
-namespace wgmma = device::wgmma;
+// The usual Tile: a consumer warpgroup for each 64 rows, which runs the Format's main loop and then
+// the Epilogue.
+template <int kTileRows, int kTileColumns, typename Format, typename Epilogue>
+struct RowTile {
+  static constexpr int kRows = kTileRows;
+  static constexpr int kColumns = kTileColumns;
+  static constexpr int kStrips = ceil_div(kColumns, Strip::kColumns);
+  static constexpr int kConsumerWarps = kRows / Strip::kRows;
+  static constexpr int kBoxRows = kWarpgroupRows;  // where rows are ragged
 
-// For bfloat16 and float16. The loop is a few dozen instructions, so one kernel holds it for both
-// dtypes and all four layouts.
-class Mainloop16Bit {
- public:
-  struct StageScales {};
-
-  explicit Mainloop16Bit(const Product& p)
-      : half_(p.a.dtype == DType::float16),
-        a_transposed_(major_of(p.a, p.m, p.k) == Major::mn),
-        b_transposed_(major_of(p.b, p.n, p.k) == Major::mn) {}
-
-  [[nodiscard]] __device__ static constexpr bool has_scales() { return false; }
-
-  template <typename Config>
-  __device__ __forceinline__ void start(Strip (&acc)[Config::kStrips], Config::Shared& shared,
-                                        PipelineConsumer<Config>& pipeline, int warpgroup,
-                                        int k_tiles) const {
-    const auto with = [](bool flag, auto visit) {
-      flag ? visit(std::true_type{}) : visit(std::false_type{});
-    };
-    with(half_, [&](auto half) {
-      with(a_transposed_, [&](auto a_transposed) {
-        with(b_transposed_, [&](auto b_transposed) {
-          using T = std::conditional_t<decltype(half)::value, device::fp16, device::bf16>;
-          run<T, decltype(a_transposed)::value, decltype(b_transposed)::value>(
-              acc, shared, pipeline, warpgroup, k_tiles);
-        });
-      });
-    });
-  }
-
-  template <typename Config>
-  __device__ __forceinline__ static void finish(Strip (&acc)[Config::kStrips],
-                                                PipelineConsumer<Config>& pipeline) {
-    wgmma::wait<0>();
-    if constexpr (Config::kColumns % Strip::kColumns != 0)
-      acc[Config::kStrips - 1].fragments[1] = {};
-    pin(acc);
-    pipeline.release();
-  }
-
- private:
-  template <typename T, bool kTransposedA, bool kTransposedB, typename Config>
-  __device__ __forceinline__ static void run(Strip (&acc)[Config::kStrips], Config::Shared& shared,
-                                             PipelineConsumer<Config>& pipeline, int warpgroup,
-                                             int k_tiles) {
-    const auto fragment = [&](int i) -> AccFragment& { return acc[i / 2].fragments[i % 2]; };
-    const wgmma::SmemTile<kTransposedA> first_a(shared.stages[0].a[warpgroup * kWarpgroupRows]);
-    const wgmma::SmemTile<kTransposedB> first_b(shared.stages[0].b);
-    const auto issue = [&](bool accumulate) {
-      const int offset = pipeline.wait() * sizeof(typename Config::Stage);
-      wgmma::fence();
-#pragma unroll
-      for (int slice = 0; slice < first_a.kSlices; ++slice)
-        wgmma::mma<T, Config::kColumns>(fragment, (first_a + offset)[slice],
-                                        (first_b + offset)[slice], accumulate || slice > 0);
-      wgmma::commit();
-    };
-    // Apart from the loop, so that ptxas sees that the last tile's accumulator is dead.
-    issue(false);
-#pragma unroll 1
-    for (int k_tile = 1; k_tile < k_tiles; ++k_tile) {
-      issue(true);
-      // K tile i stays in flight while i - 1 is released, so the tensor cores never idle.
-      wgmma::wait<1>();
-      pipeline.release();
-    }
-  }
-
-  bool half_;
-  bool a_transposed_;
-  bool b_transposed_;
-};
-
-// For float8. The tensor cores accumulate it with too few bits, so each K tile's product is
-// promoted: scaled, and added to a second accumulator. One warpgroup promotes while the other
-// multiplies.
-class MainloopFloat8 {
-  static_assert(kTileKBytes == kScaleBlock);
-  static constexpr int kMaxRows = 128;
-  static constexpr int kMaxBlocks = 2;
-
- public:
-  struct StageScales {
-    float a[kMaxRows];
-    float b[kMaxBlocks];
+  struct alignas(1024) Stage {
+    char a[kRows][kTileKBytes];
+    char b[ceil_div(kColumns, kWarpgroupRows) * kWarpgroupRows][kTileKBytes];
   };
+  using StageScales = Format::StageScales;
 
-  explicit MainloopFloat8(const Product& p)
-      : a_scale_(p.a_block_scale), b_scale_(p.b_block_scale), m_(p.m), n_(p.n) {}
+  static constexpr int kBytes = 227 << 10;
+  static constexpr int kStageBytes =
+      sizeof(Stage) + sizeof(device::StageBarriers<>) + sizeof(StageScales);
+  // Staging buffers come in pairs.
+  static constexpr int kStagingBytes = kConsumerWarps * 2 * sizeof(StagingBuffer);
+  static constexpr int kStages = (kBytes - kStagingBytes) / kStageBytes;
+  static constexpr int kStagingBuffers = (kBytes - kStages * kStageBytes) / kStagingBytes * 2;
+  using Staging = StagingBuffer[kConsumerWarps][kStagingBuffers];
 
-  [[nodiscard]] __device__ bool has_scales() const { return bool{a_scale_}; }
+  int columns;  // of the product, or of each half
+  bool pairs_halves;
+  Format format;
+  Epilogue epilogue;
 
-  // By one thread. Without block scales, these stay.
-  __device__ static void set_up(StageScales& stage_scales) {
-    for (float& scale : stage_scales.a) scale = 1;
-    for (float& scale : stage_scales.b) scale = 1;
-  }
+  RowTile(const Product& p, const Epilogue& epilogue)
+      : columns(p.pairs_halves ? p.n / 2 : p.n),
+        pairs_halves(p.pairs_halves),
+        format(p),
+        epilogue(epilogue) {}
 
-  // A warp's loads of a tile's scales, along K. Beyond the operands it repeats their last ones.
-  template <typename Config>
-  class ScaleLoader {
+  template <typename Block>
+  class Consumer {
    public:
-    __device__ ScaleLoader(const MainloopFloat8& mainloop, const WorkTile& work)
-        : a_stride_(mainloop.a_scale_.stride[kColumnAxis]),
-          b_stride_(mainloop.b_scale_.stride[kColumnAxis]) {
-      const auto first = [&](const Matrix& scales, int row) {
-        return scales.at<float>(work.batch[0], work.batch[1], row, work.first_k_tile);
-      };
-      const int lane = device::lane_index();
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i)
-        a_[i] = first(mainloop.a_scale_, min(work.row + i * kWarpSize + lane, mainloop.m_ - 1));
-      b_ = first(mainloop.b_scale_,
-                 min(work.column + lane % kMaxBlocks * kScaleBlock, mainloop.n_ - 1) / kScaleBlock);
+    __device__ Consumer(const RowTile& tile, const Block& block, int warp)
+        : tile_(tile), block_(block), warp_(warp), io_(block.shared.staging[warp]) {
+      if constexpr (requires { tile.epilogue.prefetch_maps(); }) {
+        if (warp == 0 && device::elect_one()) tile.epilogue.prefetch_maps();
+      }
     }
 
-    __device__ void load_next(StageScales& stage_scales) {
-      const auto copy = [](float& to, const float*& from, std::int64_t stride) {
-        device::cp_async::copy<sizeof(float)>(device::shared_address(&to), from);
-        from += stride;
-      };
-      const int lane = device::lane_index();
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i)
-        copy(stage_scales.a[i * kWarpSize + lane], a_[i], a_stride_);
-      if (lane < kMaxBlocks) copy(stage_scales.b[lane], b_, b_stride_);
+    // A warpgroup without rows leaves the tensor cores to the other.
+    [[nodiscard]] __device__ bool takes_part(const Place& output) const {
+      return output.rows > warpgroup() * kWarpgroupRows && output.column < tile_.columns;
     }
+
+    __device__ __forceinline__ void run(Block::Cursor& cursor,
+                                        PipelineConsumer<RowTile>& pipeline) {
+      if (prefetches(tile_.epilogue)) [[unlikely]]
+        prefetch(area_in(cursor.output()));
+      const int k_tiles = cursor.k_tiles();
+      Accumulator acc;
+      tile_.format.start(acc.strips, block_.shared, pipeline, warpgroup(), k_tiles);
+
+      // The last wgmmas are still in flight, so this costs nothing here.
+      const Place area = area_in(cursor.output());
+      const bool writes = area.rows > 0 && area.columns > 0;
+      acc.cover(area, gap());
+      const auto loaded = load_ahead(acc, writes);
+
+      tile_.format.finish(acc.strips, pipeline);
+      if (splits_k() || k_tiles == 0) [[unlikely]] {
+        if (k_tiles == 0) clear(acc.strips);
+        if (splits_k()) split_k().reduce(acc.strips, area, halves());
+      }
+      if (!writes) return;
+      if constexpr (TakesWarpAccumulator<Epilogue>) {
+        tile_.epilogue(acc, io_, loaded);
+      } else {
+        finish_by_patches(acc, area);
+      }
+    }
+
+    __device__ void finish() { io_.finish(); }
 
    private:
-    static constexpr int kPerLane = Config::kRows / kWarpSize;
-    const float* a_[kPerLane];
-    const float* b_;
-    std::int64_t a_stride_;
-    std::int64_t b_stride_;
-  };
+    using Accumulator = WarpAccumulator<kStrips>;
 
-  template <typename Config>
-  [[nodiscard]] __device__ ScaleLoader<Config> scale_loader(const WorkTile& work) const {
-    return {*this, work};
-  }
+    [[nodiscard]] __device__ int warpgroup() const { return warp_ / kWarpgroupWarps; }
+    [[nodiscard]] __device__ bool halves() const {
+      return kColumns % (2 * Strip::kColumns) == 0 && tile_.pairs_halves;
+    }
+    [[nodiscard]] __device__ int gap() const { return halves() ? tile_.columns : 0; }
+    [[nodiscard]] __device__ bool splits_k() const {
+      return Block::Scheduler::kSplitsK && block_.tiling.splits > 1;
+    }
+    [[nodiscard]] __device__ SplitKReducer<RowTile> split_k() const {
+      return {block_.shared.stages, warp_, warp_, block_.tiling, block_.coord};
+    }
 
-  // A warpgroup's own chain of wgmmas and promotions sets the pace here, so all else that a K tile
-  // needs is done while the one before it multiplies.
-  template <typename Config>
-  __device__ __forceinline__ static void start(Strip (&acc)[Config::kStrips],
-                                               Config::Shared& shared,
-                                               PipelineConsumer<Config>& pipeline, int warpgroup,
-                                               int k_tiles) {
-    static_assert(Config::kRows <= kMaxRows && Config::kColumns % kScaleBlock == 0);
-    constexpr int kBlocks = Config::kColumns / kScaleBlock;
-    constexpr int kBlockStrips = kScaleBlock / Strip::kColumns;
-    const unsigned row =
-        (threadIdx.x / kWarpSize - kWarpgroupWarps) * Strip::kRows + device::fragment_row(0);
-    const wgmma::SmemTile<false> first_a(shared.stages[0].a[warpgroup * kWarpgroupRows]);
-    const wgmma::SmemTile<false> first_b(shared.stages[0].b);
-    struct KTile {
-      int offset;
-      float a[2];
-      float b[kMaxBlocks];
-    };
-    const auto next_k_tile = [&] {
-      const int stage = pipeline.wait();
-      const StageScales& stage_scales = shared.scales[stage];
-      return KTile{static_cast<int>(stage * sizeof(typename Config::Stage)),
-                   {stage_scales.a[row], stage_scales.a[row + 8]},
-                   {stage_scales.b[0], stage_scales.b[1]}};
-    };
+    // What this warp finishes of a tile; with halves, in the first.
+    [[nodiscard]] __device__ Place area_in(Place output) const {
+      output.row += warp_ * Strip::kRows;
+      output.rows = min(output.rows - warp_ * Strip::kRows, Strip::kRows);
+      output.columns = min(tile_.columns - output.column, halves() ? kColumns / 2 : kColumns);
+      if (splits_k()) split_k().narrow(output, halves());
+      return output;
+    }
 
-    clear(acc);
-    Strip partial[kBlockStrips];
-    const auto fragment = [&](int i) -> AccFragment& { return partial[i / 2].fragments[i % 2]; };
-    KTile current = next_k_tile();
+    __device__ void prefetch(Place area) const {
+      if (area.rows <= 0 || area.columns <= 0) return;
 #pragma unroll 1
-    do {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        const wgmma::SmemTile<false> a = first_a + current.offset;
-        const wgmma::SmemTile<false> b =
-            first_b + current.offset + block * kScaleBlock * kTileKBytes;
-        wgmma::fence();
-#pragma unroll
-        for (int slice = 0; slice < a.kSlices; ++slice)
-          wgmma::mma<wgmma::e4m3, kScaleBlock>(fragment, a[slice], b[slice], slice > 0);
-        wgmma::commit();
-        const float scales[] = {current.a[0] * current.b[block], current.a[1] * current.b[block]};
-        const bool last = block + 1 == kBlocks;
-        if (last) {
-          __syncwarp();  // Every lane has read this stage's scales.
-          if (k_tiles > 1) current = next_k_tile();
-        }
-        wgmma::wait<0>();
-        pin(partial);
-        if (last) pipeline.release();
-#pragma unroll
-        for (int strip = 0; strip < kBlockStrips; ++strip) {
-          Strip::for_each([&](Strip::Index i) {
-            acc[block * kBlockStrips + strip][i] += partial[strip][i] * scales[i.half];
-          });
-        }
-        pin(acc);
+      for (int half = 0; half < (halves() ? 2 : 1); ++half, area.column += tile_.columns)
+        prefetch_for(tile_.epilogue, area);
+    }
+
+    __device__ auto load_ahead(const Accumulator& acc, bool wanted) const {
+      if constexpr (TakesWarpAccumulator<Epilogue>) {
+        return wanted ? tile_.epilogue.load_ahead(acc) : decltype(tile_.epilogue.load_ahead(acc)){};
+      } else {
+        return nullptr;
       }
-    } while (--k_tiles > 0);
-  }
+    }
 
-  template <typename Config>
-  __device__ static void finish(Strip (& /*acc*/)[Config::kStrips],
-                                PipelineConsumer<Config>& /*pipeline*/) {}
+    __device__ __forceinline__ void finish_by_patches(const Accumulator& acc, const Place& area) {
+      const int stride = halves() ? 1 : 2;
+#pragma unroll 1
+      for (int first = 0; first * Strip::kColumns < area.columns; first += stride) {
+        Place rest = area;
+        rest.column += first * Strip::kColumns;
+        rest.columns = min(area.columns - first * Strip::kColumns, stride * Strip::kColumns);
+        Patch patch{.strips = {pick(acc.strips, first),
+                               pick(acc.strips, first + (halves() ? kStrips / 2 : 1))}};
+        patch.cover(rest, gap());
+        tile_.epilogue(patch, io_);
+      }
+    }
 
- private:
-  Matrix a_scale_;
-  Matrix b_scale_;
-  int m_;
-  int n_;
+    const RowTile& tile_;
+    const Block& block_;
+    int warp_;
+    StripIo<Tier::sm90, kStagingBuffers> io_;
+  };
 };
 
 }  // namespace merganser::matmul::sm90

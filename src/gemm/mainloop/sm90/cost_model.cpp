@@ -54,6 +54,10 @@ double slowest(auto... times) {
 
 }  // namespace
 
+double resident_clusters(int blocks, double multiprocessors) {
+  return std::max(std::floor(multiprocessors * kUsableShare[blocks] / blocks), 1.0);
+}
+
 CostModel::CostModel(const Product& p, int multiprocessors)
     : m_(p.m),
       n_(p.n),
@@ -70,14 +74,10 @@ double CostModel::cluster_tiles(const Tiling& t) const {
          std::ceil(n_ / (t.columns * t.cluster_columns));
 }
 
-double CostModel::resident_clusters(const Tiling& t) const {
-  return std::max(
-      std::floor(multiprocessors_ * kUsableShare[t.cluster_blocks()] / t.cluster_blocks()), 1.0);
-}
-
 bool CostModel::may_split(const Tiling& t) const {
   return t.cluster_blocks() <= kMaxClusterBlocks && t.columns % 32 == 0 &&
-         2 * t.splits <= k_tiles_ && cluster_tiles(t) <= resident_clusters(t);
+         2 * t.splits <= k_tiles_ &&
+         cluster_tiles(t) <= resident_clusters(t.cluster_blocks(), multiprocessors_);
 }
 
 // `load` is the share of the card that is busy, over the whole product.
@@ -108,7 +108,7 @@ double CostModel::k_tile_time(const Tiling& t, double busy_blocks, double load) 
 
 double CostModel::microseconds(const Tiling& t) const {
   const double all = cluster_tiles(t);
-  const double resident = resident_clusters(t);
+  const double resident = resident_clusters(t.cluster_blocks(), multiprocessors_);
   const double waves = std::ceil(all / resident);
   const double busy_blocks = std::min(all, resident) * t.cluster_blocks();
   const double load = all * t.cluster_blocks() / (multiprocessors_ * waves);

@@ -4,6 +4,9 @@
 
 namespace merganser::matmul::sm90 {
 
+// About how many clusters of so many blocks run at once.
+double resident_clusters(int blocks, double multiprocessors);
+
 // Estimates how long a product takes with a tiling, leaving out what all tilings share.
 class CostModel {
  public:
@@ -15,7 +18,6 @@ class CostModel {
 
  private:
   [[nodiscard]] double cluster_tiles(const Tiling& tiling) const;
-  [[nodiscard]] double resident_clusters(const Tiling& tiling) const;
   [[nodiscard]] double k_tile_time(const Tiling& tiling, double busy_blocks, double load) const;
 
   double m_;

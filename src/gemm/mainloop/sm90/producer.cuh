@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "core/tensor_map.h"
+#include "device/sm80/cp_async.cuh"
 #include "device/sm90/tma.cuh"
 #include "gemm/common/refusals.h"
-#include "gemm/mainloop/sm90/pipeline.cuh"
+#include "gemm/epilogue/strip.cuh"
+#include "gemm/mainloop/sm90/block.cuh"
 
 namespace merganser::matmul::sm90 {
 
@@ -88,6 +90,143 @@ class OperandLoader {
   int k_;
   int first_box_;
   std::uint16_t ranks_;
+};
+
+template <typename Tile>
+inline constexpr bool kHasScales = !std::is_empty_v<typename Tile::StageScales>;
+
+struct BlockScales {
+  Matrix a;
+  Matrix b;
+  int second_block;  // how far a tile's second block of columns is from its first
+  int n;
+
+  explicit BlockScales(const Product& p)
+      : a(p.a_block_scale),
+        b(p.b_block_scale),
+        second_block(p.pairs_halves ? p.n / 2 : kScaleBlock),
+        n(p.n) {}
+};
+
+// A thread's loads of a tile's block scales along K, as one of kThreads that share the tile's rows.
+template <int kThreads, int kOwnRows>
+class ScaleLoader {
+ public:
+  // `rows` are the thread's rows of a. A negative one has scales of zero.
+  __device__ ScaleLoader(const BlockScales& scales, const WorkTile& work, int thread,
+                         const int (&rows)[kOwnRows])
+      : scales_(scales), thread_(thread) {
+    const auto first = [&](const Matrix& matrix, int row) {
+      return matrix.at<float>(work.batch[0], work.batch[1], row, work.first_k_tile);
+    };
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      a_[i] = first(scales.a, max(rows[i], 0));
+      exists_[i] = rows[i] >= 0;
+    }
+    b_ = first(scales.b,
+               min(work.column + thread % 2 * scales.second_block, scales.n - 1) / kScaleBlock);
+  }
+
+  template <typename StageScales>
+  __device__ void load_next(StageScales& to) {
+    const auto copy = [](float& scale, const float*& from, const Matrix& matrix, bool exists) {
+      device::cp_async::copy<sizeof(float)>(device::shared_address(&scale), from,
+                                            exists ? sizeof(float) : 0);
+      from += matrix.stride[kColumnAxis];
+    };
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i)
+      copy(to.a[i * kThreads + thread_], a_[i], scales_.a, exists_[i]);
+    if (thread_ < 2) copy(to.b[thread_], b_, scales_.b, true);
+  }
+
+ private:
+  const BlockScales& scales_;
+  int thread_;
+  const float* a_[kOwnRows];
+  bool exists_[kOwnRows];
+  const float* b_;
+};
+
+// The dense product's Producer: a thread for each operand, and a warp for block scales.
+class TmaProducer {
+ public:
+  TmaProducer(const Product& p, const Tiling& tiling)
+      : boxes_{{p, p.a, {p.m, tiling.rows, tiling.cluster_columns > 1, false}},
+               {p, p.b, {p.n, tiling.columns, tiling.cluster_rows > 1, p.pairs_halves}}},
+        scales_(p),
+        maps_{boxes_[0].map(p, p.a, p.m), boxes_[1].map(p, p.b, p.n)} {}
+
+  template <typename Block>
+  [[nodiscard]] __device__ int arrivals(const Block& /*block*/) const {
+    return kOperands + (kHasScales<typename Block::Tile> && scales_.a ? kWarpSize : 0);
+  }
+
+  template <typename Block>
+  __device__ __forceinline__ void run(const Block& block, int warp) const {
+    constexpr bool kMayScale = kHasScales<typename Block::Tile>;
+    if (warp < kOperands && device::elect_one()) device::tma::prefetch_map(maps_[warp]);
+    if constexpr (kMayScale) {
+      if (warp == kOperands && !scales_.a) fill_with_ones(block.shared.scales);
+    }
+    typename Block::Cursor cursor(block);
+    WorkTile first = cursor.work();
+    // Or the compiler would leave the divisions until after the wait.
+    device::pin(first.row, first.column, first.first_k_tile, first.k_tiles);
+    block.wait_for_set_up();
+    if constexpr (kMayScale) {
+      if (warp == kOperands && scales_.a) return load_scales(block, cursor, first);
+    }
+    if (warp < kOperands && device::elect_one()) load_operand(block, cursor, first, warp);
+  }
+
+ private:
+  static constexpr int kOperands = 2;
+
+  template <typename Block>
+  __device__ __forceinline__ void load_operand(const Block& block, Block::Cursor& cursor,
+                                               const WorkTile& first, int which) const {
+    block.produce(cursor, first, [&](const WorkTile& work) {
+      OperandLoader loader(maps_[which], boxes_[which], work, which == 0 ? work.row : work.column,
+                           block.coord);
+      return [&block, which, loader](const Block::State& state, int, bool loads) mutable {
+        auto& [a, b] = block.shared.stages[state.index()];
+        const std::uint32_t barrier = state.producer_commit(loads ? loader.stage_bytes() : 0);
+        if (loads) loader.load_next(which == 0 ? &a[0] : &b[0], barrier);
+      };
+    });
+  }
+
+  template <typename Block>
+  __device__ __forceinline__ void load_scales(const Block& block, Block::Cursor& cursor,
+                                              const WorkTile& first) const {
+    constexpr int kOwnRows = Block::Tile::kRows / kWarpSize;
+    block.produce(cursor, first, [&](const WorkTile& work) {
+      int rows[kOwnRows];
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i)
+        rows[i] = min(work.row + i * kWarpSize + device::lane_index(), work.row_end - 1);
+      ScaleLoader<kWarpSize, kOwnRows> loader(scales_, work, device::lane_index(), rows);
+      return [&block, loader](const Block::State& state, int, bool loads) mutable {
+        if (loads) loader.load_next(block.shared.scales[state.index()]);
+        state->full.arrive_after_cp_async();
+      };
+    });
+    device::cp_async::wait_all();
+  }
+
+  // Without block scales, these stay.
+  template <typename Scales>
+  __device__ static void fill_with_ones(Scales& scales) {
+#pragma unroll 1
+    for (unsigned i = device::lane_index(); i < sizeof(scales) / sizeof(float); i += kWarpSize)
+      reinterpret_cast<float*>(&scales)[i] = 1;
+  }
+
+  TmaBoxes boxes_[kOperands];
+  BlockScales scales_;
+  CUtensorMap maps_[kOperands];
 };
 
 }  // namespace merganser::matmul::sm90

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "device/sm90/cluster.cuh"
-#include "gemm/mainloop/sm90/pipeline.cuh"
+#include "gemm/epilogue/strip.cuh"
+#include "gemm/mainloop/sm90/block.cuh"
 
 namespace merganser::matmul::sm90 {
 
@@ -9,32 +10,33 @@ namespace merganser::matmul::sm90 {
 // accumulator in its stages, and each patch is then read from all of them by one warp, in the order
 // of their ranks. So there is no workspace and no second launch, and the bits repeat. Such a
 // cluster takes only one tile.
-template <typename Config>
+template <typename Tile>
 class SplitKReducer {
-  using Strips = float4[Config::kStrips][sizeof(Strip) / sizeof(float4)][kWarpSize];
+  using Strips = float4[Tile::kStrips][sizeof(Strip) / sizeof(float4)][kWarpSize];
   // `gather` may read a little past the last warp's.
-  static_assert((Config::kConsumerWarps + 1) * sizeof(Strips) <=
-                Config::kStages * sizeof(typename Config::Stage));
+  static_assert((Tile::kConsumerWarps + 1) * sizeof(Strips) <=
+                Tile::kStages * sizeof(typename Tile::Stage));
 
  public:
-  __device__ SplitKReducer(Config::Stage* stages, int warp, const Tiling& tiling,
+  // Warps of the same `turn` finish the same patches.
+  __device__ SplitKReducer(Tile::Stage* stages, int warp, int turn, const Tiling& tiling,
                            ClusterCoord coord)
       : strips_(reinterpret_cast<Strips*>(stages)[warp]),
-        warp_(warp),
+        turn_(turn),
         tiling_(tiling),
         coord_(coord) {}
 
   // By every consumer warp of the cluster, with its narrowed area, whose totals it then has. It
   // must call cluster::wait before it exits.
-  __device__ __forceinline__ void reduce(Strip (&acc)[Config::kStrips], const Place& area,
+  __device__ __forceinline__ void reduce(Strip (&acc)[Tile::kStrips], const Place& area,
                                          bool halves) const {
     constexpr int kBarrier = 1;
     device::named_barrier_sync(
         kBarrier,
-        Config::kConsumerWarps * kWarpSize);  // The stages have no more readers.
+        Tile::kConsumerWarps * kWarpSize);  // The stages have no more readers.
     if (area.rows > 0) {
 #pragma unroll
-      for (int i = 0; i < 4 * Config::kStrips; ++i) {
+      for (int i = 0; i < 4 * Tile::kStrips; ++i) {
         const float* x = quad(acc, i);
         strips_[i / 4][i % 4][device::lane_index()] = {x[0], x[1], x[2], x[3]};
       }
@@ -53,20 +55,20 @@ class SplitKReducer {
   }
 
  private:
-  static constexpr int kPatches = ceil_div(Config::kStrips, 2);
+  static constexpr int kPatches = ceil_div(Tile::kStrips, 2);
   // As many as there are registers for.
-  static constexpr int kSplitsAtOnce = Config::kConsumerWarpgroups > 2 || Config::kStrips > 6 ? 1
-                                       : Config::kStrips > 4                                  ? 2
-                                                                                              : 4;
+  static constexpr int kSplitsAtOnce = Tile::kConsumerWarps > 8 || Tile::kStrips > 6 ? 1
+                                       : Tile::kStrips > 4                           ? 2
+                                                                                     : 4;
 
   [[nodiscard]] __device__ int patches() const { return ceil_div(kPatches, tiling_.splits); }
-  // The shares rotate with the warp, to spread narrow tiles over the blocks.
+  // The shares rotate with the turn, to spread narrow tiles over the blocks.
   [[nodiscard]] __device__ int first_patch() const {
-    return (coord_.split + warp_) % tiling_.splits * patches();
+    return (coord_.split + turn_) % tiling_.splits * patches();
   }
 
   // Puts the totals of those columns where the accumulator of such an area belongs.
-  __device__ __forceinline__ void gather(Strip (&acc)[Config::kStrips], int columns,
+  __device__ __forceinline__ void gather(Strip (&acc)[Tile::kStrips], int columns,
                                          bool halves) const {
     const int first = first_patch();
 #pragma unroll
@@ -74,7 +76,7 @@ class SplitKReducer {
     const std::uint32_t start =
         device::shared_address(&strips_[halves ? first : 2 * first][0][device::lane_index()]);
 #pragma unroll
-    for (int pair = 0; pair < Config::kStrips; pair += 2) {
+    for (int pair = 0; pair < Tile::kStrips; pair += 2) {
       const auto wanted = [&](int strip) {
         return (halves ? strip % kPatches : strip) * Strip::kColumns < columns;
       };
@@ -86,7 +88,7 @@ class SplitKReducer {
   }
 
   // Adds two strips from each of a few blocks, whose latencies then overlap.
-  __device__ __forceinline__ void add(Strip (&acc)[Config::kStrips], int pair, std::uint32_t start,
+  __device__ __forceinline__ void add(Strip (&acc)[Tile::kStrips], int pair, std::uint32_t start,
                                       int split) const {
     float4 parts[kSplitsAtOnce][8]{};
 #pragma unroll
@@ -101,7 +103,7 @@ class SplitKReducer {
 #pragma unroll
     for (const auto& part : parts) {
 #pragma unroll
-      for (int i = 0; i < min(8, 4 * (Config::kStrips - pair)); ++i) {
+      for (int i = 0; i < min(8, 4 * (Tile::kStrips - pair)); ++i) {
         float* x = quad(acc, 4 * pair + i);
         x[0] += part[i].x;
         x[1] += part[i].y;
@@ -116,7 +118,7 @@ class SplitKReducer {
   }
 
   Strips& strips_;
-  int warp_;
+  int turn_;
   const Tiling& tiling_;
   ClusterCoord coord_;
 };
