@@ -227,7 +227,7 @@ def test_names_the_mistake(make, error, message):
 
 def compile_booleans(booleans, queries, keys, device):
     """On the library itself, with guard bands around every output and the workspace."""
-    mask = moved({"mask": booleans.view(torch.uint8)}, device)["mask"].view(torch.float8_e4m3fn)
+    mask = moved({"mask": booleans}, device)["mask"]
     arguments = {"mask": mask, "queries": queries, "keys": keys, "implementation": None}
     shapes = COMPILE_MASK.outputs(arguments)
     buffers = {name: Guarded(x.shape, torch.int32, device) for name, x in shapes.items()}
@@ -236,6 +236,12 @@ def compile_booleans(booleans, queries, keys, device):
     _native.run("compile_mask", workspace.tensor, *values)
     assert all(buffer.intact() for buffer in (*buffers.values(), workspace))
     return [buffer.tensor.cpu() for buffer in buffers.values()]
+
+
+def test_booleans_may_come_as_float8_as_in_programs_that_were_exported_so(device):
+    booleans = blocky(1, 2, 200, 300)
+    as_float8 = compile_booleans(booleans.view(torch.float8_e4m3fn), 200, 300, device)
+    assert all(map(torch.equal, as_float8, compile_booleans(booleans, 200, 300, device)))
 
 
 @pytest.mark.sanitize

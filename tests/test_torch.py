@@ -4,10 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import merganser.torch as mg
 from cases import (
+    RECORDS,
     assert_right_gradients,
     differentiable,
     public_function,
@@ -169,6 +172,25 @@ def test_a_lazily_negated_view_reads_as_its_values(record, sample):
 def test_meta_tensors_give_shapes(record, sample):
     outputs = public(record)(**moved(sample.make(), "meta"))
     assert [x.shape for x in outputs] == [x.shape for x in public_results(record, sample)]
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
+def test_symbolic_sizes_stay_symbols(record):
+    arguments = with_defaults(record, record.samples[0].make())
+    with FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), static_shapes=False) as mode:
+        fakes = [mode.from_tensor(x) if torch.is_tensor(x) else x for x in arguments.values()]
+        getattr(torch.ops.merganser, record.name)(*fakes)
+    assert mode.shape_env.var_to_range
+    assert not mode.shape_env.replacements
+
+
+def test_a_plan_serves_only_calls_like_its_first(device):
+    x = torch.randn(4, 4, device=device)
+    for view in (x, x.T, x[:, :3], x.half(), x):
+        assert torch.equal(mg.top_k(view, 2)[0], view.topk(2).values)
+    with pytest.raises(TypeError, match="k: expected int, got float"):
+        mg.top_k(x, 2.0)
+    assert mg.top_k(x.requires_grad_(), 2)[0].requires_grad
 
 
 @each_floating_operator

@@ -1,6 +1,7 @@
 """The contract of every variant of every operator."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from cases.direct import empty, may_refuse_anything, with_defaults
 from cases.record import assert_close, assert_same_bits
 from harness import Call, variants
 from merganser import _native
+from merganser.ops.shapes import described
+
+each_record = pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
 
 
 def each(select, gpu_only=False):
@@ -39,7 +43,7 @@ def first_and_big(samples):
 @pytest.mark.skipif(
     "90" not in _native.build()["architectures"], reason="needs a wheel with an H100's kernels"
 )
-@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
+@each_record
 def test_a_variant_refuses_the_samples_that_name_it_and_no_others(record):
     """As it would on an H100, which runs every tier but sm100. No GPU is needed."""
     operator = record.operator
@@ -55,6 +59,43 @@ def test_a_variant_refuses_the_samples_that_name_it_and_no_others(record):
             except NotImplementedError as refusal:
                 refusals[variant] = refusal
         assert set(refusals) == names & set(sample.refused_by), (sample.name, refusals)
+
+
+def described_calls(record):
+    """Each small sample with a (dtype, shape) for a tensor, and those that no earlier one had."""
+    seen = set()
+    for sample in filter(lambda sample: sample.small, record.samples):
+        arguments = with_defaults(record, sample.make())
+        given = {name: x for name, x in arguments.items() if torch.is_tensor(x)}
+        tensors = {n: described(x) for n, x in (given | record.operator.outputs(arguments)).items()}
+        yield arguments | tensors, {name: x for name, x in tensors.items() if name not in seen}
+        seen |= {*tensors}
+
+
+def check(record, call):
+    _native.workspace_size(record.name, *record.operator.values(call, call))
+
+
+@each_record
+def test_a_dtype_of_one_byte_is_refused_where_it_is_not_taken(record):
+    for call, tensors in described_calls(record):
+        for (name, (taken, shape)), dtype in product(tensors.items(), ("uint8", "int8", "bool")):
+            if dtype != taken:
+                named = name.removesuffix("_q").removesuffix("_k")  # as in segment_ids
+                message = rf"^\[{record.name}\] {named}\w*: expected dtype .*, got {dtype}$"
+                with pytest.raises(ValueError, match=message):
+                    check(record, call | {name: (dtype, shape)})
+
+
+@each_record
+def test_an_output_of_another_shape_is_refused(record):
+    for call, tensors in described_calls(record):
+        check(record, call)
+        for name in tensors.keys() - set(record.operator.names):
+            dtype, shape = tensors[name]
+            for wrong in ((*shape, 1), (*shape[:-1], sum(shape[-1:]) + 1)):
+                with pytest.raises(ValueError, match=rf"^\[{record.name}\] {name}: expected shape"):
+                    check(record, call | {name: (dtype, wrong)})
 
 
 @pytest.mark.sanitize

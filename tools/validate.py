@@ -131,6 +131,21 @@ rounds = [{name: timeit.timeit(f, number=500) for name, f in calls.items()} for 
 host["rms_norm_host_microseconds"] = {
     name: round(statistics.median(each[name] for each in rounds) / 500 * 1e6, 1) for name in calls
 }
+x, weight, layer_norm = torch.ones(0, 4096), torch.ones(4096), merganser.torch.layer_norm
+trained, operator = torch.ones(4096, requires_grad=True), torch.ops.merganser.layer_norm.default
+values = (x, weight, weight, None, None, 1e-6, 0.0, "silu", None, None, None, None)
+calls = {
+    "eager": lambda: layer_norm(x, weight, weight),
+    "compiled": lambda: operator(*values),
+    "training": lambda: layer_norm(x, trained, weight),
+    "torch": lambda: functional.layer_norm(x, (4096,), weight, weight),
+    "torch_training": lambda: functional.layer_norm(x, (4096,), trained, weight),
+}
+timers = {name: timeit.Timer(f, timer=time.process_time) for name, f in calls.items()}
+rounds = [{name: timer.timeit(200) for name, timer in timers.items()} for _ in range(50)]
+host["layer_norm_host_microseconds"] = {
+    name: round(min(each[name] for each in rounds) / 200 * 1e6, 1) for name in calls
+}
 print(json.dumps(host))
 """
 

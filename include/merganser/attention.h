@@ -84,8 +84,7 @@ MERGANSER_API std::size_t attention_backward_workspace_size(const AttentionBackw
 /// With P = MB MH planes, QB = ceil(queries / 128) and KB = ceil(keys / 128). The outputs are int32
 /// and contiguous; docs/masks.md gives their format.
 struct CompileMaskArgs {
-  /// [MB, MH, queries or 1, keys or 1] booleans of one byte, passed as DType::float8_e4m3fn.
-  Tensor mask;
+  Tensor mask;  ///< [MB, MH, queries or 1, keys or 1] in DType::boolean
   std::int64_t queries = 0;
   std::int64_t keys = 0;
   std::optional<std::string_view> implementation{};

@@ -9,10 +9,20 @@
 
 namespace merganser {
 
-enum class DType : std::uint8_t { float32, float16, bfloat16, int32, int64, float8_e4m3fn };
+enum class DType : std::uint8_t {
+  float32,
+  float16,
+  bfloat16,
+  int32,
+  int64,
+  float8_e4m3fn,
+  uint8,
+  int8,
+  boolean
+};
 
 constexpr int size_of(DType dtype) {
-  if (dtype == DType::float8_e4m3fn) return 1;
+  if (dtype >= DType::float8_e4m3fn) return 1;
   if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
   return dtype == DType::int64 ? 8 : 4;
 }

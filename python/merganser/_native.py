@@ -16,6 +16,13 @@ _library = tvm_ffi.load_module(str(install_prefix() / "lib" / "libmerganser_tvm_
 run = _library["run"]
 """run(operator, workspace, *values), with a value for each of the operator's fields."""
 
+bind = _library["bind"]
+"""bind(operator, numbers of fields, *values): `run`, as a function of a workspace and those."""
+
+hash_layouts = _library["hash_layouts"]
+"""hash_layouts(*tensors or None): of their shapes, strides, dtypes, devices and alignment."""
+hash_layouts.release_gil = False
+
 workspace_size = _library["workspace_size"]
 """workspace_size(operator, *values). A tensor may be given as (dtype name, shape)."""
 
@@ -74,6 +81,11 @@ OPT_IN = {
 """Each "operator.variant" that runs only when a call names it."""
 
 WITH_WORKSPACE = {name for name, record in _operators.items() if record["uses_workspace"]}
+
+
+def outputs(operator: str, requests: Mapping[str, str], *values: Any) -> Any:
+    """The name, condition, shape and dtype of each output. Sizes are given as symbols' numbers."""
+    return _plain(_library["outputs"](operator, requests, *values))
 
 
 def build() -> dict[str, str]:

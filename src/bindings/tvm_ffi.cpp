@@ -15,6 +15,7 @@
 
 #include "autotune/session.h"
 #include "core/check.h"
+#include "core/outputs.h"
 #include "core/registry.h"
 #include "core/tuning.h"
 
@@ -26,6 +27,7 @@ using Arguments = std::span<const ffi::AnyView>;
 using Record = ffi::Map<ffi::String, ffi::Any>;
 
 ffi::String text(std::string_view view) { return {view.data(), view.size()}; }
+std::string_view view_of(const ffi::String& string) { return {string.data(), string.size()}; }
 
 // Short strings lie inside `argument`, so it must be the caller's own and not a copy.
 std::optional<std::string_view> string_in(const ffi::AnyView& argument) {
@@ -55,6 +57,10 @@ class Call {
   [[nodiscard]] const Operator& op() const { return op_; }
   [[nodiscard]] Values values() const { return values_; }
 
+  void set(std::size_t field, const ffi::AnyView& argument) {
+    values_.at(field) = to_value(op_.fields.at(field).name, argument);
+  }
+
   // That of the first tensor; the operator checks that the others agree.
   [[nodiscard]] Device device() const {
     for (const Value& value : values_) {
@@ -79,6 +85,9 @@ class Call {
     if (is(kDLFloat8_e4m3fn, 8)) return DType::float8_e4m3fn;
     if (is(kDLInt, 32)) return DType::int32;
     if (is(kDLInt, 64)) return DType::int64;
+    if (is(kDLUInt, 8)) return DType::uint8;
+    if (is(kDLInt, 8)) return DType::int8;
+    if (is(kDLBool, 8)) return DType::boolean;
     check_.unknown_dtype(name, ffi::DLDataTypeToString(dtype).c_str());
   }
 
@@ -99,8 +108,8 @@ class Call {
     // While tracing, a tensor is only a (dtype, shape).
     const auto pair = argument.cast<ffi::Array<ffi::Any>>();
     const auto shape = pair[1].cast<ffi::Shape>();
-    return Tensor(nullptr, to_dtype(name, pair[0].cast<DLDataType>()), Device::cpu(),
-                  std::span(shape.data(), shape.size()));
+    return Tensor(nullptr, check_.dtype_named(name, view_of(pair[0].cast<ffi::String>())),
+                  Device::cpu(), std::span(shape.data(), shape.size()));
   }
 
   const Operator& op_;
@@ -108,20 +117,62 @@ class Call {
   std::vector<Value> values_;
 };
 
-// (name, workspace or None, *values)
-ffi::Any run(Arguments arguments) {
-  const Call call(arguments, 1);
+ffi::Any launch(const Call& call, const ffi::AnyView& workspace_or_none) {
   Context context{.device = call.device()};
   if (context.device.type == DeviceType::cuda) {
     context.stream = TVMFFIEnvGetStream(kDLCUDA, context.device.index);
   }
-  if (arguments[1] != nullptr) {
-    const DLTensor& workspace = *arguments[1].cast<DLTensor*>();
+  if (workspace_or_none != nullptr) {
+    const DLTensor& workspace = *workspace_or_none.cast<DLTensor*>();
     context.workspace = static_cast<char*>(workspace.data) + workspace.byte_offset;
     context.workspace_size = ffi::GetDataSize(workspace);
   }
   call.op().run(call.values(), context);
   return nullptr;
+}
+
+// (name, workspace or None, *values)
+ffi::Any run(Arguments arguments) { return launch(Call(arguments, 1), arguments[1]); }
+
+// (*tensors or None): a hash of all but their contents, in a third of the time that Python needs.
+ffi::Any hash_layouts(Arguments arguments) {
+  std::uint64_t hash = 1;
+  const auto mix = [&](std::uint64_t word) {
+    const auto product =
+        static_cast<__uint128_t>(hash ^ word) * 0x9e3779b97f4a7c15 + 0x2545f4914f6cdd1d;
+    hash = static_cast<std::uint64_t>(product ^ product >> 64);
+  };
+  for (const ffi::AnyView& argument : arguments) {
+    const DLTensor* t = argument == nullptr ? nullptr : argument.cast<DLTensor*>();
+    mix(t != nullptr ? t->ndim + 1 : 0);
+    if (t == nullptr) continue;
+    mix(t->dtype.code << 8 | t->dtype.bits);
+    mix(std::int64_t{t->device.device_id} << 8 | t->device.device_type);
+    mix((reinterpret_cast<std::uintptr_t>(t->data) + t->byte_offset) % 16);
+    for (int axis = 0; axis < t->ndim; ++axis) {
+      mix(t->shape[axis]);
+      mix(t->strides != nullptr ? t->strides[axis] : 0);
+    }
+  }
+  return static_cast<std::int64_t>(hash);
+}
+
+// (name, requests, *values), with the numbers of symbols for sizes.
+ffi::Any outputs(Arguments arguments) {
+  const Call call(arguments, 1);
+  Outputs::Requests requests;
+  for (const auto& [option, value] : arguments[1].cast<ffi::Map<ffi::String, ffi::String>>())
+    requests.emplace(view_of(option), view_of(value));
+  Outputs outputs(requests);
+  call.op().outputs(call.values(), outputs);
+  ffi::Array<ffi::Array<ffi::Any>> records;
+  for (const Outputs::Output& output : outputs.stated()) {
+    ffi::Array<ffi::String> shape;
+    for (const Size& size : output.sizes.axes) shape.push_back(size.formula());
+    records.push_back({text(output.name), text(output.when.value_or(1).formula()), shape,
+                       text(traits_of(output.type.dtype).name)});
+  }
+  return records;
 }
 
 // (name, *values)
@@ -268,8 +319,7 @@ int raise(const char* kind, const std::exception& error) {
 }
 
 // The one place where the library's exceptions become Python's.
-int guarded(ffi::Any (*function)(Arguments), const TVMFFIAny* arguments, int count,
-            TVMFFIAny* result) {
+int guarded(const auto& function, const TVMFFIAny* arguments, int count, TVMFFIAny* result) {
   try {
     *reinterpret_cast<ffi::Any*>(result) =
         function(Arguments(reinterpret_cast<const ffi::AnyView*>(arguments), count));
@@ -285,6 +335,38 @@ int guarded(ffi::Any (*function)(Arguments), const TVMFFIAny* arguments, int cou
   }
 }
 
+// `run` with the options read once. It takes a workspace or None, and the fields that were named.
+class BoundCall {
+ public:
+  explicit BoundCall(Arguments arguments)
+      : kept_(arguments.begin(), arguments.end()),
+        fields_(arguments[1].cast<ffi::Shape>()),
+        call_(Arguments(reinterpret_cast<const ffi::AnyView*>(kept_.data()), kept_.size()), 1) {}
+
+  ffi::Any operator()(Arguments arguments) const {
+    if (arguments.size() != 1 + fields_.size())
+      throw InvalidArgument("expected a value for each field");
+    Call call = call_;
+    for (std::size_t i = 0; i < fields_.size(); ++i) call.set(fields_[i], arguments[1 + i]);
+    return launch(call, arguments[0]);
+  }
+
+ private:
+  std::vector<ffi::Any> kept_;  // The call's strings lie in these.
+  ffi::Shape fields_;
+  Call call_;
+};
+
+// (name, the numbers of the fields that come later, *values)
+ffi::Any bind(Arguments arguments) {
+  return ffi::Function::FromExternC(
+      new BoundCall(arguments),
+      [](void* self, const TVMFFIAny* given, std::int32_t count, TVMFFIAny* result) {
+        return guarded(*static_cast<const BoundCall*>(self), given, count, result);
+      },
+      [](void* self) { delete static_cast<BoundCall*>(self); });
+}
+
 }  // namespace
 }  // namespace merganser
 
@@ -295,6 +377,9 @@ int guarded(ffi::Any (*function)(Arguments), const TVMFFIAny* arguments, int cou
   }
 
 MERGANSER_EXPORT(run)
+MERGANSER_EXPORT(bind)
+MERGANSER_EXPORT(hash_layouts)
+MERGANSER_EXPORT(outputs)
 MERGANSER_EXPORT(workspace_size)
 MERGANSER_EXPORT(select)
 MERGANSER_EXPORT(select_for_capability)

@@ -33,6 +33,9 @@ DType to_dtype(const Check& check, std::string_view name, ffi::DataType dtype) {
     case ffi::F8E4M3FN: return DType::float8_e4m3fn;
     case ffi::S32: return DType::int32;
     case ffi::S64: return DType::int64;
+    case ffi::U8: return DType::uint8;
+    case ffi::S8: return DType::int8;
+    case ffi::PRED: return DType::boolean;
     default: check.unknown_dtype(name, concat(dtype));
   }
 }

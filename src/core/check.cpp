@@ -93,7 +93,8 @@ void Check::rank(std::string_view argument, const Tensor& tensor, int rank,
 void Check::shape(std::string_view argument, const Tensor& tensor,
                   std::span<const std::int64_t> shape, std::string_view axes) const {
   if (std::ranges::equal(shape, std::span(tensor.shape.data(), tensor.rank))) return;
-  fail(argument, "expected shape [", axes, "] = [", join(shape), "], got ", shape_text(tensor));
+  fail(argument, "expected shape [", axes, axes.empty() ? "" : "] = [", join(shape), "], got ",
+       shape_text(tensor));
 }
 
 void Check::dtype(std::string_view argument, const Tensor& tensor,

@@ -7,6 +7,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/dtype.h"
 #include "core/text.h"
 #include "merganser/context.h"
 #include "merganser/error.h"
@@ -51,11 +52,16 @@ class Check {
     dtype(argument, tensor, std::span(&expected, 1));
   }
 
-  // For the bindings, when a framework's dtype has no DType.
+  // For the bindings, which meet the dtypes of frameworks.
+  [[nodiscard]] DType dtype_named(std::string_view argument, std::string_view name) const {
+    const auto found = find_dtype([&](DType dtype) { return traits_of(dtype).name == name; });
+    if (!found) unknown_dtype(argument, name);
+    return *found;
+  }
   [[noreturn]] void unknown_dtype(std::string_view argument, std::string_view dtype) const {
     fail(argument,
-         "expected a 16- or 32-bit float, int32 or int64 for indices, or float8_e4m3fn for scaled "
-         "products, got ",
+         "expected a 16- or 32-bit float, int32 or int64 for indices, or a dtype of one byte for "
+         "masks and quantised values, got ",
          dtype);
   }
 

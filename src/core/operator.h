@@ -13,6 +13,7 @@
 
 #include "core/check.h"
 #include "core/dispatch.h"
+#include "core/outputs.h"
 #include "core/registry.h"
 #include "core/variant.h"
 
@@ -24,10 +25,11 @@
 //     static constexpr std::string_view kName;
 //     static constexpr std::tuple kFields;       // a Field for each member of Args
 //     static constexpr std::array kVariants;     // fastest first
-//     static Problem check(const Args&);         // shapes, dtypes and options; reads no data
-//     static void check_contents(const Args&, const Context&);  // if it has index tensors
-//     static std::size_t workspace_size(const Problem&);         // if it needs one
-//     static const Tensor* input_in_place(const Args&);          // if one may be an output itself
+//     static void outputs(const Args&, Outputs&);        // if it has any; see outputs.h
+//     static Problem check(const Check&, const Args&);   // inputs and options; reads no data
+//     static void check_contents(const Check&, const Args&, const Context&);  // of any indices
+//     static std::size_t workspace_size(const Problem&);  // if it needs one
+//     static const Tensor* input_in_place(const Args&);   // if one may be an output itself
 //   };
 namespace merganser {
 
@@ -144,6 +146,7 @@ class Contract {
     Operator op{
         .name = Definition::kName,
         .uses_workspace = kUsesWorkspace,
+        .outputs = [](Values values, Outputs& outputs) { state(parse(values), outputs); },
         .workspace_size = [](Values values) { return workspace_size(parse(values)); },
         .select =
             [](Values values, const DeviceInfo& device) {
@@ -199,7 +202,36 @@ class Contract {
       kCheck.fail("implementation", "expected one of ", join(names), ", got '",
                   *args.implementation, "'");
     }
-    return Definition::check(args);
+    check_outputs(args);
+    return Definition::check(kCheck, args);
+  }
+
+  static void state([[maybe_unused]] const Args& args, [[maybe_unused]] Outputs& outputs) {
+    if constexpr (requires { Definition::outputs; }) Definition::outputs(args, outputs);
+  }
+
+  // What a statement names is checked whatever its role, so a backward pass can share one.
+  static void check_outputs(const Args& args) {
+    Outputs outputs;
+    state(args, outputs);
+    try {
+      for_each_field([&](const auto& field) {
+        if (field.role == Role::output || (field.role != Role::option && outputs.find(field.name)))
+          outputs.check(kCheck, field.name, detail::tensor_in(args.*field.member));
+      });
+    } catch (const InvalidArgument&) {
+      // A bad input makes good outputs look bad, so it is blamed first.
+      Args as_stated = args;
+      for_each_field([&](const auto& field) {
+        if constexpr (requires { as_stated.*field.member = Tensor(); }) {
+          const Outputs::Output* stated = outputs.find(field.name);
+          if (stated && detail::tensor_in(args.*field.member))
+            as_stated.*field.member = stated->tensor();
+        }
+      });
+      Definition::check(kCheck, as_stated);
+      throw;
+    }
   }
 
   static const Variant<Problem>& select(const Args& args, const Problem& problem,
@@ -227,7 +259,7 @@ class Contract {
     if (variant.tier != Tier::cpu) kCheck.workspace(context, workspace_size(problem));
     const gpu::DeviceGuard guard(context.device);
     if constexpr (requires { Definition::check_contents; })
-      Definition::check_contents(args, context);
+      Definition::check_contents(kCheck, args, context);
     variant.launch(problem, context);
   }
 

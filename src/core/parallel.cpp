@@ -20,6 +20,10 @@ int usable_cores() {
 }  // namespace
 
 void parallel_for(std::int64_t count, double cost, const std::function<void(std::int64_t)>& body) {
+  if (cost < 2 * kCostWorthAThread) {
+    for (std::int64_t i = 0; i < count; ++i) body(i);
+    return;
+  }
   std::atomic<std::int64_t> next = 0;
   const auto work = [&] {
     for (std::int64_t i = next++; i < count; i = next++) body(i);

@@ -102,9 +102,8 @@ template <typename Plan>
 class PlannedProblem {
  public:
   template <typename Definition, typename Args>
-  static PlannedProblem of(const Args& args) {
-    return PlannedProblem(
-        [&args](Plan& plan) { Definition::lower(Check(Definition::kName), args, plan); });
+  static PlannedProblem of(const Check& check, const Args& args) {
+    return PlannedProblem([&](Plan& plan) { Definition::lower(check, args, plan); });
   }
 
   [[nodiscard]] std::size_t workspace_size() const { return measured_.workspace_size(); }

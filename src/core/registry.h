@@ -26,6 +26,8 @@ inline std::string_view type_name(const Value& value) {
 // An operand that is `updated` is an input that the operator also writes.
 enum class Role : std::uint8_t { input, updated, output, option };
 
+class Outputs;
+
 struct Operator {
   struct FieldInfo {
     std::string_view name;
@@ -43,6 +45,7 @@ struct Operator {
   std::vector<FieldInfo> fields{};
   std::vector<VariantInfo> variants{};
   bool uses_workspace;
+  void (*outputs)(Values, Outputs&);
   std::size_t (*workspace_size)(Values);
   std::string_view (*select)(Values, const DeviceInfo&);
   void (*run)(Values, const Context&);

@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstdint>
 
+#include "core/dtype.h"
 #include "core/view.h"
 
 // Element access for the CPU tier, which computes in float32 whatever is stored.
@@ -47,7 +48,8 @@ float load(const View<kRank>& view, Index... index) {
     case DType::bfloat16: return from_bfloat16(*view.template at<std::uint16_t>(index...));
     case DType::float16: return *view.template at<Half>(index...);
     case DType::float8_e4m3fn: return from_e4m3(*view.template at<std::uint8_t>(index...));
-    default: return *view.template at<float>(index...);
+    case DType::float32: return *view.template at<float>(index...);
+    default: unhandled(view.dtype);
   }
 }
 
@@ -56,7 +58,8 @@ void store(float value, const View<kRank>& view, Index... index) {
   switch (view.dtype) {
     case DType::bfloat16: *view.template at<std::uint16_t>(index...) = to_bfloat16(value); break;
     case DType::float16: *view.template at<Half>(index...) = static_cast<Half>(value); break;
-    default: *view.template at<float>(index...) = value;
+    case DType::float32: *view.template at<float>(index...) = value; break;
+    default: unhandled(view.dtype);
   }
 }
 

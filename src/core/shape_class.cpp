@@ -7,26 +7,17 @@
 #include <utility>
 #include <vector>
 
+#include "core/dtype.h"
+
 namespace merganser::tuning {
 namespace {
 
 using Rounding = std::int64_t (*)(std::int64_t);
 
 constexpr std::string_view kTransposes = "transpose_";
-constexpr std::size_t kMostDTypes = 32;
-
-// A stream would take longer than all the rest of a lookup.
-const std::array<std::string, kMostDTypes>& dtype_names() {
-  static const auto kNames = [] {
-    std::array<std::string, kMostDTypes> names;
-    for (std::size_t i = 0; i < names.size(); ++i) names[i] = concat(static_cast<DType>(i));
-    return names;
-  }();
-  return kNames;
-}
 
 void append_tensor(std::string& text, const Tensor& tensor, Rounding round) {
-  (text += dtype_names()[std::min(static_cast<std::size_t>(tensor.dtype), kMostDTypes - 1)]) += '[';
+  (text += traits_of(tensor.dtype).name) += '[';
   auto starts = reinterpret_cast<std::uintptr_t>(tensor.data);
   for (int axis = 0; axis < tensor.rank; ++axis) {
     if (axis > 0) text += ',';
@@ -88,7 +79,8 @@ bool is_tensor_class(std::string_view text) {
     if (there) text.remove_prefix(start.size());
     return there;
   };
-  if (std::ranges::none_of(dtype_names(), take) || !take("[")) return false;
+  if (!find_dtype([&](DType dtype) { return take(traits_of(dtype).name); }) || !take("["))
+    return false;
   for (std::string_view separator; !take("]"); separator = ",") {
     std::int64_t size = 0;
     if (!take(separator)) return false;

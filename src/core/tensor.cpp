@@ -4,10 +4,15 @@
 #include <functional>
 #include <numeric>
 
+#include "core/dtype.h"
 #include "core/text.h"
 #include "merganser/error.h"
 
 namespace merganser {
+
+// Kernels call size_of, so it compares where a switch might become a table in memory.
+static_assert(!find_dtype([](DType dtype) { return 8 * size_of(dtype) != traits_of(dtype).bits; }),
+              "size_of disagrees with traits_of");
 
 Tensor::Tensor(void* data, DType dtype, Device device, std::span<const std::int64_t> shape,
                std::span<const std::int64_t> strides)
@@ -34,15 +39,7 @@ std::int64_t Tensor::numel() const {
 }
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) {
-  switch (dtype) {
-    case DType::float32: return stream << "float32";
-    case DType::float16: return stream << "float16";
-    case DType::bfloat16: return stream << "bfloat16";
-    case DType::int32: return stream << "int32";
-    case DType::int64: return stream << "int64";
-    case DType::float8_e4m3fn: return stream << "float8_e4m3fn";
-  }
-  return stream << "an unknown dtype";
+  return stream << traits_of(dtype).name;
 }
 
 std::ostream& operator<<(std::ostream& stream, Device device) {

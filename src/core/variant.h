@@ -40,13 +40,22 @@ const Variant<Problem>& select_variant(std::string_view op,
                                        std::span<const Variant<Problem>> variants,
                                        std::optional<std::string_view> wanted,
                                        const Problem& problem, const DeviceInfo& device) {
+  const auto refusal_of = [&](const Variant<Problem>& variant) {
+    Refusal refusal = tier_refusal(variant.tier, device);
+    return refusal || variant.refusal == nullptr ? refusal : variant.refusal(problem);
+  };
+  const auto is_candidate = [&](const Variant<Problem>& variant) {
+    return wanted ? variant.name == *wanted : !is_opt_in(variant.tier);
+  };
+  const bool on_cpu = device.device.type == DeviceType::cpu;
+  for (const auto& variant : variants) {
+    if (is_candidate(variant) && (variant.tier == Tier::cpu) == on_cpu && !refusal_of(variant))
+      return variant;
+  }
   std::vector<std::string> reasons;
   for (const auto& variant : variants) {
-    if (wanted ? variant.name != *wanted : is_opt_in(variant.tier)) continue;
-    Refusal refusal = tier_refusal(variant.tier, device);
-    if (!refusal && variant.refusal != nullptr) refusal = variant.refusal(problem);
-    if (!refusal) return variant;
-    reasons.push_back(concat(variant.name, " ", *refusal));
+    if (is_candidate(variant))
+      reasons.push_back(concat(variant.name, " ", refusal_of(variant).value_or("")));
   }
   throw Unsupported(concat("[", op, "] ", wanted ? "implementation" : "no variant can run this",
                            ": ", join(reasons, "; ")));

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/dtype.h"
 #include "core/view.h"
 
 namespace merganser::device {
@@ -89,19 +90,29 @@ template <typename Visit>
 void dispatch_16_bit(DType dtype, Visit&& visit) {
   if (dtype == DType::bfloat16) {
     visit(std::type_identity<bf16>{});
-  } else {
+  } else if (dtype == DType::float16) {
     visit(std::type_identity<fp16>{});
+  } else {
+    unhandled(dtype);
   }
 }
 
-// The same in a kernel, for any floating dtype.
+// The same in a kernel, for any floating dtype. A trap would cost every caller, so the others are
+// left to the host's checks, and are listed so that the compiler asks about a new one.
 template <typename Visit>
 __device__ void dispatch_float(DType dtype, Visit&& visit) {
   switch (dtype) {
     case DType::bfloat16: return visit(std::type_identity<bf16>{});
     case DType::float16: return visit(std::type_identity<fp16>{});
-    default: return visit(std::type_identity<float>{});
+    case DType::float32:
+    case DType::float8_e4m3fn:
+    case DType::int32:
+    case DType::int64:
+    case DType::uint8:
+    case DType::int8:
+    case DType::boolean: break;
   }
+  return visit(std::type_identity<float>{});
 }
 
 template <int kRank, typename... Index>

@@ -55,14 +55,13 @@ struct RotaryEmbedding {
        .launch = rotate_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { out.like("out", args.x); }
+
+  static Problem check(const Check& check, const Args& args) {
     check.rank("x", args.x, 4, "B, T, H, D");
     check.dtype("x", args.x, kFloatTypes);
     const auto& shape = args.x.shape;
     check.that(shape[3] % 2 == 0, "x", "expected an even head size, got ", shape[3]);
-    check.shape("out", args.out, std::span(shape).first(4), "B, T, H, D");
-    check.dtype("out", args.out, args.x.dtype);
     const auto table = [&](std::string_view name, const Tensor& tensor) {
       check.shape(name, tensor, {shape[1], shape[3] / 2}, "T, D / 2");
       check.dtype(name, tensor, DType::float32);

@@ -34,7 +34,7 @@ def one_side(numbers, blocks, first_entry):
 
 
 def reference(mask, queries, keys):
-    blocks = in_blocks(mask.view(torch.bool))
+    blocks = in_blocks(mask)
     numbers = torch.arange(blocks.shape[:3].numel()).view(blocks.shape[:3])
     numbers = numbers.expand(-1, -(-queries // BLOCK), -(-keys // BLOCK))
     blocks = blocks.flatten(0, 2)
@@ -47,7 +47,7 @@ def reference(mask, queries, keys):
 
 
 def inputs(shape, queries, keys):
-    return {"mask": blocky(*shape).view(torch.float8_e4m3fn), "queries": queries, "keys": keys}
+    return {"mask": blocky(*shape), "queries": queries, "keys": keys}
 
 
 RECORD = Record(

@@ -50,8 +50,7 @@ def call_on(record, sample, variant):
 
 def empty(output, allocate):
     """Calls `allocate` with the shape and the dtype of an operator's output."""
-    dtype = output.dtype
-    return allocate(output.shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+    return allocate(output.shape, dtype=getattr(torch, output.dtype))
 
 
 class Guarded:

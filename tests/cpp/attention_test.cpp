@@ -153,7 +153,7 @@ TEST(Attention, TakesACompiledMaskInBothPasses) {
   std::array<std::int32_t, 6> lists{};
   std::array<std::int32_t, 4> entries{};
   std::vector<std::int32_t> bitmaps(std::size_t{2} * kBitmapWords);
-  const CompileMaskArgs mask{.mask = view(seen, DType::float8_e4m3fn, {1, 1, 1, 3}),
+  const CompileMaskArgs mask{.mask = view(seen, DType::boolean, {1, 1, 1, 3}),
                              .queries = 3,
                              .keys = 3,
                              .lists = view(lists, DType::int32, {1, 1, 2, 3}),

@@ -86,8 +86,10 @@ struct Toy {
        }},
   });
 
-  static Problem check(const Args& args) {
-    Check(kName).that(args.unroll.value_or("").size() < 2, "unroll", "expected a digit");
+  static void outputs(const Args& args, Outputs& out) { out.like("out", args.x); }
+
+  static Problem check(const Check& check, const Args& args) {
+    check.that(args.unroll.value_or("").size() < 2, "unroll", "expected a digit");
     return {args};
   }
 };

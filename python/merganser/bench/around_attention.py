@@ -78,11 +78,10 @@ def _mask(device: torch.device, implementation: str | None, queries: int, keys: 
         """Float32 would lose a bitmap's low bits."""
         return (torch.cat([x.flatten().view(torch.uint8) for x in outputs]).float(),)
 
-    mask = FRONTEND.as_bytes(booleans)
     return Workload(
-        ours=lambda: tuple(compile_mask(mask=mask, implementation=implementation)),
+        ours=lambda: tuple(compile_mask(mask=booleans, implementation=implementation)),
         peers={},
-        expected=as_bytes(tuple(compile_mask(mask=mask.cpu(), implementation=None))),
+        expected=as_bytes(tuple(compile_mask(mask=booleans.cpu(), implementation=None))),
         tolerance=0,
         least_bytes=booleans.nbytes * 9 // 8,
         comparable=as_bytes,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from merganser.jax._call import BatchAxis, Call, Outputs
-from merganser.ops.spec import Output
+from merganser.ops.shapes import Output
 
 Bind = Callable[..., Sequence[jax.Array]]
 """Takes a call and its arrays."""

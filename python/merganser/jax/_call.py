@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from merganser.ops.spec import Operator, Output
+from merganser.ops.shapes import Output
+from merganser.ops.spec import Operator
 
 Outputs = Mapping[str, Output]
 

@@ -97,9 +97,6 @@ class JaxFrontend:
     def broadcast_to(self, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jnp.broadcast_to(array, shape)
 
-    def as_bytes(self, booleans: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type(booleans.astype(np.uint8), jnp.float8_e4m3fn)
-
     def block_mask(
         self, description: str, queries: int, keys: int, beside: jax.Array
     ) -> Sequence[Any]:

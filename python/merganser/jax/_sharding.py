@@ -26,7 +26,8 @@ from merganser._warnings import GatherWarning
 from merganser.jax import _debugging, _lowering
 from merganser.jax._batching import over_batch_axes
 from merganser.jax._call import Call, Outputs
-from merganser.ops.spec import Operator, Output
+from merganser.ops.shapes import Output
+from merganser.ops.spec import Operator
 from merganser.ops.splits import Way, plan, warn_of_gather, ways_to_split
 
 

@@ -12,31 +12,15 @@ from merganser.ops.spec import (
     Frontend,
     Gradient,
     Operator,
-    Output,
     PairIf,
     Split,
+    gradients_from,
     shape_of,
-    wants,
 )
 from merganser.ops.splits import along, unless_broadcast
 
-_BLOCK = 128
 _QKV = ("q", "k", "v")
 _MASK = ("mask_lists", "mask_entries", "mask_bitmaps")
-
-
-def _outputs(arguments: Arguments) -> dict[str, Output]:
-    q, v = arguments["q"], arguments["v"]
-    rows = tuple(q.shape[:-1])
-    outputs = {"out": Output(rows + tuple(v.shape[-1:]), q.dtype)}
-    if arguments["return_lse"] or wants(arguments, *_QKV, "bias", "sinks"):
-        outputs["lse"] = Output(rows, "float32")
-    return outputs
-
-
-def _gradients(arguments: Arguments) -> dict[str, Output]:
-    optional = [x for x in ("bias", "sinks") if arguments[x] is not None and wants(arguments, x)]
-    return {f"grad_{name}": Output.like(arguments[name]) for name in (*_QKV, *optional)}
 
 
 def _batched(arguments: Arguments) -> tuple[str, ...]:
@@ -62,7 +46,6 @@ def _splits(call: Arguments) -> list[Split]:
 
 _BACKWARD = Operator(
     "attention_backward",
-    _gradients,
     selective=True,
     batched=_batched,
     splits=_splits,
@@ -79,14 +62,13 @@ def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) ->
     # A compiler gives zeros for an unused lse, and the kernels are more exact with none.
     grad_lse = upstream["lse"] if arguments.pop("return_lse") else None
     arguments["deterministic"] = saved["deterministic"] or frontend.wants_determinism()
-    results = frontend.call(_BACKWARD, **arguments, grad_out=upstream["out"], grad_lse=grad_lse)
-    names = [output.removeprefix("grad_") for output in _gradients(saved)]
-    return dict(zip(names, results, strict=True))
+    return gradients_from(
+        frontend, _BACKWARD, **arguments, grad_out=upstream["out"], grad_lse=grad_lse
+    )
 
 
 ATTENTION: Operator = Operator(
     "attention",
-    _outputs,
     gradient=Gradient((_BACKWARD,), _save, _backward),
     switches=("return_lse", "deterministic"),
     selective=True,
@@ -97,22 +79,7 @@ ATTENTION: Operator = Operator(
 )
 
 
-def _blocks(length: int) -> int:
-    return (length + _BLOCK - 1) // _BLOCK
-
-
-def _compiled_shapes(arguments: Arguments) -> dict[str, Output]:
-    batches, heads, rows, columns = (*arguments["mask"].shape, 1, 1, 1, 1)[:4]
-    query_blocks, key_blocks = _blocks(arguments["queries"]), _blocks(arguments["keys"])
-    bitmaps = batches * heads * _blocks(rows) * _blocks(columns)
-    return {
-        "lists": Output((batches, heads, query_blocks + key_blocks, 3), "int32"),
-        "entries": Output((2 * batches * heads * query_blocks * key_blocks, 2), "int32"),
-        "bitmaps": Output((bitmaps, 2, _BLOCK, _BLOCK // 32), "int32"),
-    }
-
-
-COMPILE_MASK = Operator("compile_mask", _compiled_shapes, sizes=("queries", "keys"))
+COMPILE_MASK = Operator("compile_mask", sizes=("queries", "keys"))
 
 
 def _pair(name: str, given: Any, expected: str) -> tuple[Any, Any]:
@@ -171,9 +138,9 @@ def _block_mask(
             f"[attention] mask: expected a shape that broadcasts to [B, H, Tq, Tk] = "
             f"{list(whole)}, got {list(shape_of(mask))}"
         )
-    as_bytes = frontend.as_bytes(frontend.reshape(booleans, shape))
+    booleans = frontend.reshape(booleans, shape)
     return frontend.call(
-        COMPILE_MASK, mask=as_bytes, queries=queries, keys=keys, implementation=implementation
+        COMPILE_MASK, mask=booleans, queries=queries, keys=keys, implementation=implementation
     )
 
 

@@ -1,7 +1,6 @@
 """The short causal convolution in front of a delta rule."""
 
 from math import prod
-from typing import Any
 
 from merganser.ops.activations import ConvActivation, conv_activation
 from merganser.ops.spec import (
@@ -10,29 +9,12 @@ from merganser.ops.spec import (
     Frontend,
     Gradient,
     Operator,
-    Output,
     Split,
     TorchOrJax,
     served,
     shape_of,
 )
 from merganser.ops.splits import along, has_own_states
-
-_DIFFERENTIABLE = ("x", "weight", "bias", "initial_state")
-
-
-def _outputs(arguments: Arguments) -> dict[str, Output]:
-    x, weight, boundaries = arguments["x"], arguments["weight"], arguments["cu_seqlens"]
-    state: tuple[int, ...] = ()
-    if x.ndim == 3 and weight.ndim == 2 and (boundaries is None or boundaries.ndim == 1):
-        sequences = x.shape[0] if boundaries is None else max(boundaries.shape[0] - 1, 0)
-        state = (sequences, max(weight.shape[1] - 1, 0), x.shape[2])
-    return {"out": Output.like(x), "final_state": Output(state, x.dtype)}
-
-
-def _gradients(arguments: Arguments) -> dict[str, Output]:
-    given = (name for name in _DIFFERENTIABLE if arguments[name] is not None)
-    return {f"grad_{name}": Output.like(arguments[name]) for name in given}
 
 
 def _splits(call: Arguments) -> list[Split]:
@@ -43,39 +25,21 @@ def _splits(call: Arguments) -> list[Split]:
 
 _BACKWARD = Operator(
     "causal_conv1d_backward",
-    _gradients,
     splits=_splits,
     dense_rows=("x", "grad_out"),
     merges_leading_axes=False,
 )
 
 
-def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
-    return {name: call[name] for name in CAUSAL_CONV1D.names}
-
-
-def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
-    results = frontend.call(
-        _BACKWARD, **saved, grad_out=upstream["out"], grad_final_state=upstream["final_state"]
-    )
-    names = [output.removeprefix("grad_") for output in _gradients(saved)]
-    return dict(zip(names, results, strict=True))
-
-
-CAUSAL_CONV1D: Operator = Operator(
+CAUSAL_CONV1D = Operator(
     "causal_conv1d",
-    _outputs,
-    gradient=Gradient((_BACKWARD,), _save, _backward),
+    gradient=Gradient.of(_BACKWARD),
     splits=_splits,
     dense_rows=("x",),
     merges_leading_axes=False,
 )
 CAUSAL_CONV1D_DECODE = Operator(
-    "causal_conv1d_decode",
-    lambda arguments: {"out": Output.like(arguments["x"])},
-    splits=_splits,
-    dense_rows=("x",),
-    merges_leading_axes=False,
+    "causal_conv1d_decode", splits=_splits, dense_rows=("x",), merges_leading_axes=False
 )
 
 

@@ -1,32 +1,9 @@
 """Cross entropy over the last axis."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
-from merganser.ops.spec import (
-    Arguments,
-    Array,
-    Frontend,
-    Gradient,
-    Operator,
-    Output,
-    Split,
-)
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Split
 from merganser.ops.splits import by_rows
-
-
-def _outputs(arguments: Arguments) -> dict[str, Output]:
-    per_row = Output(tuple(arguments["logits"].shape[:-1]), "float32")
-    return {
-        "loss": per_row if arguments["reduction"] == "none" else Output((), "float32"),
-        "log_sum_exp": per_row,
-        "row_weight": per_row,
-        "divisors": Output((2,), "float32"),
-    }
-
-
-def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
-    return {name: value for name, value in call.items() if name != "loss"}
 
 
 def _splits(call: Arguments) -> list[Split]:
@@ -52,30 +29,24 @@ def reduced(
     return total / divisor.clip(1) + 0 * divisor / divisor
 
 
-def _define(name: str, gradients: Callable[[Arguments], dict[str, Output]]) -> Operator:
+def _define(name: str) -> Operator:
     backward_operator = Operator(
         f"{name}_backward",
-        gradients,
         splits=_splits,
         dense_rows=("logits",),
         dense=("target", "weight", "grad_loss"),
     )
-
-    def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
-        return {"logits": frontend.call(backward_operator, **saved, grad_loss=upstream["loss"])[0]}
-
     return Operator(
         name,
-        _outputs,
-        gradient=Gradient((backward_operator,), _save, backward, constants=("weight",)),
+        gradient=Gradient.of(backward_operator, constants=("weight",)),
         splits=_splits,
         dense_rows=("logits",),
         dense=("target", "weight"),
     )
 
 
-CROSS_ENTROPY = _define("cross_entropy", lambda call: {"grad_logits": Output.like(call["logits"])})
-CROSS_ENTROPY_IN_PLACE = _define("cross_entropy_in_place", lambda _: {})
+CROSS_ENTROPY = _define("cross_entropy")
+CROSS_ENTROPY_IN_PLACE = _define("cross_entropy_in_place")
 
 
 def cross_entropy(

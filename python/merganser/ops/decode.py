@@ -9,21 +9,12 @@ from merganser.ops.spec import (
     Array,
     Frontend,
     Operator,
-    Output,
     Split,
     TorchOrJax,
     served,
     served_with_pools,
 )
 from merganser.ops.splits import along, has_own_states
-
-
-def _outputs(arguments: Arguments) -> dict[str, Output]:
-    return {"out": Output.like(arguments["v"])}
-
-
-def _step_outputs(arguments: Arguments) -> dict[str, Output]:
-    return {"out": Output.like(arguments["norm_gate"], arguments["qkv"].dtype)}
 
 
 def _step_splits(call: Arguments) -> list[Split]:
@@ -33,11 +24,11 @@ def _step_splits(call: Arguments) -> list[Split]:
 
 
 KDA_DECODE, GATED_DELTA_RULE_DECODE = (
-    Operator(name, _outputs, splits=kda.splits, autocast=("q", "k", "v"))
+    Operator(name, splits=kda.splits, autocast=("q", "k", "v"))
     for name in ("kda_decode", "gated_delta_rule_decode")
 )
 KDA_DECODE_STEP, GATED_DELTA_RULE_DECODE_STEP = (
-    Operator(name, _step_outputs, splits=_step_splits)
+    Operator(name, splits=_step_splits)
     for name in ("kda_decode_step", "gated_delta_rule_decode_step")
 )
 

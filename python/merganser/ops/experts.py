@@ -10,29 +10,14 @@ from merganser.ops.spec import (
     Frontend,
     Gradient,
     Operator,
-    Output,
     Split,
     shape_of,
     wants,
 )
 from merganser.ops.splits import along, by_rows
 
-_GROUPED_INPUTS = ("x", "weight", "bias")
 _MOE_INPUTS = ("x", "gate_up", "down", "weights")
 _PER_TOKEN = ("x", "expert_ids", "weights")  # All their leading axes must merge into one.
-
-
-def _size(array: Any, axis: int) -> Any:
-    """Zero if it has no such axis, which the library then reports."""
-    return array.shape[axis] if axis < array.ndim else 0
-
-
-def _gradients(call: Arguments, inputs: tuple[str, ...]) -> dict[str, Output]:
-    return {
-        f"grad_{name}": Output(tuple(call[name].shape), call[name].dtype)
-        for name in inputs
-        if call[name] is not None and wants(call, name)
-    }
 
 
 def _cast(frontend: Frontend[Any], array: Any, dtype: Any) -> Any:
@@ -40,51 +25,14 @@ def _cast(frontend: Frontend[Any], array: Any, dtype: Any) -> Any:
 
 
 def _gradient(operator: Operator) -> Gradient:
-    """For a backward operator that takes the forward one's arguments and outputs by name."""
-
-    def save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
-        return {name: call.get(name) for name in operator.names if name != "grad_out"}
+    """With the output's gradient in the dtype of x."""
+    plain = Gradient.of(operator)
 
     def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
-        arguments = {**saved, "grad_out": _cast(frontend, upstream["out"], saved["x"].dtype)}
-        names = [name.removeprefix("grad_") for name in operator.outputs(arguments)]
-        return dict(zip(names, frontend.call(operator, **arguments), strict=True))
+        grad_out = _cast(frontend, upstream["out"], saved["x"].dtype)
+        return plain.backward(frontend, saved, {"out": grad_out})
 
-    return Gradient((operator,), save, backward)
-
-
-def _grouped_out(call: Arguments, default_dtype: Any) -> Output:
-    x, indices = call["x"], call["row_indices"]
-    columns = _size(call["weight"], 1 if call["transpose_weight"] else 2)
-    shape = (
-        _size(x if indices is None else indices, 0),
-        columns // (2 if call["gate_layout"] else 1),
-    )
-    return Output(shape, call["out_dtype"] or default_dtype)
-
-
-def _grouped_outputs(call: Arguments) -> dict[str, Output]:
-    dtype, layout = call["x"].dtype, call["gate_layout"]
-    outputs = {"out": _grouped_out(call, dtype)}
-    if is_activated(call["activation"], layout) and wants(call, *_GROUPED_INPUTS):
-        rows, columns = outputs["out"].shape
-        outputs["pre_activation"] = Output((rows, 2 * columns if layout else columns), dtype)
-    return outputs
-
-
-def _carried_outputs(call: Arguments) -> dict[str, Output]:
-    dtype = call["x"].dtype
-    product = _grouped_out({**call, "gate_layout": None, "out_dtype": None}, dtype)
-    return {
-        "grad_pre_activation": Output(tuple(call["pre_activation"].shape), dtype),
-        "activated": product,
-        "grad_row_scale": Output(product.shape[:1], "float32"),
-    }
-
-
-def _outer_outputs(call: Arguments) -> dict[str, Output]:
-    shape = _size(call["group_sizes"], 0), _size(call["x"], 1), _size(call["y"], 1)
-    return {"out": Output(shape, call["out_dtype"] or call["x"].dtype)}
+    return Gradient((operator,), plain.save, backward)
 
 
 def _outer_save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
@@ -109,17 +57,6 @@ def _outer_backward(
     return gradients
 
 
-def _moe_outputs(call: Arguments) -> dict[str, Output]:
-    x = call["x"]
-    slots = 1
-    for size in call["expert_ids"].shape:
-        slots *= size
-    outputs = {"out": Output(tuple(x.shape), x.dtype)}
-    if wants(call, *_MOE_INPUTS):
-        outputs["pre_activation"] = Output((slots, _size(call["gate_up"], 1)), x.dtype)
-    return outputs
-
-
 def _grouped_splits(call: Arguments) -> list[Split]:
     """Not by rows, whose groups are counted over all of them."""
     depth, columns = (2, 1) if call["transpose_weight"] else (1, 2)
@@ -140,15 +77,10 @@ def _moe_splits(call: Arguments) -> list[Split]:
 
 
 GROUPED_GEMM_BACKWARD = Operator(
-    "grouped_gemm_backward",
-    lambda call: _gradients(call, _GROUPED_INPUTS),
-    selective=True,
-    splits=_grouped_splits,
-    dense_rows=("grad_out",),
+    "grouped_gemm_backward", selective=True, splits=_grouped_splits, dense_rows=("grad_out",)
 )
 GROUPED_GEMM = Operator(
     "grouped_gemm",
-    _grouped_outputs,
     gradient=_gradient(GROUPED_GEMM_BACKWARD),
     dtype_options=("out_dtype",),
     selective=True,
@@ -156,19 +88,13 @@ GROUPED_GEMM = Operator(
     autocast=("x", "weight"),
 )
 GROUPED_GEMM_SCALED = Operator(
-    "grouped_gemm_scaled",
-    lambda call: {"out": _grouped_out(call, "bfloat16")},
-    dtype_options=("out_dtype",),
-    dense_rows=("x", "weight"),
+    "grouped_gemm_scaled", dtype_options=("out_dtype",), dense_rows=("x", "weight")
 )
 GROUPED_GEMM_ACTIVATION_GRADIENT = Operator(
-    "grouped_gemm_activation_gradient",
-    _carried_outputs,
-    autocast=("x", "weight", "pre_activation"),
+    "grouped_gemm_activation_gradient", autocast=("x", "weight", "pre_activation")
 )
 GROUPED_OUTER = Operator(
     "grouped_outer",
-    _outer_outputs,
     gradient=Gradient((GROUPED_GEMM_BACKWARD, GROUPED_GEMM), _outer_save, _outer_backward),
     dtype_options=("out_dtype",),
     selective=True,
@@ -177,7 +103,6 @@ GROUPED_OUTER = Operator(
 )
 MOE_BACKWARD = Operator(
     "moe_backward",
-    lambda call: _gradients(call, _MOE_INPUTS),
     selective=True,
     splits=_moe_splits,
     remade=("pre_activation",),
@@ -185,7 +110,6 @@ MOE_BACKWARD = Operator(
 )
 MOE = Operator(
     "moe",
-    _moe_outputs,
     gradient=_gradient(MOE_BACKWARD),
     selective=True,
     splits=_moe_splits,
@@ -193,11 +117,7 @@ MOE = Operator(
     autocast=("x", "gate_up", "down"),
 )
 MOE_SCALED = Operator(
-    "moe_scaled",
-    lambda call: {"out": Output(tuple(call["x"].shape), call["x"].dtype)},
-    splits=_moe_splits,
-    dense_rows=("gate_up", "down"),
-    dense=_PER_TOKEN,
+    "moe_scaled", splits=_moe_splits, dense_rows=("gate_up", "down"), dense=_PER_TOKEN
 )
 
 

@@ -3,16 +3,8 @@
 from typing import Any, Literal
 
 from merganser.ops.activations import PlainActivation, optional_activation
-from merganser.ops.spec import Arguments, Array, Frontend, Operator, Output, Split, shape_of
+from merganser.ops.spec import Arguments, Array, Frontend, Operator, Split, shape_of
 from merganser.ops.splits import by_rows
-
-_BLOCK = 128
-
-
-def _product(arguments: Arguments) -> dict[str, Output]:
-    a, b = tuple(arguments["a"].shape), tuple(arguments["b"].shape)
-    columns = b[:1] if arguments["transpose_b"] else b[-1:]
-    return {"out": Output(a[:-1] + columns, arguments["out_dtype"] or "bfloat16")}
 
 
 def _product_splits(call: Arguments) -> list[Split]:
@@ -22,7 +14,6 @@ def _product_splits(call: Arguments) -> list[Split]:
 
 SCALED_GEMM = Operator(
     "scaled_gemm",
-    _product,
     dtype_options=("out_dtype",),
     splits=_product_splits,
     dense_rows=("a", "b"),
@@ -91,24 +82,12 @@ def scaled_gemm(
     )[0]
 
 
-def _quantized(arguments: Arguments) -> dict[str, Output]:
-    shape, granularity = tuple(arguments["x"].shape), arguments["granularity"]
-    if granularity == "tensor":
-        scales: tuple[int, ...] = ()
-    elif granularity == "row":
-        scales = (*shape[:-1], 1)
-    else:
-        axes = 2 if granularity == "block" else 1
-        scales = (*shape[:-axes], *((size + _BLOCK - 1) // _BLOCK for size in shape[-axes:]))
-    return {"values": Output(shape, "float8_e4m3fn"), "scales": Output(scales, "float32")}
-
-
 def _quantizer_splits(call: Arguments) -> list[Split]:
     rows = by_rows("x", "values", "scales")(call)
     return {"tensor": [], "block": rows[:-1]}.get(call["granularity"], rows)
 
 
-QUANTIZE_FP8 = Operator("quantize_fp8", _quantized, splits=_quantizer_splits, dense_rows=("x",))
+QUANTIZE_FP8 = Operator("quantize_fp8", splits=_quantizer_splits, dense_rows=("x",))
 
 
 def quantize_fp8(

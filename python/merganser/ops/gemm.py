@@ -3,13 +3,13 @@
 from typing import Annotated, Any, Literal
 
 from merganser.ops.activations import Activation, optional_activation
+from merganser.ops.shapes import Output
 from merganser.ops.spec import (
     Arguments,
     Array,
     Frontend,
     Gradient,
     Operator,
-    Output,
     PairIf,
     Split,
     shape_of,
@@ -22,28 +22,6 @@ GateLayout = Literal["concat", "interleaved"]
 _DIFFERENTIABLE = ("a", "b", "c", "bias")
 _LIKE_ROWS = ("grad_out", "grad_pre_activation", "pre_activation")
 _MERGED = (*_LIKE_ROWS, "a", "row_scale", "grad_a", "grad_c")
-
-
-def _matrix_sizes(array: Any, transposed: bool) -> tuple[int, int]:
-    rows, columns = (1, 1, *array.shape)[-2:]
-    return (columns, rows) if transposed else (rows, columns)
-
-
-def _sums_shape(arguments: Arguments) -> tuple[int, ...]:
-    """[..., M, N]. Of two leading sizes that clash it takes either, and the library objects."""
-    a, b, c = arguments["a"], arguments["b"], arguments.get("c")
-    batch: list[int] = []
-    for x in (a, b) if c is None else (a, b, c):
-        if x.ndim <= 2:
-            continue
-        leading = x.shape[:-2]
-        batch[:0] = [1] * (len(leading) - len(batch))
-        for axis in range(-len(leading), 0):
-            if batch[axis] == 1:
-                batch[axis] = leading[axis]
-    rows, _ = _matrix_sizes(a, arguments["transpose_a"])
-    _, columns = _matrix_sizes(b, arguments["transpose_b"])
-    return (*batch, rows, columns)
 
 
 def is_activated(activation: str | None, gate_layout: str | None) -> bool:
@@ -62,44 +40,10 @@ def wanted_inputs(
     )
 
 
-def _outputs(arguments: Arguments) -> dict[str, Output]:
-    sums = _sums_shape(arguments)
-    dtype = arguments["out_dtype"] or arguments["a"].dtype
-    layout = arguments["gate_layout"]
-    outputs = {"out": Output(sums if layout is None else (*sums[:-1], sums[-1] // 2), dtype)}
-    if arguments["return_pre_activation"] or (
-        is_activated(arguments["activation"], layout) and wants(arguments, *_DIFFERENTIABLE)
-    ):
-        outputs["pre_activation"] = Output(sums, arguments["pre_activation_dtype"] or dtype)
-    return outputs
-
-
-def _gradients(arguments: Arguments) -> dict[str, Output]:
-    """One for each input whose dtype is given."""
-    *batch, m, n = (1,) * (2 - arguments["grad_out"].ndim) + tuple(arguments["grad_out"].shape)
-    n *= 1 if arguments["gate_layout"] is None else 2
-    a, b, k = arguments["a"], arguments["b"], 0
-    if a is not None:
-        _, k = _matrix_sizes(a, arguments["transpose_a"])
-    elif b is not None:
-        k, _ = _matrix_sizes(b, arguments["transpose_b"])
-    shapes = {
-        "a": (*batch, k, m) if arguments["transpose_a"] else (*batch, m, k),
-        "b": (*batch, n, k) if arguments["transpose_b"] else (*batch, k, n),
-        "c": (*batch, m, n),
-        "bias": (n,),
-    }
-    return {
-        f"grad_{name}": Output(shape, arguments[f"{name}_dtype"])
-        for name, shape in shapes.items()
-        if arguments[f"{name}_dtype"] is not None
-    }
-
-
 def _splits(call: Arguments) -> list[Split]:
     """Of the product and of its backward pass, which has no `c` and may lack `a` or `b`."""
     backward = "grad_out" in call
-    rank = len(shape_of(call["grad_out"]) if backward else _sums_shape(call))
+    rank = max([len(shape_of(call.get(name))) for name in ("a", "b", "c", "grad_out")])
     rows, depth_of_a = (-1, -2) if call["transpose_a"] else (-2, -1)
     depth_of_b, columns = (-1, -2) if call["transpose_b"] else (-2, -1)
 
@@ -125,7 +69,6 @@ def _splits(call: Arguments) -> list[Split]:
 
 GEMM_BACKWARD = Operator(
     "gemm_backward",
-    _gradients,
     dtype_options=tuple(f"{name}_dtype" for name in _DIFFERENTIABLE),
     dense_rows=_LIKE_ROWS,
     dense=("row_scale",),
@@ -201,7 +144,6 @@ def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> 
 
 GEMM = Operator(
     "gemm",
-    _outputs,
     gradient=Gradient((GEMM_BACKWARD,), save, backward, constants=("row_scale", "column_scale")),
     dtype_options=("out_dtype", "pre_activation_dtype"),
     switches=("return_pre_activation",),
@@ -214,7 +156,6 @@ GEMM = Operator(
 
 GEMM_INTO = Operator(
     "gemm_into",
-    lambda _: {},
     rowwise=("row_scale", "out"),
     broadcast=("a", "b", "c"),
     splits=_splits,
@@ -222,17 +163,8 @@ GEMM_INTO = Operator(
 )
 
 
-def _carried_gradient(arguments: Arguments) -> dict[str, Output]:
-    z = arguments["pre_activation"]
-    return {
-        "grad_pre_activation": Output(tuple(z.shape), arguments["out_dtype"] or z.dtype),
-        "activated": Output(_sums_shape(arguments), arguments["activated_dtype"] or z.dtype),
-    }
-
-
 GEMM_ACTIVATION_GRADIENT = Operator(
     "gemm_activation_gradient",
-    _carried_gradient,
     dtype_options=("out_dtype", "activated_dtype"),
     rowwise=("pre_activation", "grad_pre_activation", "activated"),
     broadcast=("a", "b"),

@@ -2,35 +2,8 @@
 
 from typing import Any, Literal
 
-from merganser.ops.spec import (
-    Arguments,
-    Array,
-    Frontend,
-    Gradient,
-    Operator,
-    Output,
-    Split,
-    shape_of,
-)
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Split, shape_of
 from merganser.ops.splits import along, has_own_states, unless_broadcast
-
-_DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "a_log", "dt_bias", "initial_state")
-
-
-def _outputs(arguments: Arguments) -> dict[str, Output]:
-    q, v, boundaries = arguments["q"], arguments["v"], arguments["cu_seqlens"]
-    state: tuple[int, ...] = ()
-    if q.ndim == v.ndim == 4 and (boundaries is None or boundaries.ndim == 1):
-        sequences = q.shape[0] if boundaries is None else max(boundaries.shape[0] - 1, 0)
-        keys, values = q.shape[3], v.shape[3]
-        matrix = (values, keys) if arguments["state_layout"] == "vk" else (keys, values)
-        state = (sequences, v.shape[2], *matrix)
-    return {"out": Output.like(v, q.dtype), "final_state": Output(state, "float32")}
-
-
-def _gradients(arguments: Arguments) -> dict[str, Output]:
-    given = (name for name in _DIFFERENTIABLE if arguments[name] is not None)
-    return {f"grad_{name}": Output.like(arguments[name]) for name in given}
 
 
 def splits(call: Arguments) -> list[Split]:
@@ -41,34 +14,13 @@ def splits(call: Arguments) -> list[Split]:
     return [along(0, "q", "k", *tokens, *states), heads] if has_own_states(call, "q") else [heads]
 
 
-def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
-    """Only the inputs: the backward pass finds the states again."""
-    return {n: x for n, x in call.items() if n not in ("out", "final_state", "batch_invariant")}
-
-
 def _define(name: str, rows: tuple[str, ...]) -> Operator:
     backward_operator = Operator(
-        f"{name}_backward",
-        _gradients,
-        splits=splits,
-        dense_rows=(*rows, "grad_out"),
-        merges_leading_axes=False,
+        f"{name}_backward", splits=splits, dense_rows=(*rows, "grad_out"), merges_leading_axes=False
     )
-
-    def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
-        results = frontend.call(
-            backward_operator,
-            **saved,
-            grad_out=upstream["out"],
-            grad_final_state=upstream["final_state"],
-        )
-        names = [output.removeprefix("grad_") for output in _gradients(saved)]
-        return dict(zip(names, results, strict=True))
-
     return Operator(
         name,
-        _outputs,
-        gradient=Gradient((backward_operator,), _save, backward),
+        gradient=Gradient.of(backward_operator),
         splits=splits,
         dense_rows=rows,
         merges_leading_axes=False,

@@ -10,34 +10,12 @@ from merganser.ops.activations import (
     required_activation,
 )
 from merganser.ops.gemm import GateLayout
-from merganser.ops.spec import (
-    Arguments,
-    Array,
-    Frontend,
-    Gradient,
-    Operator,
-    Output,
-    Split,
-    wants,
-)
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Split, wants
 from merganser.ops.splits import along, by_rows
 
 _AS_GEMM = {"x": "a", "weight": "b", "bias": "bias"}
 _MLP_INPUTS = ("x", "up", "down", "up_bias", "down_bias")
 _ROWS = ("x", "out", "pre_activation")
-
-
-def _projected(x: Any, weight: Any, gated: bool = False) -> Output:
-    rows = weight.shape[0] if weight.ndim else 0
-    return Output((*x.shape[:-1], rows // 2 if gated else rows), x.dtype)
-
-
-def _outputs(arguments: Arguments) -> dict[str, Output]:
-    x, weight, layout = arguments["x"], arguments["weight"], arguments.get("layout")
-    outputs = {"out": _projected(x, weight, layout is not None)}
-    if gemm.is_activated(arguments["activation"], layout) and wants(arguments, *_AS_GEMM):
-        outputs["pre_activation"] = _projected(x, weight)
-    return outputs
 
 
 def _save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
@@ -72,7 +50,6 @@ def _splits(call: Arguments) -> list[Split]:
 LINEAR, GATED_LINEAR = (
     Operator(
         name,
-        _outputs,
         gradient=Gradient((gemm.GEMM_BACKWARD,), _save, _backward),
         selective=True,
         rowwise=_ROWS,
@@ -81,28 +58,6 @@ LINEAR, GATED_LINEAR = (
     )
     for name in ("linear", "gated_linear")
 )
-
-
-def _needs_pre_activation(call: Arguments) -> bool:
-    return wants(call, "x", "up", "down", "up_bias")
-
-
-def _mlp_outputs(arguments: Arguments) -> dict[str, Output]:
-    outputs = {"out": _projected(arguments["x"], arguments["down"])}
-    if _needs_pre_activation(arguments):
-        outputs["pre_activation"] = _projected(arguments["x"], arguments["up"])
-    return outputs
-
-
-def _mlp_gradients(arguments: Arguments) -> dict[str, Output]:
-    """One for each input whose dtype is given."""
-    up, down = tuple(arguments["up"].shape), tuple(arguments["down"].shape)
-    x = (*arguments["grad_out"].shape[:-1], *up[-1:])
-    return {
-        f"grad_{name}": Output(shape, arguments[f"{name}_dtype"])
-        for name, shape in zip(_MLP_INPUTS, (x, up, down, up[:1], down[:1]), strict=True)
-        if arguments[f"{name}_dtype"] is not None
-    }
 
 
 def _mlp_splits(call: Arguments) -> list[Split]:
@@ -115,7 +70,6 @@ def _mlp_splits(call: Arguments) -> list[Split]:
 
 _MLP_BACKWARD = Operator(
     "mlp_backward",
-    _mlp_gradients,
     dtype_options=tuple(f"{name}_dtype" for name in _MLP_INPUTS),
     splits=_mlp_splits,
     dense_rows=("grad_out",),
@@ -126,7 +80,9 @@ def _mlp_save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
     options = ("activation", "layout", "gate_limit", "implementation")
     return {
         "x": call["x"] if wants(call, "up") else None,
-        "pre_activation": call["pre_activation"] if _needs_pre_activation(call) else None,
+        "pre_activation": call["pre_activation"]
+        if wants(call, "x", "up", "down", "up_bias")
+        else None,
         **{name: call[name] for name in ("up", "down", *options)},
         "inputs": gemm.wanted_inputs(frontend, call, _MLP_INPUTS),
     }
@@ -147,7 +103,6 @@ def _mlp_backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments
 
 MLP = Operator(
     "mlp",
-    _mlp_outputs,
     gradient=Gradient((_MLP_BACKWARD,), _mlp_save, _mlp_backward),
     selective=True,
     rowwise=_ROWS,

@@ -9,35 +9,14 @@ from merganser.ops.spec import (
     Frontend,
     Gradient,
     Operator,
-    Output,
     PairIf,
     Split,
+    gradients_from,
     shape_of,
 )
 from merganser.ops.splits import along, by_rows
 
 _SHARED = ("weight", "bias", "gate", "eps", "weight_offset", "gate_activation", "implementation")
-
-
-def _outputs(arguments: Arguments) -> dict[str, Output]:
-    x, residual = arguments["x"], arguments["residual"]
-    outputs = {"out": Output.like(x, arguments["out_dtype"])}
-    if residual is not None:
-        outputs["residual_out"] = Output.like(x, arguments["residual_dtype"] or residual.dtype)
-    if arguments["statistics_dtype"] is not None:
-        per_row = Output(tuple(x.shape[:-1]), arguments["statistics_dtype"])
-        outputs |= {"mean": per_row, "inverse_deviation": per_row}
-    return outputs
-
-
-def _gradients(arguments: Arguments) -> dict[str, Output]:
-    outputs = {"grad_x": Output.like(arguments["x"], arguments["x_dtype"])}
-    if arguments["residual_dtype"] is not None:
-        outputs["grad_residual"] = Output.like(arguments["x"], arguments["residual_dtype"])
-    for name in ("weight", "bias", "gate"):
-        if arguments[name] is not None:
-            outputs[f"grad_{name}"] = Output.like(arguments[name])
-    return outputs
 
 
 def _save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
@@ -64,7 +43,6 @@ def _define(name: str) -> Operator:
     rows = ("x", "gate", "grad_out", "grad_residual_out")
     backward_operator = Operator(
         f"{name}_backward",
-        _gradients,
         dtype_options=("x_dtype", "residual_dtype"),
         dense_rows=rows,
         dense=("weight", "bias", "inverse_deviation"),
@@ -73,18 +51,17 @@ def _define(name: str) -> Operator:
     )
 
     def backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
-        results = frontend.call(
+        gradients = gradients_from(
+            frontend,
             backward_operator,
             **saved,
             grad_out=upstream["out"],
             grad_residual_out=upstream.get("residual_out"),
         )
-        names = [output.removeprefix("grad_") for output in _gradients(saved)]
-        return {"residual": results[0], **dict(zip(names, results, strict=True))}
+        return {"residual": gradients["x"], **gradients}
 
     return Operator(
         name,
-        _outputs,
         gradient=Gradient((backward_operator,), _save, backward),
         dtype_options=("out_dtype", "residual_dtype", "statistics_dtype"),
         dense_rows=("x", "residual", "gate"),

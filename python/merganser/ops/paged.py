@@ -7,7 +7,6 @@ from merganser.ops.spec import (
     Array,
     Frontend,
     Operator,
-    Output,
     PairIf,
     Split,
     TorchOrJax,
@@ -16,26 +15,6 @@ from merganser.ops.spec import (
 from merganser.ops.splits import along, by_rows
 
 _ALL_KEYS = 1 << 30  # More than a request can have.
-
-
-def _attended(arguments: Arguments, value_size: tuple[int, ...]) -> dict[str, Output]:
-    q = arguments["q"]
-    outputs = {"out": Output((*q.shape[:-1], *value_size), q.dtype)}
-    if arguments["return_lse"]:
-        outputs["lse"] = Output(tuple(q.shape[:-1]), "float32")
-    return outputs
-
-
-def _value_size(arguments: Arguments) -> tuple[int, ...]:
-    return tuple(arguments["k_cache" if arguments["v_cache"] is None else "v_cache"].shape[-1:])
-
-
-def _latent_size(arguments: Arguments) -> tuple[int, ...]:
-    return tuple(min(max(arguments["value_dim"], 0), size) for size in arguments["q"].shape[-1:])
-
-
-def _merged(arguments: Arguments) -> dict[str, Output]:
-    return {"out": Output.like(arguments["out_a"]), "lse": Output.like(arguments["lse_a"])}
 
 
 def _splits(call: Arguments) -> list[Split]:
@@ -48,38 +27,29 @@ def _splits(call: Arguments) -> list[Split]:
     return [requests, heads] if call["cu_seqlens_q"] is None else [heads]
 
 
-PAGED_ATTENTION = Operator(
-    "paged_attention",
-    lambda arguments: _attended(arguments, _value_size(arguments)),
-    splits=_splits,
-    switches=("return_lse",),
-    dense_rows=("q",),
-    merges_leading_axes=False,
-    autocast=("q",),
-)
-MLA_ATTENTION = Operator(
-    "mla_attention",
-    lambda arguments: _attended(arguments, _latent_size(arguments)),
-    splits=_splits,
-    switches=("return_lse",),
-    dense_rows=("q",),
-    merges_leading_axes=False,
-    autocast=("q",),
+PAGED_ATTENTION, MLA_ATTENTION = (
+    Operator(
+        name,
+        splits=_splits,
+        switches=("return_lse",),
+        dense_rows=("q",),
+        merges_leading_axes=False,
+        autocast=("q",),
+    )
+    for name in ("paged_attention", "mla_attention")
 )
 APPEND_TO_CACHE = Operator(
     "append_to_cache",
-    lambda _: {},
     splits=lambda _: [along(2, "k", "v", "k_cache", "v_cache")],
     dense_rows=("k", "v"),
     merges_leading_axes=False,
     autocast=("k", "v"),
 )
 APPEND_TO_LATENT_CACHE = Operator(
-    "append_to_latent_cache", lambda _: {}, dense_rows=("latent",), autocast=("latent",)
+    "append_to_latent_cache", dense_rows=("latent",), autocast=("latent",)
 )
 MERGE_ATTENTION = Operator(
     "merge_attention",
-    _merged,
     splits=by_rows("out_a", "out_b", "lse_a", "lse_b", "out", "lse"),
     dense_rows=("out_a", "out_b"),
     merges_leading_axes=False,

@@ -3,13 +3,12 @@
 from typing import Literal
 
 from merganser.ops import kda
-from merganser.ops.spec import Array, Frontend, Operator, Output, TorchOrJax, served
+from merganser.ops.spec import Array, Frontend, Operator, TorchOrJax, served
 
 
 def _define(name: str, rows: tuple[str, ...]) -> Operator:
     return Operator(
         name,
-        lambda arguments: {"out": Output.like(arguments["v"])},
         splits=kda.splits,
         dense_rows=rows,
         merges_leading_axes=False,

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output, shape_of
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, shape_of
 from merganser.ops.splits import along
 
 
@@ -19,7 +19,6 @@ def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) ->
 
 ROTARY_EMBEDDING = Operator(
     "rotary_embedding",
-    lambda arguments: {"out": Output.like(arguments["x"])},
     gradient=Gradient((), _save, _backward, constants=("cos", "sin")),
     splits=lambda _: [
         along(0, "x", "out"),

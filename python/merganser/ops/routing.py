@@ -1,5 +1,6 @@
 """Moving the rows of a mixture-of-experts layer to their experts and back."""
 
+from math import prod
 from typing import Any
 
 from merganser.ops.spec import (
@@ -8,32 +9,18 @@ from merganser.ops.spec import (
     Frontend,
     Gradient,
     Operator,
-    Output,
     Split,
+    gradients_from,
     shape_of,
     wants,
 )
 from merganser.ops.splits import along, by_rows
 
-_MAX_COUNT = 2**30
-
-
-def _count(size: int) -> int:
-    """Zero for a size that the library will refuse."""
-    return size if 0 <= size <= _MAX_COUNT else 0
-
-
-def _product(sizes: tuple[int, ...]) -> int:
-    product = 1
-    for size in sizes:
-        product *= size
-    return product
-
 
 def _flat(frontend: Frontend[Array], rows: Array) -> Array:
     """[..., D] as [N, D]."""
     shape = shape_of(rows)
-    return frontend.reshape(rows, (_product(shape[:-1]), shape[-1])) if len(shape) > 2 else rows
+    return frontend.reshape(rows, (prod(shape[:-1]), shape[-1])) if len(shape) > 2 else rows
 
 
 def _merged(frontend: Frontend[Array], rows: Array) -> Array:
@@ -41,19 +28,6 @@ def _merged(frontend: Frontend[Array], rows: Array) -> Array:
     if len(shape_of(rows)) <= 2 or frontend.may_be_split(rows):
         return rows
     return frontend.reshape(_flat(frontend, rows), shape_of(rows))
-
-
-def _rows(leading: tuple[int, ...], like: Any) -> Output:
-    return Output((*leading, *like.shape[-1:]), like.dtype)
-
-
-def _maps(call: Arguments) -> dict[str, Output]:
-    shape = tuple(call["expert_ids"].shape)
-    return {
-        "token_of_row": Output((_product(shape),), "int32"),
-        "row_of_slot": Output(shape, "int32"),
-        "group_sizes": Output((_count(call["num_experts"]),), "int32"),
-    }
 
 
 def _keep(call: Arguments, *names: str) -> dict[str, Any]:
@@ -76,15 +50,6 @@ def _scatter_backward(
     return {"x": gather_rows(frontend, upstream["out"], **saved)}
 
 
-def _combine_gradients(call: Arguments) -> dict[str, Output]:
-    gradients = {}
-    if wants(call, "y"):
-        gradients["grad_y"] = _rows((_count(call["num_rows"]),), call["grad_out"])
-    if call["weights"] is not None and wants(call, "weights"):
-        gradients["grad_weights"] = Output.like(call["weights"])
-    return gradients
-
-
 def _save_combine(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
     needs_y = call["weights"] is not None and wants(call, "weights")
     return _keep(call, "row_of_slot", "weights", "token_of_row", "wanted") | {
@@ -96,9 +61,8 @@ def _save_combine(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
 def _combine_backward(
     frontend: Frontend[Any], saved: Arguments, upstream: Arguments
 ) -> dict[str, Any]:
-    arguments = {**saved, "grad_out": _merged(frontend, upstream["out"])}
-    names = [name.removeprefix("grad_") for name in _combine_gradients(arguments)]
-    return dict(zip(names, frontend.call(COMBINE_ROWS_BACKWARD, **arguments), strict=True))
+    grad_out = _merged(frontend, upstream["out"])
+    return gradients_from(frontend, COMBINE_ROWS_BACKWARD, **saved, grad_out=grad_out)
 
 
 def _indexed(call: Arguments, rows: str) -> list[Split]:
@@ -112,11 +76,10 @@ def _combine_splits(call: Arguments) -> list[Split]:
     return [*tokens, along(-1, "y", "out")]
 
 
-SORT_BY_EXPERT = Operator("sort_by_expert", _maps, dense=("expert_ids",))
+SORT_BY_EXPERT = Operator("sort_by_expert", dense=("expert_ids",))
 # Each of these two is the other's backward pass, so a front end needs both.
 GATHER_ROWS = Operator(
     "gather_rows",
-    lambda call: {"out": _rows(tuple(call["indices"].shape), call["x"])},
     gradient=Gradient((), _save_gather, _gather_backward),
     dense_rows=("x",),
     dense=("indices",),
@@ -125,7 +88,6 @@ GATHER_ROWS = Operator(
 )
 SCATTER_ROWS = Operator(
     "scatter_rows",
-    lambda call: {"out": _rows((_count(call["num_rows"]),), call["x"])},
     gradient=Gradient((), lambda _, call: _keep(call, "indices"), _scatter_backward),
     sizes=("num_rows",),
     splits=lambda call: _indexed(call, "x"),
@@ -134,7 +96,6 @@ SCATTER_ROWS = Operator(
 )
 COMBINE_ROWS_BACKWARD = Operator(
     "combine_rows_backward",
-    _combine_gradients,
     selective=True,
     sizes=("num_rows",),
     splits=_combine_splits,
@@ -143,7 +104,6 @@ COMBINE_ROWS_BACKWARD = Operator(
 )
 COMBINE_ROWS = Operator(
     "combine_rows",
-    lambda call: {"out": _rows(tuple(call["row_of_slot"].shape[:-1]), call["y"])},
     gradient=Gradient((COMBINE_ROWS_BACKWARD,), _save_combine, _combine_backward),
     selective=True,
     splits=_combine_splits,

@@ -2,25 +2,11 @@
 
 from typing import Any, Literal
 
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
+from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator
 from merganser.ops.splits import by_rows
-
-
-def _with_last_axis(array: Any, size: int, dtype: Any) -> Output:
-    return Output((*array.shape[:-1], size if size > 0 else 0), dtype)
-
-
-def _chosen(array: Any, k: int, dtype: Any) -> Output:
-    """A k that is too large must reach the library's check, and not fail to be allocated."""
-    fits = len(array.shape) > 0 and k <= array.shape[-1]
-    return _with_last_axis(array, k if fits else 0, dtype)
-
 
 TOP_K_BACKWARD = Operator(
     "top_k_backward",
-    lambda call: {
-        "grad_x": _with_last_axis(call["grad_values"], call["columns"], call["grad_values"].dtype)
-    },
     sizes=("columns",),
     dense=("grad_values", "indices", "values"),
     rowwise=("grad_values", "indices", "values", "grad_x"),
@@ -37,19 +23,9 @@ def _save_top_k(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
     }
 
 
-def _top_k_backward(
-    frontend: Frontend[Any], saved: Arguments, upstream: Arguments
-) -> dict[str, Any]:
-    return {"x": frontend.call(TOP_K_BACKWARD, **saved, grad_values=upstream["values"])[0]}
-
-
 TOP_K = Operator(
     "top_k",
-    lambda call: {
-        "values": _chosen(call["x"], call["k"], call["x"].dtype),
-        "indices": _chosen(call["x"], call["k"], "int32"),
-    },
-    gradient=Gradient((TOP_K_BACKWARD,), _save_top_k, _top_k_backward),
+    gradient=Gradient.of(TOP_K_BACKWARD, _save_top_k),
     dense_rows=("x",),
     rowwise=("x", "values", "indices"),
     splits=by_rows("x", "values", "indices"),
@@ -57,7 +33,6 @@ TOP_K = Operator(
 
 ROUTE_BACKWARD = Operator(
     "route_backward",
-    lambda call: {"grad_logits": Output.like(call["logits"])},
     dense_rows=("logits",),
     dense=("expert_ids", "grad_weights"),
     rowwise=("logits", "expert_ids", "grad_weights", "grad_logits"),
@@ -65,24 +40,9 @@ ROUTE_BACKWARD = Operator(
 )
 
 
-def _save_route(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
-    return {name: call[name] for name in ROUTE_BACKWARD.names if name != "grad_weights"}
-
-
-def _route_backward(
-    frontend: Frontend[Any], saved: Arguments, upstream: Arguments
-) -> dict[str, Any]:
-    [gradient] = frontend.call(ROUTE_BACKWARD, **saved, grad_weights=upstream["weights"])
-    return {"logits": gradient, "bias": None}
-
-
 ROUTE = Operator(
     "route",
-    lambda call: {
-        "weights": _chosen(call["logits"], call["k"], "float32"),
-        "expert_ids": _chosen(call["logits"], call["k"], "int32"),
-    },
-    gradient=Gradient((ROUTE_BACKWARD,), _save_route, _route_backward),
+    gradient=Gradient.of(ROUTE_BACKWARD),
     dense_rows=("logits",),
     dense=("bias",),
     rowwise=("logits", "weights", "expert_ids"),

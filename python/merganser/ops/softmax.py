@@ -1,31 +1,17 @@
 """Softmax over the last axis."""
 
-from typing import Any
-
-from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Output
+from merganser.ops.spec import Array, Frontend, Gradient, Operator
 from merganser.ops.splits import by_rows
 
 SOFTMAX_BACKWARD = Operator(
     "softmax_backward",
-    lambda arguments: {"grad_x": Output.like(arguments["out"])},
     dense_rows=("out", "grad_out"),
     rowwise=("out", "grad_out", "grad_x"),
     splits=by_rows("out", "x"),
 )
-
-
-def _save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
-    return {"out": call["out"], "implementation": call["implementation"]}
-
-
-def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) -> dict[str, Any]:
-    return {"x": frontend.call(SOFTMAX_BACKWARD, **saved, grad_out=upstream["out"])[0]}
-
-
 SOFTMAX = Operator(
     "softmax",
-    lambda arguments: {"out": Output.like(arguments["x"])},
-    gradient=Gradient((SOFTMAX_BACKWARD,), _save, _backward),
+    gradient=Gradient.of(SOFTMAX_BACKWARD),
     dense_rows=("x",),
     rowwise=("x", "out"),
     splits=by_rows("x", "out"),

@@ -1,6 +1,6 @@
 """What an operator tells the front ends, and what they offer it.
 
-The names and types of its arguments come from the field list in its C++ definition.
+The names and types of its arguments, and its outputs, come from its C++ definition.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,6 +11,7 @@ from types import MethodType
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 
 from merganser import _native
+from merganser.ops.shapes import Output, outputs_of
 
 Array = TypeVar("Array")
 Arguments = Mapping[str, Any]
@@ -49,17 +50,6 @@ class PairIf(NamedTuple):
     argument: str
 
 
-class Output(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: Any
-    """A dtype's name, or the dtype of an input."""
-
-    @staticmethod
-    def like(array: Any, dtype: Any = None) -> "Output":
-        """With no other dtype, the array stands for itself."""
-        return array if dtype is None else Output(tuple(array.shape), dtype)
-
-
 @dataclass(frozen=True)
 class Gradient:
     """A backward pass, in terms of other operators."""
@@ -73,6 +63,26 @@ class Gradient:
     constants: tuple[str, ...] = ()
     """Floating inputs that have no gradient."""
 
+    @staticmethod
+    def of(
+        operator: "Operator",
+        save: Callable[["Frontend[Any]", Arguments], dict[str, Any]] | None = None,
+        constants: tuple[str, ...] = (),
+    ) -> "Gradient":
+        """One call of a backward operator, which takes the gradient of each output `y` as `grad_y`.
+        Unless `save` gives its other arguments, they are those of the forward call by name."""
+        upstream_names = [name for name in operator.names if name.startswith("grad_")]
+        kept = [name for name in operator.names if name not in upstream_names]
+
+        def keep(_: "Frontend[Any]", call: Arguments) -> dict[str, Any]:
+            return {name: call.get(name) for name in kept}
+
+        def backward(frontend: "Frontend[Any]", saved: Arguments, upstream: Arguments) -> Any:
+            given = {name: upstream.get(name.removeprefix("grad_")) for name in upstream_names}
+            return gradients_from(frontend, operator, **saved, **given)
+
+        return Gradient((operator,), save or keep, backward, constants)
+
     def refuse_constants(self, operator: str, differentiated: Iterable[str]) -> None:
         for name in differentiated:
             if name in self.constants:
@@ -82,9 +92,6 @@ class Gradient:
 @dataclass(frozen=True, eq=False)
 class Operator:
     name: str
-    outputs: Callable[[Arguments], dict[str, Output]]
-    """The outputs that a call has. It must tolerate bad shapes, which the library
-    then reports."""
     gradient: Gradient | None = None
     dtype_options: tuple[str, ...] = ()
     """Options that only choose an output's dtype, and so are no field of the C++ operator."""
@@ -95,7 +102,7 @@ class Operator:
     selective: bool = False
     """Whether it takes `wanted`, the inputs whose gradients are wanted. Read that with `wants`.
 
-    It is no field of the C++ operator, and steers only `outputs` and `Gradient.save`.
+    It is no field of the C++ operator, and steers only its outputs and `Gradient.save`.
 
     - With a `gradient`, the front end sets it, so the public function does not. Outputs that only
       training needs must come last, and the public function must not return them. `save` gets the
@@ -131,8 +138,10 @@ class Operator:
     parameters: tuple[_native.Field, ...] = field(init=False)
     names: tuple[str, ...] = field(init=False)
     """Of the parameters."""
+    tensor_names: tuple[str, ...] = field(init=False)
+    option_names: tuple[str, ...] = field(init=False)
     python_options: tuple[str, ...] = field(init=False)
-    """Parameters that the library never sees."""
+    """Parameters that are no field."""
     updated: tuple[str, ...] = field(init=False)
     """Inputs that it also writes."""
 
@@ -143,16 +152,24 @@ class Operator:
             *(_native.Field(name, "option", "bool", False) for name in self.switches),
             *(_native.Field(name, "option", "str", True) for name in texts),
         )
-        object.__setattr__(self, "python_options", self.switches + texts)
-        object.__setattr__(self, "fields", fields)
-        object.__setattr__(
-            self, "parameters", (*(f for f in fields if f.role != "output"), *further)
-        )
-        object.__setattr__(self, "names", tuple(p.name for p in self.parameters))
-        object.__setattr__(self, "updated", tuple(f.name for f in fields if f.role == "updated"))
+        parameters = (*(f for f in fields if f.role != "output"), *further)
+        derived = {
+            "fields": fields,
+            "parameters": parameters,
+            "names": tuple(p.name for p in parameters),
+            "tensor_names": tuple(p.name for p in parameters if p.role != "option"),
+            "option_names": tuple(p.name for p in parameters if p.role == "option"),
+            "python_options": self.switches + texts,
+            "updated": tuple(f.name for f in fields if f.role == "updated"),
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
 
     def by_name(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))
+
+    def outputs(self, arguments: Arguments) -> dict[str, Output]:
+        return outputs_of(self.name, self.fields, self.python_options, arguments)
 
     def results(self, arguments: Arguments) -> dict[str, Output]:
         """What a front end's `call` returns: the outputs, and then the updated inputs."""
@@ -219,9 +236,6 @@ class Frontend(Protocol[Array]):
 
     def broadcast_to(self, array: Array, shape: tuple[int, ...]) -> Array: ...
 
-    def as_bytes(self, booleans: Array) -> Array:
-        """In float8_e4m3fn, the library's only dtype of one byte, with zero for false."""
-
     def block_mask(
         self, description: str, queries: int, keys: int, beside: Array
     ) -> Sequence[Array]:
@@ -262,6 +276,13 @@ def wants(arguments: Arguments, *names: str) -> bool:
     `wanted` holds names parted by commas. None, as in a direct call, stands for every input."""
     wanted = arguments["wanted"]
     return wanted is None or any(name in wanted.split(",") for name in names)
+
+
+def gradients_from(frontend: Frontend[Array], operator: Operator, /, **call: Any) -> dict[str, Any]:
+    """The results of a backward operator, by the names of the inputs that they belong to."""
+    results = frontend.call(operator, **call)
+    names = [name.removeprefix("grad_") for name in operator.results(call)]
+    return dict(zip(names, results, strict=True))
 
 
 def with_merged_rows(

@@ -1,13 +1,14 @@
 """Gives an operator the backward pass that its spec describes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active
 
-from merganser.ops.spec import Frontend, Gradient, Operator, no_backward_pass, wants
+from merganser.ops.shapes import Output
+from merganser.ops.spec import Arguments, Frontend, Operator, no_backward_pass, wants
 
 Gradients = tuple[torch.Tensor | None, ...]
 Run = Callable[[dict[str, Any]], list[torch.Tensor]]
@@ -50,122 +51,120 @@ def run_refusing(operator: Operator, run: Run, arguments: dict[str, Any]) -> lis
     return outputs + results[len(outputs) :]
 
 
-class _Refusal:
-    """Fails when a backward pass runs, not when it is traced: torch.compile traces one for any
-    input that requires a gradient, even if only the forward pass is ever wanted."""
+class Step:
+    """A call in autograd's graph, but for the tensors that it keeps. Calls with one plan share it.
 
-    def __init__(self, operator: Operator) -> None:
-        self.operator = operator
+    Args:
+        inputs: the names of the inputs that autograd sees.
+        needed: for each of those, whether its gradient is wanted.
+    """
 
-    def save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-        ctx.shapes = [getattr(value, "shape", None) for value in inputs]
-
-    def backward(self, ctx: Any, upstream: Sequence[Any]) -> Gradients:
-        return tuple(
-            _missing_gradient(upstream[0], shape, self.operator.name) if needed else None
-            for shape, needed in zip(ctx.shapes, _needed(ctx, self.operator), strict=True)
-        )
-
-
-class _Derivative:
     def __init__(
-        self, frontend: Frontend[torch.Tensor], operator: Operator, gradient: Gradient
+        self,
+        frontend: Frontend[torch.Tensor],
+        operator: Operator,
+        arguments: Arguments,
+        inputs: Sequence[str],
+        needed: Sequence[bool],
     ) -> None:
-        self.frontend, self.operator, self.gradient = frontend, operator, gradient
+        self._frontend, self._operator, self._inputs = frontend, operator, inputs
+        self._needed = list(compress(inputs, needed))
+        self._device = arguments[operator.tensor_names[0]].device
+        given = [name for name in operator.tensor_names if arguments[name] is not None]
+        outputs = operator.outputs(arguments)
+        self._results = (*outputs, *operator.updated)
+        self._shapes = outputs | {
+            name: Output(tuple(arguments[name].shape), frontend.dtype_name(arguments[name].dtype))
+            for name in given
+        }
+        call = {**arguments, **self._shapes}
+        # A recorded graph may be run on inputs that want more gradients than its examples did.
+        self._unforeseen = [n for n in self._needed if operator.selective and not wants(call, n)]
+        if operator.selective:
+            call["wanted"] = ",".join(self._needed)
+        gradient = None if self._unforeseen else operator.gradient
+        self._saved = gradient.save(frontend, call) if gradient else {}
+        places = {
+            id(call[name]): i
+            for i, name in enumerate((*inputs, *self._results))
+            if name in self._shapes
+        }
+        self._kept = {key: places[id(x)] for key, x in self._saved.items() if id(x) in places}
 
-    def save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-        arguments = self.operator.by_name(inputs)
-        ctx.result_names = list(self.operator.results(arguments))
-        ctx.unforeseen = []
-        if self.operator.selective:
-            needed = list(compress(self.operator.names, _needed(ctx, self.operator)))
-            # A recorded graph may be run on inputs that want more gradients than its examples did.
-            ctx.unforeseen = [name for name in needed if not wants(arguments, name)]
-            if ctx.unforeseen:
-                return
-            arguments["wanted"] = ",".join(needed)
-        saved = self.gradient.save(
-            self.frontend, arguments | dict(zip(ctx.result_names, output, strict=True))
-        )
-        ctx.tensor_names = [name for name, x in saved.items() if isinstance(x, torch.Tensor)]
-        ctx.save_for_backward(*(saved.pop(name) for name in ctx.tensor_names))
-        ctx.options = saved
+    def save(self, ctx: Any, inputs_and_results: Sequence[Any]) -> None:
+        ctx.step = self
+        ctx.save_for_backward(*map(inputs_and_results.__getitem__, self._kept.values()))
 
-    def backward(self, ctx: Any, upstream: Sequence[Any]) -> Gradients:
-        if ctx.unforeseen:
+    def backward(self, kept: Sequence[Any], upstream: Sequence[Any]) -> Gradients:
+        operator = self._operator
+        # Some of PyTorch's derivatives give zeros that have no memory.
+        first, *rest = (None if x is None or x._is_zerotensor() else x for x in upstream)
+        if first is None:
+            shape, dtype = self._shapes[self._results[0]]
+            first = torch.zeros(shape, dtype=getattr(torch, dtype), device=self._device)
+        if operator.gradient is None:
+            # This fails when it runs, not when it is traced: torch.compile traces a backward pass
+            # for any input that requires a gradient, even if only the forward one is ever wanted.
+            gradients = {
+                name: _missing_gradient(first, self._shapes[name].shape, operator.name)
+                for name in self._needed
+            }
+        elif self._unforeseen:
             raise NotImplementedError(
-                f"[{self.operator.name}] {ctx.unforeseen[0]}: it required no gradient when this "
+                f"[{operator.name}] {self._unforeseen[0]}: it required no gradient when this "
                 "call was traced"
             )
-        saved = ctx.options | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-        gradients = self.gradient.backward(
-            self.frontend, saved, dict(zip(ctx.result_names, upstream, strict=True))
-        )
-        wanted = self.operator.by_name(_needed(ctx, self.operator))
-        self.gradient.refuse_constants(self.operator.name, filter(wanted.get, wanted))
-        return tuple(gradients[name] if needed else None for name, needed in wanted.items())
+        else:
+            saved = self._saved | dict(zip(self._kept, kept, strict=True))
+            given = dict(zip(self._results, (first, *rest), strict=True))
+            gradients = operator.gradient.backward(self._frontend, saved, given)
+            operator.gradient.refuse_constants(operator.name, self._needed)
+        return tuple(gradients.get(name) if name in self._needed else None for name in self._inputs)
 
 
-Rule = _Derivative | _Refusal
-
-
-def rule_for(frontend: Frontend[torch.Tensor], operator: Operator) -> Rule:
-    if operator.gradient is None:
-        return _Refusal(operator)
-    return _Derivative(frontend, operator, operator.gradient)
-
-
-def _needed(ctx: Any, operator: Operator) -> Sequence[bool]:
-    needed: Sequence[bool] = ctx.needs_input_grad[: len(operator.parameters)]
-    return needed
-
-
-def _run(given: Sequence[Any]) -> tuple[torch.Tensor, ...]:
-    *values, rule, run = given
-    return tuple(run(rule.operator.by_name(values)))
-
-
-def _save(ctx: Any, given: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
-    *values, rule, _ = given
-    rule.save(ctx, values, results)
-    # Zeros for an unused result may be as large as the logits.
-    ctx.set_materialize_grads(False)
-    ctx.rule, ctx.first = rule, (results[0].shape, results[0].dtype, results[0].device)
+def save_step(
+    frontend: Frontend[torch.Tensor], operator: Operator, ctx: Any, inputs: Any, results: Any
+) -> None:
+    """For a call with no plan, whose inputs are all the operator's parameters."""
+    step = Step(frontend, operator, operator.by_name(inputs), operator.names, ctx.needs_input_grad)
+    step.save(ctx, (*inputs, *results))
 
 
 class MerganserFunction(torch.autograd.Function):
-    """Takes the operator's arguments, and then its Rule and how to Run it."""
+    """Takes a call's tensors, and then its Plan and its Step as a pair."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[torch.Tensor, ...]:
-        results = _run(given)
-        _save(ctx, given, results)
+        (plan, step), tensors = given[-1], given[:-1]
+        results = tuple(plan.run(tensors))
+        step.save(ctx, tensors + results)
+        ctx.set_materialize_grads(False)  # Zeros for an unused result may be as large as logits.
         return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> Gradients:
-        # Some of PyTorch's derivatives give zeros that have no memory.
-        first, *rest = (None if x is None or x._is_zerotensor() else x for x in upstream)
-        if first is None:
-            shape, dtype, device = ctx.first
-            first = torch.zeros(shape, dtype=dtype, device=device)
-        return (*ctx.rule.backward(ctx, (first, *rest)), None, None)
+        return (*ctx.step.backward(ctx.saved_tensors, upstream), None)
+
+
+# `Function.apply` spends 4 microseconds on torch.func, under which a call has no plan.
+record = super(torch.autograd.Function, MerganserFunction).apply
+
+
+@dataclass
+class Dispatched:
+    frontend: Frontend[torch.Tensor]
+    operator: Operator
+    run: Run
 
 
 class TransformedFunction(MerganserFunction):
-    """The form that torch.func needs, which costs the host several times as much."""
+    """The form that torch.func needs. It takes the parameters, and then a `Dispatched`."""
 
     @staticmethod
     def forward(*given: Any) -> tuple[torch.Tensor, ...]:
-        return _run(given)
+        return tuple(given[-1].run(given[-1].operator.by_name(given[:-1])))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-        _save(ctx, inputs, output)
-
-
-def record(rule: Rule, run: Run, values: Sequence[Any]) -> Sequence[torch.Tensor]:
-    """The results of `run`, as a step of eager autograd."""
-    function = TransformedFunction if _are_functorch_transforms_active() else MerganserFunction
-    results: Sequence[torch.Tensor] = function.apply(*values, rule, run)  # type: ignore[no-untyped-call]
-    return results
+        save_step(inputs[-1].frontend, inputs[-1].operator, ctx, inputs[:-1], output)
+        ctx.set_materialize_grads(False)

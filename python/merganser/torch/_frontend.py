@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from operator import index
 from typing import Any
@@ -20,9 +19,8 @@ from torch.compiler import is_dynamo_compiling
 
 from merganser.ops.spec import Arguments, Operator, with_merged_rows
 from merganser.torch import _autograd, _library, _limits, _masks, _overwriting
-from merganser.torch._launch import check, launch, with_updated
+from merganser.torch._launch import Plan, Planner
 from merganser.torch._limits import PLAIN_TENSORS, Deferred, is_costly_to_copy
-from merganser.torch._shortcut import Shortcut, make_shortcut
 
 
 class TorchFrontend:
@@ -31,8 +29,7 @@ class TorchFrontend:
     returns_updated = False
 
     def __init__(self) -> None:
-        self._shortcuts: dict[str, Shortcut] = {}
-        self._rules: dict[str, _autograd.Rule] = {}
+        self._planners: dict[str, Planner] = {}
 
     def __reduce__(self) -> str:
         return "FRONTEND"
@@ -50,16 +47,34 @@ class TorchFrontend:
             or _is_tracing()
             or forward_ad._current_level >= 0
         ):
-            return self._call_checked(operator, arguments, watched=True)
-        shortcut = self._shortcuts[operator.name]
-        return shortcut(arguments) or self._call_checked(operator, arguments, watched=False)
+            return self._dispatch(operator, arguments, watched=True)
+        planner = self._planners[operator.name]
+        tensors, options = planner.tensors_by_name(arguments), planner.options_by_name(arguments)
+        trains = False
+        for x in tensors:
+            if x is not None:
+                if type(x) not in PLAIN_TENSORS or x.is_neg():
+                    return self._dispatch(operator, arguments, watched=False)
+                trains = trains or x.requires_grad
+        plan = planner.find(tensors, options, (*map(type, options),))
+        if plan is None:
+            return self._dispatch(operator, arguments, watched=False)
+        if not (trains and torch.is_grad_enabled()):
+            return plan.run(tensors)
+        needed = tuple([x is not None and x.requires_grad for x in tensors])
+        if needed not in plan.steps:
+            _refuse_lost_gradients(operator, arguments)
+            call = arguments | plan.options
+            plan.steps[needed] = _autograd.Step(self, operator, call, operator.tensor_names, needed)
+        results: Sequence[torch.Tensor] = _autograd.record(*tensors, (plan, plan.steps[needed]))
+        return results
 
     def call_on_rows(
         self, operator: Operator, rows: Sequence[str], /, **arguments: Any
     ) -> Sequence[torch.Tensor]:
         return self.call(operator, **with_merged_rows(self, rows, arguments))
 
-    def _call_checked(
+    def _dispatch(
         self, operator: Operator, given: Arguments, watched: bool
     ) -> Sequence[torch.Tensor]:
         if watched and is_dynamo_compiling():
@@ -68,48 +83,34 @@ class TorchFrontend:
             # Dynamic shapes make floats symbols, which two checkpointed regions cannot share.
             given = {k: guard_scalar(x) if isinstance(x, float) else x for k, x in given.items()}
         arguments = operator.checked(self, given)
-        tensors: list[Any] = [x for x in arguments.values() if isinstance(x, self.array_types)]
-        direct = not watched and all(map(_is_plain, tensors))
-        if not direct and any(isinstance(x, Deferred) for x in tensors):
-            if not watched and all(isinstance(x, Deferred) or _is_plain(x) for x in tensors):
-                check(operator, arguments)
+        tensors = [arguments[name] for name in operator.tensor_names]
+        present = [x for x in tensors if x is not None]
+        if any(isinstance(x, Deferred) for x in present):
+            if not watched and all(isinstance(x, Deferred) or _is_plain(x) for x in present):
+                Plan(operator, arguments).check(tensors)
             return self.call(operator, **{name: _limits.made(x) for name, x in given.items()})
-        if not direct and any(map(_is_distributed, tensors)):
+        if any(map(_is_distributed, present)):
             from merganser.torch import _sharding  # It takes a second to import.
 
             return _sharding.run(self, operator, arguments)
         if forward_ad._current_level >= 0:
             _refuse_tangents(operator, arguments)
-        run = partial(self._run_directly if direct else _library.dispatch, operator)
+        run = partial(_library.dispatch, operator)
         # The dispatcher differentiates by itself, but not under torch.func, and only operators that
         # write no input.
         in_func = watched and not is_dynamo_compiling() and _are_functorch_transforms_active()
-        if not (direct or in_func or operator.updated) or not (
-            torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if not (in_func or operator.updated) or not (
+            torch.is_grad_enabled() and any(x.requires_grad for x in present)
         ):
             return run(arguments)
-        serves = not (operator.gradient or operator.name.endswith("_backward"))
-        if serves and not any(field.role == "output" for field in operator.fields):
-            # No result could refuse a gradient later, so it is refused now.
-            name = next(name for name, x in arguments.items() if getattr(x, "requires_grad", False))
-            raise NotImplementedError(
-                f"[{operator.name}] {name}: it requires a gradient, which a call that writes into "
-                f"`{operator.updated[0]}` does not give"
-            )
-        for name in operator.updated if serves else ():
-            if arguments[name].requires_grad:  # Autograd would take it to be unchanged.
-                raise NotImplementedError(
-                    f"[{operator.name}] {name}: it is updated in place, and so can have no gradient"
-                )
+        _refuse_lost_gradients(operator, arguments)
         if operator.updated and _is_transformed():
             return _autograd.run_refusing(operator, run, arguments)
-        return _autograd.record(self._rules[operator.name], run, tuple(arguments.values()))
-
-    def _run_directly(self, operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
-        # Inside a step of autograd, no gradient is wanted any more.
-        return self._shortcuts[operator.name](arguments) or with_updated(
-            operator, arguments, launch(operator, arguments)
-        )
+        how = _autograd.Dispatched(self, operator, run)
+        results: Sequence[torch.Tensor] = _autograd.TransformedFunction.apply(
+            *arguments.values(), how
+        )  # type: ignore[no-untyped-call]
+        return results
 
     def trains_in_place(self, operator: Operator, array: torch.Tensor) -> bool:
         if not (torch.is_grad_enabled() and getattr(array, "requires_grad", False)):
@@ -135,15 +136,6 @@ class TorchFrontend:
     def broadcast_to(self, array: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         return array.expand(shape)
 
-    def as_bytes(self, booleans: Any) -> Any:
-        if isinstance(booleans, Deferred):
-            return replace(
-                booleans, dtype=torch.float8_e4m3fn, make=lambda: self.as_bytes(booleans.make())
-            )
-        if torch.compiler.is_compiling():  # Inductor's booleans are not bytes.
-            booleans = booleans.to(torch.uint8)
-        return booleans.view(torch.float8_e4m3fn)
-
     def block_mask(
         self, description: str, queries: int, keys: int, beside: torch.Tensor
     ) -> Sequence[torch.Tensor]:
@@ -159,11 +151,9 @@ class TorchFrontend:
         return array.sum_to_size(shape).to(getattr(torch, self.dtype_name(dtype)))
 
     def register(self, operator: Operator) -> None:
-        if operator.name in self._rules:
-            return
-        self._shortcuts[operator.name] = make_shortcut(operator)
-        self._rules[operator.name] = _autograd.rule_for(self, operator)
-        _library.define(operator, self._rules[operator.name])
+        if operator.name not in self._planners:
+            self._planners[operator.name] = Planner(self, operator)
+            _library.define(operator, self._planners[operator.name], self)
 
 
 def _wanted(arguments: Arguments) -> str | None:
@@ -212,6 +202,23 @@ def _autocast(tensor: Any) -> Any:
     if isinstance(tensor, Deferred) or is_costly_to_copy(tensor):
         return _limits.cast(tensor, dtype)
     return tensor.to(dtype)
+
+
+def _refuse_lost_gradients(operator: Operator, arguments: Arguments) -> None:
+    """Of an operator with no backward pass, those that no result could refuse later."""
+    if operator.gradient or operator.name.endswith("_backward"):
+        return
+    if not any(field.role == "output" for field in operator.fields):
+        name = next(name for name, x in arguments.items() if getattr(x, "requires_grad", False))
+        raise NotImplementedError(
+            f"[{operator.name}] {name}: it requires a gradient, which a call that writes into "
+            f"`{operator.updated[0]}` does not give"
+        )
+    for name in operator.updated:
+        if arguments[name].requires_grad:  # Autograd would take it to be unchanged.
+            raise NotImplementedError(
+                f"[{operator.name}] {name}: it is updated in place, and so can have no gradient"
+            )
 
 
 def _refuse_tangents(operator: Operator, arguments: Arguments) -> None:

@@ -1,43 +1,31 @@
-"""Runs an operator on real tensors."""
+"""Runs an operator on real tensors.
 
+A small kernel's launch costs the host a few microseconds, and working out a call would add several
+times as many. So that is done once, in a plan, for all calls with the same layouts and options.
+
+The outputs are PyTorch's own. One that the library allocated, through DLPack, would have storage
+that cannot be resized and that `record_stream` ignores.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import torch
+from torch import empty_like
 
 from merganser import _native
-from merganser.ops.spec import Arguments, Operator, Output
-from merganser.torch._limits import LARGE, Deferred, described, select
+from merganser.ops.shapes import Output, described
+from merganser.ops.spec import Arguments, Frontend, Operator
+from merganser.torch._limits import LARGE, PLAIN_TENSORS, Deferred, select
 
-_DTYPES = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
+Tensors = Sequence[Any]
+"""A call's, in the order of `Operator.tensor_names`, with None for one that is absent."""
 
-
-def empty(output: Any, beside: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor with the shape and dtype of `output`."""
-    return beside.new_empty(output.shape, dtype=_DTYPES.get(output.dtype, output.dtype))
-
-
-def workspace_for(operator: str, first: torch.Tensor, *rest: Any) -> torch.Tensor | None:
-    wanted = first.is_cuda and operator in _native.WITH_WORKSPACE
-    size = _native.workspace_size(operator, first, *rest) if wanted else 0
-    if size > LARGE:
-        select(operator, first.device, first, *rest)
-    return first.new_empty(size, dtype=torch.uint8) if size else None
-
-
-def with_updated(
-    operator: Operator, arguments: Arguments, outputs: list[torch.Tensor]
-) -> list[torch.Tensor]:
-    return outputs + [arguments[name].detach() for name in operator.updated]
-
-
-def _has_aligned_rows(tensor: torch.Tensor) -> bool:
-    *strides, last = tensor.stride() or (1,)
-    starts = tensor.data_ptr()
-    for stride in strides:
-        starts |= stride * tensor.itemsize
-    return last == 1 and starts % 16 == 0
+_MOST_PLANS = 4096  # for each operator
 
 
 def _leading_axes_merge(tensor: torch.Tensor) -> bool:
@@ -46,56 +34,135 @@ def _leading_axes_merge(tensor: torch.Tensor) -> bool:
     return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
 
 
-def _to_copy(operator: Operator, arguments: Arguments) -> list[str]:
-    """The inputs whose strides the kernels cannot take at full speed."""
-    names = []
-    for name in operator.dense:
-        if arguments[name] is not None and not arguments[name].is_contiguous():
-            names.append(name)
-    for name in operator.aligned_rows:
-        x = arguments[name]
-        if x is not None and x.is_cuda and not _has_aligned_rows(x):
-            names.append(name)
-    for name in operator.dense_rows:
-        x = arguments[name]
-        if x is None or x.is_contiguous():
-            continue
-        merges = operator.merges_leading_axes and x.ndim > 3
-        if x.stride(-1) != 1 or (merges and not _leading_axes_merge(x)):
-            names.append(name)
-    return names
+def _must_copy(operator: Operator, name: str, x: torch.Tensor | Deferred) -> bool:
+    """Whether the kernels cannot take its layout at full speed."""
+    if isinstance(x, Deferred):
+        return True
+    needs_alignment = name in operator.aligned_rows and x.is_cuda
+    if needs_alignment and x.data_ptr() % 16:
+        return True
+    if x.is_contiguous():
+        return False
+    *strides, last = x.stride()
+    if needs_alignment:
+        return last != 1 or any(stride * x.itemsize % 16 for stride in strides)
+    if name in operator.dense_rows:
+        return last != 1 or (operator.merges_leading_axes and not _leading_axes_merge(x))
+    return name in operator.dense
 
 
-def check(operator: Operator, arguments: Arguments) -> None:
-    """Raises what `launch` would, and allocates nothing. Some inputs may be `Deferred`."""
-    absent = {name: None for name, x in arguments.items() if isinstance(x, Deferred)}
-    unmade = [*absent, *_to_copy(operator, {**arguments, **absent})]
-    inputs = {**arguments, **{name: described(arguments[name]) for name in unmade}}
-    outputs = {name: described(x) for name, x in operator.outputs(arguments).items()}
-    device = arguments[operator.fields[0].name].device
-    select(operator.name, device, *operator.values(inputs, outputs))
+def _allocation(output: Output, tensors: Tensors) -> int | Callable[[], torch.Tensor]:
+    """The place of an input that is just like it, since `empty_like` is quickest, or a function."""
+    shape, dtype = output.shape, getattr(torch, output.dtype)
+    for place, x in enumerate(tensors if shape[-1:] != (1,) else ()):  # That axis has any stride.
+        if type(x) in PLAIN_TENSORS and (x.shape, x.dtype) == (shape, dtype) and x.is_contiguous():
+            return place
+    return partial(torch.empty, shape, dtype=dtype, device=tensors[0].device)
 
 
-def launch(operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
-    """The outputs, given arguments that have been checked."""
-    operands, outputs = dict(arguments), operator.outputs(arguments)
-    copied = _to_copy(operator, arguments)
-    x: Any
-    for x in (*outputs.values(), *map(operands.get, copied)) if copied else outputs.values():
-        if (prod(x.shape) if type(x) is Output else x.numel()) > LARGE:
-            check(operator, arguments)
-            break
-    for name in copied:
-        operands[name] = operands[name].clone(memory_format=torch.contiguous_format)
-    first = operands[operator.fields[0].name]
-    made: dict[str, torch.Tensor] = {}
-    for name, x in outputs.items():
-        is_model = type(x) is not Output and x.is_contiguous()
-        made[name] = torch.empty_like(x) if is_model else empty(x, first)
-    values = operator.values(operands, made)
-    _native.run(operator.name, workspace_for(operator.name, *values), *values)
-    for name in operator.updated:
-        if operands[name].data_ptr() != arguments[name].data_ptr():
-            arguments[name].detach().copy_(operands[name])
-        torch.autograd.graph.increment_version(arguments[name])
-    return list(made.values())
+class Plan:
+    """Made from a call's checked arguments, of whose tensors it keeps none."""
+
+    def __init__(self, operator: Operator, arguments: Arguments) -> None:
+        tensors = [arguments[name] for name in operator.tensor_names]
+        given = [
+            (i, name, x)
+            for i, name in enumerate(operator.tensor_names)
+            if (x := tensors[i]) is not None
+        ]
+        outputs = operator.outputs(arguments)
+        self.options = {name: arguments[name] for name in operator.option_names}
+        self.steps: dict[tuple[bool, ...], Any] = {}
+        """What autograd makes of such a call, by the tensors that require a gradient."""
+
+        self._operator, self._device, self._outputs = operator, tensors[0].device, outputs
+        self._copied = [i for i, name, x in given if _must_copy(operator, name, x)]
+        self._updated = [i for i, name, _ in given if name in operator.updated]
+        self._allocations = [_allocation(x, tensors) for x in outputs.values()]
+        made = [*outputs.values(), *(tensors[i] for i in self._copied)]
+        self._largest = max([prod(filter(None, x.shape)) for x in made], default=0)
+        has_workspace = self._device.type == "cuda" and operator.name in _native.WITH_WORKSPACE
+        self._workspace_size: int | None = None if has_workspace else 0
+        fields = [field.name for field in operator.fields]
+        later = [fields.index(name) for name in (*operator.tensor_names, *outputs)]
+        self._launch = _native.bind(operator.name, later, *map(self.options.get, fields))
+
+    def _values(self, inputs: Tensors, outputs: Tensors) -> list[Any]:
+        names = (*self._operator.tensor_names, *self._outputs)
+        call = self.options | dict(zip(names, (*inputs, *outputs), strict=True))
+        return self._operator.values(call, call)
+
+    def check(self, tensors: Tensors) -> None:
+        """Raises what `run` would, and allocates nothing. Some inputs may be `Deferred`."""
+        inputs = [described(x) if i in self._copied else x for i, x in enumerate(tensors)]
+        values = self._values(inputs, [described(x) for x in self._outputs.values()])
+        select(self._operator.name, self._device, *values)
+
+    def _workspace(self, inputs: Tensors, outputs: Tensors) -> torch.Tensor | None:
+        name, size = self._operator.name, self._workspace_size
+        if size is None:
+            size = self._workspace_size = _native.workspace_size(
+                name, *self._values(inputs, outputs)
+            )
+        if size > LARGE:
+            select(name, self._device, *self._values(inputs, outputs))
+        return torch.empty(size, dtype=torch.uint8, device=self._device) if size else None
+
+    def run(self, given: Tensors) -> list[torch.Tensor]:
+        """The outputs, and then the updated inputs."""
+        if self._largest > LARGE:
+            self.check(given)
+        tensors = given
+        if self._copied:
+            tensors = list(given)
+            for i in self._copied:
+                tensors[i] = given[i].clone(memory_format=torch.contiguous_format)
+        results = []
+        for how in self._allocations:
+            results.append(empty_like(given[how]) if type(how) is int else how())  # type: ignore[operator]
+        workspace = None if self._workspace_size == 0 else self._workspace(tensors, results)
+        self._launch(workspace, *tensors, *results)
+        for i in self._updated:
+            results.append(given[i].detach())
+            if i in self._copied:
+                results[-1].copy_(tensors[i])
+            torch.autograd.graph.increment_version(given[i])
+        return results
+
+
+def _getter(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """An `itemgetter` that gives a tuple for one key too."""
+    return itemgetter(*keys) if len(keys) > 1 else lambda values: (values[keys[0]],)
+
+
+class Planner:
+    """Keeps an operator's plans."""
+
+    def __init__(self, frontend: Frontend[torch.Tensor], operator: Operator) -> None:
+        self._frontend, self._operator = frontend, operator
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        groups = operator.tensor_names, operator.option_names
+        # These part a call's arguments, by name or in the order of the parameters.
+        self.tensors_by_name, self.options_by_name = map(_getter, groups)
+        self.tensors_in_order, self.options_in_order = (
+            _getter([operator.names.index(name) for name in group]) for group in groups
+        )
+
+    def find(self, tensors: Tensors, options: Sequence[Any], types: Any = None) -> Plan | None:
+        """None if a tensor has no memory, or an option no hash.
+
+        Options that no schema has checked need their `types`: 2 == 2.0, but only one is an int."""
+        try:
+            key = _native.hash_layouts(*tensors), options, types
+            return self._plans[key]
+        except KeyError:
+            pass
+        except (BufferError, RuntimeError, TypeError):
+            return None
+        names = self._operator.tensor_names + self._operator.option_names
+        arguments = dict(zip(names, (*tensors, *options), strict=True))
+        plan = Plan(self._operator, self._operator.checked(self._frontend, arguments))
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan

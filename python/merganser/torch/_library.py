@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from torch._C import DispatchKey, DispatchKeySet, _any_requires_grad
 
 from merganser._native import Field
-from merganser.ops.spec import Arguments, Operator
-from merganser.torch._autograd import Rule
-from merganser.torch._launch import empty, launch, with_updated
+from merganser.ops.spec import Arguments, Frontend, Operator
+from merganser.torch._autograd import save_step
+from merganser.torch._launch import Plan, Planner
 
 # Library.define and impl cost a few microseconds a call, a fraction of torch.library.custom_op.
 _LIBRARY = torch.library.Library("merganser", "DEF")
@@ -32,31 +33,61 @@ def _fake(operator: Operator, arguments: dict[str, Any]) -> list[torch.Tensor]:
         if isinstance(value, torch.Tensor) and value.device != first.device:
             complaint = f"expected device {first.device}, got {value.device}"
             raise ValueError(f"[{operator.name}] {name}: {complaint}")
-    return [empty(output, first) for output in operator.outputs(arguments).values()]
+    outputs = operator.outputs(arguments).values()
+    return [first.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in outputs]
 
 
-def define(operator: Operator, rule: Rule) -> None:
+def _skip_autograd(operator: Operator, planner: Planner, backend: str) -> None:
+    """PyTorch's autograd kernel dispatches again even if there is nothing to record, which costs
+    several times the rest of a call. Where only the backend lies below, this runs the plan."""
+    key = f"Autograd{backend}"
+    general = torch.library.get_kernel(f"merganser::{operator.name}", key)
+    plain = DispatchKeySet(getattr(DispatchKey, key)).add(getattr(DispatchKey, backend))
+
+    def kernel(keys: DispatchKeySet, *values: Any) -> Any:
+        tensors = planner.tensors_in_order(values)
+        if keys == plain and not (torch.is_grad_enabled() and _any_requires_grad(*tensors)):
+            plan = planner.find(tensors, planner.options_in_order(values))
+            if plan:
+                return plan.run(tensors)
+        return general.call_boxed(keys, *values)
+
+    _LIBRARY.impl(operator.name, kernel, key, with_keyset=True)
+
+
+def define(operator: Operator, planner: Planner, frontend: Frontend[torch.Tensor]) -> None:
     def as_declared(outputs: list[torch.Tensor]) -> Any:
         if not operator.updated:
             return outputs
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def run(*values: Any) -> Any:
-        return as_declared(launch(operator, operator.by_name(values)))
+        tensors = planner.tensors_in_order(values)
+        plan = planner.find(tensors, planner.options_in_order(values))
+        results = (plan or Plan(operator, operator.by_name(values))).run(tensors)
+        return as_declared(results[: len(results) - len(operator.updated)])
 
     def fake(*values: Any) -> Any:
         return as_declared(_fake(operator, operator.by_name(values)))
+
+    def save(ctx: Any, inputs: Any, output: Any) -> None:
+        save_step(frontend, operator, ctx, inputs, output)
+
+    def backward(ctx: Any, upstream: Any) -> Any:
+        return ctx.step.backward(ctx.saved_tensors, upstream)
 
     name = f"merganser::{operator.name}"
     _LIBRARY.define(_schema(operator), tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(operator.name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(name, fake, lib=_LIBRARY)
     if not operator.updated:
-        torch.library.register_autograd(name, rule.backward, setup_context=rule.save, lib=_LIBRARY)
+        torch.library.register_autograd(name, backward, setup_context=save, lib=_LIBRARY)
+        for backend in ("CPU", "CUDA"):
+            _skip_autograd(operator, planner, backend)
 
 
 def dispatch(operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
     """The results, given the arguments in the order of the operator's parameters."""
     outputs = getattr(torch.ops.merganser, operator.name).default(*arguments.values())
     listed = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs or ())
-    return with_updated(operator, arguments, listed)
+    return listed + [arguments[name].detach() for name in operator.updated]

@@ -64,10 +64,5 @@ def made(value: Any) -> Any:
     return value.make() if isinstance(value, Deferred) else value
 
 
-def described(array: Any) -> tuple[str, tuple[int, ...]]:
-    """As the library takes a contiguous tensor that does not exist."""
-    return str(array.dtype).removeprefix("torch."), tuple(array.shape)
-
-
 def select(operator: str, device: torch.device, *values: Any) -> None:
     _native.select(operator, tvm_ffi.device(device.type, device.index or 0), *values)

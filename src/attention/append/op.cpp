@@ -63,8 +63,7 @@ struct AppendToCache {
       field(Role::option, "implementation", &Args::implementation),
   };
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static Problem check(const Check& check, const Args& args) {
     check.rank("k", args.k, 4, "B, Tq, HK, D");
     check.dtype("k", args.k, kFloatTypes);
     const auto& shape = args.k.shape;
@@ -80,8 +79,8 @@ struct AppendToCache {
             static_cast<int>(heads)};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_appended_slots(Check(kName), check(args), Tables::of(args), context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_appended_slots(check, AppendToCache::check(check, args), Tables::of(args), context);
   }
 };
 
@@ -101,8 +100,7 @@ struct AppendToLatentCache {
       field(Role::option, "implementation", &Args::implementation),
   };
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static Problem check(const Check& check, const Args& args) {
     check.rank("latent", args.latent, 3, "B, Tq, D");
     check.dtype("latent", args.latent, kFloatTypes);
     check_latent_cache(check, args.cache, args.latent.shape[2]);
@@ -114,8 +112,8 @@ struct AppendToLatentCache {
         transfer(latent, cache, 1), Transfer(), 1};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_appended_slots(Check(kName), check(args), Tables::of(args), context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_appended_slots(check, AppendToLatentCache::check(check, args), Tables::of(args), context);
   }
 };
 

@@ -233,20 +233,15 @@ Inputs checked_inputs(const Check& check, const AttentionCommon& args) {
   return inputs;
 }
 
-View<4> checked_out(const Check& check, std::string_view name, const Tensor& out,
-                    const AttentionCommon& args) {
-  const auto& shape = args.q.shape;
-  check.shape(name, out, {shape[0], shape[1], shape[2], args.v.shape[3]}, "B, Tq, H, DV");
-  check.dtype(name, out, args.q.dtype);
-  return View<4>(out);
+void forward_outputs(const AttentionCommon& args, Outputs& out) {
+  const Sizes q = out.of(args.q);
+  out.add("out", q.with_last(out.of(args.v)[-1]), args.q.dtype, "B, Tq, H, DV");
+  out.add_if(out.asks("return_lse") || out.wants({"q", "k", "v", "bias", "sinks"}), "lse",
+             q.leading(), DType::float32);
 }
 
-View<3> checked_lse(const Check& check, std::string_view name, const std::optional<Tensor>& lse,
-                    const AttentionCommon& args) {
-  if (!lse) return {};
-  check.shape(name, *lse, std::span(args.q.shape).first(3), "B, Tq, H");
-  check.dtype(name, *lse, DType::float32);
-  View<3> view(*lse);
+View<3> view_of_lse(const std::optional<Tensor>& lse) {
+  View<3> view(lse);
   std::swap(view.stride[1], view.stride[2]);
   return view;
 }

@@ -35,12 +35,10 @@ inline constexpr std::tuple kCommonFields{
 };
 
 Inputs checked_inputs(const Check& check, const AttentionCommon& args);
-View<4> checked_out(const Check& check, std::string_view name, const Tensor& out,
-                    const AttentionCommon& args);
+void forward_outputs(const AttentionCommon& args, Outputs& out);
 
 // Kernels see it as [B, H, Tq].
-View<3> checked_lse(const Check& check, std::string_view name, const std::optional<Tensor>& lse,
-                    const AttentionCommon& args);
+View<3> view_of_lse(const std::optional<Tensor>& lse);
 
 // As [B, H, Tq, Tk], with missing axes in front.
 View<4> broadcast(const Tensor& tensor);

@@ -6,11 +6,6 @@ namespace merganser {
 namespace attention::dense {
 namespace {
 
-ForwardProblem checked(const Check& check, const AttentionArgs& args) {
-  return {checked_inputs(check, args), checked_out(check, "out", args.out, args),
-          checked_lse(check, "lse", args.lse, args)};
-}
-
 Refusal sm80_refusal(const ForwardProblem& problem) {
   return tensor_core_refusal(problem, {{"out", problem.out}});
 }
@@ -42,11 +37,13 @@ struct Attention {
       {"cpu", Tier::cpu, "a query at a time", nullptr, cpu_tier::run},
   });
 
-  static Problem check(const Args& args) { return checked(Check(kName), args); }
+  static constexpr auto outputs = forward_outputs;
 
-  static void check_contents(const Args& args, const Context& context) {
-    dense::check_contents(Check(kName), args, context);
+  static Problem check(const Check& check, const Args& args) {
+    return {checked_inputs(check, args), View<4>(args.out), view_of_lse(args.lse)};
   }
+
+  static constexpr auto check_contents = dense::check_contents;
 
   // The sm90 tier's tile counter.
   static std::size_t workspace_size(const Problem& /*problem*/) { return 16; }

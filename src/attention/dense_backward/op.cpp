@@ -16,33 +16,6 @@ void check_like(const Check& check, std::string_view name, const Tensor& tensor,
   check.dtype(name, tensor, model.dtype);
 }
 
-BackwardProblem checked(const Check& check, const AttentionBackwardArgs& args) {
-  BackwardProblem problem;
-  static_cast<Inputs&>(problem) = dense::checked_inputs(check, args);
-  problem.out = dense::checked_out(check, "out", args.out, args);
-  problem.grad_out = dense::checked_out(check, "grad_out", args.grad_out, args);
-  problem.lse = dense::checked_lse(check, "lse", args.lse, args);
-  problem.grad_lse = dense::checked_lse(check, "grad_lse", args.grad_lse, args);
-  check_like(check, "grad_q", args.grad_q, args.q, "B, Tq, H, D");
-  check_like(check, "grad_k", args.grad_k, args.k, "B, Tk, HK, D");
-  check_like(check, "grad_v", args.grad_v, args.v, "B, Tk, HK, DV");
-  problem.grad_q = View<4>(args.grad_q);
-  problem.grad_k = View<4>(args.grad_k);
-  problem.grad_v = View<4>(args.grad_v);
-  if (args.grad_bias) {
-    if (!args.bias) check.fail("bias", "expected it for grad_bias, got none");
-    check_like(check, "grad_bias", *args.grad_bias, *args.bias, "as bias");
-    problem.grad_bias = dense::broadcast(*args.grad_bias);
-  }
-  if (args.grad_sinks) {
-    if (!args.sinks) check.fail("sinks", "expected it for grad_sinks, got none");
-    check_like(check, "grad_sinks", *args.grad_sinks, *args.sinks, "H");
-    problem.grad_sinks = View<1>(*args.grad_sinks);
-  }
-  problem.deterministic = args.deterministic;
-  return problem;
-}
-
 Refusal sm80_refusal(const BackwardProblem& problem) {
   return dense::tensor_core_refusal(problem, {{"out", problem.out},
                                               {"grad_out", problem.grad_out},
@@ -86,11 +59,36 @@ struct AttentionBackward {
       {"cpu", Tier::cpu, "a query at a time, then a key at a time", nullptr, cpu_tier::run},
   });
 
-  static Problem check(const Args& args) { return checked(Check(kName), args); }
-
-  static void check_contents(const Args& args, const Context& context) {
-    dense::check_contents(Check(kName), args, context);
+  static void outputs(const Args& args, Outputs& out) {
+    dense::forward_outputs(args, out);
+    out.like("grad_q", args.q);
+    out.like("grad_k", args.k);
+    out.like("grad_v", args.v);
+    if (args.bias)
+      out.add_if(out.wants({"bias"}), "grad_bias", out.of(*args.bias), args.bias->dtype);
+    if (args.sinks)
+      out.add_if(out.wants({"sinks"}), "grad_sinks", out.of(*args.sinks), args.sinks->dtype);
   }
+
+  static Problem check(const Check& check, const Args& args) {
+    Problem problem;
+    static_cast<Inputs&>(problem) = dense::checked_inputs(check, args);
+    check_like(check, "grad_out", args.grad_out, args.out, "B, Tq, H, DV");
+    if (args.grad_lse) check_like(check, "grad_lse", *args.grad_lse, args.lse, "B, Tq, H");
+    problem.out = View<4>(args.out);
+    problem.grad_out = View<4>(args.grad_out);
+    problem.lse = dense::view_of_lse(args.lse);
+    problem.grad_lse = dense::view_of_lse(args.grad_lse);
+    problem.grad_q = View<4>(args.grad_q);
+    problem.grad_k = View<4>(args.grad_k);
+    problem.grad_v = View<4>(args.grad_v);
+    if (args.grad_bias) problem.grad_bias = dense::broadcast(*args.grad_bias);
+    problem.grad_sinks = View<1>(args.grad_sinks);
+    problem.deterministic = args.deterministic;
+    return problem;
+  }
+
+  static constexpr auto check_contents = dense::check_contents;
 
   // The largest of the tiers'. They look at shapes and options only, never at pointers or strides:
   // while JAX traces, every view is null and so looks absent.

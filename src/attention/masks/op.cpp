@@ -28,11 +28,23 @@ struct CompileMask {
       {"cpu", Tier::cpu, "a block at a time", nullptr, run_on_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes mask = out.of(args.mask);
+    const Size planes = mask[0] * mask[1];
+    const Size query_blocks = out.of(args.queries).blocks_of(kMaskBlock);
+    const Size key_blocks = out.of(args.keys).blocks_of(kMaskBlock);
+    const Size bitmaps = planes * mask[2].blocks_of(kMaskBlock) * mask[3].blocks_of(kMaskBlock);
+    out.add("lists", {mask[0], mask[1], query_blocks + key_blocks, BlockMask::kListWords},
+            DType::int32);
+    out.add("entries", {planes * query_blocks * key_blocks * 2, 2}, DType::int32);
+    out.add("bitmaps", {bitmaps, 2, kMaskBlock, kBitmapRowWords}, DType::int32);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const Tensor& mask = args.mask;
     check.rank("mask", mask, 4, "MB, MH, queries or 1, keys or 1");
-    check.dtype("mask", mask, DType::float8_e4m3fn);
+    // JAX programs that release 0.1.0 exported pass their booleans as float8.
+    if (mask.dtype != DType::float8_e4m3fn) check.dtype("mask", mask, DType::boolean);
     const auto blocks = [&](std::string_view name, std::int64_t length, std::int64_t given) {
       check.that(0 <= length && length <= kMaxTokens, name, "expected a number from 0 to ",
                  kMaxTokens, ", got ", length);
@@ -60,12 +72,6 @@ struct CompileMask {
               .bitmaps = static_cast<std::uint32_t*>(args.bitmaps.data)};
     p.shape.entry_count = 2 * p.planes() * query_blocks * key_blocks;
     p.shape.bitmap_count = p.planes() * p.row_blocks() * p.column_blocks();
-    check.shape("lists", args.lists,
-                {mask.shape[0], mask.shape[1], query_blocks + key_blocks, BlockMask::kListWords},
-                "MB, MH, QB + KB, 3");
-    check.shape("entries", args.entries, {p.shape.entry_count, 2}, "2 P QB KB, 2");
-    check.shape("bitmaps", args.bitmaps, {p.shape.bitmap_count, 2, kMaskBlock, kBitmapRowWords},
-                "blocks of mask, 2, 128, 4");
     check_contiguous_int32(check, "lists", args.lists);
     check_contiguous_int32(check, "entries", args.entries);
     check_contiguous_int32(check, "bitmaps", args.bitmaps);

@@ -52,8 +52,12 @@ struct MergeAttention {
        .launch = run_on_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    out.like("out", args.out_a);
+    out.like("lse", args.lse_a);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     check.rank("out_a", args.out_a, 4, "B, T, H, D");
     check.dtype("out_a", args.out_a, kFloatTypes);
     const auto& shape = args.out_a.shape;
@@ -69,7 +73,7 @@ struct MergeAttention {
     };
     return {.a = checked("out_a", args.out_a, "lse_a", args.lse_a),
             .b = checked("out_b", args.out_b, "lse_b", args.lse_b),
-            .merged = checked("out", args.out, "lse", args.lse),
+            .merged = {View<4>(args.out), View<3>(args.lse)},
             .batches = shape[0],
             .tokens = shape[1],
             .heads = shape[2],

@@ -66,8 +66,11 @@ struct MlaAttention {
       paged::kCpuVariant,
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    paged::attended_outputs(args.q, out.of(args.value_dim), out);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     paged::check_queries(check, args.q);
     const std::int64_t size = args.q.shape[3];
     check_latent_cache(check, args.cache, size);
@@ -92,8 +95,8 @@ struct MlaAttention {
                                 values, "cache");
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_tables(Check(kName), check(args), Tables::of(args), kMaxCount, context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_tables(check, MlaAttention::check(check, args), Tables::of(args), kMaxCount, context);
   }
 
   static std::size_t workspace_size(const Problem& problem) {

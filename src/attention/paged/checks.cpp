@@ -17,12 +17,6 @@ Problem check_problem(const Check& check, const PagedAttentionArgs& args, const 
   Problem problem;
   static_cast<Batch&>(problem) = check_batch(check, {"q", &args.q, false},
                                              {cache_name, &args.k_cache, false}, Tables::of(args));
-  check.shape("out", args.out, {shape[0], shape[1], heads, value_size}, "B, Tq, H, DV");
-  check.dtype("out", args.out, args.q.dtype);
-  if (args.lse) {
-    check.shape("lse", *args.lse, {shape[0], shape[1], heads}, "B, Tq, H");
-    check.dtype("lse", *args.lse, DType::float32);
-  }
   if (args.sinks) {
     check.shape("sinks", *args.sinks, {heads}, "H");
     check.dtype("sinks", *args.sinks, kFloatTypes);
@@ -54,6 +48,11 @@ Problem check_problem(const Check& check, const PagedAttentionArgs& args, const 
   problem.v_scale = check_positive(check, "v_scale", args.v_scale);
   problem.batch_invariant = args.batch_invariant;
   return problem;
+}
+
+void attended_outputs(const Tensor& q, const Size& value_size, Outputs& out) {
+  out.add("out", out.of(q).with_last(value_size), q.dtype, "B, Tq, H, DV");
+  out.add_if(out.asks("return_lse"), "lse", out.of(q).leading(), DType::float32);
 }
 
 void check_queries(const Check& check, const Tensor& q) {

@@ -4,10 +4,13 @@
 
 #include "attention/common/checks.h"
 #include "attention/paged/problem.h"
+#include "core/outputs.h"
 #include "merganser/paged.h"
 
 // What the definitions of paged_attention and mla_attention share.
 namespace merganser::attention::paged {
+
+void attended_outputs(const Tensor& q, const Size& value_size, Outputs& out);
 
 void check_queries(const Check& check, const Tensor& q);
 

@@ -90,8 +90,11 @@ struct PagedAttention {
       kCpuVariant,
   });
 
-  static Problem check(const Args& given) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    attended_outputs(args.q, out.of(args.v_cache.value_or(args.k_cache))[-1], out);
+  }
+
+  static Problem check(const Check& check, const Args& given) {
     check_queries(check, given.q);
     Args args = given;
     const Tensor values = args.v_cache ? *args.v_cache : split_off_values(check, args);
@@ -99,9 +102,9 @@ struct PagedAttention {
     return check_problem(check, args, values, "k_cache");
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    const Problem problem = check(args);
-    check_tables(Check(kName), problem, Tables::of(args), problem.window, context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    const Problem problem = PagedAttention::check(check, args);
+    check_tables(check, problem, Tables::of(args), problem.window, context);
   }
 
   static std::size_t workspace_size(const Problem& problem) {

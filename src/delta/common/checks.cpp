@@ -93,23 +93,20 @@ Tokens check_tokens(const Check& check, const TokenArgs& args, Rule rule) {
           .beta_sigmoid = args.beta_sigmoid};
 }
 
-View<4> check_like_values(const Check& check, std::string_view name, const Tensor& tensor,
-                          const Tokens& p) {
-  check.shape(name, tensor, {p.batches, p.tokens, p.heads, p.value_size}, "B, T, HV, V");
-  check.dtype(name, tensor, p.v.dtype);
-  return View<4>(tensor);
-}
-
 View<4> check_states(const Check& check, std::string_view name, const Tensor& states,
                      std::int64_t count, StateLayout layout, const Tokens& p) {
   check.dtype(name, states, kFloatTypes);
   if (layout == StateLayout::vk) {
     check.shape(name, states, {count, p.heads, p.value_size, p.key_size}, "N, HV, V, K");
-    return View<4>(states);
+  } else {
+    check.shape(name, states, {count, p.heads, p.key_size, p.value_size}, "N, HV, K, V");
   }
-  check.shape(name, states, {count, p.heads, p.key_size, p.value_size}, "N, HV, K, V");
+  return view_of_states(states, layout);
+}
+
+View<4> view_of_states(const std::optional<Tensor>& states, StateLayout layout) {
   View<4> view(states);
-  std::swap(view.stride[2], view.stride[3]);
+  if (layout != StateLayout::vk) std::swap(view.stride[2], view.stride[3]);
   return view;
 }
 

@@ -65,13 +65,16 @@ struct TokenArgs {
 
 Tokens check_tokens(const Check& check, const TokenArgs& args, Rule rule);
 
-// An operand with the shape and dtype of v.
-View<4> check_like_values(const Check& check, std::string_view name, const Tensor& tensor,
-                          const Tokens& tokens);
+// Of an input whose first axis is the batch, unless it is packed.
+inline Size sequences_of(const Tensor& input, const std::optional<Tensor>& cu_seqlens,
+                         const Outputs& out) {
+  return cu_seqlens ? (out.of(*cu_seqlens)[0] - 1).at_least(0) : out.of(input)[0];
+}
 
 // `count` floating states, indexed [count, HV, V, K] whichever way they lie.
 View<4> check_states(const Check& check, std::string_view name, const Tensor& states,
                      std::int64_t count, StateLayout layout, const Tokens& tokens);
+View<4> view_of_states(const std::optional<Tensor>& states, StateLayout layout);
 
 // A convolution's pool of states has W - 1 columns, and one more for each draft. Gives how many.
 int check_history(const Check& check, std::string_view name, const Tensor& pool, std::int64_t slots,

@@ -52,15 +52,14 @@ View<kRank> check_floats(const Check& check, std::string_view name,
   return View<kRank>(*tensor);
 }
 
-View<3> check_like_x(const Check& check, std::string_view name, const Tensor& tensor,
-                     const Inputs& p) {
-  check.dtype(name, tensor, p.x.dtype);
-  return check_floats<3>(check, name, tensor, {p.batches, p.tokens, p.channels}, "B, T, D");
-}
-
 View<3> check_states(const Check& check, std::string_view name, const std::optional<Tensor>& tensor,
                      const WholeSequences& p) {
   return check_floats<3>(check, name, tensor, {p.sequences, p.taps - 1, p.channels}, "N, W - 1, D");
+}
+
+Sizes state_sizes(const auto& args, const Outputs& out) {
+  return {sequences_of(args.x, args.cu_seqlens, out), (out.of(args.weight)[1] - 1).at_least(0),
+          out.of(args.x)[2]};
 }
 
 // All but the initial states.
@@ -120,17 +119,16 @@ struct Forward {
       field(Role::output, "final_state", &Args::final_state));
   static constexpr auto kVariants = variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
-    const WholeSequences p = check_sequences(check, args);
-    check.dtype("final_state", args.final_state, args.x.dtype);
-    return {p, check_like_x(check, "out", args.out, p),
-            check_states(check, "final_state", args.final_state, p)};
+  static void outputs(const Args& args, Outputs& out) {
+    out.like("out", args.x);
+    out.add("final_state", state_sizes(args, out), args.x.dtype, "N, W - 1, D");
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_boundaries(Check(kName), args, context);
+  static Problem check(const Check& check, const Args& args) {
+    return {check_sequences(check, args), View<3>(args.out), View<3>(args.final_state)};
   }
+
+  static constexpr auto check_contents = check_boundaries<Args>;
 };
 
 struct Backward {
@@ -149,21 +147,29 @@ struct Backward {
                          field(Role::output, "grad_initial_state", &Args::grad_initial_state));
   static constexpr auto kVariants = variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
-    const WholeSequences p = check_sequences(check, args);
-    return {p,
-            check_like_x(check, "grad_out", args.grad_out, p),
-            check_states(check, "grad_final_state", args.grad_final_state, p),
-            check_like_x(check, "grad_x", args.grad_x, p),
-            check_floats<2>(check, "grad_weight", args.grad_weight, {p.channels, p.taps}, "D, W"),
-            check_floats<1>(check, "grad_bias", args.grad_bias, {p.channels}, "D"),
-            check_states(check, "grad_initial_state", args.grad_initial_state, p)};
+  static void outputs(const Args& args, Outputs& out) {
+    out.like("grad_x", args.x);
+    out.add("grad_weight", out.of(args.weight), out.any_float(args.weight.dtype));
+    out.add_if(args.bias.has_value(), "grad_bias", out.of(args.weight).leading(),
+               out.any_float(args.bias.value_or(args.weight).dtype));
+    out.add_if(args.initial_state.has_value(), "grad_initial_state", state_sizes(args, out),
+               out.any_float(args.initial_state.value_or(args.x).dtype));
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_boundaries(Check(kName), args, context);
+  static Problem check(const Check& check, const Args& args) {
+    const WholeSequences p = check_sequences(check, args);
+    check.dtype("grad_out", args.grad_out, args.x.dtype);
+    return {p,
+            check_floats<3>(check, "grad_out", args.grad_out, {p.batches, p.tokens, p.channels},
+                            "B, T, D"),
+            check_states(check, "grad_final_state", args.grad_final_state, p),
+            View<3>(args.grad_x),
+            View<2>(args.grad_weight),
+            View<1>(args.grad_bias),
+            View<3>(args.grad_initial_state)};
   }
+
+  static constexpr auto check_contents = check_boundaries<Args>;
 
   static std::size_t workspace_size(const Problem& problem) { return partials_bytes(problem); }
 };
@@ -181,8 +187,9 @@ struct Decode {
                      std::tuple{field(Role::input, "num_accepted", &Args::num_accepted)});
   static constexpr auto kVariants = variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { out.like("out", args.x); }
+
+  static Problem check(const Check& check, const Args& args) {
     Inputs p = check_inputs(check, args);
     check.rank("state", args.state, 3, "slots, W - 1, D");
     const auto slots = args.state.shape[0];
@@ -207,7 +214,7 @@ struct Decode {
     }
     const View<2> indices = broadcast_view<2>(args.state_indices);
     return {p,
-            check_like_x(check, "out", args.out, p),
+            View<3>(args.out),
             {.read = indices,
              .write = indices,
              .accepted = View<1>(args.num_accepted),
@@ -223,14 +230,14 @@ struct Decode {
             args.num_accepted.has_value()};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    SlotCheck contents(Check(kName), context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    SlotCheck contents(check, context);
     const View<2> indices = broadcast_view<2>(contents.fetch_slots(
         "state_indices", args.state_indices, args.state.shape[0], args.null_slot));
     const View<1> accepted(contents.fetch(args.num_accepted));
     if (!contents.has_contents() || args.x.shape[1] == 0) return;
 
-    Slots slots = check(args).slots;
+    Slots slots = Decode::check(check, args).slots;
     slots.read = slots.write = indices;
     slots.accepted = accepted;
     contents.counts(slots);

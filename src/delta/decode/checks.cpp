@@ -61,7 +61,7 @@ DecodeProblem check_decode(const Check& check, const DecodeCommon& args, const T
       .writes_where_it_reads =
           !write_indices && (!every_token || (tokens.tokens == 1 && !num_accepted)),
       .needs_first_column = false};
-  return {tokens, state, check_like_values(check, "out", args.out, tokens), slots};
+  return {tokens, state, View<4>(args.out), slots};
 }
 
 Refusal gpu_refusal(const DecodeProblem& problem, int max_head_size) {

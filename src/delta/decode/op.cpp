@@ -44,15 +44,16 @@ struct Decode {
        .launch = run_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { out.like("out", args.v); }
+
+  static Problem check(const Check& check, const Args& args) {
     return check_decode(check, args, check_tokens(check, TokenArgs::of(args), kRule),
                         args.write_indices, args.num_accepted);
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_slot_contents(Check(kName), args, args.write_indices, args.num_accepted, context,
-                        [&] { return check(args).slots; });
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_slot_contents(check, args, args.write_indices, args.num_accepted, context,
+                        [&] { return Decode::check(check, args).slots; });
   }
 };
 

@@ -123,8 +123,11 @@ struct Step {
        .launch = run_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    out.add("out", out.of(args.norm_gate), args.qkv.dtype, "B, T, HV, V");
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const Tokens tokens = check_projection(check, args, kRule);
     const int conv_width = check_convolution(check, args);
     check_norm(check, args, tokens);
@@ -148,9 +151,9 @@ struct Step {
             args.gate_activation};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_slot_contents(Check(kName), args, {}, args.num_accepted, context,
-                        [&] { return check(args).slots; });
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_slot_contents(check, args, {}, args.num_accepted, context,
+                        [&] { return Step::check(check, args).slots; });
   }
 };
 

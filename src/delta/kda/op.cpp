@@ -18,20 +18,27 @@ struct Forward {
                                 field(Role::output, "final_state", &Args::final_state)});
   static constexpr auto kVariants = kForwardVariants;
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes q = out.of(args.q);
+    const Sizes v = out.of(args.v);
+    const Size sequences = sequences_of(args.q, args.cu_seqlens, out);
+    out.like("out", args.v);
+    if (args.state_layout == StateLayout::vk) {
+      out.add("final_state", {sequences, v[2], v[3], q[3]}, DType::float32, "N, HV, V, K");
+    } else {
+      out.add("final_state", {sequences, v[2], q[3], v[3]}, DType::float32, "N, HV, K, V");
+    }
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     Problem problem = check_sequences(check, args, kRule);
-    problem.out = check_like_values(check, "out", args.out, problem);
-    check.dtype("final_state", args.final_state, DType::float32);
-    problem.final_state = check_states(check, "final_state", args.final_state, problem.sequences,
-                                       args.state_layout, problem);
+    problem.out = View<4>(args.out);
+    problem.final_state = view_of_states(args.final_state, args.state_layout);
     problem.batch_invariant = args.batch_invariant;
     return problem;
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_boundaries(Check(kName), args, context);
-  }
+  static constexpr auto check_contents = check_boundaries<Args>;
 
   static std::size_t workspace_size(const Problem& problem) { return kda::workspace_size(problem); }
 };

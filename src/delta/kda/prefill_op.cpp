@@ -52,10 +52,11 @@ struct Prefill {
       kOptionFields<Args>);
   static constexpr auto kVariants = kForwardVariants;
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { out.like("out", args.v); }
+
+  static Problem check(const Check& check, const Args& args) {
     Problem p = check_sequences(check, args, kRule);
-    p.out = check_like_values(check, "out", args.out, p);
+    p.out = View<4>(args.out);
     const std::int64_t slots = args.state.shape[0];
     p.initial_state = p.final_state =
         check_states(check, "state", args.state, slots, args.state_layout, p);
@@ -71,8 +72,7 @@ struct Prefill {
     return p;
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    const Check check(kName);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
     check_boundaries(check, args, context);
     SlotCheck contents(check, context);
     const auto fetch = [&](std::string_view name, const std::optional<Tensor>& indices) {
@@ -84,7 +84,7 @@ struct Prefill {
     const View<2> checkpoints = fetch("checkpoint_indices", args.checkpoint_indices);
     if (!contents.has_contents()) return;
 
-    PrefillOnPool on_host{Prefill::check(args)};
+    PrefillOnPool on_host{Prefill::check(check, args)};
     on_host.slots.read = read;
     on_host.slots.write = write;
     on_host.checkpoints.indices = checkpoints;

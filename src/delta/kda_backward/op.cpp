@@ -7,18 +7,6 @@ namespace merganser {
 namespace delta::kda_backward {
 namespace {
 
-// The gradient of `input`, which is given exactly when that is.
-void check_gradient(const Check& check, std::string_view name,
-                    const std::optional<Tensor>& gradient, const std::optional<Tensor>& input) {
-  const std::string_view of = name.substr(name.find('_') + 1);
-  check.that(gradient.has_value() == input.has_value(), name, "expected it exactly when ", of,
-             " is given");
-  if (gradient && input) {
-    check.shape(name, *gradient, std::span(input->shape).first(input->rank), of);
-    check.dtype(name, *gradient, input->dtype);
-  }
-}
-
 Refusal refusal_on_sm90(const KdaBackwardProblem& p) {
   if (p.rule == Rule::kda) return sm90_refusal(p, {{"grad_out", p.grad_out}});
   return sm90_refusal(
@@ -50,39 +38,41 @@ struct Backward {
   static constexpr auto kVariants = sequence_variants<Problem>(
       refusal_on_sm90, MERGANSER_IF_SM90(run_sm90), MERGANSER_IF_SM80(run_sm80), run_cpu);
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    out.like("grad_q", args.q);
+    out.like("grad_k", args.k);
+    out.like("grad_v", args.v);
+    out.like("grad_g", args.g);
+    out.like("grad_beta", args.beta);
+    out.like("grad_a_log", args.a_log);
+    out.like("grad_dt_bias", args.dt_bias);
+    out.like("grad_initial_state", args.initial_state);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const KdaProblem inputs = check_sequences(check, args, kRule);
     check.that(chunk_count(inputs) <= kMaxCount / std::max(inputs.key_heads, 1), "q",
                "expected at most 2^30 chunks of 32 tokens over all heads, got ",
                chunk_count(inputs), " x ", inputs.key_heads);
-    const auto states = [&](std::string_view name, const std::optional<Tensor>& tensor) {
-      return tensor
-                 ? check_states(check, name, *tensor, inputs.sequences, args.state_layout, inputs)
-                 : View<4>();
-    };
-    const auto gradient = [&](std::string_view name, const std::optional<Tensor>& tensor,
-                              const std::optional<Tensor>& input) {
-      check_gradient(check, name, tensor, input);
-      return tensor;
-    };
+    check.shape("grad_out", args.grad_out, std::span(args.v.shape).first(4), "B, T, HV, V");
+    check.dtype("grad_out", args.grad_out, args.v.dtype);
+    if (args.grad_final_state)
+      check_states(check, "grad_final_state", *args.grad_final_state, inputs.sequences,
+                   args.state_layout, inputs);
     return {inputs,
-            check_like_values(check, "grad_out", args.grad_out, inputs),
-            states("grad_final_state", args.grad_final_state),
-            View<4>(gradient("grad_q", args.grad_q, args.q)),
-            View<4>(gradient("grad_k", args.grad_k, args.k)),
-            View<4>(gradient("grad_v", args.grad_v, args.v)),
-            broadcast_view<4>(gradient("grad_g", args.grad_g, args.g)),
-            states("grad_initial_state",
-                   gradient("grad_initial_state", args.grad_initial_state, args.initial_state)),
-            View<3>(gradient("grad_beta", args.grad_beta, args.beta)),
-            View<1>(gradient("grad_a_log", args.grad_a_log, args.a_log)),
-            broadcast_view<2>(gradient("grad_dt_bias", args.grad_dt_bias, args.dt_bias))};
+            View<4>(args.grad_out),
+            view_of_states(args.grad_final_state, args.state_layout),
+            View<4>(args.grad_q),
+            View<4>(args.grad_k),
+            View<4>(args.grad_v),
+            broadcast_view<4>(args.grad_g),
+            view_of_states(args.grad_initial_state, args.state_layout),
+            View<3>(args.grad_beta),
+            View<1>(args.grad_a_log),
+            broadcast_view<2>(args.grad_dt_bias)};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_boundaries(Check(kName), args, context);
-  }
+  static constexpr auto check_contents = kda::check_boundaries<Args>;
 
   static std::size_t workspace_size(const Problem& problem) {
     WorkspaceCarver carver;

@@ -141,13 +141,11 @@ void ProductChecker::matrices(std::string_view name, const std::optional<Tensor>
   check_.dtype(name, *tensor, kFloatTypes);
 }
 
-void ProductChecker::output(std::string_view name, const std::optional<Tensor>& tensor,
-                            const Shape& shape) const {
-  matrices(name, tensor, shape);
+void ProductChecker::distinct(std::string_view name, const std::optional<Tensor>& tensor) const {
   if (tensor && !has_distinct_elements(*tensor)) {
     check_.fail(name, "expected distinct elements, got strides [",
                 join(std::span(tensor->strides).first(tensor->rank)), "] for shape [",
-                join(shape.span()), "]");
+                join(shape_of(*tensor)), "]");
   }
 }
 

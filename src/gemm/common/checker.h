@@ -21,6 +21,11 @@ struct Shape {
 // A tensor as [batch, row, column].
 View<3> as_rows(const Check& check, std::string_view name, const std::optional<Tensor>& tensor);
 
+// Whether the backward pass needs the pre-activation.
+inline bool is_activated(std::optional<Activation> activation, bool gated) {
+  return gated || activation.value_or(Activation::identity) != Activation::identity;
+}
+
 // The limit that a call's gate_limit stands for. `gate` names the option that asks for a gate.
 float check_gate_limit(const Check& check, std::optional<double> limit, Activation activation,
                        bool gated, std::string_view gate);
@@ -64,7 +69,8 @@ class ProductChecker {
   // Each of these passes an absent tensor.
   void matrices(std::string_view name, const std::optional<Tensor>& tensor,
                 const Shape& shape) const;
-  void output(std::string_view name, const std::optional<Tensor>& tensor, const Shape& shape) const;
+  // Of an output, whose shape and dtype have been checked.
+  void distinct(std::string_view name, const std::optional<Tensor>& tensor) const;
   void per_row(std::string_view name, const std::optional<Tensor>& tensor) const;
   void per_column(std::string_view name, const std::optional<Tensor>& tensor) const;
   // It broadcasts to [..., M, N], and joins the batches.

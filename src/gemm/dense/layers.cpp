@@ -6,15 +6,21 @@ namespace merganser {
 namespace matmul {
 namespace {
 
+void layer_outputs(const auto& args, Outputs& out, bool gated) {
+  const Sizes z = out.of(args.x).with_last(out.of(args.weight)[0]);
+  out.add("out", gated ? z.with_last(z[-1] / 2) : z, out.any_float(args.x.dtype));
+  out.add_if(is_activated(args.activation, gated) && out.wants({"x", "weight", "bias"}),
+             "pre_activation", z, out.any_float(args.x.dtype));
+}
+
 template <typename Args>
 void lower_layer(const Check& check, const Args& args, Activation activation,
                  std::optional<GateLayout> gating, std::optional<double> gate_limit, Plan& plan) {
   const auto layer = ProductChecker::of_layer(check, "x", args.x, "weight", args.weight);
-  const std::int64_t columns =
-      layer.activated_columns(activation, gating.has_value(), "gated_linear");
+  std::ignore = layer.activated_columns(activation, gating.has_value(), "gated_linear");
   layer.per_column("bias", args.bias);
-  layer.output("out", args.out, layer.shape(columns));
-  layer.output("pre_activation", args.pre_activation, layer.shape(layer.n()));
+  layer.distinct("out", args.out);
+  layer.distinct("pre_activation", args.pre_activation);
   plan.add(Multiplication({.a = args.x,
                            .b = args.weight,
                            .bias = args.bias,
@@ -38,6 +44,8 @@ struct Linear : DenseDefinition<Linear, LinearArgs> {
       field(Role::output, "pre_activation", &Args::pre_activation),
   };
 
+  static void outputs(const Args& args, Outputs& out) { layer_outputs(args, out, false); }
+
   static void lower(const Check& check, const Args& args, Plan& plan) {
     lower_layer(check, args, args.activation.value_or(Activation::identity), std::nullopt,
                 std::nullopt, plan);
@@ -57,6 +65,8 @@ struct GatedLinear : DenseDefinition<GatedLinear, GatedLinearArgs> {
       field(Role::output, "out", &Args::out),
       field(Role::output, "pre_activation", &Args::pre_activation),
   };
+
+  static void outputs(const Args& args, Outputs& out) { layer_outputs(args, out, true); }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
     lower_layer(check, args, args.activation, args.layout, args.gate_limit, plan);
@@ -98,12 +108,19 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
 
   static std::size_t workspace_size(const Problem& problem) { return problem.workspace_size(); }
 
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes x = out.of(args.x);
+    out.add("out", x.with_last(out.of(args.down)[0]), out.any_float(args.x.dtype));
+    out.add_if(out.wants({"x", "up", "down", "up_bias"}), "pre_activation",
+               x.with_last(out.of(args.up)[0]), out.any_float(args.x.dtype));
+  }
+
   static void lower(const Check& check, const Args& args, Plan& plan) {
     const auto [up, down, gate_limit] = check_layers(check, args.x, args);
     up.per_column("up_bias", args.up_bias);
     down.per_column("down_bias", args.down_bias);
-    down.output("out", args.out, down.shape(down.n()));
-    up.output("pre_activation", args.pre_activation, up.shape(up.n()));
+    down.distinct("out", args.out);
+    up.distinct("pre_activation", args.pre_activation);
 
     const Tensor hidden = plan.scratch(down.shape(down.k()).span(), args.x.dtype);
     plan.add(Multiplication({.a = args.x,
@@ -142,6 +159,16 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
 
   static std::size_t workspace_size(const Problem& problem) { return problem.workspace_size(); }
 
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes up = out.of(args.up);
+    const Sizes down = out.of(args.down);
+    add_gradient(out, "grad_x", "x_dtype", out.of(args.grad_out).with_last(up[-1]));
+    add_gradient(out, "grad_up", "up_dtype", up);
+    add_gradient(out, "grad_down", "down_dtype", down);
+    add_gradient(out, "grad_up_bias", "up_bias_dtype", {up[0]});
+    add_gradient(out, "grad_down_bias", "down_bias_dtype", {down[0]});
+  }
+
   static void lower(const Check& check, const Args& args, Plan& plan) {
     check.that(args.x || !args.grad_up, "x", "expected it with grad_up, got none");
     // If it is absent it is not read, so its sizes stand in for it.
@@ -151,11 +178,9 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
     const auto [up, down, gate_limit] = check_layers(check, x, args);
     up.matrices("pre_activation", args.pre_activation, up.shape(up.n()));
     down.matrices("grad_out", args.grad_out, down.shape(down.n()));
-    up.output("grad_x", args.grad_x, up.shape(up.k()));
-    up.output("grad_up", args.grad_up, up.shape(up.n(), up.k()));
-    down.output("grad_down", args.grad_down, down.shape(down.n(), down.k()));
-    up.per_column("grad_up_bias", args.grad_up_bias);
-    down.per_column("grad_down_bias", args.grad_down_bias);
+    up.distinct("grad_x", args.grad_x);
+    up.distinct("grad_up", args.grad_up);
+    down.distinct("grad_down", args.grad_down);
     const bool reaches_up = args.grad_x || args.grad_up || args.grad_up_bias;
     const bool multiplied = reaches_up || args.grad_down;
     check.that(!multiplied || args.pre_activation, "pre_activation", "expected a tensor, got none");

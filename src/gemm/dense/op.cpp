@@ -15,6 +15,16 @@ ProductChecker check_operands(const Check& check, const Args& args) {
   return {check, {"a", args.a, args.transpose_a}, {"b", args.b, args.transpose_b}};
 }
 
+// [..., M, N], with leading axes that broadcast with `batches` too.
+Sizes product_sizes(const auto& args, const Outputs& out, const Sizes& batches = {}) {
+  const Sizes a = out.of(args.a);
+  const Sizes b = out.of(args.b);
+  return a.leading(2)
+      .broadcast(b.leading(2))
+      .broadcast(batches)
+      .leading(0, {a[args.transpose_a ? -1 : -2], b[args.transpose_b ? -2 : -1]});
+}
+
 bool is_same_view(const Tensor& x, const Tensor& y) {
   for (int axis = 1; axis <= Tensor::kMaxRank; ++axis) {
     if (size_along(x, axis) != size_along(y, axis) ||
@@ -51,17 +61,27 @@ struct Gemm : DenseDefinition<Gemm, GemmArgs> {
     return args.c && is_same_view(*args.c, args.out) ? &*args.c : nullptr;
   }
 
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes z = product_sizes(args, out, args.c ? out.of(*args.c).leading(2) : Sizes());
+    const Outputs::Type type = out.any_float(args.a.dtype, "out_dtype");
+    const bool saves = is_activated(args.activation, args.gate_layout.has_value()) &&
+                       out.wants({"a", "b", "c", "bias"});
+    out.add("out", args.gate_layout ? z.with_last(z[-1] / 2) : z, type, "..., rows, columns");
+    out.add_if(saves || out.asks("return_pre_activation"), "pre_activation", z,
+               out.any_float(type.dtype, "pre_activation_dtype"));
+  }
+
   static void lower(const Check& check, const Args& args, Plan& plan) {
     ProductChecker product = check_operands(check, args);
     const Activation activation = args.activation.value_or(Activation::identity);
-    const std::int64_t columns =
+    std::ignore =
         product.activated_columns(activation, args.gate_layout.has_value(), "a gate_layout");
     product.addend("c", args.c);
     product.per_column("bias", args.bias);
     product.per_row("row_scale", args.row_scale);
     product.per_column("column_scale", args.column_scale);
-    product.output("out", args.out, product.shape(columns));
-    product.output("pre_activation", args.pre_activation, product.shape(product.n()));
+    product.distinct("out", args.out);
+    product.distinct("pre_activation", args.pre_activation);
     plan.add(Multiplication(
         {.a = product.a(),
          .b = product.b(),
@@ -87,6 +107,7 @@ struct GemmInto : DenseDefinition<GemmInto, GemmArgs> {
   static constexpr auto kFields =
       std::tuple_cat(Gemm::kShared, std::tuple(field(Role::updated, "out", &Args::out)));
   static constexpr auto input_in_place = Gemm::input_in_place;
+  static constexpr auto outputs = Gemm::outputs;
   static constexpr auto lower = Gemm::lower;
 };
 
@@ -133,6 +154,23 @@ struct GemmBackward : DenseDefinition<GemmBackward, GemmBackwardArgs> {
             .transpose_b = args.transpose_b};
   }
 
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes grad_out = out.of(args.grad_out);
+    const Size m = grad_out[-2];
+    const Size n = args.gate_layout ? grad_out[-1] * 2 : grad_out[-1];
+    const Size k = args.a   ? out.of(*args.a)[args.transpose_a ? -2 : -1]
+                   : args.b ? out.of(*args.b)[args.transpose_b ? -1 : -2]
+                            : 0;
+    const auto matrices = [&](const Size& rows, const Size& columns, bool transposed) {
+      return transposed ? grad_out.leading(2, {columns, rows})
+                        : grad_out.leading(2, {rows, columns});
+    };
+    add_gradient(out, "grad_a", "a_dtype", matrices(m, k, args.transpose_a));
+    add_gradient(out, "grad_b", "b_dtype", matrices(k, n, args.transpose_b));
+    add_gradient(out, "grad_c", "c_dtype", matrices(m, n, false));
+    add_gradient(out, "grad_bias", "bias_dtype", {n});
+  }
+
   static void lower(const Check& check, const Args& args, Plan& plan) {
     check.that(args.a || !args.grad_b, "a", "expected it with grad_b, got none");
     check.that(args.b || !args.grad_a, "b", "expected it with grad_a, got none");
@@ -148,10 +186,9 @@ struct GemmBackward : DenseDefinition<GemmBackward, GemmBackwardArgs> {
     product.matrices("pre_activation", args.pre_activation, z_shape);
     product.matrices("grad_out", args.grad_out, product.shape(columns));
     product.matrices("grad_pre_activation", args.grad_pre_activation, z_shape);
-    product.output("grad_a", args.grad_a, product.shape(rows_of(forward.a), columns_of(forward.a)));
-    product.output("grad_b", args.grad_b, product.shape(rows_of(forward.b), columns_of(forward.b)));
-    product.output("grad_c", args.grad_c, z_shape);
-    product.per_column("grad_bias", args.grad_bias);
+    product.distinct("grad_a", args.grad_a);
+    product.distinct("grad_b", args.grad_b);
+    product.distinct("grad_c", args.grad_c);
 
     const auto oriented = [](const std::optional<Tensor>& gradient, bool wanted) {
       return gradient ? transposed(*gradient, wanted) : gradient;
@@ -182,6 +219,13 @@ struct GemmActivationGradient
       field(Role::output, "activated", &Args::activated),
   };
 
+  static void outputs(const Args& args, Outputs& out) {
+    const DType dtype = args.pre_activation.dtype;
+    out.add("grad_pre_activation", out.of(args.pre_activation), out.any_float(dtype, "out_dtype"));
+    out.add_if(true, "activated", product_sizes(args, out),
+               out.any_float(dtype, "activated_dtype"));
+  }
+
   static void lower(const Check& check, const Args& args, Plan& plan) {
     const ProductChecker product = check_operands(check, args);
     const Activation activation = args.activation.value_or(Activation::identity);
@@ -189,8 +233,8 @@ struct GemmActivationGradient
     const std::int64_t columns = args.gate_layout ? 2 * product.n() : product.n();
     product.extent("pre_activation", "2N", columns);
     product.matrices("pre_activation", args.pre_activation, product.shape(columns));
-    product.output("grad_pre_activation", args.grad_pre_activation, product.shape(columns));
-    product.output("activated", args.activated, product.shape(product.n()));
+    product.distinct("grad_pre_activation", args.grad_pre_activation);
+    product.distinct("activated", args.activated);
     plan.add(Multiplication(
         {.a = product.a(),
          .b = product.b(),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/outputs.h"
 #include "core/plan.h"
 #include "gemm/common/checker.h"
 #include "gemm/common/variants.h"
@@ -11,18 +12,26 @@ namespace merganser::matmul {
 
 using Plan = StepPlan<Multiplication, GradientPass>;
 
-// What their definitions share. `Definition` adds kName, kFields and lower(check, args, plan).
+// What their definitions share. `Definition` adds kName, kFields, outputs and lower.
 template <typename Definition, typename Arguments>
 struct DenseDefinition {
   using Args = Arguments;
   using Problem = PlannedProblem<Plan>;
   static constexpr auto kVariants = product_variants<Problem>();
-  static Problem check(const Args& args) { return Problem::of<Definition>(args); }
+  static Problem check(const Check& check, const Args& args) {
+    return Problem::of<Definition>(check, args);
+  }
 
  private:
   friend Definition;
   DenseDefinition() = default;
 };
+
+// States a gradient that a front end asks for by giving its dtype.
+inline void add_gradient(Outputs& out, std::string_view name, std::string_view option,
+                         Sizes sizes) {
+  out.add_if(out.asks(option), name, std::move(sizes), out.any_float(DType::float32, option));
+}
 
 // The steps of a backward pass. They take tensors whose shapes and dtypes have been checked.
 

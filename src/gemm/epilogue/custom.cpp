@@ -37,7 +37,8 @@ CustomProduct check_custom_product(const Tensor& a, const Tensor& b, const Tenso
   if (a.rank < 2) check.rank("a", a, 2, "..., M, K");
   if (b.rank < 2) check.rank("b", b, 2, "..., K, N");
   const ProductChecker checker(check, {"a", a}, {"b", b});
-  checker.output("out", out, checker.shape(checker.n()));
+  checker.matrices("out", out, checker.shape(checker.n()));
+  checker.distinct("out", out);
   check.that(out.rank >= 2 && out.rank <= kMaxRank, "out", "expected 2 to 4 axes, got ", out.rank);
   check.memory(std::to_array<Operand>({{"a", &a, false}, {"b", &b, false}, {"out", &out, true}}),
                context.device);

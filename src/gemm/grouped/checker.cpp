@@ -63,7 +63,10 @@ Layer check_layer(const Check& check, const GroupedGemmCommon& args,
                                                    args.gate_layout.has_value(), "a gate_layout"),
                     .columns = product.activated_columns(activation, args.gate_layout.has_value(),
                                                          "a gate_layout")};
-  layer.per_group(check, "bias", args.bias);
+  if (args.bias) {
+    check.shape("bias", *args.bias, {groups.count, product.n()}, "E, N");
+    check.dtype("bias", *args.bias, kFloatTypes);
+  }
   return layer;
 }
 

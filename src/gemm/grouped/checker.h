@@ -23,6 +23,12 @@ GroupedRows check_grouped_rows(const Check& check, const GroupedRowsArgs& args);
 void check_sizes_and_indices(const Check& check, const GroupedRowsArgs& args,
                              const Context& context);
 
+// [M, N], before any gate.
+Sizes product_sizes(const auto& args, const Outputs& out) {
+  return {out.of(args.row_indices.value_or(args.x))[0],
+          out.of(args.weight)[args.transpose_weight ? 1 : 2]};
+}
+
 // What the forward and the backward pass both know once the inputs are checked.
 struct Layer {
   ProductChecker product;
@@ -33,13 +39,6 @@ struct Layer {
   std::int64_t columns;  // of the result
 
   [[nodiscard]] Shape shape(std::int64_t width) const { return {2, {groups.rows, width}}; }
-
-  void per_group(const Check& check, std::string_view name,
-                 const std::optional<Tensor>& tensor) const {
-    if (!tensor) return;
-    check.shape(name, *tensor, {groups.count, product.n()}, "E, N");
-    check.dtype(name, *tensor, kFloatTypes);
-  }
 };
 
 Layer check_layer(const Check& check, const GroupedGemmCommon& args,

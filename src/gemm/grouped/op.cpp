@@ -7,11 +7,16 @@ namespace {
 
 using Plan = StepPlan<Multiplication>;
 
+void add_out(const GroupedGemmCommon& args, Outputs& out, DType usual) {
+  const Sizes z = product_sizes(args, out);
+  out.add("out", args.gate_layout ? z.with_last(z[1] / 2) : z, out.any_float(usual, "out_dtype"));
+}
+
 Multiplication forward(const GroupedGemmCommon& args, const Layer& layer, const Tensor& out,
                        const std::optional<Tensor>& pre_activation) {
   const ProductChecker& product = layer.product;
-  product.output("out", out, layer.shape(layer.columns));
-  product.output("pre_activation", pre_activation, layer.shape(product.n()));
+  product.distinct("out", out);
+  product.distinct("pre_activation", pre_activation);
 
   // Its rows go with the groups, and each serves all the rows of one.
   Matrix bias = matrix_of(args.bias);
@@ -32,8 +37,13 @@ struct GroupedGemm : GroupedDefinition<GroupedGemm, GroupedGemmArgs, Plan> {
                                 field(Role::output, "out", &Args::out),
                                 field(Role::output, "pre_activation", &Args::pre_activation)});
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_sizes_and_indices(Check(kName), args, context);
+  static constexpr auto check_contents = check_sizes_and_indices;
+
+  static void outputs(const Args& args, Outputs& out) {
+    const bool saves = is_activated(args.activation, args.gate_layout.has_value()) &&
+                       out.wants({"x", "weight", "bias"});
+    add_out(args, out, args.x.dtype);
+    out.add_if(saves, "pre_activation", product_sizes(args, out), out.any_float(args.x.dtype));
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
@@ -52,9 +62,9 @@ struct GroupedGemmScaled : GroupedDefinition<GroupedGemmScaled, GroupedGemmScale
                  field(Role::option, "tiling", &Args::tiling),
                  field(Role::output, "out", &Args::out)});
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_sizes_and_indices(Check(kName), args, context);
-  }
+  static constexpr auto check_contents = check_sizes_and_indices;
+
+  static void outputs(const Args& args, Outputs& out) { add_out(args, out, DType::bfloat16); }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
     const Layer layer = check_layer(check, args, kScaledTypes);
@@ -84,8 +94,11 @@ struct GroupedOuter : GroupedDefinition<GroupedOuter, GroupedOuterArgs, Plan> {
       field(Role::output, "out", &Args::out),
   };
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_sizes_and_indices(Check(kName), args, context);
+  static constexpr auto check_contents = check_sizes_and_indices;
+
+  static void outputs(const Args& args, Outputs& out) {
+    out.add("out", {out.of(args.group_sizes)[0], out.of(args.x)[1], out.of(args.y)[1]},
+            out.any_float(args.x.dtype, "out_dtype"));
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
@@ -95,7 +108,7 @@ struct GroupedOuter : GroupedDefinition<GroupedOuter, GroupedOuterArgs, Plan> {
     Tensor gathered = args.x;  // only its shape counts
     gathered.shape[0] = groups.rows;
     const ProductChecker product(check, {"x", gathered, true}, {"y", args.y});
-    product.output("out", args.out, {3, {groups.count, product.m(), product.n()}});
+    product.distinct("out", args.out);
     plan.add(Multiplication::ragged_k(groups, rows, {args.y}, args.out).tiled(check, args.tiling));
   }
 };

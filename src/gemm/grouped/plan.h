@@ -52,7 +52,7 @@ struct Multiplication {
   }
 };
 
-// What their definitions share. `Definition` adds kName, kFields and lower(check, args, plan).
+// What their definitions share. `Definition` adds kName, kFields, outputs and lower.
 template <typename Definition, typename Arguments, typename Plan>
 struct GroupedDefinition {
   using Args = Arguments;
@@ -67,7 +67,9 @@ struct GroupedDefinition {
        run<Tier::cpu, Problem>},
   });
 
-  static Problem check(const Args& args) { return Problem::template of<Definition>(args); }
+  static Problem check(const Check& check, const Args& args) {
+    return Problem::template of<Definition>(check, args);
+  }
   static std::size_t workspace_size(const Problem& problem) { return problem.workspace_size(); }
 
  private:

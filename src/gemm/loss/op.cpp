@@ -16,6 +16,8 @@ namespace {
 using Common = LinearCrossEntropyCommon;
 
 constexpr std::int64_t kMaxClasses = std::int64_t{1} << 30;
+// The most that the logits' gradient may take, for a front end to keep it whole.
+constexpr std::int64_t kKeptBytes = std::int64_t{1} << 31;
 
 constexpr auto common_fields(Role saved) {
   const std::tuple own{
@@ -31,6 +33,29 @@ constexpr auto common_fields(Role saved) {
       field(Role::option, "chunk_size", &Common::chunk_size),
   };
   return std::tuple_cat(own, loss_option_fields<Common>());
+}
+
+// These choose the way to train, for a pass follows from the ones that it is given. The backward
+// pass takes them as inputs, with the loss's gradient for the loss.
+void forward_outputs(const Common& args, Outputs& out, std::string_view loss) {
+  constexpr int kPadding = padded_classes(1);
+  const Sizes x = out.of(args.x);
+  const Sizes weight = out.of(args.weight);
+  const Size tokens = x.leading().numel();
+  const Size columns =
+      weight[args.weight_layout == HeadLayout::vd ? 0 : 1].blocks_of(kPadding) * kPadding;
+  Size fits = tokens * columns * size_of(args.x.dtype) <= kKeptBytes;
+  if (args.chunk_size) fits = fits * (tokens <= out.of(*args.chunk_size));
+  const bool reduces = args.reduction != Reduction::none;
+  const Size keeps = out.wants({"x", "weight"}) ? fits : 0;
+  const auto early = [&](std::string_view input) {
+    return reduces && out.wants({input}) ? fits <= 0 : 0;
+  };
+  out.add(loss, reduces ? Sizes() : x.leading(), DType::float32);
+  out.add_if(keeps, "logit_gradient", {tokens, columns}, args.x.dtype);
+  out.add_if(keeps, "row_scale", {tokens}, DType::float32);
+  out.add_if(early("x"), "early_grad_x", x, DType::float32);
+  out.add_if(early("weight"), "early_grad_weight", weight, DType::float32);
 }
 
 // Checks operands against x and the weight, and gives their views.
@@ -53,9 +78,15 @@ class Operands {
     check_.that(args_.chunk_size.value_or(1) > 0, "chunk_size", "expected at least 1, got ",
                 args_.chunk_size.value_or(1));
     check_loss_options(check_, args_);
+    check_.shape("target", args_.target, leading_shape(), "...");
+    check_.dtype("target", args_.target, kIndexTypes);
+    const auto shape =
+        classes_first() ? std::array{classes_, width_} : std::array{width_, classes_};
+    check_.shape("weight", args_.weight, shape, weight_axes());
+    check_.dtype("weight", args_.weight, args_.x.dtype);
     const Labels labels{.tokens = static_cast<int>(tokens_),
                         .classes = static_cast<int>(classes_),
-                        .target = of_tokens("target", args_.target, kIndexTypes),
+                        .target = of_tokens("target", args_.target),
                         .class_weight = class_weight(),
                         .ignore_index = args_.ignore_index,
                         .reduction = args_.reduction,
@@ -64,34 +95,30 @@ class Operands {
                         .z_loss = static_cast<float>(args_.z_loss)};
     return {.labels = labels,
             .width = static_cast<int>(width_),
-            .x = like_x("x", args_.x, args_.x.dtype),
-            .weight = like_weight("weight", args_.weight, args_.x.dtype),
+            .x = like_x("x", args_.x),
+            .weight = like_weight(args_.weight),
             .chunk_size = args_.chunk_size,
             .kept = kept()};
   }
 
   // The loss or its gradient.
   [[nodiscard]] PerToken loss(std::string_view name, const Tensor& tensor) const {
-    if (args_.reduction == Reduction::none)
-      return of_tokens(name, tensor, std::array{DType::float32});
-    check_.rank(name, tensor, 0, "");
-    check_.dtype(name, tensor, DType::float32);
+    if (args_.reduction == Reduction::none) return of_tokens(name, tensor);
     PerToken scalar;
     scalar.data = tensor.data;
     return scalar;
   }
 
-  [[nodiscard]] Gradients gradients(std::string_view prefix, const std::optional<Tensor>& of_x,
-                                    const std::optional<Tensor>& of_weight, DType dtype) const {
+  [[nodiscard]] Gradients gradients(std::string_view name_of_x, const std::optional<Tensor>& of_x,
+                                    const std::optional<Tensor>& of_weight) const {
     Gradients result;
-    if (of_x) result.x = like_x(concat(prefix, "x"), *of_x, dtype);
-    if (of_weight) result.weight = like_weight(concat(prefix, "weight"), *of_weight, dtype);
+    if (of_x) result.x = like_x(name_of_x, *of_x);
+    if (of_weight) result.weight = like_weight(*of_weight);
     return result;
   }
 
   [[nodiscard]] Gradients early_gradients() const {
-    const Gradients early =
-        gradients("early_grad_", args_.early_grad_x, args_.early_grad_weight, DType::float32);
+    const Gradients early = gradients("early_grad_x", args_.early_grad_x, args_.early_grad_weight);
     if (!early.any()) return early;
     const std::string_view name = early.x ? "early_grad_x" : "early_grad_weight";
     check_.that(args_.reduction != Reduction::none, name, "expected a sum or a mean, got none");
@@ -122,10 +149,7 @@ class Operands {
     return stride;
   }
 
-  [[nodiscard]] PerToken of_tokens(std::string_view name, const Tensor& tensor,
-                                   std::span<const DType> dtypes) const {
-    check_.shape(name, tensor, leading_shape(), "...");
-    check_.dtype(name, tensor, dtypes);
+  [[nodiscard]] PerToken of_tokens(std::string_view name, const Tensor& tensor) const {
     PerToken view;
     view.data = tensor.data;
     view.dtype = tensor.dtype;
@@ -133,19 +157,14 @@ class Operands {
     return view;
   }
 
-  [[nodiscard]] Matrix like_x(std::string_view name, const Tensor& tensor, DType dtype) const {
-    check_.shape(name, tensor, shape_of(args_.x), "..., D");
-    check_.dtype(name, tensor, dtype);
-    return matrix_at(tensor.data, dtype, merged(name, tensor), tensor.strides[tensor.rank - 1]);
+  [[nodiscard]] Matrix like_x(std::string_view name, const Tensor& tensor) const {
+    return matrix_at(tensor.data, tensor.dtype, merged(name, tensor),
+                     tensor.strides[tensor.rank - 1]);
   }
 
-  [[nodiscard]] Matrix like_weight(std::string_view name, const Tensor& tensor, DType dtype) const {
-    const auto shape =
-        classes_first() ? std::array{classes_, width_} : std::array{width_, classes_};
-    check_.shape(name, tensor, shape, weight_axes());
-    check_.dtype(name, tensor, dtype);
+  [[nodiscard]] Matrix like_weight(const Tensor& tensor) const {
     const View<2> view(tensor);
-    const Matrix matrix = matrix_at(view.data, dtype, view.stride[0], view.stride[1]);
+    const Matrix matrix = matrix_at(view.data, view.dtype, view.stride[0], view.stride[1]);
     return classes_first() ? matrix : transposed(matrix);
   }
 
@@ -162,17 +181,13 @@ class Operands {
     if (!args_.logit_gradient || !args_.row_scale)
       check_.fail("row_scale", "expected it and logit_gradient together, got one alone");
     const Tensor& gradient = *args_.logit_gradient;
-    const std::int64_t columns = padded_classes(classes_);
-    check_.shape("logit_gradient", gradient, {tokens_, columns}, "T, padded V");
-    check_.dtype("logit_gradient", gradient, args_.x.dtype);
+    const std::int64_t columns = gradient.shape[1];
     const Matrix matrix = matrix_at(gradient.data, gradient.dtype, columns, gradient.strides[1]);
     check_.that(tokens_ == 0 ||
                     (matrix.rows_aligned(16) && (tokens_ == 1 || gradient.strides[0] == columns)),
                 "logit_gradient",
                 "expected contiguous memory at a multiple of 16 bytes, got strides [",
                 gradient.strides[0], ", ", gradient.strides[1], "] at ", gradient.data);
-    check_.shape("row_scale", *args_.row_scale, {tokens_}, "T");
-    check_.dtype("row_scale", *args_.row_scale, DType::float32);
     return Kept{matrix, PerToken(*args_.row_scale)};
   }
 
@@ -197,8 +212,9 @@ struct Forward : Pass {
   static constexpr auto kFields = std::tuple_cat(
       common_fields(Role::output), std::tuple{field(Role::output, "loss", &Args::loss)});
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { forward_outputs(args, out, "loss"); }
+
+  static Problem check(const Check& check, const Args& args) {
     const Operands operands(check, args);
     Problem problem = operands.problem();
     problem.loss = operands.loss("loss", args.loss);
@@ -206,9 +222,9 @@ struct Forward : Pass {
     return problem;
   }
 
-  static void check_contents(const Args& args, const Context& context) {
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
     const std::int64_t classes = args.weight.shape[args.weight_layout == HeadLayout::vd ? 0 : 1];
-    Check(kName).indices("target", args.target, classes, args.ignore_index, context);
+    check.indices("target", args.target, classes, args.ignore_index, context);
   }
 };
 
@@ -222,13 +238,18 @@ struct Backward : Pass {
                                 field(Role::output, "grad_x", &Args::grad_x),
                                 field(Role::output, "grad_weight", &Args::grad_weight)});
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    forward_outputs(args, out, "grad_loss");
+    out.add_if(out.wants({"x"}), "grad_x", out.of(args.x), args.x.dtype);
+    out.add_if(out.wants({"weight"}), "grad_weight", out.of(args.weight), args.x.dtype);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const Operands operands(check, args);
     Problem p = operands.problem();
     p.backward = true;
     p.grad_loss = operands.loss("grad_loss", args.grad_loss);
-    p.gradients = operands.gradients("grad_", args.grad_x, args.grad_weight, args.x.dtype);
+    p.gradients = operands.gradients("grad_x", args.grad_x, args.grad_weight);
     p.early = operands.early_gradients();
     if (!p.early.any()) return p;
     check.that(p.early.x || !p.gradients.x, "early_grad_x", "expected it for grad_x, got None");

@@ -82,8 +82,12 @@ struct ScaledGemm {
   };
   static constexpr auto kVariants = product_variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    const Size columns = out.of(args.b)[args.transpose_b ? 0 : -1];
+    out.add("out", out.of(args.a).with_last(columns), out.any_float(DType::bfloat16, "out_dtype"));
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     if (args.a.rank < 2) check.rank("a", args.a, 2, "..., M, K");
     check.rank("b", args.b, 2, args.transpose_b ? "N, K" : "K, N");
     const ProductChecker product(check, {"a", args.a}, {"b", args.b, args.transpose_b},
@@ -97,7 +101,7 @@ struct ScaledGemm {
     const Activation activation = args.activation.value_or(Activation::identity);
     product.activation(activation, false, "gated_linear");
     product.per_column("bias", args.bias);
-    product.output("out", args.out, product.shape(product.n()));
+    product.distinct("out", args.out);
 
     Operands operands{.a = product.a(),
                       .b = product.b(),

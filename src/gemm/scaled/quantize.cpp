@@ -16,33 +16,16 @@ using namespace matmul;
 
 constexpr std::int64_t kMaxExtent = Product::kMaxExtent;
 
-void check_scales(const Check& check, const QuantizeFp8Args& args) {
-  Tensor expected = args.x;
-  const auto divide = [&](int from_end) {
-    std::int64_t& size = expected.shape[expected.rank - from_end];
-    size = ceil_div<std::int64_t>(size, kScaleBlock);
-  };
-  std::string_view axes;
-  switch (args.granularity) {
-    case Granularity::tensor: expected.rank = 0; break;
-    case Granularity::row:
-      expected.shape[expected.rank - 1] = 1;
-      axes = "..., M, 1";
-      break;
-    case Granularity::group:
-      divide(kLast);
-      axes = "..., M, K / 128";
-      break;
+Sizes scale_sizes(const Sizes& x, Granularity granularity) {
+  switch (granularity) {
+    case Granularity::tensor: return {};
+    case Granularity::row: return x.with_last(1);
+    case Granularity::group: return x.with_last(x[-1].blocks_of(kScaleBlock));
     case Granularity::block:
-      divide(kLast);
-      divide(kLastButOne);
-      axes = "..., M / 128, K / 128";
-      break;
-    default:
-      check.fail("granularity", "expected a Granularity, got ", static_cast<int>(args.granularity));
+      return x.leading(2, {x[-2].blocks_of(kScaleBlock), x[-1].blocks_of(kScaleBlock)});
   }
-  check.shape("scales", args.scales, shape_of(expected), axes);
-  check.dtype("scales", args.scales, DType::float32);
+  Check("quantize_fp8")
+      .fail("granularity", "expected a Granularity, got ", static_cast<int>(granularity));
 }
 
 // Under one scale, short rows that follow each other are better taken as a long one.
@@ -80,8 +63,12 @@ struct Quantize {
       {"cpu", Tier::cpu, "a scale at a time", nullptr, run_on_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    out.add("values", out.of(args.x), DType::float8_e4m3fn);
+    out.add("scales", scale_sizes(out.of(args.x), args.granularity), DType::float32);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const Tensor& x = args.x;
     if (args.granularity == Granularity::block && x.rank < 2) check.rank("x", x, 2, "..., M, K");
     if (x.rank == 0) check.rank("x", x, 1, "..., K");
@@ -94,9 +81,6 @@ struct Quantize {
                           std::max<double>(ceil_div<std::int64_t>(columns_of(x), kScaleBlock), 1);
     check.that(groups <= kMaxExtent, "x", "expected at most ", kMaxExtent,
                " groups of up to 128 columns, got shape [", join(shape_of(x)), "]");
-    check.shape("values", args.values, shape_of(x), "..., K");
-    check.dtype("values", args.values, DType::float8_e4m3fn);
-    check_scales(check, args);
 
     Problem problem{.granularity = args.granularity,
                     .batches = static_cast<int>(batches),

@@ -20,8 +20,15 @@ struct GroupedGemmBackward : GroupedDefinition<GroupedGemmBackward, GroupedGemmB
                                 field(Role::output, "grad_weight", &Args::grad_weight),
                                 field(Role::output, "grad_bias", &Args::grad_bias)});
 
-  static void check_contents(const Args& args, const Context& context) {
-    grouped::check_sizes_and_indices(Check(kName), args, context);
+  static constexpr auto check_contents = grouped::check_sizes_and_indices;
+
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes weight = out.of(args.weight);
+    out.add_if(out.wants({"x"}), "grad_x", out.of(args.x), args.x.dtype);
+    out.add_if(out.wants({"weight"}), "grad_weight", weight, out.any_float(args.weight.dtype));
+    out.add_if(args.bias && out.wants({"bias"}), "grad_bias",
+               {weight[0], grouped::product_sizes(args, out)[1]},
+               out.any_float(args.bias.value_or(args.x).dtype));
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
@@ -30,9 +37,8 @@ struct GroupedGemmBackward : GroupedDefinition<GroupedGemmBackward, GroupedGemmB
     product.matrices("grad_out", args.grad_out, layer.shape(layer.columns));
     check.dtype("grad_out", args.grad_out, args.x.dtype);
     product.matrices("pre_activation", args.pre_activation, layer.shape(product.n()));
-    product.output("grad_x", args.grad_x, {2, args.x.shape});
-    product.output("grad_weight", args.grad_weight, {3, args.weight.shape});
-    layer.per_group(check, "grad_bias", args.grad_bias);
+    product.distinct("grad_x", args.grad_x);
+    product.distinct("grad_weight", args.grad_weight);
 
     const Tensor grad_acc = add_gradient_of_acc(check, args, layer, plan);
     if (args.grad_x) add_gradient_of_x(check, args, layer, grad_acc, *args.grad_x, plan);
@@ -71,7 +77,6 @@ struct GroupedGemmBackward : GroupedDefinition<GroupedGemmBackward, GroupedGemmB
 
   static void add_gradient_of_x(const Check& check, const Args& args, const Layer& layer,
                                 const Tensor& grad_acc, const Tensor& grad_x, Plan& plan) {
-    check.dtype("grad_x", grad_x, args.x.dtype);
     const Tensor grad_rows = args.row_indices
                                  ? plan.scratch(layer.groups.rows, layer.product.k(), args.x.dtype)
                                  : grad_x;
@@ -79,14 +84,14 @@ struct GroupedGemmBackward : GroupedDefinition<GroupedGemmBackward, GroupedGemmB
                                       {.out = matrix_of(grad_rows)}));
     if (!args.row_indices) return;
     SlotChecker slots(check, "row_indices", *args.row_indices, SlotChecker::Slots::one);
-    plan.add(Routing{
-        routing::ScatterProblem{.tokens = slots.tokens(),
-                                .k = 1,
-                                .rows = slots.count("x", args.x.shape[0]),
-                                .columns = slots.columns("x", args.x),
-                                .x = slots.token_rows("row_indices", grad_rows),
-                                .row_of_slot = slots.indices(),
-                                .out = slots.named_rows("grad_x", grad_x, args.x.shape[0])}});
+    plan.add(Routing{routing::ScatterProblem{
+        .tokens = slots.tokens(),
+        .k = 1,
+        .rows = slots.count("x", args.x.shape[0]),
+        .columns = slots.columns("x", args.x),
+        .x = slots.token_rows("row_indices", grad_rows),
+        .row_of_slot = slots.indices(),
+        .out = slots.matrix("grad_x", grad_x, static_cast<int>(args.x.shape[0]))}});
   }
 };
 
@@ -111,8 +116,13 @@ struct ActivationGradient
       field(Role::output, "grad_row_scale", &Args::grad_row_scale),
   };
 
-  static void check_contents(const Args& args, const Context& context) {
-    grouped::check_sizes_and_indices(Check(kName), args, context);
+  static constexpr auto check_contents = grouped::check_sizes_and_indices;
+
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes product = grouped::product_sizes(args, out);
+    out.like("grad_pre_activation", args.pre_activation);
+    out.add("activated", product, args.x.dtype);
+    out.add_if(true, "grad_row_scale", product.leading(), out.any_float(DType::float32));
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
@@ -130,15 +140,13 @@ struct ActivationGradient
     check.shape("pre_activation", args.pre_activation, wide.span(),
                 args.gate_layout ? "M, 2N" : "M, N");
     check.dtype("pre_activation", args.pre_activation, args.x.dtype);
-    product.output("grad_pre_activation", args.grad_pre_activation, wide);
-    check.dtype("grad_pre_activation", args.grad_pre_activation, args.x.dtype);
-    product.output("activated", args.activated, {2, {groups.rows, product.n()}});
-    check.dtype("activated", args.activated, args.x.dtype);
+    product.distinct("grad_pre_activation", args.grad_pre_activation);
+    product.distinct("activated", args.activated);
     if (args.row_scale) {
       check.shape("row_scale", *args.row_scale, {groups.rows}, "M");
       check.dtype("row_scale", *args.row_scale, kFloatTypes);
     }
-    product.output("grad_row_scale", args.grad_row_scale, {1, {groups.rows}});
+    product.distinct("grad_row_scale", args.grad_row_scale);
 
     const auto [gate, up] = gates_and_ups(args.pre_activation, args.gate_layout);
     const auto [grad_gate, grad_up] = gates_and_ups(args.grad_pre_activation, args.gate_layout);

@@ -32,11 +32,6 @@ struct Layer {
   Groups groups;
   Rows x;  // its indices are token_of_row
 
-  void check_pre_activation(const Check& check, const std::optional<Tensor>& tensor) const {
-    first.output("pre_activation", tensor, {2, {groups.rows, 2 * width}});
-    if (tensor) check.dtype("pre_activation", *tensor, x.matrix.dtype);
-  }
-
   // Of a tensor with a row for each token, that of each sorted slot.
   [[nodiscard]] Rows by_slot(const Tensor& tokens) const {
     return {.matrix = tokens, .indices = x.indices, .in_range = true};
@@ -52,7 +47,7 @@ struct Layer {
             .y = slots.named_rows("expert_ids", rows, groups.rows),
             .row_of_slot = row_of_slot,
             .weights = factors,
-            .out = slots.token_rows(name, out)};
+            .out = slots.matrix(name, out, slots.tokens())};
   }
 };
 
@@ -98,6 +93,12 @@ Layer check_and_sort(const Check& check, const MoeCommon& args, bool scaled, Pla
           .x = {.matrix = x, .indices = sort.token_of_row, .in_range = true}};
 }
 
+// An output of the forward pass, and an input of the backward one.
+void add_pre_activation(const MoeCommon& args, Outputs& out) {
+  out.add_if(out.wants({"x", "gate_up", "down", "weights"}), "pre_activation",
+             {out.of(args.expert_ids).numel(), out.of(args.gate_up)[1]}, args.x.dtype);
+}
+
 void check_ids(const Check& check, const MoeCommon& args, const Context& context) {
   check_below(check, "expert_ids", args.expert_ids, args.gate_up.shape[0], context);
 }
@@ -138,13 +139,16 @@ struct Moe : GroupedDefinition<Moe, MoeArgs, Plan> {
       kCommonFields, std::tuple{field(Role::output, "out", &Args::out),
                                 field(Role::output, "pre_activation", &Args::pre_activation)});
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_ids(Check(kName), args, context);
+  static constexpr auto check_contents = check_ids;
+
+  static void outputs(const Args& args, Outputs& out) {
+    out.like("out", args.x);
+    add_pre_activation(args, out);
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
     const Layer layer = check_and_sort(check, args, /*scaled=*/false, plan);
-    layer.check_pre_activation(check, args.pre_activation);
+    layer.first.distinct("pre_activation", args.pre_activation);
     const Tensor hidden = plan.scratch(layer.groups.rows, layer.width, args.x.dtype);
     const Tensor expert_out = plan.scratch(layer.groups.rows, layer.columns, args.x.dtype);
     plan.add(gated(args, layer, layer.x.matrix, hidden, args.pre_activation));
@@ -180,9 +184,9 @@ struct MoeScaled : GroupedDefinition<MoeScaled, MoeScaledArgs, Plan> {
                                 field(Role::input, "down_scale", &Args::down_scale),
                                 field(Role::output, "out", &Args::out)});
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_ids(Check(kName), args, context);
-  }
+  static constexpr auto check_contents = check_ids;
+
+  static void outputs(const Args& args, Outputs& out) { out.like("out", args.x); }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
     const Layer layer = check_and_sort(check, args, /*scaled=*/true, plan);
@@ -223,16 +227,25 @@ struct MoeBackward : GroupedDefinition<MoeBackward, MoeBackwardArgs, Plan> {
                                 field(Role::output, "grad_down", &Args::grad_down),
                                 field(Role::output, "grad_weights", &Args::grad_weights)});
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_ids(Check(kName), args, context);
+  static constexpr auto check_contents = check_ids;
+
+  static void outputs(const Args& args, Outputs& out) {
+    const auto gradient = [&](std::string_view name, std::string_view of, const Tensor& input) {
+      out.add_if(out.wants({of}), name, out.of(input), out.any_float(input.dtype));
+    };
+    add_pre_activation(args, out);
+    out.add_if(out.wants({"x"}), "grad_x", out.of(args.x), args.x.dtype);
+    gradient("grad_gate_up", "gate_up", args.gate_up);
+    gradient("grad_down", "down", args.down);
+    gradient("grad_weights", "weights", args.weights);
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
     const Layer layer = check_and_sort(check, args, /*scaled=*/false, plan);
     const Groups& groups = layer.groups;
-    layer.check_pre_activation(check, args.pre_activation);
-    layer.first.output("grad_gate_up", args.grad_gate_up, {3, args.gate_up.shape});
-    layer.first.output("grad_down", args.grad_down, {3, args.down.shape});
+    layer.first.distinct("pre_activation", args.pre_activation);
+    layer.first.distinct("grad_gate_up", args.grad_gate_up);
+    layer.first.distinct("grad_down", args.grad_down);
 
     const Tensor grad_acc = args.grad_x || args.grad_gate_up
                                 ? plan.scratch(groups.rows, 2 * layer.width, args.x.dtype)
@@ -259,20 +272,19 @@ struct MoeBackward : GroupedDefinition<MoeBackward, MoeBackwardArgs, Plan> {
 
     const auto [gate, up] = gates_and_ups(args.pre_activation, GateLayout::concat);
     const auto [grad_gate, grad_up] = gates_and_ups(grad_acc, GateLayout::concat);
-    plan.add(GateGradient{
-        .slots = layer.groups.rows,
-        .width = static_cast<int>(layer.width),
-        .activation = args.activation,
-        .clamp = matmul::GateClamp(layer.gate_limit),
-        .row_of_slot = layer.row_of_slot,
-        .weights = layer.weights,
-        .gate = gate,
-        .up = up,
-        .g = needs_g ? View<2>(hidden) : View<2>(),
-        .grad_gate = grad_gate,
-        .grad_up = grad_up,
-        .weighted_hidden = args.grad_down ? View<2>(hidden) : View<2>(),
-        .grad_weights = layer.slots.per_slot("grad_weights", args.grad_weights, kFloatTypes)});
+    plan.add(GateGradient{.slots = layer.groups.rows,
+                          .width = static_cast<int>(layer.width),
+                          .activation = args.activation,
+                          .clamp = matmul::GateClamp(layer.gate_limit),
+                          .row_of_slot = layer.row_of_slot,
+                          .weights = layer.weights,
+                          .gate = gate,
+                          .up = up,
+                          .g = needs_g ? View<2>(hidden) : View<2>(),
+                          .grad_gate = grad_gate,
+                          .grad_up = grad_up,
+                          .weighted_hidden = args.grad_down ? View<2>(hidden) : View<2>(),
+                          .grad_weights = layer.slots.flat("grad_weights", args.grad_weights)});
     if (args.grad_down)
       plan.add(Multiplication::ragged_k(layer.groups, grad_out, {hidden}, *args.grad_down));
     plan.release(mark);

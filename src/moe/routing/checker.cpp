@@ -36,22 +36,19 @@ int SlotChecker::columns(std::string_view name, const Tensor& first) {
 
 View<1> SlotChecker::per_slot(std::string_view name, const std::optional<Tensor>& tensor,
                               std::span<const DType> dtypes) const {
-  View<1> view;
-  if (!tensor) return view;
+  if (!tensor) return {};
   check_.shape(name, *tensor, std::span(indices_.shape).first(indices_.rank), "..., K");
   check_.dtype(name, *tensor, dtypes);
+  return flat(name, tensor);
+}
+
+View<1> SlotChecker::flat(std::string_view name, const std::optional<Tensor>& tensor) const {
+  View<1> view;
+  if (!tensor) return view;
   view.data = tensor->data;
   view.dtype = tensor->dtype;
   view.stride[0] = merged_stride(name, *tensor, tensor->rank);
   return view;
-}
-
-View<1> SlotChecker::list(std::string_view name, const std::optional<Tensor>& tensor, int size,
-                          std::string_view axis, std::span<const DType> dtypes) const {
-  if (!tensor) return {};
-  check_.shape(name, *tensor, {size}, axis);
-  check_.dtype(name, *tensor, dtypes);
-  return View<1>(*tensor);
 }
 
 View<2> SlotChecker::token_rows(std::string_view name, const Tensor& tensor) const {
@@ -59,6 +56,7 @@ View<2> SlotChecker::token_rows(std::string_view name, const Tensor& tensor) con
   std::ranges::copy(indices_.shape, shape.begin());
   shape[token_axes_] = columns_;
   check_.shape(name, tensor, std::span(shape).first(token_axes_ + 1), "..., D");
+  check_.dtype(name, tensor, dtype_);
   return matrix(name, tensor, tokens_);
 }
 
@@ -66,7 +64,8 @@ View<2> SlotChecker::named_rows(std::string_view name, const std::optional<Tenso
                                 std::int64_t rows) const {
   if (!tensor) return {};
   check_.shape(name, *tensor, {rows, columns_}, "N, D");
-  return matrix(name, *tensor, count(name, rows));
+  check_.dtype(name, *tensor, dtype_);
+  return matrix(name, tensor, count(name, rows));
 }
 
 std::int64_t SlotChecker::merged_stride(std::string_view name, const Tensor& tensor,
@@ -85,16 +84,17 @@ std::int64_t SlotChecker::merged_stride(std::string_view name, const Tensor& ten
   return stride;
 }
 
-View<2> SlotChecker::matrix(std::string_view name, const Tensor& tensor, int rows) const {
-  check_.dtype(name, tensor, dtype_);
+View<2> SlotChecker::matrix(std::string_view name, const std::optional<Tensor>& tensor,
+                            int rows) const {
+  if (!tensor) return {};
   check_.that(std::int64_t{rows} * ceil_div(columns_, kNarrowestSpan) <= kMaxCount, name,
               "expected at most 2^30 spans of up to ", kNarrowestSpan, " columns, got ", rows,
               " rows of ", columns_);
   View<2> view;
-  view.data = tensor.data;
-  view.dtype = tensor.dtype;
-  view.stride[0] = merged_stride(name, tensor, tensor.rank - 1);
-  view.stride[1] = tensor.strides[tensor.rank - 1];
+  view.data = tensor->data;
+  view.dtype = tensor->dtype;
+  view.stride[0] = merged_stride(name, *tensor, tensor->rank - 1);
+  view.stride[1] = tensor->strides[tensor->rank - 1];
   return view;
 }
 

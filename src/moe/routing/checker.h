@@ -28,18 +28,20 @@ class SlotChecker {
   // Each of these passes an absent tensor.
   [[nodiscard]] View<1> per_slot(std::string_view name, const std::optional<Tensor>& tensor,
                                  std::span<const DType> dtypes) const;
-  [[nodiscard]] View<1> list(std::string_view name, const std::optional<Tensor>& tensor, int size,
-                             std::string_view axis, std::span<const DType> dtypes) const;
   // [..., D], with a row for each token.
   [[nodiscard]] View<2> token_rows(std::string_view name, const Tensor& tensor) const;
   // [N, D], with the rows that the indices name.
   [[nodiscard]] View<2> named_rows(std::string_view name, const std::optional<Tensor>& tensor,
                                    std::int64_t rows) const;
 
+  // The views of outputs, whose shapes and dtypes have been checked.
+  [[nodiscard]] View<1> flat(std::string_view name, const std::optional<Tensor>& tensor) const;
+  [[nodiscard]] View<2> matrix(std::string_view name, const std::optional<Tensor>& tensor,
+                               int rows) const;
+
  private:
   [[nodiscard]] std::int64_t merged_stride(std::string_view name, const Tensor& tensor,
                                            int axes) const;
-  [[nodiscard]] View<2> matrix(std::string_view name, const Tensor& tensor, int rows) const;
 
   Check check_;
   std::string_view name_;

@@ -8,8 +8,6 @@ namespace {
 
 using Slots = SlotChecker::Slots;
 
-constexpr std::array kInt32{DType::int32};
-
 template <typename Problem>
 constexpr auto variants_of(std::string_view on_gpu, std::string_view on_cpu) {
   return std::to_array<Variant<Problem>>({
@@ -34,24 +32,28 @@ struct SortByExpert {
   static constexpr auto kVariants =
       variants_of<Problem>("a counting sort, in one launch up to 4096 slots", "a counting sort");
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes slots = out.of(args.expert_ids);
+    out.add("token_of_row", {slots.numel()}, DType::int32);
+    out.add("row_of_slot", slots, DType::int32);
+    out.add("group_sizes", {out.of(args.num_experts)}, DType::int32);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const SlotChecker checker(check, "expert_ids", args.expert_ids, Slots::last_axis);
     check.that(args.num_experts >= 0 && args.num_experts <= kMaxSortedExperts, "num_experts",
                "expected a number from 0 to ", kMaxSortedExperts, ", got ", args.num_experts);
-    const int experts = static_cast<int>(args.num_experts);
-    const int slots = checker.tokens() * checker.k();
     return {.tokens = checker.tokens(),
             .k = checker.k(),
-            .experts = experts,
+            .experts = static_cast<int>(args.num_experts),
             .expert_ids = checker.indices(),
-            .token_of_row = checker.list("token_of_row", args.token_of_row, slots, "S", kInt32),
-            .row_of_slot = checker.per_slot("row_of_slot", args.row_of_slot, kInt32),
-            .group_sizes = checker.list("group_sizes", args.group_sizes, experts, "E", kInt32)};
+            .token_of_row = View<1>(args.token_of_row),
+            .row_of_slot = checker.flat("row_of_slot", args.row_of_slot),
+            .group_sizes = View<1>(args.group_sizes)};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_below(Check(kName), "expert_ids", args.expert_ids, args.num_experts, context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_below(check, "expert_ids", args.expert_ids, args.num_experts, context);
   }
 
   static std::size_t workspace_size(const Problem& p) { return routing::workspace_size(p); }
@@ -71,8 +73,11 @@ struct GatherRows {
   static constexpr auto kVariants =
       variants_of<Problem>("a slice of the columns at a time, kept in L2", "a row at a time");
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    out.add("out", out.of(args.indices).leading(0, {out.of(args.x)[-1]}), args.x.dtype);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     SlotChecker checker(check, "indices", args.indices, Slots::one);
     check.rank("x", args.x, 2, "N, D");
     return {.slots = checker.tokens(),
@@ -80,11 +85,11 @@ struct GatherRows {
             .columns = checker.columns("x", args.x),
             .x = checker.named_rows("x", args.x, args.x.shape[0]),
             .indices = checker.indices(),
-            .out = checker.token_rows("out", args.out)};
+            .out = checker.matrix("out", args.out, checker.tokens())};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_below(Check(kName), "indices", args.indices, args.x.shape[0], context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_below(check, "indices", args.indices, args.x.shape[0], context);
   }
 };
 
@@ -103,19 +108,23 @@ struct ScatterRows {
   static constexpr auto kVariants =
       variants_of<Problem>("a radix sort of the indices, then sums by warps", "a row at a time");
 
-  static Problem check(const Args& args) {
-    SlotChecker checker(Check(kName), "indices", args.indices, Slots::one);
+  static void outputs(const Args& args, Outputs& out) {
+    out.add("out", {out.of(args.num_rows), out.of(args.x)[-1]}, args.x.dtype);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
+    SlotChecker checker(check, "indices", args.indices, Slots::one);
     return {.tokens = checker.tokens(),
             .k = 1,
             .rows = checker.count("num_rows", args.num_rows),
             .columns = checker.columns("x", args.x),
             .x = checker.token_rows("x", args.x),
             .row_of_slot = checker.indices(),
-            .out = checker.named_rows("out", args.out, args.num_rows)};
+            .out = checker.matrix("out", args.out, static_cast<int>(args.num_rows))};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_below(Check(kName), "indices", args.indices, args.num_rows, context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_below(check, "indices", args.indices, args.num_rows, context);
   }
 
   static std::size_t workspace_size(const Problem& p) { return routing::workspace_size(p); }
@@ -127,6 +136,13 @@ constexpr std::tuple kCombineFields{
     field(Role::input, "token_of_row", &CombineRowsCommon::token_of_row),
     field(Role::option, "implementation", &CombineRowsCommon::implementation),
 };
+
+View<1> check_token_of_row(const Check& check, const CombineRowsCommon& args, int rows) {
+  if (!args.token_of_row) return {};
+  check.shape("token_of_row", *args.token_of_row, {rows}, "N");
+  check.dtype("token_of_row", *args.token_of_row, kIndexTypes);
+  return View<1>(args.token_of_row);
+}
 
 void check_maps(const Check& check, const CombineRowsCommon& args, std::int64_t rows,
                 const Context& context) {
@@ -145,13 +161,16 @@ struct CombineRows {
   static constexpr auto kVariants =
       variants_of<Problem>("a warp for some columns of a token", "a token at a time");
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    out.add("out", out.of(args.row_of_slot).with_last(out.of(args.y)[-1]), args.y.dtype);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     SlotChecker checker(check, "row_of_slot", args.row_of_slot, Slots::last_axis);
     check.rank("y", args.y, 2, "N, D");
     const int rows = checker.count("y", args.y.shape[0]);
     // Only the backward pass reads it, but the mistake is made here.
-    std::ignore = checker.list("token_of_row", args.token_of_row, rows, "N", kIndexTypes);
+    check_token_of_row(check, args, rows);
     return {.tokens = checker.tokens(),
             .k = checker.k(),
             .rows = rows,
@@ -159,11 +178,11 @@ struct CombineRows {
             .y = checker.named_rows("y", args.y, rows),
             .row_of_slot = checker.indices(),
             .weights = checker.per_slot("weights", args.weights, kFloatTypes),
-            .out = checker.token_rows("out", args.out)};
+            .out = checker.matrix("out", args.out, checker.tokens())};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_maps(Check(kName), args, args.y.shape[0], context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_maps(check, args, args.y.shape[0], context);
   }
 };
 
@@ -182,8 +201,15 @@ struct CombineRowsBackward {
   static constexpr auto kVariants = variants_of<Problem>(
       "a warp for a slot, and a scatter if token_of_row is absent", "a slot at a time");
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    const Tensor weights = args.weights.value_or(args.row_of_slot);
+    out.add_if(out.wants({"y"}), "grad_y", {out.of(args.num_rows), out.of(args.grad_out)[-1]},
+               args.grad_out.dtype);
+    out.add_if(args.weights && out.wants({"weights"}), "grad_weights", out.of(weights),
+               out.any_float(weights.dtype));
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     SlotChecker checker(check, "row_of_slot", args.row_of_slot, Slots::last_axis);
     const int rows = checker.count("num_rows", args.num_rows);
     check.that(args.y || !args.grad_weights, "y", "expected it for grad_weights, got none");
@@ -195,14 +221,14 @@ struct CombineRowsBackward {
             .y = checker.named_rows("y", args.y, rows),
             .row_of_slot = checker.indices(),
             .weights = checker.per_slot("weights", args.weights, kFloatTypes),
-            .token_of_row = checker.list("token_of_row", args.token_of_row, rows, "N", kIndexTypes),
-            .grad_y = checker.named_rows("grad_y", args.grad_y, rows),
-            .grad_weights = checker.per_slot("grad_weights", args.grad_weights, kFloatTypes),
+            .token_of_row = check_token_of_row(check, args, rows),
+            .grad_y = checker.matrix("grad_y", args.grad_y, rows),
+            .grad_weights = checker.flat("grad_weights", args.grad_weights),
             .scatters = args.grad_y && !args.token_of_row};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_maps(Check(kName), args, args.num_rows, context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_maps(check, args, args.num_rows, context);
   }
 
   static std::size_t workspace_size(const Problem& p) { return routing::workspace_size(p); }

@@ -26,6 +26,11 @@ SlotMatrix TopKChecker::slots(std::string_view name, const Tensor& tensor, DType
   shape[first_.rank - 1] = k_;
   check_.shape(name, tensor, std::span(shape).first(first_.rank), "..., k");
   check_.dtype(name, tensor, dtype);
+  return slots(name, tensor);
+}
+
+SlotMatrix TopKChecker::slots(std::string_view name, const Tensor& tensor) const {
+  const auto& shape = tensor.shape;
   std::int64_t stride = 1;
   for (int axis = tensor.rank - 1; axis >= 0 && tensor.numel() > 0; stride *= shape[axis--]) {
     if (shape[axis] > 1 && tensor.strides[axis] != stride) {
@@ -33,7 +38,7 @@ SlotMatrix TopKChecker::slots(std::string_view name, const Tensor& tensor, DType
                   join(std::span(tensor.strides).first(tensor.rank)), "]");
     }
   }
-  return {.data = tensor.data, .dtype = dtype, .k = static_cast<unsigned>(k_)};
+  return {.data = tensor.data, .dtype = tensor.dtype, .k = static_cast<unsigned>(k_)};
 }
 
 Refusal unless_contiguous_rows(std::initializer_list<Matrix> matrices) {

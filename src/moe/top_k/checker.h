@@ -22,6 +22,12 @@ class TopKChecker {
   [[nodiscard]] Matrix vector(std::string_view name, const Tensor& tensor) const;
   [[nodiscard]] SlotMatrix slots(std::string_view name, const Tensor& tensor, DType dtype) const;
 
+  // The views of outputs, whose shapes and dtypes have been checked.
+  [[nodiscard]] Matrix view(std::string_view name, const Tensor& tensor) const {
+    return {rows_.view(name, tensor), rows_.shape()};
+  }
+  [[nodiscard]] SlotMatrix slots(std::string_view name, const Tensor& tensor) const;
+
  private:
   const Check& check_;
   const Tensor& first_;

@@ -56,12 +56,17 @@ struct TopK {
       {"cpu", Tier::cpu, "a row at a time", nullptr, run_on_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes chosen = out.of(args.x).with_last(out.of(args.k));
+    out.add("values", chosen, args.x.dtype);
+    out.add("indices", chosen, DType::int32);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const TopKChecker checker(check, "x", args.x, args.k);
     return {.x = checker.matrix("x", args.x),
-            .values = checker.slots("values", args.values, args.x.dtype),
-            .indices = checker.slots("indices", args.indices, DType::int32),
+            .values = checker.slots("values", args.values),
+            .indices = checker.slots("indices", args.indices),
             .k = checker.k(),
             .sorted = args.sorted,
             .softmax = args.softmax};
@@ -90,22 +95,25 @@ struct TopKBackward {
       {"cpu", Tier::cpu, "a row at a time", nullptr, run_on_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
-    check.that(args.columns == last_size(args.grad_x), "columns",
-               "expected the last axis of grad_x, which is ", last_size(args.grad_x), ", got ",
-               args.columns);
+  static void outputs(const Args& args, Outputs& out) {
+    out.add("grad_x", out.of(args.grad_values).with_last(out.of(args.columns)),
+            args.grad_values.dtype);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
+    check.that(args.columns >= 0, "columns", "expected at least 0, got ", args.columns);
+    check.dtype("grad_values", args.grad_values, kFloatTypes);
     const TopKChecker checker(check, "grad_x", args.grad_x, last_size(args.grad_values));
     const DType dtype = args.grad_x.dtype;
-    return {.grad_x = checker.matrix("grad_x", args.grad_x),
+    return {.grad_x = checker.view("grad_x", args.grad_x),
             .grad_values = checker.slots("grad_values", args.grad_values, dtype),
             .indices = checker.slots("indices", args.indices, DType::int32),
             .values = args.values ? checker.slots("values", *args.values, dtype) : SlotMatrix(),
             .k = checker.k()};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_chosen(Check(kName), "indices", args.indices, args.columns, context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_chosen(check, "indices", args.indices, args.columns, context);
   }
 };
 
@@ -147,8 +155,13 @@ struct Route {
       {"cpu", Tier::cpu, "a token at a time", nullptr, run_on_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes chosen = out.of(args.logits).with_last(out.of(args.k));
+    out.add("weights", chosen, DType::float32);
+    out.add("expert_ids", chosen, DType::int32);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const TopKChecker checker(check, "logits", args.logits, args.k);
     const std::int64_t experts = last_size(args.logits);
     check.that(args.groups > 0 && experts % args.groups == 0, "groups",
@@ -160,8 +173,8 @@ struct Route {
                args.top_groups * group_size, " experts of top_groups, got ", args.k);
     return {.logits = checker.matrix("logits", args.logits),
             .bias = args.bias ? checker.vector("bias", *args.bias) : Matrix(),
-            .weights = checker.slots("weights", args.weights, DType::float32),
-            .expert_ids = checker.slots("expert_ids", args.expert_ids, DType::int32),
+            .weights = checker.slots("weights", args.weights),
+            .expert_ids = checker.slots("expert_ids", args.expert_ids),
             .k = checker.k(),
             .groups = static_cast<int>(args.groups),
             .top_groups = static_cast<int>(args.top_groups),
@@ -195,20 +208,20 @@ struct RouteBackward {
       {"cpu", Tier::cpu, "a token at a time", nullptr, run_on_cpu},
   });
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { out.like("grad_logits", args.logits); }
+
+  static Problem check(const Check& check, const Args& args) {
     const TopKChecker checker(check, "logits", args.logits, last_size(args.expert_ids));
-    check.dtype("grad_logits", args.grad_logits, args.logits.dtype);
     return {.logits = checker.matrix("logits", args.logits),
-            .grad_logits = checker.matrix("grad_logits", args.grad_logits),
+            .grad_logits = checker.view("grad_logits", args.grad_logits),
             .expert_ids = checker.slots("expert_ids", args.expert_ids, DType::int32),
             .grad_weights = checker.slots("grad_weights", args.grad_weights, DType::float32),
             .k = checker.k(),
             .weighting = weighting_of(check, args)};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    check_chosen(Check(kName), "expert_ids", args.expert_ids, last_size(args.logits), context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_chosen(check, "expert_ids", args.expert_ids, last_size(args.logits), context);
   }
 };
 

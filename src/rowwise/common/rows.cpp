@@ -49,9 +49,7 @@ Rows RowChecker::per_row(std::string_view name, const Tensor& tensor,
                          std::span<const DType> dtypes) const {
   check_.shape(name, tensor, std::span(first_.shape).first(first_.rank - 1), "...");
   check_.dtype(name, tensor, dtypes);
-  Tensor column = tensor;
-  column.shape[column.rank++] = 1;
-  return merged(name, column);
+  return per_row(name, tensor);
 }
 
 Rows RowChecker::merged(std::string_view name, const Tensor& tensor) const {

@@ -46,12 +46,17 @@ class RowChecker {
   // An operand with one element for each row.
   [[nodiscard]] Rows per_row(std::string_view name, const Tensor& tensor,
                              std::span<const DType> dtypes) const;
-  // Likewise, in float32.
-  [[nodiscard]] Rows statistic(std::string_view name, const std::optional<Tensor>& tensor) const {
-    return tensor ? per_row(name, *tensor, std::array{DType::float32}) : Rows();
-  }
   // An operand of [N] or [H, N].
   [[nodiscard]] Rows weights(std::string_view name, const std::optional<Tensor>& tensor) const;
+
+  // The same views of operands that a statement of outputs has checked. `view` takes weights too.
+  [[nodiscard]] Rows view(std::string_view name, const std::optional<Tensor>& tensor) const {
+    return tensor ? merged(name, *tensor) : Rows();
+  }
+  [[nodiscard]] Rows per_row(std::string_view name, std::optional<Tensor> tensor) const {
+    if (tensor) tensor->shape[tensor->rank++] = 1;
+    return view(name, tensor);
+  }
 
  private:
   [[nodiscard]] Rows merged(std::string_view name, const Tensor& tensor) const;

@@ -21,19 +21,26 @@ constexpr auto common_fields(bool in_place, Role statistics) {
   return std::tuple_cat(operands, loss_option_fields<Common>());
 }
 
+// The backward passes take them as inputs, with the loss's gradient for the loss.
+void forward_outputs(const Common& args, Outputs& out, std::string_view loss) {
+  const Sizes rows = out.of(args.logits).leading();
+  out.add(loss, args.reduction == Reduction::none ? rows : Sizes(), DType::float32);
+  out.add("log_sum_exp", rows, DType::float32);
+  out.add("row_weight", rows, DType::float32);
+  out.add("divisors", {2}, DType::float32);
+}
+
 LossInputs check_common(const Check& check, const RowChecker& checker, const Common& args) {
   check.that(checker.shape().columns > 0, "logits", "expected at least one class, got 0");
   check_loss_options(check, args);
   if (args.weight) check.rank("weight", *args.weight, 1, "N");
-  check.shape("divisors", args.divisors, {2}, "2");
-  check.dtype("divisors", args.divisors, DType::float32);
 
   return {.shape = checker.shape(),
           .logits = checker.rows("logits", args.logits),
           .target = checker.per_row("target", args.target, kIndexTypes),
           .weight = checker.weights("weight", args.weight),
-          .log_sum_exp = checker.statistic("log_sum_exp", args.log_sum_exp),
-          .row_weight = checker.statistic("row_weight", args.row_weight),
+          .log_sum_exp = checker.per_row("log_sum_exp", args.log_sum_exp),
+          .row_weight = checker.per_row("row_weight", args.row_weight),
           .divisors = View<1>(args.divisors),
           .ignore_index = args.ignore_index,
           .reduction = args.reduction,
@@ -43,11 +50,9 @@ LossInputs check_common(const Check& check, const RowChecker& checker, const Com
 }
 
 // The loss or its gradient.
-Rows check_loss(const Check& check, const RowChecker& checker, const Common& args,
-                std::string_view name, const Tensor& loss) {
-  if (args.reduction == Reduction::none) return checker.statistic(name, loss);
-  check.rank(name, loss, 0, "");
-  check.dtype(name, loss, DType::float32);
+Rows view_of_loss(const RowChecker& checker, const Common& args, std::string_view name,
+                  const Tensor& loss) {
+  if (args.reduction == Reduction::none) return checker.per_row(name, loss);
   Rows scalar;
   scalar.data = loss.data;
   return scalar;
@@ -67,16 +72,17 @@ struct CrossEntropy {
       common_fields(kInPlace, Role::output), std::tuple{field(Role::output, "loss", &Args::loss)});
   static constexpr auto kVariants = row_variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { forward_outputs(args, out, "loss"); }
+
+  static Problem check(const Check& check, const Args& args) {
     const RowChecker checker(check, "logits", args.logits);
-    return {check_common(check, checker, args), check_loss(check, checker, args, "loss", args.loss),
+    return {check_common(check, checker, args), view_of_loss(checker, args, "loss", args.loss),
             kInPlace && has_early_gradient(args)};
   }
 
-  static void check_contents(const Args& args, const Context& context) {
-    Check(kName).indices("target", args.target, args.logits.shape[args.logits.rank - 1],
-                         args.ignore_index, context);
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check.indices("target", args.target, args.logits.shape[args.logits.rank - 1], args.ignore_index,
+                  context);
   }
 
   static std::size_t workspace_size(const Problem& problem) {
@@ -95,13 +101,16 @@ struct CrossEntropyBackward {
                                 field(Role::output, "grad_logits", &Args::grad_logits)});
   static constexpr auto kVariants = row_variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    forward_outputs(args, out, "grad_loss");
+    out.like("grad_logits", args.logits);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const RowChecker checker(check, "logits", args.logits);
-    const LossInputs inputs = check_common(check, checker, args);
-    check.dtype("grad_logits", args.grad_logits, args.logits.dtype);
-    return {inputs, check_loss(check, checker, args, "grad_loss", args.grad_loss),
-            checker.rows("grad_logits", args.grad_logits), false};
+    return {check_common(check, checker, args),
+            view_of_loss(checker, args, "grad_loss", args.grad_loss),
+            checker.view("grad_logits", args.grad_logits), false};
   }
 };
 
@@ -115,11 +124,12 @@ struct CrossEntropyInPlaceBackward {
                      std::tuple{field(Role::input, "grad_loss", &Args::grad_loss)});
   static constexpr auto kVariants = row_variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { forward_outputs(args, out, "grad_loss"); }
+
+  static Problem check(const Check& check, const Args& args) {
     const RowChecker checker(check, "logits", args.logits);
     const LossInputs inputs = check_common(check, checker, args);
-    return {inputs, check_loss(check, checker, args, "grad_loss", args.grad_loss), inputs.logits,
+    return {inputs, view_of_loss(checker, args, "grad_loss", args.grad_loss), inputs.logits,
             has_early_gradient(args)};
   }
 };

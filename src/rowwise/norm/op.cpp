@@ -23,19 +23,11 @@ NormInputs check_inputs(const Check& check, const RowChecker& checker, const Arg
           .weight = checker.weights("weight", args.weight),
           .bias = checker.weights("bias", args.bias),
           .gate = checker.rows("gate", args.gate),
-          .inverse_deviation = checker.statistic("inverse_deviation", args.inverse_deviation),
+          .inverse_deviation = checker.per_row("inverse_deviation", args.inverse_deviation),
           .eps = static_cast<float>(args.eps),
           .weight_offset = static_cast<float>(args.weight_offset),
           .activation = args.gate_activation,
           .centred = centred};
-}
-
-void check_paired(const Check& check, std::string_view name, const std::optional<Tensor>& output,
-                  std::string_view input_name, const std::optional<Tensor>& input) {
-  check.that(output.has_value() == input.has_value(), name, "expected it exactly when ", input_name,
-             " is given");
-  if (output && input)
-    check.shape(name, *output, std::span(input->shape).first(input->rank), input_name);
 }
 
 template <typename Args>
@@ -67,17 +59,25 @@ struct Norm {
       kOptions<Args>);
   static constexpr auto kVariants = row_variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes x = out.of(args.x);
+    out.add("out", x, out.any_float(args.x.dtype, "out_dtype"));
+    if (args.residual)
+      out.add("residual_out", x, out.any_float(args.residual->dtype, "residual_dtype"));
+    for (const auto* name : {"mean", "inverse_deviation"})
+      out.add_if(out.asks("statistics_dtype"), name, x.leading(), DType::float32);
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const RowChecker checker(check, "x", args.x);
     Problem problem{check_inputs(check, checker, args, kCentred),
-                    checker.rows("residual", args.residual), checker.rows("out", args.out),
-                    checker.rows("residual_out", args.residual_out),
-                    checker.statistic("mean", args.mean)};
-    check_paired(check, "mean", args.mean, "inverse_deviation", args.inverse_deviation);
+                    checker.rows("residual", args.residual), checker.view("out", args.out),
+                    checker.view("residual_out", args.residual_out),
+                    checker.per_row("mean", args.mean)};
+    check.that(args.mean.has_value() == args.inverse_deviation.has_value(), "mean",
+               "expected it exactly when inverse_deviation is given");
     check.that(!args.mean || problem.shape.columns > 0, "mean",
                "expected none for rows with no elements");
-    check_paired(check, "residual_out", args.residual_out, "residual", args.residual);
     return problem;
   }
 };
@@ -106,13 +106,23 @@ struct NormBackward {
       kOptions<Args>);
   static constexpr auto kVariants = row_variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes x = out.of(args.x);
+    const auto gradient = [&](std::string_view name, const std::optional<Tensor>& input) {
+      if (input) out.add(name, out.of(*input), out.any_float(input->dtype));
+    };
+    out.add("grad_x", x, out.any_float(args.x.dtype, "x_dtype"));
+    out.add_if(out.asks("residual_dtype"), "grad_residual", x,
+               out.any_float(args.x.dtype, "residual_dtype"));
+    gradient("grad_weight", args.weight);
+    gradient("grad_bias", args.bias);
+    gradient("grad_gate", args.gate);
+    out.add_if(false, "inverse_deviation", x.leading(), DType::float32);  // an input here
+  }
+
+  static Problem check(const Check& check, const Args& args) {
     const RowChecker checker(check, "x", args.x);
     const NormInputs inputs = check_inputs(check, checker, args, kCentred);
-    check_paired(check, "grad_weight", args.grad_weight, "weight", args.weight);
-    check_paired(check, "grad_bias", args.grad_bias, "bias", args.bias);
-    check_paired(check, "grad_gate", args.grad_gate, "gate", args.gate);
     const auto rows_of = [&](const std::optional<Tensor>& weights) {
       if (!weights) return 0;
       return weights->rank == 1 ? 1 : inputs.shape.heads;
@@ -120,11 +130,11 @@ struct NormBackward {
     return {inputs,
             checker.rows("grad_out", args.grad_out),
             checker.rows("grad_residual_out", args.grad_residual_out),
-            checker.rows("grad_x", args.grad_x),
-            checker.rows("grad_residual", args.grad_residual),
-            checker.weights("grad_weight", args.grad_weight),
-            checker.weights("grad_bias", args.grad_bias),
-            checker.rows("grad_gate", args.grad_gate),
+            checker.view("grad_x", args.grad_x),
+            checker.view("grad_residual", args.grad_residual),
+            checker.view("grad_weight", args.grad_weight),
+            checker.view("grad_bias", args.grad_bias),
+            checker.view("grad_gate", args.grad_gate),
             rows_of(args.weight),
             rows_of(args.bias)};
   }

@@ -19,13 +19,13 @@ struct Softmax {
   };
   static constexpr auto kVariants = row_variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { out.like("out", args.x); }
+
+  static Problem check(const Check& check, const Args& args) {
     const RowChecker checker(check, "x", args.x);
-    check.dtype("out", args.out, args.x.dtype);
     return {.shape = checker.shape(),
             .x = checker.rows("x", args.x),
-            .out = checker.rows("out", args.out)};
+            .out = checker.view("out", args.out)};
   }
 };
 
@@ -42,15 +42,16 @@ struct SoftmaxBackward {
   };
   static constexpr auto kVariants = row_variants<Problem>();
 
-  static Problem check(const Args& args) {
-    const Check check(kName);
+  static void outputs(const Args& args, Outputs& out) { out.like("grad_x", args.out); }
+
+  static Problem check(const Check& check, const Args& args) {
     const RowChecker checker(check, "out", args.out);
+    check.dtype("out", args.out, kFloatTypes);
     check.dtype("grad_out", args.grad_out, args.out.dtype);
-    check.dtype("grad_x", args.grad_x, args.out.dtype);
     return {.shape = checker.shape(),
             .out = checker.rows("out", args.out),
             .grad_out = checker.rows("grad_out", args.grad_out),
-            .grad_x = checker.rows("grad_x", args.grad_x)};
+            .grad_x = checker.view("grad_x", args.grad_x)};
   }
 };
 

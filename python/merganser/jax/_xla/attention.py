@@ -194,7 +194,7 @@ def _compile_mask(mask: Array, queries: int, keys: int, **_: Any) -> Results:
     batches, heads, *sides = mask.shape
     planes, counts = batches * heads, [-(-length // _BLOCK) for length in (queries, keys)]
     own = [-(-side // _BLOCK) for side in sides]
-    booleans = jax.lax.bitcast_convert_type(mask, jnp.uint8) != 0
+    booleans = mask
     for axis, (side, count) in enumerate(zip(sides, own, strict=True), 2):
         booleans = take(booleans, jnp.arange(count * _BLOCK) * (side != 1), axis)
     blocks = booleans.reshape(planes, own[0], _BLOCK, own[1], _BLOCK).swapaxes(2, 3)

@@ -5,8 +5,8 @@ from inspect import signature
 from typing import Any
 
 from merganser import _native
+from merganser.ops import shapes
 from merganser.ops.spec import Operator
-from merganser.torch import _limits
 from merganser.torch._frontend import FRONTEND
 
 
@@ -17,7 +17,7 @@ def check(function: Callable[..., Any], operator: Operator, /, **given: Any) -> 
     call = operator.checked(FRONTEND, bound.arguments)
 
     def described(values: dict[str, Any]) -> dict[str, Any]:
-        return {n: _limits.described(x) if hasattr(x, "shape") else x for n, x in values.items()}
+        return {n: shapes.described(x) if hasattr(x, "shape") else x for n, x in values.items()}
 
     values = operator.values(described(call), described(operator.outputs(call)))
     _native.workspace_size(operator.name, *values)
