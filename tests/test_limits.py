@@ -10,6 +10,7 @@ from cases import attention, kda, public_function, rotary
 from cases.record import assert_same_bits, moved
 from merganser import masks
 from merganser.torch import _launch, _limits
+from merganser.torch._frontend import FRONTEND
 
 HUGE = 1 << 42
 """No machine can allocate so many elements, so a late refusal is another error."""
@@ -108,4 +109,6 @@ def test_a_large_call_within_the_limits_runs_as_a_small_one(
     wanted = results()
     for module in (_limits, _launch):
         monkeypatch.setattr(module, "LARGE", 0)
+    for planner in FRONTEND._planners.values():
+        monkeypatch.setattr(planner, "_plans", {})
     assert_same_bits(results(), wanted)

@@ -135,6 +135,14 @@ def test_torch_func_gives_the_gradients_of_autograd(record, sample):
     )
 
 
+def test_a_pullback_runs_under_no_grad():
+    x = torch.randn(3, 8)
+    out, pullback = torch.func.vjp(mg.layer_norm, x)
+    expected = pullback(out)
+    with torch.no_grad():
+        assert_same_bits(pullback(out), expected)
+
+
 @each_operator
 def test_modes_and_subclasses_see_the_operator(record, sample):
     function, arguments = public(record), sample.make()

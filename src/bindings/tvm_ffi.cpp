@@ -108,6 +108,8 @@ class Call {
     // While tracing, a tensor is only a (dtype, shape).
     const auto pair = argument.cast<ffi::Array<ffi::Any>>();
     const auto shape = pair[1].cast<ffi::Shape>();
+    check_.that(shape.size() <= Tensor::kMaxRank, name, "expected at most 8 axes, got ",
+                shape.size());
     return Tensor(nullptr, check_.dtype_named(name, view_of(pair[0].cast<ffi::String>())),
                   Device::cpu(), std::span(shape.data(), shape.size()));
   }

@@ -18,6 +18,10 @@ std::string shape_text(const Tensor& tensor) {
   return concat("[", join(std::span(tensor.shape.data(), tensor.rank)), "]");
 }
 
+std::string strides_text(const Tensor& tensor) {
+  return concat("[", join(std::span(tensor.strides.data(), tensor.rank)), "]");
+}
+
 struct ByteRange {
   std::byte* begin;
   std::byte* end;
@@ -101,6 +105,38 @@ void Check::dtype(std::string_view argument, const Tensor& tensor,
                   std::span<const DType> allowed) const {
   if (std::ranges::find(allowed, tensor.dtype) != allowed.end()) return;
   fail(argument, "expected dtype ", join(allowed, " or "), ", got ", tensor.dtype);
+}
+
+void Check::operand(std::string_view argument, const std::optional<Tensor>& tensor,
+                    std::initializer_list<std::int64_t> sizes, std::string_view axes,
+                    std::span<const DType> allowed) const {
+  if (!tensor) return;
+  shape(argument, *tensor, sizes, axes);
+  dtype(argument, *tensor, allowed);
+}
+
+void Check::contiguous(std::string_view argument, const Tensor& tensor) const {
+  if (tensor.numel() == 0) return;
+  std::int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; stride *= tensor.shape[axis--]) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != stride)
+      fail(argument, "expected a contiguous tensor, got strides ", strides_text(tensor));
+  }
+}
+
+std::int64_t Check::merged_stride(std::string_view argument, const Tensor& tensor, int axes) const {
+  std::int64_t stride = 0;
+  std::int64_t count = 1;
+  for (int axis = axes - 1; axis >= 0 && tensor.numel() > 0; --axis) {
+    if (tensor.shape[axis] == 1) continue;
+    if (count == 1) stride = tensor.strides[axis];
+    if (tensor.strides[axis] != stride * count) {
+      fail(argument, "expected its first ", axes, " axes to merge into one, got strides ",
+           strides_text(tensor));
+    }
+    count *= tensor.shape[axis];
+  }
+  return stride;
 }
 
 void Check::memory(std::span<const Operand> operands, Device device) const {

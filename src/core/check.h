@@ -52,6 +52,15 @@ class Check {
     dtype(argument, tensor, std::span(&expected, 1));
   }
 
+  // Both its shape and its dtype. An absent one passes.
+  void operand(std::string_view argument, const std::optional<Tensor>& tensor,
+               std::initializer_list<std::int64_t> sizes, std::string_view axes,
+               std::span<const DType> allowed) const;
+  void contiguous(std::string_view argument, const Tensor& tensor) const;
+  // The one stride of its first `axes` axes, or zero if they hold at most one element.
+  [[nodiscard]] std::int64_t merged_stride(std::string_view argument, const Tensor& tensor,
+                                           int axes) const;
+
   // For the bindings, which meet the dtypes of frameworks.
   [[nodiscard]] DType dtype_named(std::string_view argument, std::string_view name) const {
     const auto found = find_dtype([&](DType dtype) { return traits_of(dtype).name == name; });

@@ -322,3 +322,17 @@ class Contract {
 };
 
 }  // namespace merganser
+
+// Defines an operator's public function, and lists the operator for the bindings.
+#define MERGANSER_OPERATOR(function, Definition)                                  \
+  void function(const Contract<Definition>::Args& args, const Context& context) { \
+    Contract<Definition>::run(args, context);                                     \
+  }                                                                               \
+  const Registration function##_registration(Contract<Definition>::describe)
+
+// Likewise, and `function_workspace_size`.
+#define MERGANSER_OPERATOR_WITH_WORKSPACE(function, Definition)                   \
+  std::size_t function##_workspace_size(const Contract<Definition>::Args& args) { \
+    return Contract<Definition>::workspace_size(args);                            \
+  }                                                                               \
+  MERGANSER_OPERATOR(function, Definition)

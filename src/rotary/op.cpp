@@ -79,13 +79,9 @@ struct RotaryEmbedding {
   }
 };
 
-const Registration kRegistration(Contract<RotaryEmbedding>::describe);
-
 }  // namespace
 }  // namespace rotary
 
-void rotary_embedding(const RotaryEmbeddingArgs& args, const Context& context) {
-  Contract<rotary::RotaryEmbedding>::run(args, context);
-}
+MERGANSER_OPERATOR(rotary_embedding, rotary::RotaryEmbedding);
 
 }  // namespace merganser

@@ -70,6 +70,11 @@ TEST_F(KdaCall, RefusesAWrongOutputShape) {
   expect_refusal("final_state: expected shape [N, HV, K, V] = [1, 1, 1, 1], got [2, 1, 1, 1]");
 }
 
+TEST_F(KdaCall, BlamesAnInputBeforeTheOutputsThatFollowFromIt) {
+  args.v.rank = 3;
+  expect_refusal("v: expected shape [B, T, HV, V], got");
+}
+
 TEST_F(KdaCall, RefusesMoreTokensThanItCanCount) {
   for (Tensor* tensor : {&args.q, &args.k, &args.v, &args.g, &args.beta, &args.out}) {
     tensor->shape[1] = std::int64_t{1} << 31;

@@ -147,7 +147,7 @@ class MerganserFunction(torch.autograd.Function):
 
 
 # `Function.apply` spends 4 microseconds on torch.func, under which a call has no plan.
-record = super(torch.autograd.Function, MerganserFunction).apply
+record: Callable[..., Any] = super(torch.autograd.Function, MerganserFunction).apply
 
 
 @dataclass

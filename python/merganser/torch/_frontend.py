@@ -83,11 +83,10 @@ class TorchFrontend:
             # Dynamic shapes make floats symbols, which two checkpointed regions cannot share.
             given = {k: guard_scalar(x) if isinstance(x, float) else x for k, x in given.items()}
         arguments = operator.checked(self, given)
-        tensors = [arguments[name] for name in operator.tensor_names]
-        present = [x for x in tensors if x is not None]
+        present = [arguments[n] for n in operator.tensor_names if arguments[n] is not None]
         if any(isinstance(x, Deferred) for x in present):
             if not watched and all(isinstance(x, Deferred) or _is_plain(x) for x in present):
-                Plan(operator, arguments).check(tensors)
+                Plan(operator, arguments)  # It refuses a bad call before the copies are made.
             return self.call(operator, **{name: _limits.made(x) for name, x in given.items()})
         if any(map(_is_distributed, present)):
             from merganser.torch import _sharding  # It takes a second to import.
@@ -107,9 +106,8 @@ class TorchFrontend:
         if operator.updated and _is_transformed():
             return _autograd.run_refusing(operator, run, arguments)
         how = _autograd.Dispatched(self, operator, run)
-        results: Sequence[torch.Tensor] = _autograd.TransformedFunction.apply(
-            *arguments.values(), how
-        )  # type: ignore[no-untyped-call]
+        function: Any = _autograd.TransformedFunction
+        results: Sequence[torch.Tensor] = function.apply(*arguments.values(), how)
         return results
 
     def trains_in_place(self, operator: Operator, array: torch.Tensor) -> bool:

@@ -15,12 +15,13 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+import tvm_ffi
 from torch import empty_like
 
 from merganser import _native
 from merganser.ops.shapes import Output, described
 from merganser.ops.spec import Arguments, Frontend, Operator
-from merganser.torch._limits import LARGE, PLAIN_TENSORS, Deferred, select
+from merganser.torch._limits import LARGE, PLAIN_TENSORS, Deferred
 
 Tensors = Sequence[Any]
 """A call's, in the order of `Operator.tensor_names`, with None for one that is absent."""
@@ -51,7 +52,7 @@ def _must_copy(operator: Operator, name: str, x: torch.Tensor | Deferred) -> boo
     return name in operator.dense
 
 
-def _allocation(output: Output, tensors: Tensors) -> int | Callable[[], torch.Tensor]:
+def _allocation(output: Output, tensors: Tensors) -> Any:
     """The place of an input that is just like it, since `empty_like` is quickest, or a function."""
     shape, dtype = output.shape, getattr(torch, output.dtype)
     for place, x in enumerate(tensors if shape[-1:] != (1,) else ()):  # That axis has any stride.
@@ -61,57 +62,36 @@ def _allocation(output: Output, tensors: Tensors) -> int | Callable[[], torch.Te
 
 
 class Plan:
-    """Made from a call's checked arguments, of whose tensors it keeps none."""
+    """Made from a call's checked arguments, of whose tensors it keeps none. Making one raises what
+    running it would, if that takes much memory. Some inputs may then be `Deferred`."""
 
     def __init__(self, operator: Operator, arguments: Arguments) -> None:
         tensors = [arguments[name] for name in operator.tensor_names]
         given = [
-            (i, name, x)
-            for i, name in enumerate(operator.tensor_names)
-            if (x := tensors[i]) is not None
+            (i, name) for i, name in enumerate(operator.tensor_names) if tensors[i] is not None
         ]
         outputs = operator.outputs(arguments)
         self.options = {name: arguments[name] for name in operator.option_names}
         self.steps: dict[tuple[bool, ...], Any] = {}
         """What autograd makes of such a call, by the tensors that require a gradient."""
 
-        self._operator, self._device, self._outputs = operator, tensors[0].device, outputs
-        self._copied = [i for i, name, x in given if _must_copy(operator, name, x)]
-        self._updated = [i for i, name, _ in given if name in operator.updated]
+        self._device = device = tensors[0].device
+        self._copied = [i for i, name in given if _must_copy(operator, name, tensors[i])]
+        self._updated = [i for i, name in given if name in operator.updated]
         self._allocations = [_allocation(x, tensors) for x in outputs.values()]
-        made = [*outputs.values(), *(tensors[i] for i in self._copied)]
-        self._largest = max([prod(filter(None, x.shape)) for x in made], default=0)
-        has_workspace = self._device.type == "cuda" and operator.name in _native.WITH_WORKSPACE
-        self._workspace_size: int | None = None if has_workspace else 0
+        made = outputs | {operator.tensor_names[i]: tensors[i] for i in self._copied}
+        unmade = {name: described(x) for name, x in made.items()}
+        values = operator.values({**arguments, **unmade}, unmade)
+        has_workspace = device.type == "cuda" and operator.name in _native.WITH_WORKSPACE
+        self._workspace = _native.workspace_size(operator.name, *values) if has_workspace else 0
+        if max([self._workspace, *(prod(filter(None, x.shape)) for x in made.values())]) > LARGE:
+            _native.select(operator.name, tvm_ffi.device(device.type, device.index or 0), *values)
         fields = [field.name for field in operator.fields]
         later = [fields.index(name) for name in (*operator.tensor_names, *outputs)]
         self._launch = _native.bind(operator.name, later, *map(self.options.get, fields))
 
-    def _values(self, inputs: Tensors, outputs: Tensors) -> list[Any]:
-        names = (*self._operator.tensor_names, *self._outputs)
-        call = self.options | dict(zip(names, (*inputs, *outputs), strict=True))
-        return self._operator.values(call, call)
-
-    def check(self, tensors: Tensors) -> None:
-        """Raises what `run` would, and allocates nothing. Some inputs may be `Deferred`."""
-        inputs = [described(x) if i in self._copied else x for i, x in enumerate(tensors)]
-        values = self._values(inputs, [described(x) for x in self._outputs.values()])
-        select(self._operator.name, self._device, *values)
-
-    def _workspace(self, inputs: Tensors, outputs: Tensors) -> torch.Tensor | None:
-        name, size = self._operator.name, self._workspace_size
-        if size is None:
-            size = self._workspace_size = _native.workspace_size(
-                name, *self._values(inputs, outputs)
-            )
-        if size > LARGE:
-            select(name, self._device, *self._values(inputs, outputs))
-        return torch.empty(size, dtype=torch.uint8, device=self._device) if size else None
-
     def run(self, given: Tensors) -> list[torch.Tensor]:
         """The outputs, and then the updated inputs."""
-        if self._largest > LARGE:
-            self.check(given)
         tensors = given
         if self._copied:
             tensors = list(given)
@@ -119,8 +99,10 @@ class Plan:
                 tensors[i] = given[i].clone(memory_format=torch.contiguous_format)
         results = []
         for how in self._allocations:
-            results.append(empty_like(given[how]) if type(how) is int else how())  # type: ignore[operator]
-        workspace = None if self._workspace_size == 0 else self._workspace(tensors, results)
+            results.append(empty_like(given[how]) if type(how) is int else how())
+
+        size = self._workspace
+        workspace = torch.empty(size, dtype=torch.uint8, device=self._device) if size else None
         self._launch(workspace, *tensors, *results)
         for i in self._updated:
             results.append(given[i].detach())

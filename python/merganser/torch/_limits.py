@@ -1,8 +1,8 @@
 """Refuses a call before much memory is allocated for it.
 
 The library checks every call, but only once its copies and outputs exist. An expanded input takes
-no memory, so a call past a limit could run out of it first. A check of its own costs the host a few
-microseconds, which only a large call can spare.
+no memory, so a call past a limit could run out of it first. So a large call gets a check of its
+own, when its plan is made.
 """
 
 from collections.abc import Callable
@@ -10,10 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import tvm_ffi
 from torch.compiler import is_dynamo_compiling
-
-from merganser import _native
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -62,7 +59,3 @@ def cast(array: torch.Tensor | Deferred, dtype: torch.dtype) -> Deferred:
 
 def made(value: Any) -> Any:
     return value.make() if isinstance(value, Deferred) else value
-
-
-def select(operator: str, device: torch.device, *values: Any) -> None:
-    _native.select(operator, tvm_ffi.device(device.type, device.index or 0), *values)

@@ -117,18 +117,10 @@ struct AppendToLatentCache {
   }
 };
 
-const Registration kAppend(Contract<AppendToCache>::describe);
-const Registration kAppendLatent(Contract<AppendToLatentCache>::describe);
-
 }  // namespace
 }  // namespace attention::append
 
-void append_to_cache(const AppendToCacheArgs& args, const Context& context) {
-  Contract<attention::append::AppendToCache>::run(args, context);
-}
-
-void append_to_latent_cache(const AppendToLatentCacheArgs& args, const Context& context) {
-  Contract<attention::append::AppendToLatentCache>::run(args, context);
-}
+MERGANSER_OPERATOR(append_to_cache, attention::append::AppendToCache);
+MERGANSER_OPERATOR(append_to_latent_cache, attention::append::AppendToLatentCache);
 
 }  // namespace merganser

@@ -62,13 +62,11 @@ Batch check_batch(const Check& check, const Operand& tokens, const Operand& cach
   const std::int64_t requests = tables.cu_seqlens_q ? tables.page_table.shape[0] : shape[0];
   const std::int64_t max_pages = tables.page_table.shape[1];
   check.shape("page_table", tables.page_table, {requests, max_pages}, "B, max_pages");
-  check.shape("kv_lens", tables.kv_lens, {requests}, "B");
-  check.dtype("kv_lens", tables.kv_lens, kIndexTypes);
+  check.operand("kv_lens", tables.kv_lens, {requests}, "B", kIndexTypes);
   if (tables.cu_seqlens_q) {
     check.that(shape[0] == 1, tokens.name, "expected a first axis of 1 beside cu_seqlens_q, got ",
                shape[0]);
-    check.shape("cu_seqlens_q", *tables.cu_seqlens_q, {requests + 1}, "B + 1");
-    check.dtype("cu_seqlens_q", *tables.cu_seqlens_q, kIndexTypes);
+    check.operand("cu_seqlens_q", tables.cu_seqlens_q, {requests + 1}, "B + 1", kIndexTypes);
   }
   const int page_size = checked_count(check, cache.name, "keys in a page", cache.tensor->shape[1]);
   check.that(page_size > 0, cache.name, "expected a page size of at least 1, got 0");
@@ -158,17 +156,6 @@ Refusal row_refusal(std::string_view name, const View<4>& view, int size, int by
   if (view && !view.rows_aligned(bytes))
     return concat("needs contiguous rows of ", name, " that are aligned to ", bytes, " bytes");
   return {};
-}
-
-void check_contiguous_int32(const Check& check, std::string_view name, const Tensor& tensor) {
-  check.dtype(name, tensor, DType::int32);
-  if (tensor.numel() == 0) return;
-  std::int64_t stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; stride *= tensor.shape[axis--]) {
-    check.that(tensor.shape[axis] == 1 || tensor.strides[axis] == stride, name,
-               "expected a contiguous tensor, got stride ", tensor.strides[axis], " on axis ",
-               axis);
-  }
 }
 
 }  // namespace merganser::attention

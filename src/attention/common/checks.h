@@ -47,7 +47,4 @@ Tensor with_one_head(Tensor tensor);
 // Kernels move rows of `size` elements in vectors of so many bytes.
 Refusal row_refusal(std::string_view name, const View<4>& view, int size, int bytes);
 
-// Of the tensors that make a block mask.
-void check_contiguous_int32(const Check& check, std::string_view name, const Tensor& tensor);
-
 }  // namespace merganser::attention

@@ -45,11 +45,8 @@ Scoring checked_scoring(const Check& check, const AttentionCommon& args, const I
     scoring.softcap = static_cast<float>(*args.softcap);
   }
   if (args.bias) scoring.bias = checked_bias(check, *args.bias, inputs);
-  if (args.sinks) {
-    check.shape("sinks", *args.sinks, {inputs.heads}, "H");
-    check.dtype("sinks", *args.sinks, kFloatTypes);
-    scoring.sinks = View<1>(*args.sinks);
-  }
+  check.operand("sinks", args.sinks, {inputs.heads}, "H", kFloatTypes);
+  scoring.sinks = View<1>(args.sinks);
   return scoring;
 }
 
@@ -83,8 +80,7 @@ void add_boundaries(const Check& check, const AttentionCommon& args, Masks& mask
   check.that(masks.batches == 1, "cu_seqlens_q", "expected B = 1 with it, got ", masks.batches);
   masks.packed_sequences = count(check, "cu_seqlens_q", "boundaries", queries.shape[0], 1) + 1;
   const Tensor keys = of_keys(check, "cu_seqlens_k", queries, args.cu_seqlens_k, masks);
-  check.shape("cu_seqlens_k", keys, {queries.shape[0]}, "N + 1");
-  check.dtype("cu_seqlens_k", keys, kIndexTypes);
+  check.operand("cu_seqlens_k", keys, {queries.shape[0]}, "N + 1", kIndexTypes);
   masks.cu_seqlens_q = View<1>(queries);
   masks.cu_seqlens_k = View<1>(keys);
 }
@@ -96,11 +92,9 @@ void add_segments(const Check& check, const AttentionCommon& args, Masks& masks)
     return;
   }
   const Tensor& queries = *args.segment_ids_q;
-  check.shape(kName, queries, {masks.batches, masks.queries}, "B, Tq");
-  check.dtype(kName, queries, kIndexTypes);
+  check.operand(kName, queries, {masks.batches, masks.queries}, "B, Tq", kIndexTypes);
   const Tensor keys = of_keys(check, kName, queries, args.segment_ids_k, masks);
-  check.shape(kName, keys, {masks.batches, masks.keys}, "B, Tk");
-  check.dtype(kName, keys, kIndexTypes);
+  check.operand(kName, keys, {masks.batches, masks.keys}, "B, Tk", kIndexTypes);
   masks.query_segments = View<2>(queries);
   masks.key_segments = View<2>(keys);
 }
@@ -128,9 +122,11 @@ BlockMask checked_blocks(const Check& check, const AttentionCommon& args, const 
   check.shape("mask_entries", entries, {entries.shape[0], 2}, "N, 2");
   check.shape("mask_bitmaps", bitmaps, {bitmaps.shape[0], 2, kMaskBlock, kBitmapRowWords},
               "M, 2, 128, 4");
-  check_contiguous_int32(check, "mask_lists", lists);
-  check_contiguous_int32(check, "mask_entries", entries);
-  check_contiguous_int32(check, "mask_bitmaps", bitmaps);
+  for (const auto& [name, tensor] :
+       {std::pair{"mask_lists", &lists}, {"mask_entries", &entries}, {"mask_bitmaps", &bitmaps}}) {
+    check.dtype(name, *tensor, DType::int32);
+    check.contiguous(name, *tensor);
+  }
   const int entry_count = count(check, "mask_entries", "entries", entries.shape[0], 0);
   // With no blocks on one side, an entry could name nothing.
   if (lists.numel() == 0 || query_blocks == 0 || key_blocks == 0) return {};

@@ -98,17 +98,9 @@ struct AttentionBackward {
   }
 };
 
-const Registration kBackward(Contract<AttentionBackward>::describe);
-
 }  // namespace
 }  // namespace attention::dense_backward
 
-void attention_backward(const AttentionBackwardArgs& args, const Context& context) {
-  Contract<attention::dense_backward::AttentionBackward>::run(args, context);
-}
-
-std::size_t attention_backward_workspace_size(const AttentionBackwardArgs& args) {
-  return Contract<attention::dense_backward::AttentionBackward>::workspace_size(args);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(attention_backward, attention::dense_backward::AttentionBackward);
 
 }  // namespace merganser

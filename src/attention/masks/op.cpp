@@ -1,4 +1,4 @@
-#include "attention/common/checks.h"
+#include "attention/common/band.h"
 #include "attention/masks/problem.h"
 #include "core/operator.h"
 #include "merganser/attention.h"
@@ -72,26 +72,18 @@ struct CompileMask {
               .bitmaps = static_cast<std::uint32_t*>(args.bitmaps.data)};
     p.shape.entry_count = 2 * p.planes() * query_blocks * key_blocks;
     p.shape.bitmap_count = p.planes() * p.row_blocks() * p.column_blocks();
-    check_contiguous_int32(check, "lists", args.lists);
-    check_contiguous_int32(check, "entries", args.entries);
-    check_contiguous_int32(check, "bitmaps", args.bitmaps);
+    check.contiguous("lists", args.lists);
+    check.contiguous("entries", args.entries);
+    check.contiguous("bitmaps", args.bitmaps);
     return p;
   }
 
   static std::size_t workspace_size(const Problem& p) { return masks::workspace_size(p); }
 };
 
-const Registration kCompileMask(Contract<CompileMask>::describe);
-
 }  // namespace
 }  // namespace attention::masks
 
-void compile_mask(const CompileMaskArgs& args, const Context& context) {
-  Contract<attention::masks::CompileMask>::run(args, context);
-}
-
-std::size_t compile_mask_workspace_size(const CompileMaskArgs& args) {
-  return Contract<attention::masks::CompileMask>::workspace_size(args);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(compile_mask, attention::masks::CompileMask);
 
 }  // namespace merganser

@@ -81,13 +81,9 @@ struct MergeAttention {
   }
 };
 
-const Registration kMerge(Contract<MergeAttention>::describe);
-
 }  // namespace
 }  // namespace attention::merge
 
-void merge_attention(const MergeAttentionArgs& args, const Context& context) {
-  Contract<attention::merge::MergeAttention>::run(args, context);
-}
+MERGANSER_OPERATOR(merge_attention, attention::merge::MergeAttention);
 
 }  // namespace merganser

@@ -104,17 +104,9 @@ struct MlaAttention {
   }
 };
 
-const Registration kMla(Contract<MlaAttention>::describe);
-
 }  // namespace
 }  // namespace attention::mla
 
-void mla_attention(const MlaAttentionArgs& args, const Context& context) {
-  Contract<attention::mla::MlaAttention>::run(args, context);
-}
-
-std::size_t mla_attention_workspace_size(const MlaAttentionArgs& args) {
-  return Contract<attention::mla::MlaAttention>::workspace_size(args);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(mla_attention, attention::mla::MlaAttention);
 
 }  // namespace merganser

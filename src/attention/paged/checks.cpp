@@ -17,10 +17,7 @@ Problem check_problem(const Check& check, const PagedAttentionArgs& args, const 
   Problem problem;
   static_cast<Batch&>(problem) = check_batch(check, {"q", &args.q, false},
                                              {cache_name, &args.k_cache, false}, Tables::of(args));
-  if (args.sinks) {
-    check.shape("sinks", *args.sinks, {heads}, "H");
-    check.dtype("sinks", *args.sinks, kFloatTypes);
-  }
+  check.operand("sinks", args.sinks, {heads}, "H", kFloatTypes);
   const std::int64_t window = args.window.value_or(kMaxCount);
   check.that(window >= 0, "window", "expected at least 0, got ", window);
   const std::int64_t window_right = args.window_right.value_or(0);

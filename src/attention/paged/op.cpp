@@ -112,16 +112,9 @@ struct PagedAttention {
   }
 };
 
-const Registration kPaged(Contract<PagedAttention>::describe);
 }  // namespace
 }  // namespace attention::paged
 
-void paged_attention(const PagedAttentionArgs& args, const Context& context) {
-  Contract<attention::paged::PagedAttention>::run(args, context);
-}
-
-std::size_t paged_attention_workspace_size(const PagedAttentionArgs& args) {
-  return Contract<attention::paged::PagedAttention>::workspace_size(args);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(paged_attention, attention::paged::PagedAttention);
 
 }  // namespace merganser

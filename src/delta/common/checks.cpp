@@ -50,8 +50,7 @@ void check_gate(const Check& check, const TokenArgs& args, Rule rule) {
     return;
   }
   if (!args.a_log) check.fail("a_log", "gates 'softplus' and 'bounded' need it, got none");
-  check.shape("a_log", *args.a_log, {args.g.shape[2]}, "HV");
-  check.dtype("a_log", *args.a_log, kFloatTypes);
+  check.operand("a_log", args.a_log, {args.g.shape[2]}, "HV", kFloatTypes);
   if (args.dt_bias) {
     check.shape("dt_bias", *args.dt_bias, std::span(args.g.shape).subspan(2, args.g.rank - 2),
                 rule == Rule::kda ? "HV, K" : "HV");

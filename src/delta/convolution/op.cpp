@@ -199,14 +199,9 @@ struct Decode {
         check_history(check, "state", args.state, slots, p.taps, p.channels, drafts);
     check.dtype("state", args.state, kFloatTypes);
     p.initial_state = View<3>(args.state);
-    if (args.num_accepted) {
-      check.shape("num_accepted", *args.num_accepted, {p.batches}, "B");
-      check.dtype("num_accepted", *args.num_accepted, kIndexTypes);
-    }
-    if (args.state_indices) {
-      check.shape("state_indices", *args.state_indices, {p.batches}, "B");
-      check.dtype("state_indices", *args.state_indices, kIndexTypes);
-    } else {
+    check.operand("num_accepted", args.num_accepted, {p.batches}, "B", kIndexTypes);
+    check.operand("state_indices", args.state_indices, {p.batches}, "B", kIndexTypes);
+    if (!args.state_indices) {
       check.that(slots >= p.batches, "state", "expected a slot for each of ", p.batches,
                  " rows, got ", slots);
       check.that(!args.null_slot, "null_slot", "expected none with no state_indices, got ",
@@ -245,27 +240,11 @@ struct Decode {
   }
 };
 
-const Registration kForward(Contract<Forward>::describe);
-const Registration kBackward(Contract<Backward>::describe);
-const Registration kDecode(Contract<Decode>::describe);
-
 }  // namespace
 }  // namespace delta::convolution
 
-void causal_conv1d(const CausalConv1dArgs& args, const Context& context) {
-  Contract<delta::convolution::Forward>::run(args, context);
-}
-
-void causal_conv1d_backward(const CausalConv1dBackwardArgs& args, const Context& context) {
-  Contract<delta::convolution::Backward>::run(args, context);
-}
-
-std::size_t causal_conv1d_backward_workspace_size(const CausalConv1dBackwardArgs& args) {
-  return Contract<delta::convolution::Backward>::workspace_size(args);
-}
-
-void causal_conv1d_decode(const CausalConv1dDecodeArgs& args, const Context& context) {
-  Contract<delta::convolution::Decode>::run(args, context);
-}
+MERGANSER_OPERATOR(causal_conv1d, delta::convolution::Forward);
+MERGANSER_OPERATOR_WITH_WORKSPACE(causal_conv1d_backward, delta::convolution::Backward);
+MERGANSER_OPERATOR(causal_conv1d_decode, delta::convolution::Decode);
 
 }  // namespace merganser

@@ -42,8 +42,7 @@ DecodeProblem check_decode(const Check& check, const DecodeCommon& args, const T
     check.that(is_per_token(args.state_indices), "num_accepted",
                "expected state_indices of shape [B, T] beside it, got ",
                args.state_indices ? "[B]" : "none");
-    check.shape("num_accepted", *num_accepted, {tokens.batches}, "B");
-    check.dtype("num_accepted", *num_accepted, kIndexTypes);
+    check.operand("num_accepted", num_accepted, {tokens.batches}, "B", kIndexTypes);
   }
   const bool every_token = is_per_token(write_indices ? write_indices : args.state_indices);
   const std::int64_t columns =

@@ -57,18 +57,10 @@ struct Decode {
   }
 };
 
-const Registration kKda(Contract<Decode<Rule::kda>>::describe);
-const Registration kGatedDelta(Contract<Decode<Rule::gated_delta>>::describe);
-
 }  // namespace
 }  // namespace delta::decode
 
-void kda_decode(const DecodeArgs& args, const Context& context) {
-  Contract<delta::decode::Decode<delta::Rule::kda>>::run(args, context);
-}
-
-void gated_delta_rule_decode(const DecodeArgs& args, const Context& context) {
-  Contract<delta::decode::Decode<delta::Rule::gated_delta>>::run(args, context);
-}
+MERGANSER_OPERATOR(kda_decode, delta::decode::Decode<delta::Rule::kda>);
+MERGANSER_OPERATOR(gated_delta_rule_decode, delta::decode::Decode<delta::Rule::gated_delta>);
 
 }  // namespace merganser

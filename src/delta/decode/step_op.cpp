@@ -56,10 +56,7 @@ int check_convolution(const Check& check, const DecodeStepArgs& args) {
   check.that(width >= 2 && width <= kMaxConvWidth, "conv_weight", "expected a width from 2 to ",
              kMaxConvWidth, ", got ", width);
   check.dtype("conv_weight", args.conv_weight, kFloatTypes);
-  if (args.conv_bias) {
-    check.shape("conv_bias", *args.conv_bias, {channels}, "D");
-    check.dtype("conv_bias", *args.conv_bias, kFloatTypes);
-  }
+  check.operand("conv_bias", args.conv_bias, {channels}, "D", kFloatTypes);
   check.dtype("conv_state", args.conv_state, args.qkv.dtype);
   return static_cast<int>(width);
 }
@@ -68,8 +65,7 @@ void check_norm(const Check& check, const DecodeStepArgs& args, const Tokens& p)
   check.shape("norm_gate", args.norm_gate, {p.batches, p.tokens, p.heads, p.value_size},
               "B, T, HV, V");
   check.dtype("norm_gate", args.norm_gate, kFloatTypes);
-  check.shape("norm_weight", args.norm_weight, {p.value_size}, "V");
-  check.dtype("norm_weight", args.norm_weight, kFloatTypes);
+  check.operand("norm_weight", args.norm_weight, {p.value_size}, "V", kFloatTypes);
   check.that(args.eps >= 0 && std::isfinite(static_cast<float>(args.eps)), "eps",
              "expected a finite number of at least 0, got ", args.eps);
 }
@@ -157,18 +153,10 @@ struct Step {
   }
 };
 
-const Registration kKda(Contract<Step<Rule::kda>>::describe);
-const Registration kGatedDelta(Contract<Step<Rule::gated_delta>>::describe);
-
 }  // namespace
 }  // namespace delta::decode
 
-void kda_decode_step(const DecodeStepArgs& args, const Context& context) {
-  Contract<delta::decode::Step<delta::Rule::kda>>::run(args, context);
-}
-
-void gated_delta_rule_decode_step(const DecodeStepArgs& args, const Context& context) {
-  Contract<delta::decode::Step<delta::Rule::gated_delta>>::run(args, context);
-}
+MERGANSER_OPERATOR(kda_decode_step, delta::decode::Step<delta::Rule::kda>);
+MERGANSER_OPERATOR(gated_delta_rule_decode_step, delta::decode::Step<delta::Rule::gated_delta>);
 
 }  // namespace merganser

@@ -43,26 +43,10 @@ struct Forward {
   static std::size_t workspace_size(const Problem& problem) { return kda::workspace_size(problem); }
 };
 
-const Registration kKda(Contract<Forward<Rule::kda>>::describe);
-const Registration kGatedDelta(Contract<Forward<Rule::gated_delta>>::describe);
-
 }  // namespace
 }  // namespace delta::kda
 
-void kda(const KdaArgs& args, const Context& context) {
-  Contract<delta::kda::Forward<delta::Rule::kda>>::run(args, context);
-}
-
-std::size_t kda_workspace_size(const KdaArgs& args) {
-  return Contract<delta::kda::Forward<delta::Rule::kda>>::workspace_size(args);
-}
-
-void gated_delta_rule(const KdaArgs& args, const Context& context) {
-  Contract<delta::kda::Forward<delta::Rule::gated_delta>>::run(args, context);
-}
-
-std::size_t gated_delta_rule_workspace_size(const KdaArgs& args) {
-  return Contract<delta::kda::Forward<delta::Rule::gated_delta>>::workspace_size(args);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(kda, delta::kda::Forward<delta::Rule::kda>);
+MERGANSER_OPERATOR_WITH_WORKSPACE(gated_delta_rule, delta::kda::Forward<delta::Rule::gated_delta>);
 
 }  // namespace merganser

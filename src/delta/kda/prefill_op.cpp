@@ -10,8 +10,7 @@ namespace {
 View<2> check_indices(const Check& check, std::string_view name,
                       const std::optional<Tensor>& indices, int sequences) {
   if (!indices) return {};
-  check.shape(name, *indices, {sequences}, "N");
-  check.dtype(name, *indices, kIndexTypes);
+  check.operand(name, indices, {sequences}, "N", kIndexTypes);
   return broadcast_view<2>(indices);
 }
 
@@ -24,8 +23,7 @@ Checkpoints check_checkpoints(const Check& check, const PrefillArgs& args, int s
   check.that(interval > 0 && interval % kChunk == 0 && interval <= kMaxCount, "checkpoint_interval",
              "expected a multiple of 32 from 32 to 2^30, got ", interval);
   check.rank("checkpoint_indices", indices, 2, "N, C");
-  check.shape("checkpoint_indices", indices, {sequences, indices.shape[1]}, "N, C");
-  check.dtype("checkpoint_indices", indices, kIndexTypes);
+  check.operand("checkpoint_indices", indices, {sequences, indices.shape[1]}, "N, C", kIndexTypes);
   return {.indices = View<2>(indices),
           .count = static_cast<int>(std::min(indices.shape[1], kMaxCount)),
           .interval = static_cast<int>(interval)};
@@ -97,26 +95,11 @@ struct Prefill {
   static std::size_t workspace_size(const Problem& problem) { return kda::workspace_size(problem); }
 };
 
-const Registration kKda(Contract<Prefill<Rule::kda>>::describe);
-const Registration kGatedDelta(Contract<Prefill<Rule::gated_delta>>::describe);
-
 }  // namespace
 }  // namespace delta::kda
 
-void kda_prefill(const PrefillArgs& args, const Context& context) {
-  Contract<delta::kda::Prefill<delta::Rule::kda>>::run(args, context);
-}
-
-std::size_t kda_prefill_workspace_size(const PrefillArgs& args) {
-  return Contract<delta::kda::Prefill<delta::Rule::kda>>::workspace_size(args);
-}
-
-void gated_delta_rule_prefill(const PrefillArgs& args, const Context& context) {
-  Contract<delta::kda::Prefill<delta::Rule::gated_delta>>::run(args, context);
-}
-
-std::size_t gated_delta_rule_prefill_workspace_size(const PrefillArgs& args) {
-  return Contract<delta::kda::Prefill<delta::Rule::gated_delta>>::workspace_size(args);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(kda_prefill, delta::kda::Prefill<delta::Rule::kda>);
+MERGANSER_OPERATOR_WITH_WORKSPACE(gated_delta_rule_prefill,
+                                  delta::kda::Prefill<delta::Rule::gated_delta>);
 
 }  // namespace merganser

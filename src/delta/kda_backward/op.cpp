@@ -81,9 +81,6 @@ struct Backward {
   }
 };
 
-const Registration kKda(Contract<Backward<Rule::kda>>::describe);
-const Registration kGatedDelta(Contract<Backward<Rule::gated_delta>>::describe);
-
 }  // namespace
 
 BackwardWorkspace carve_workspace(const KdaBackwardProblem& p, WorkspaceCarver& carver) {
@@ -106,20 +103,8 @@ BackwardWorkspace carve_workspace(const KdaBackwardProblem& p, WorkspaceCarver& 
 
 }  // namespace delta::kda_backward
 
-void kda_backward(const KdaBackwardArgs& args, const Context& context) {
-  Contract<delta::kda_backward::Backward<delta::Rule::kda>>::run(args, context);
-}
-
-std::size_t kda_backward_workspace_size(const KdaBackwardArgs& args) {
-  return Contract<delta::kda_backward::Backward<delta::Rule::kda>>::workspace_size(args);
-}
-
-void gated_delta_rule_backward(const KdaBackwardArgs& args, const Context& context) {
-  Contract<delta::kda_backward::Backward<delta::Rule::gated_delta>>::run(args, context);
-}
-
-std::size_t gated_delta_rule_backward_workspace_size(const KdaBackwardArgs& args) {
-  return Contract<delta::kda_backward::Backward<delta::Rule::gated_delta>>::workspace_size(args);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(kda_backward, delta::kda_backward::Backward<delta::Rule::kda>);
+MERGANSER_OPERATOR_WITH_WORKSPACE(gated_delta_rule_backward,
+                                  delta::kda_backward::Backward<delta::Rule::gated_delta>);
 
 }  // namespace merganser

@@ -31,16 +31,7 @@ View<3> as_rows(const Check& check, std::string_view name, const std::optional<T
   rows.dtype = tensor->dtype;
   rows.stride[1] = stride_along(*tensor, kLastButOne);
   rows.stride[2] = stride_along(*tensor, kLast);
-  std::int64_t batches = 1;
-  for (int axis = kLastButOne + 1; axis <= tensor->rank && tensor->numel() > 0; ++axis) {
-    if (size_along(*tensor, axis) == 1) continue;
-    if (batches == 1) rows.stride[0] = stride_along(*tensor, axis);
-    if (stride_along(*tensor, axis) != rows.stride[0] * batches) {
-      check.fail(name, "expected the axes before M to merge into one, got strides [",
-                 join(std::span(tensor->strides).first(tensor->rank)), "]");
-    }
-    batches *= size_along(*tensor, axis);
-  }
+  rows.stride[0] = check.merged_stride(name, *tensor, tensor->rank - 2);
   return rows;
 }
 
@@ -156,9 +147,7 @@ void ProductChecker::per_row(std::string_view name, const std::optional<Tensor>&
 }
 
 void ProductChecker::per_column(std::string_view name, const std::optional<Tensor>& tensor) const {
-  if (!tensor) return;
-  check_.shape(name, *tensor, {n()}, "N");
-  check_.dtype(name, *tensor, kFloatTypes);
+  check_.operand(name, tensor, {n()}, "N", kFloatTypes);
 }
 
 void ProductChecker::addend(std::string_view name, const std::optional<Tensor>& tensor) {

@@ -211,34 +211,12 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
   }
 };
 
-const Registration kLinear(Contract<Linear>::describe);
-const Registration kGatedLinear(Contract<GatedLinear>::describe);
-const Registration kMlp(Contract<Mlp>::describe);
-const Registration kMlpBackward(Contract<MlpBackward>::describe);
-
 }  // namespace
 }  // namespace matmul
 
-void linear(const LinearArgs& args, const Context& context) {
-  Contract<matmul::Linear>::run(args, context);
-}
-
-void gated_linear(const GatedLinearArgs& args, const Context& context) {
-  Contract<matmul::GatedLinear>::run(args, context);
-}
-
-std::size_t mlp_workspace_size(const MlpArgs& args) {
-  return Contract<matmul::Mlp>::workspace_size(args);
-}
-
-void mlp(const MlpArgs& args, const Context& context) { Contract<matmul::Mlp>::run(args, context); }
-
-std::size_t mlp_backward_workspace_size(const MlpBackwardArgs& args) {
-  return Contract<matmul::MlpBackward>::workspace_size(args);
-}
-
-void mlp_backward(const MlpBackwardArgs& args, const Context& context) {
-  Contract<matmul::MlpBackward>::run(args, context);
-}
+MERGANSER_OPERATOR(linear, matmul::Linear);
+MERGANSER_OPERATOR(gated_linear, matmul::GatedLinear);
+MERGANSER_OPERATOR_WITH_WORKSPACE(mlp, matmul::Mlp);
+MERGANSER_OPERATOR_WITH_WORKSPACE(mlp_backward, matmul::MlpBackward);
 
 }  // namespace merganser

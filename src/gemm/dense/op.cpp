@@ -249,28 +249,13 @@ struct GemmActivationGradient
   }
 };
 
-const Registration kGemm(Contract<Gemm>::describe);
 const Registration kInto(Contract<GemmInto>::describe);
-const Registration kBackward(Contract<GemmBackward>::describe);
-const Registration kActivationGradient(Contract<GemmActivationGradient>::describe);
 
 }  // namespace
 }  // namespace matmul
 
-void gemm(const GemmArgs& args, const Context& context) {
-  Contract<matmul::Gemm>::run(args, context);
-}
-
-std::size_t gemm_backward_workspace_size(const GemmBackwardArgs& args) {
-  return Contract<matmul::GemmBackward>::workspace_size(args);
-}
-
-void gemm_backward(const GemmBackwardArgs& args, const Context& context) {
-  Contract<matmul::GemmBackward>::run(args, context);
-}
-
-void gemm_activation_gradient(const GemmActivationGradientArgs& args, const Context& context) {
-  Contract<matmul::GemmActivationGradient>::run(args, context);
-}
+MERGANSER_OPERATOR(gemm, matmul::Gemm);
+MERGANSER_OPERATOR_WITH_WORKSPACE(gemm_backward, matmul::GemmBackward);
+MERGANSER_OPERATOR(gemm_activation_gradient, matmul::GemmActivationGradient);
 
 }  // namespace merganser

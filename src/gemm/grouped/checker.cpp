@@ -63,10 +63,7 @@ Layer check_layer(const Check& check, const GroupedGemmCommon& args,
                                                    args.gate_layout.has_value(), "a gate_layout"),
                     .columns = product.activated_columns(activation, args.gate_layout.has_value(),
                                                          "a gate_layout")};
-  if (args.bias) {
-    check.shape("bias", *args.bias, {groups.count, product.n()}, "E, N");
-    check.dtype("bias", *args.bias, kFloatTypes);
-  }
+  check.operand("bias", args.bias, {groups.count, product.n()}, "E, N", kFloatTypes);
   return layer;
 }
 

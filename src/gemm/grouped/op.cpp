@@ -113,35 +113,11 @@ struct GroupedOuter : GroupedDefinition<GroupedOuter, GroupedOuterArgs, Plan> {
   }
 };
 
-const Registration kForward(Contract<GroupedGemm>::describe);
-const Registration kScaled(Contract<GroupedGemmScaled>::describe);
-const Registration kOuter(Contract<GroupedOuter>::describe);
-
 }  // namespace
 }  // namespace matmul::grouped
 
-std::size_t grouped_gemm_workspace_size(const GroupedGemmArgs& args) {
-  return Contract<matmul::grouped::GroupedGemm>::workspace_size(args);
-}
-
-void grouped_gemm(const GroupedGemmArgs& args, const Context& context) {
-  Contract<matmul::grouped::GroupedGemm>::run(args, context);
-}
-
-std::size_t grouped_gemm_scaled_workspace_size(const GroupedGemmScaledArgs& args) {
-  return Contract<matmul::grouped::GroupedGemmScaled>::workspace_size(args);
-}
-
-void grouped_gemm_scaled(const GroupedGemmScaledArgs& args, const Context& context) {
-  Contract<matmul::grouped::GroupedGemmScaled>::run(args, context);
-}
-
-std::size_t grouped_outer_workspace_size(const GroupedOuterArgs& args) {
-  return Contract<matmul::grouped::GroupedOuter>::workspace_size(args);
-}
-
-void grouped_outer(const GroupedOuterArgs& args, const Context& context) {
-  Contract<matmul::grouped::GroupedOuter>::run(args, context);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(grouped_gemm, matmul::grouped::GroupedGemm);
+MERGANSER_OPERATOR_WITH_WORKSPACE(grouped_gemm_scaled, matmul::grouped::GroupedGemmScaled);
+MERGANSER_OPERATOR_WITH_WORKSPACE(grouped_outer, matmul::grouped::GroupedOuter);
 
 }  // namespace merganser

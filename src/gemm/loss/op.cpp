@@ -135,18 +135,7 @@ class Operands {
 
   // The stride between tokens.
   [[nodiscard]] std::int64_t merged(std::string_view name, const Tensor& tensor) const {
-    std::int64_t stride = 0;
-    std::int64_t count = 1;
-    for (int axis = args_.x.rank - 2; axis >= 0 && tensor.numel() > 0; --axis) {
-      if (tensor.shape[axis] == 1) continue;
-      if (count == 1) stride = tensor.strides[axis];
-      if (tensor.strides[axis] != stride * count) {
-        check_.fail(name, "expected its leading axes to merge into one, got strides [",
-                    join(std::span(tensor.strides).first(tensor.rank)), "]");
-      }
-      count *= tensor.shape[axis];
-    }
-    return stride;
+    return check_.merged_stride(name, tensor, args_.x.rank - 1);
   }
 
   [[nodiscard]] PerToken of_tokens(std::string_view name, const Tensor& tensor) const {
@@ -171,8 +160,7 @@ class Operands {
   [[nodiscard]] Matrix class_weight() const {
     if (!args_.class_weight) return {};
     const Tensor& tensor = *args_.class_weight;
-    check_.shape("class_weight", tensor, {classes_}, "V");
-    check_.dtype("class_weight", tensor, kFloatTypes);
+    check_.operand("class_weight", tensor, {classes_}, "V", kFloatTypes);
     return matrix_at(tensor.data, tensor.dtype, 0, tensor.strides[0]);
   }
 
@@ -259,28 +247,10 @@ struct Backward : Pass {
   }
 };
 
-const Registration kForward(Contract<Forward>::describe);
-const Registration kBackward(Contract<Backward>::describe);
-
 }  // namespace
 }  // namespace matmul::loss
 
-void linear_cross_entropy(const LinearCrossEntropyArgs& args, const Context& context) {
-  Contract<matmul::loss::Forward>::run(args, context);
-}
-
-std::size_t linear_cross_entropy_workspace_size(const LinearCrossEntropyArgs& args) {
-  return Contract<matmul::loss::Forward>::workspace_size(args);
-}
-
-void linear_cross_entropy_backward(const LinearCrossEntropyBackwardArgs& args,
-                                   const Context& context) {
-  Contract<matmul::loss::Backward>::run(args, context);
-}
-
-std::size_t linear_cross_entropy_backward_workspace_size(
-    const LinearCrossEntropyBackwardArgs& args) {
-  return Contract<matmul::loss::Backward>::workspace_size(args);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(linear_cross_entropy, matmul::loss::Forward);
+MERGANSER_OPERATOR_WITH_WORKSPACE(linear_cross_entropy_backward, matmul::loss::Backward);
 
 }  // namespace merganser

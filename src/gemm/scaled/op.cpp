@@ -120,13 +120,9 @@ struct ScaledGemm {
   }
 };
 
-const Registration kScaledGemm(Contract<ScaledGemm>::describe);
-
 }  // namespace
 }  // namespace matmul
 
-void scaled_gemm(const ScaledGemmArgs& args, const Context& context) {
-  Contract<matmul::ScaledGemm>::run(args, context);
-}
+MERGANSER_OPERATOR(scaled_gemm, matmul::ScaledGemm);
 
 }  // namespace merganser

@@ -98,17 +98,9 @@ struct Quantize {
   }
 };
 
-const Registration kQuantize(Contract<Quantize>::describe);
-
 }  // namespace
 }  // namespace fp8
 
-std::size_t quantize_fp8_workspace_size(const QuantizeFp8Args& args) {
-  return Contract<fp8::Quantize>::workspace_size(args);
-}
-
-void quantize_fp8(const QuantizeFp8Args& args, const Context& context) {
-  Contract<fp8::Quantize>::run(args, context);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(quantize_fp8, fp8::Quantize);
 
 }  // namespace merganser

@@ -142,10 +142,7 @@ struct ActivationGradient
     check.dtype("pre_activation", args.pre_activation, args.x.dtype);
     product.distinct("grad_pre_activation", args.grad_pre_activation);
     product.distinct("activated", args.activated);
-    if (args.row_scale) {
-      check.shape("row_scale", *args.row_scale, {groups.rows}, "M");
-      check.dtype("row_scale", *args.row_scale, kFloatTypes);
-    }
+    check.operand("row_scale", args.row_scale, {groups.rows}, "M", kFloatTypes);
     product.distinct("grad_row_scale", args.grad_row_scale);
 
     const auto [gate, up] = gates_and_ups(args.pre_activation, args.gate_layout);
@@ -167,28 +164,10 @@ struct ActivationGradient
   }
 };
 
-const Registration kBackward(Contract<GroupedGemmBackward>::describe);
-const Registration kActivationGradient(Contract<ActivationGradient>::describe);
-
 }  // namespace
 }  // namespace moe_layer
 
-std::size_t grouped_gemm_backward_workspace_size(const GroupedGemmBackwardArgs& args) {
-  return Contract<moe_layer::GroupedGemmBackward>::workspace_size(args);
-}
-
-void grouped_gemm_backward(const GroupedGemmBackwardArgs& args, const Context& context) {
-  Contract<moe_layer::GroupedGemmBackward>::run(args, context);
-}
-
-std::size_t grouped_gemm_activation_gradient_workspace_size(
-    const GroupedGemmActivationGradientArgs& args) {
-  return Contract<moe_layer::ActivationGradient>::workspace_size(args);
-}
-
-void grouped_gemm_activation_gradient(const GroupedGemmActivationGradientArgs& args,
-                                      const Context& context) {
-  Contract<moe_layer::ActivationGradient>::run(args, context);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(grouped_gemm_backward, moe_layer::GroupedGemmBackward);
+MERGANSER_OPERATOR_WITH_WORKSPACE(grouped_gemm_activation_gradient, moe_layer::ActivationGradient);
 
 }  // namespace merganser

@@ -291,35 +291,11 @@ struct MoeBackward : GroupedDefinition<MoeBackward, MoeBackwardArgs, Plan> {
   }
 };
 
-const Registration kForward(Contract<Moe>::describe);
-const Registration kScaled(Contract<MoeScaled>::describe);
-const Registration kBackward(Contract<MoeBackward>::describe);
-
 }  // namespace
 }  // namespace moe_layer
 
-std::size_t moe_workspace_size(const MoeArgs& args) {
-  return Contract<moe_layer::Moe>::workspace_size(args);
-}
-
-void moe(const MoeArgs& args, const Context& context) {
-  Contract<moe_layer::Moe>::run(args, context);
-}
-
-std::size_t moe_scaled_workspace_size(const MoeScaledArgs& args) {
-  return Contract<moe_layer::MoeScaled>::workspace_size(args);
-}
-
-void moe_scaled(const MoeScaledArgs& args, const Context& context) {
-  Contract<moe_layer::MoeScaled>::run(args, context);
-}
-
-std::size_t moe_backward_workspace_size(const MoeBackwardArgs& args) {
-  return Contract<moe_layer::MoeBackward>::workspace_size(args);
-}
-
-void moe_backward(const MoeBackwardArgs& args, const Context& context) {
-  Contract<moe_layer::MoeBackward>::run(args, context);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(moe, moe_layer::Moe);
+MERGANSER_OPERATOR_WITH_WORKSPACE(moe_scaled, moe_layer::MoeScaled);
+MERGANSER_OPERATOR_WITH_WORKSPACE(moe_backward, moe_layer::MoeBackward);
 
 }  // namespace merganser

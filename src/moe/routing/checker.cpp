@@ -47,7 +47,7 @@ View<1> SlotChecker::flat(std::string_view name, const std::optional<Tensor>& te
   if (!tensor) return view;
   view.data = tensor->data;
   view.dtype = tensor->dtype;
-  view.stride[0] = merged_stride(name, *tensor, tensor->rank);
+  view.stride[0] = check_.merged_stride(name, *tensor, tensor->rank);
   return view;
 }
 
@@ -68,22 +68,6 @@ View<2> SlotChecker::named_rows(std::string_view name, const std::optional<Tenso
   return matrix(name, tensor, count(name, rows));
 }
 
-std::int64_t SlotChecker::merged_stride(std::string_view name, const Tensor& tensor,
-                                        int axes) const {
-  std::int64_t stride = 0;
-  std::int64_t merged = 1;
-  for (int axis = axes - 1; axis >= 0 && tensor.numel() > 0; --axis) {
-    if (tensor.shape[axis] == 1) continue;
-    if (merged == 1) stride = tensor.strides[axis];
-    if (tensor.strides[axis] != stride * merged) {
-      check_.fail(name, "expected its first ", axes, " axes to merge into one, got strides [",
-                  join(std::span(tensor.strides).first(tensor.rank)), "]");
-    }
-    merged *= tensor.shape[axis];
-  }
-  return stride;
-}
-
 View<2> SlotChecker::matrix(std::string_view name, const std::optional<Tensor>& tensor,
                             int rows) const {
   if (!tensor) return {};
@@ -93,7 +77,7 @@ View<2> SlotChecker::matrix(std::string_view name, const std::optional<Tensor>& 
   View<2> view;
   view.data = tensor->data;
   view.dtype = tensor->dtype;
-  view.stride[0] = merged_stride(name, *tensor, tensor->rank - 1);
+  view.stride[0] = check_.merged_stride(name, *tensor, tensor->rank - 1);
   view.stride[1] = tensor->strides[tensor->rank - 1];
   return view;
 }

@@ -40,9 +40,6 @@ class SlotChecker {
                                int rows) const;
 
  private:
-  [[nodiscard]] std::int64_t merged_stride(std::string_view name, const Tensor& tensor,
-                                           int axes) const;
-
   Check check_;
   std::string_view name_;
   const Tensor& indices_;

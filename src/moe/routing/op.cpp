@@ -138,9 +138,7 @@ constexpr std::tuple kCombineFields{
 };
 
 View<1> check_token_of_row(const Check& check, const CombineRowsCommon& args, int rows) {
-  if (!args.token_of_row) return {};
-  check.shape("token_of_row", *args.token_of_row, {rows}, "N");
-  check.dtype("token_of_row", *args.token_of_row, kIndexTypes);
+  check.operand("token_of_row", args.token_of_row, {rows}, "N", kIndexTypes);
   return View<1>(args.token_of_row);
 }
 
@@ -234,45 +232,13 @@ struct CombineRowsBackward {
   static std::size_t workspace_size(const Problem& p) { return routing::workspace_size(p); }
 };
 
-const Registration kSort(Contract<SortByExpert>::describe);
-const Registration kGather(Contract<GatherRows>::describe);
-const Registration kScatter(Contract<ScatterRows>::describe);
-const Registration kCombine(Contract<CombineRows>::describe);
-const Registration kCombineBackward(Contract<CombineRowsBackward>::describe);
-
 }  // namespace
 }  // namespace routing
 
-std::size_t sort_by_expert_workspace_size(const SortByExpertArgs& args) {
-  return Contract<routing::SortByExpert>::workspace_size(args);
-}
-
-void sort_by_expert(const SortByExpertArgs& args, const Context& context) {
-  Contract<routing::SortByExpert>::run(args, context);
-}
-
-void gather_rows(const GatherRowsArgs& args, const Context& context) {
-  Contract<routing::GatherRows>::run(args, context);
-}
-
-std::size_t scatter_rows_workspace_size(const ScatterRowsArgs& args) {
-  return Contract<routing::ScatterRows>::workspace_size(args);
-}
-
-void scatter_rows(const ScatterRowsArgs& args, const Context& context) {
-  Contract<routing::ScatterRows>::run(args, context);
-}
-
-void combine_rows(const CombineRowsArgs& args, const Context& context) {
-  Contract<routing::CombineRows>::run(args, context);
-}
-
-std::size_t combine_rows_backward_workspace_size(const CombineRowsBackwardArgs& args) {
-  return Contract<routing::CombineRowsBackward>::workspace_size(args);
-}
-
-void combine_rows_backward(const CombineRowsBackwardArgs& args, const Context& context) {
-  Contract<routing::CombineRowsBackward>::run(args, context);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(sort_by_expert, routing::SortByExpert);
+MERGANSER_OPERATOR(gather_rows, routing::GatherRows);
+MERGANSER_OPERATOR_WITH_WORKSPACE(scatter_rows, routing::ScatterRows);
+MERGANSER_OPERATOR(combine_rows, routing::CombineRows);
+MERGANSER_OPERATOR_WITH_WORKSPACE(combine_rows_backward, routing::CombineRowsBackward);
 
 }  // namespace merganser

@@ -30,14 +30,7 @@ SlotMatrix TopKChecker::slots(std::string_view name, const Tensor& tensor, DType
 }
 
 SlotMatrix TopKChecker::slots(std::string_view name, const Tensor& tensor) const {
-  const auto& shape = tensor.shape;
-  std::int64_t stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0 && tensor.numel() > 0; stride *= shape[axis--]) {
-    if (shape[axis] > 1 && tensor.strides[axis] != stride) {
-      check_.fail(name, "expected a contiguous tensor, got strides [",
-                  join(std::span(tensor.strides).first(tensor.rank)), "]");
-    }
-  }
+  check_.contiguous(name, tensor);
   return {.data = tensor.data, .dtype = tensor.dtype, .k = static_cast<unsigned>(k_)};
 }
 

@@ -225,28 +225,12 @@ struct RouteBackward {
   }
 };
 
-const Registration kTopK(Contract<TopK>::describe);
-const Registration kTopKBackward(Contract<TopKBackward>::describe);
-const Registration kRoute(Contract<Route>::describe);
-const Registration kRouteBackward(Contract<RouteBackward>::describe);
-
 }  // namespace
 }  // namespace topk
 
-void top_k(const TopKArgs& args, const Context& context) {
-  Contract<topk::TopK>::run(args, context);
-}
-
-void top_k_backward(const TopKBackwardArgs& args, const Context& context) {
-  Contract<topk::TopKBackward>::run(args, context);
-}
-
-void route(const RouteArgs& args, const Context& context) {
-  Contract<topk::Route>::run(args, context);
-}
-
-void route_backward(const RouteBackwardArgs& args, const Context& context) {
-  Contract<topk::RouteBackward>::run(args, context);
-}
+MERGANSER_OPERATOR(top_k, topk::TopK);
+MERGANSER_OPERATOR(top_k_backward, topk::TopKBackward);
+MERGANSER_OPERATOR(route, topk::Route);
+MERGANSER_OPERATOR(route_backward, topk::RouteBackward);
 
 }  // namespace merganser

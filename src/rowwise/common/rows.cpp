@@ -42,7 +42,7 @@ RowChecker::RowChecker(const Check& check, std::string_view name, const Tensor& 
 Rows RowChecker::rows(std::string_view name, const Tensor& tensor) const {
   check_.shape(name, tensor, std::span(first_.shape).first(first_.rank), "..., N");
   check_.dtype(name, tensor, kFloatTypes);
-  return merged(name, tensor);
+  return view(name, tensor);
 }
 
 Rows RowChecker::per_row(std::string_view name, const Tensor& tensor,
@@ -52,19 +52,10 @@ Rows RowChecker::per_row(std::string_view name, const Tensor& tensor,
   return per_row(name, tensor);
 }
 
-Rows RowChecker::merged(std::string_view name, const Tensor& tensor) const {
-  std::int64_t outer_stride = 0;
-  std::int64_t count = 1;
-  for (int axis = tensor.rank - 3; axis >= 0 && !shape_.empty(); --axis) {
-    if (tensor.shape[axis] == 1) continue;
-    if (count == 1) outer_stride = tensor.strides[axis];
-    if (tensor.strides[axis] != outer_stride * count) {
-      check_.fail(name, "expected its leading axes to merge into one, got strides [",
-                  join(std::span(tensor.strides).first(tensor.rank)), "]");
-    }
-    count *= tensor.shape[axis];
-  }
-  return view_of(tensor, outer_stride);
+Rows RowChecker::view(std::string_view name, const std::optional<Tensor>& tensor) const {
+  if (!tensor) return {};
+  return view_of(*tensor,
+                 shape_.empty() ? 0 : check_.merged_stride(name, *tensor, tensor->rank - 2));
 }
 
 Rows RowChecker::weights(std::string_view name, const std::optional<Tensor>& tensor) const {

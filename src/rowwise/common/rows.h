@@ -50,17 +50,13 @@ class RowChecker {
   [[nodiscard]] Rows weights(std::string_view name, const std::optional<Tensor>& tensor) const;
 
   // The same views of operands that a statement of outputs has checked. `view` takes weights too.
-  [[nodiscard]] Rows view(std::string_view name, const std::optional<Tensor>& tensor) const {
-    return tensor ? merged(name, *tensor) : Rows();
-  }
+  [[nodiscard]] Rows view(std::string_view name, const std::optional<Tensor>& tensor) const;
   [[nodiscard]] Rows per_row(std::string_view name, std::optional<Tensor> tensor) const {
     if (tensor) tensor->shape[tensor->rank++] = 1;
     return view(name, tensor);
   }
 
  private:
-  [[nodiscard]] Rows merged(std::string_view name, const Tensor& tensor) const;
-
   const Check& check_;
   const Tensor& first_;
   RowShape shape_{};

@@ -134,33 +134,12 @@ struct CrossEntropyInPlaceBackward {
   }
 };
 
-const Registration kForward(Contract<CrossEntropy<false>>::describe);
-const Registration kBackward(Contract<CrossEntropyBackward>::describe);
-const Registration kInPlaceForward(Contract<CrossEntropy<true>>::describe);
-const Registration kInPlaceBackward(Contract<CrossEntropyInPlaceBackward>::describe);
-
 }  // namespace
 }  // namespace rowwise
 
-void cross_entropy(const CrossEntropyArgs& args, const Context& context) {
-  Contract<rowwise::CrossEntropy<false>>::run(args, context);
-}
-
-std::size_t cross_entropy_workspace_size(const CrossEntropyArgs& args) {
-  return Contract<rowwise::CrossEntropy<false>>::workspace_size(args);
-}
-
-void cross_entropy_backward(const CrossEntropyBackwardArgs& args, const Context& context) {
-  Contract<rowwise::CrossEntropyBackward>::run(args, context);
-}
-
-void cross_entropy_in_place(const CrossEntropyArgs& args, const Context& context) {
-  Contract<rowwise::CrossEntropy<true>>::run(args, context);
-}
-
-void cross_entropy_in_place_backward(const CrossEntropyInPlaceBackwardArgs& args,
-                                     const Context& context) {
-  Contract<rowwise::CrossEntropyInPlaceBackward>::run(args, context);
-}
+MERGANSER_OPERATOR_WITH_WORKSPACE(cross_entropy, rowwise::CrossEntropy<false>);
+MERGANSER_OPERATOR(cross_entropy_backward, rowwise::CrossEntropyBackward);
+MERGANSER_OPERATOR(cross_entropy_in_place, rowwise::CrossEntropy<true>);
+MERGANSER_OPERATOR(cross_entropy_in_place_backward, rowwise::CrossEntropyInPlaceBackward);
 
 }  // namespace merganser

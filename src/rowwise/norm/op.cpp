@@ -142,29 +142,13 @@ struct NormBackward {
   static std::size_t workspace_size(const Problem& problem) { return partial_sums_bytes(problem); }
 };
 
-const Registration kRms(Contract<Norm<false>>::describe);
-const Registration kLayer(Contract<Norm<true>>::describe);
-const Registration kRmsBackward(Contract<NormBackward<false>>::describe);
-const Registration kLayerBackward(Contract<NormBackward<true>>::describe);
-
 }  // namespace
 }  // namespace rowwise
 
-void rms_norm(const NormArgs& args, const Context& context) {
-  Contract<rowwise::Norm<false>>::run(args, context);
-}
-
-void layer_norm(const NormArgs& args, const Context& context) {
-  Contract<rowwise::Norm<true>>::run(args, context);
-}
-
-void rms_norm_backward(const NormBackwardArgs& args, const Context& context) {
-  Contract<rowwise::NormBackward<false>>::run(args, context);
-}
-
-void layer_norm_backward(const NormBackwardArgs& args, const Context& context) {
-  Contract<rowwise::NormBackward<true>>::run(args, context);
-}
+MERGANSER_OPERATOR(rms_norm, rowwise::Norm<false>);
+MERGANSER_OPERATOR(layer_norm, rowwise::Norm<true>);
+MERGANSER_OPERATOR(rms_norm_backward, rowwise::NormBackward<false>);
+MERGANSER_OPERATOR(layer_norm_backward, rowwise::NormBackward<true>);
 
 std::size_t norm_backward_workspace_size(const NormBackwardArgs& args) {
   return Contract<rowwise::NormBackward<false>>::workspace_size(args);

@@ -55,18 +55,10 @@ struct SoftmaxBackward {
   }
 };
 
-const Registration kForward(Contract<Softmax>::describe);
-const Registration kBackward(Contract<SoftmaxBackward>::describe);
-
 }  // namespace
 }  // namespace rowwise
 
-void softmax(const SoftmaxArgs& args, const Context& context) {
-  Contract<rowwise::Softmax>::run(args, context);
-}
-
-void softmax_backward(const SoftmaxBackwardArgs& args, const Context& context) {
-  Contract<rowwise::SoftmaxBackward>::run(args, context);
-}
+MERGANSER_OPERATOR(softmax, rowwise::Softmax);
+MERGANSER_OPERATOR(softmax_backward, rowwise::SoftmaxBackward);
 
 }  // namespace merganser
