@@ -4,6 +4,7 @@ ARCHS ?= all
 HOST_PYTHON ?= 3.12
 
 .PHONY: demo test lint format build-env wheel dist release-check gpu-bundle validation-status shipped-tuning figures clean
+.PHONY: lint-build lint-kernels lint-python lint-docs lint-cpp
 
 # Three environments: the wheel's build pins an old jaxlib, and the demo should not wait for PyTorch.
 BUILD_ENV := build/env/build
@@ -51,19 +52,30 @@ test: wheel $(TEST_ENV)/ready
 	$(TREE)/merganser-tests --gtest_brief=1
 	PATH="$(abspath $(TEST_ENV))/bin:$$PATH" $(TEST_ENV)/bin/python -m pytest -q -n 2
 
-lint: OPTIONS += TESTS=ON WERROR=ON
-lint: wheel $(TEST_ENV)/ready
+# In parts, for `make -j`.
+lint: lint-kernels lint-python lint-docs lint-cpp
+
+lint-build: OPTIONS += TESTS=ON WERROR=ON
+lint-build: wheel $(TEST_ENV)/ready
 	$(call install_wheel,$(TEST_ENV))
-	@$(TEST_ENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+lint-kernels: lint-build
+	$(TEST_ENV)/bin/python tools/check_layout.py
+	$(TEST_ENV)/bin/python tools/check_kernels.py $(TREE)
+
+lint-python: lint-build
 	$(TEST_ENV)/bin/ruff format --check
 	$(TEST_ENV)/bin/ruff check
 	$(TEST_ENV)/bin/mypy
-	$(TEST_ENV)/bin/python tools/check_layout.py
-	$(TEST_ENV)/bin/python tools/check_kernels.py $(TREE)
-	$(TEST_ENV)/bin/python tools/tidy.py $(TREE)
+
+lint-docs: lint-build
 	$(TEST_ENV)/bin/python tools/figures.py --check
 	$(TEST_ENV)/bin/python tools/reference.py --check
 	$(TEST_ENV)/bin/python tools/charts.py --check
+
+lint-cpp: lint-build
+	@$(TEST_ENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	$(TEST_ENV)/bin/python tools/tidy.py $(TREE)
 
 format: $(TEST_ENV)/ready
 	@$(TEST_ENV)/bin/clang-format -i $(CXX_FILES)
