@@ -89,6 +89,7 @@ class Consumer {
 
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, first_key += C::kKeys) {
+      if constexpr (kSize > 128) device::pin(warp_);  // Or Q's descriptors are hoisted, and spill.
       const int keys = wait_stage();
       device::fence_async_proxy();
       if (!alone) ping_pong().wait();
