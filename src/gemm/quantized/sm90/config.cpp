@@ -1,0 +1,111 @@
+#include "gemm/quantized/sm90/config.h"
+
+#include <limits>
+
+#include "gemm/common/refusals.h"
+#include "gemm/grouped/sm90/config.h"
+#include "gemm/mainloop/sm90/cost_model.h"
+
+namespace merganser::matmul::quantized {
+namespace sm90 {
+namespace {
+
+int k_tiles_of(const PackedWeight& weight) { return ceil_div(weight.row_bytes(), kStageCodeBytes); }
+
+// In microseconds on an H100, but for what all tilings share.
+double cost_of(const QuantizedProduct& product, const Tiling& tiling, int multiprocessors) {
+  constexpr double kDecoding = 0.5;      // a K tile
+  constexpr double kMma = 7.6e-5;        // a K tile, for each token and column of K
+  constexpr double kByte = 3.3e-7;       // from memory
+  constexpr double kTile = 1.5;          // its prologue and epilogue
+  constexpr double kSplit = 0.35;        // each block of a cluster
+  constexpr double kSplitToken = 0.025;  // each token's row of partial sums
+  const Product& p = product.grouped.product;
+  const double tiles = 1.0 * ceil_div(p.m, tiling.rows) * ceil_div(p.n, kTileColumns);
+  const double waves = std::ceil(tiles / resident_clusters(tiling.splits, multiprocessors));
+  const int tokens = std::min(p.m, tiling.rows) <= tiling.rows / 2 ? tiling.rows / 2 : tiling.rows;
+  const double k_tile =
+      std::max(kDecoding, kMma * tokens * tile_k_of(bits_of(product.weight.format)));
+  const double compute = waves * ceil_div(k_tiles_of(product.weight), tiling.splits) * k_tile;
+  const double splitting = tiling.splits > 1 ? kSplit * tiling.splits + kSplitToken * tokens : 0;
+  return std::max(compute, kByte * p.n * product.weight.row_bytes()) + waves * (kTile + splitting);
+}
+
+Refusal tiling_refusal(const QuantizedProduct& product) {
+  const Product& p = product.grouped.product;
+  const Tiling& wanted = p.tiling;
+  if (wanted.rows == 0) return {};
+  if ((wanted.rows != kFewTokens && wanted.rows != kManyTokens) || wanted.columns != kTileColumns ||
+      wanted.multicast_blocks() > 1)
+    return "has the tiles 32x256 and 128x256 for a quantised weight, and no multicast";
+  if (wanted.splits > 1 && (!product.is_dense() || wanted.splits > k_tiles_of(product.weight)))
+    return "splits K only in a dense product, and into whole K tiles";
+  return {};
+}
+
+Refusal weight_refusal(const PackedWeight& weight, bool halves) {
+  for (const Matrix& each : {weight.codes, weight.scales, weight.zeros}) {
+    if (!each) continue;
+    // A box starts at a multiple of 16 bytes, and takes the weight's rows by fours.
+    const int multiple =
+        (halves ? 2 : 1) * (each.data == weight.codes.data ? 4 : 16 / size_of(each.dtype));
+    if (weight.rows % multiple != 0)
+      return concat("needs the weight's rows to be a multiple of ", multiple, ", got ",
+                    weight.rows);
+    if (!tma_can_address(each))
+      return "needs a packed weight whose tensors' rows are aligned to 16 bytes";
+  }
+  return {};
+}
+
+}  // namespace
+
+Tiling choose_tiling(const QuantizedProduct& product, int multiprocessors, int max_cluster_blocks) {
+  const Product& p = product.grouped.product;
+  if (p.tiling.splits > max_cluster_blocks) {
+    throw Unsupported(concat("sm90 has clusters of at most ", max_cluster_blocks,
+                             " blocks here, and the tiling needs ", p.tiling.splits));
+  }
+  if (p.tiling.rows != 0) return p.tiling;
+  if (!product.is_dense()) {
+    // The host cannot see the groups, so it goes by their mean size.
+    constexpr int kMostMeanRowsOfShortTiles = 28;
+    const bool few = p.m / kMostMeanRowsOfShortTiles <= product.grouped.groups.count;
+    return {few ? kFewTokens : kManyTokens, kTileColumns};
+  }
+  Tiling best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const int rows : {kFewTokens, kManyTokens}) {
+    for (const int splits : {1, 2, 3, 4, 6, 8}) {
+      if (splits > std::min(max_cluster_blocks, k_tiles_of(product.weight))) break;
+      const Tiling tiling{.rows = rows, .columns = kTileColumns, .splits = splits};
+      if (const double cost = cost_of(product, tiling, multiprocessors); cost < least) {
+        best = tiling;
+        least = cost;
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace sm90
+
+template <>
+Refusal refusal<Tier::sm90>(const QuantizedProduct& product, const Fusion& fusion) {
+  const grouped::GroupedProduct& grouped = product.grouped;
+  const Product& p = grouped.product;
+  if (Refusal refusal = dtype_refusal(p)) return refusal;
+  if (Refusal refusal = sm90::tiling_refusal(product)) return refusal;
+  if (p.empty()) return {};
+  if (p.k == 0) return "needs K to be above 0";
+  if (product.transposed) return "has no kernel for the gradient through a quantised weight";
+  if (major_of(p.a, p.m, p.k) != Major::k || !tma_can_address(as_stored(p.a, Major::k)))
+    return "needs the rows of x to be contiguous, and aligned to 16 bytes";
+  if (Refusal refusal = grouped::sm90::layout_refusal(grouped)) return refusal;
+  const Tiling smallest{.rows = sm90::kFewTokens, .columns = sm90::kTileColumns};
+  if (grouped::sm90::most_units(grouped, smallest) * sm90::kMaxClusterBlocks > Product::kMaxExtent)
+    return "cannot number so many tiles";
+  return sm90::weight_refusal(product.weight, fusion.pairs_halves());
+}
+
+}  // namespace merganser::matmul::quantized

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "gemm/mainloop/sm90/config.h"
+#include "gemm/quantized/problem.h"
+
+namespace merganser::matmul::quantized::sm90 {
+
+using namespace matmul::sm90;
+
+// A tile has 256 of the weight's rows, and up to so many tokens.
+inline constexpr int kTileColumns = 256;
+inline constexpr int kFewTokens = 32;
+inline constexpr int kManyTokens = 128;
+
+// Of each of the weight's rows, in a stage.
+inline constexpr int kStageCodeBytes = 64;
+
+MERGANSER_HOST_DEVICE constexpr int tile_k_of(int bits) { return kStageCodeBytes * 8 / bits; }
+
+// product.tiling if that is set.
+MERGANSER_API Tiling choose_tiling(const QuantizedProduct& product, int multiprocessors,
+                                   int max_cluster_blocks);
+
+}  // namespace merganser::matmul::quantized::sm90

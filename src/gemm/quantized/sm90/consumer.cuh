@@ -1,0 +1,154 @@
+#pragma once
+
+#include "gemm/epilogue/fused.cuh"
+#include "gemm/mainloop/sm90/split_k.cuh"
+#include "gemm/quantized/sm90/mainloop.cuh"
+
+namespace merganser::matmul::quantized::sm90 {
+
+// The Tile for a quantised weight. It computes the transposed product, so that the weight is
+// wgmma's operand in registers, where it is decoded, and the tokens are its N. Each warp has 32 of
+// the weight's rows and all of the tokens. Two neighbours then swap theirs for the epilogue's
+// Patches, 32 tokens at a time.
+template <int kTokens>
+struct QuantizedTile {
+  static constexpr int kRows = kTokens;
+  static constexpr int kColumns = kTileColumns;
+  static constexpr int kConsumerWarps = kColumns / Strip::kColumns;
+  static constexpr int kStrips = kTokens / kFragmentSize;  // two for each 32 tokens
+
+  using Stage = QuantizedStage<kTokens>;
+  struct StageScales {};
+
+  // 32 tokens of a warp's 32 columns.
+  struct Slab {
+    float4 quads[Strip::kColumns][Strip::kColumns / 4];
+
+    // The swizzle keeps both the stores and the loads free of bank conflicts.
+    __device__ float4& at(int token, int quad) {
+      return quads[token][quad ^ (token & 6) ^ token % 2 * 4];
+    }
+  };
+  struct Staging {
+    StagingBuffer strips[kConsumerWarps][2];
+    Slab slabs[kConsumerWarps];
+  };
+  static constexpr int kStages = ((226 << 10) - sizeof(Staging)) / sizeof(Stage);
+
+  int columns;  // of the product, or of each half
+  bool pairs_halves;
+  WeightFormat format;
+  DType dtype;
+  ScaleLayout scales;
+  ForwardEpilogue epilogue;
+
+  QuantizedTile(const Product& p, const PackedWeight& weight, const Fusion& fusion)
+      : columns(p.pairs_halves ? p.n / 2 : p.n),
+        pairs_halves(p.pairs_halves),
+        format(weight.format),
+        dtype(p.a.dtype),
+        scales{weight.scales.dtype, Divisor(weight.group_size)},
+        epilogue(p, fusion, Tier::sm90) {}
+
+  template <typename Block>
+  class Consumer {
+   public:
+    __device__ Consumer(const QuantizedTile& tile, const Block& block, int warp)
+        : tile_(tile), block_(block), warp_(warp), io_(block.shared.staging.strips[warp]) {
+      if (warp == 0 && device::elect_one()) tile.epilogue.prefetch_maps();
+    }
+
+    [[nodiscard]] __device__ bool takes_part(const Place& output) const {
+      return output.rows > 0 && output.column < tile_.columns;
+    }
+
+    __device__ __forceinline__ void run(Block::Cursor& cursor,
+                                        PipelineConsumer<QuantizedTile>& pipeline) {
+      const int tokens = min(device::uniform(cursor.output().rows), kTokens);
+      const Mainloop mainloop{block_.shared.stages, tile_.scales, first_stage_row(),
+                              cursor.work().first_k_tile, cursor.k_tiles()};
+      Strip acc[kStrips]{};
+      with_format(tile_.format, tile_.dtype, [&]<typename Format, typename T>(Format, T) {
+        tokens <= kTokens / 2 ? mainloop.template run<Format, T, kTokens / 2>(acc, pipeline)
+                              : mainloop.template run<Format, T, kTokens>(acc, pipeline);
+      });
+
+      // To split-K, each 32 tokens are a patch of 64 columns.
+      Place own{.rows = 1, .columns = 2 * tokens};
+      if (Block::Scheduler::kSplitsK && block_.tiling.splits > 1) {
+        const SplitKReducer<QuantizedTile> split_k(block_.shared.stages, warp_, pair(),
+                                                   block_.tiling, block_.coord);
+        split_k.narrow(own, false);
+        split_k.reduce(acc, own, false);
+      }
+      Place area = cursor.output();
+      area.row += own.column / 2;
+      area.rows = own.columns / 2;
+      const int patch_columns = (tile_.pairs_halves ? 1 : 2) * Strip::kColumns;
+      area.column += pair() * patch_columns;
+      area.columns = min(tile_.columns - area.column, patch_columns);
+      if (area.columns > 0) finish(acc, area);
+    }
+
+    __device__ void finish() { io_.finish(); }
+
+   private:
+    [[nodiscard]] __device__ int pair() const { return warp_ / 2; }
+    [[nodiscard]] __device__ int member() const { return warp_ % 2; }
+
+    // With halves, one of a pair has gates and the other their ups.
+    [[nodiscard]] __device__ int first_stage_row() const {
+      return tile_.pairs_halves ? member() * kColumns / 2 + pair() * Strip::kColumns
+                                : warp_ * Strip::kColumns;
+    }
+
+    // `area` is the pair's.
+    __device__ __forceinline__ void finish(const Strip (&acc)[kStrips], const Place& area) {
+      constexpr int kFirstBarrier = 2;  // after split-K's
+      const auto sync_pair = [&] {
+        device::named_barrier_sync(kFirstBarrier + pair(), 2 * kWarpSize);
+      };
+      Slab* const slabs = &block_.shared.staging.slabs[2 * pair()];
+#pragma unroll 1
+      for (int round = 0; round * Strip::kColumns < area.rows; ++round) {
+        sync_pair();
+        put(slabs[member()], pick(acc, 2 * round), pick(acc, 2 * round + 1));
+        sync_pair();
+        Place rows = area;
+        const int skipped = round * Strip::kColumns + member() * Strip::kRows;
+        rows.row += skipped;
+        rows.rows = min(area.rows - skipped, Strip::kRows);
+        if (rows.rows <= 0) continue;
+        Patch patch{.strips = {get(slabs[0]), get(slabs[1])}};
+        patch.cover(rows, tile_.pairs_halves ? tile_.columns : 0);
+        tile_.epilogue(patch, io_);
+      }
+    }
+
+    // A lane's four columns are the two rows of each strip, whose columns are tokens.
+    __device__ __forceinline__ static void put(Slab& slab, const Strip& first,
+                                               const Strip& second) {
+#pragma unroll
+      for (int slot = 0; slot < 8; ++slot) {
+        slab.at(Strip::Index{0, slot}.column(), device::fragment_row(0)) = {
+            first[{0, slot}], first[{1, slot}], second[{0, slot}], second[{1, slot}]};
+      }
+    }
+
+    __device__ __forceinline__ Strip get(Slab& slab) const {
+      return Strip::from([&](Strip::Index i) {
+        const int column = Strip::Index{0, i.slot / 2 * 2}.column();
+        const float4& quad = slab.at(member() * Strip::kRows + i.row(), column / 4);
+        const float2 pair = reinterpret_cast<const float2*>(&quad)[column % 4 / 2];
+        return i.slot % 2 == 0 ? pair.x : pair.y;
+      });
+    }
+
+    const QuantizedTile& tile_;
+    const Block& block_;
+    int warp_;
+    StripIo<Tier::sm90, 2> io_;
+  };
+};
+
+}  // namespace merganser::matmul::quantized::sm90

@@ -1,0 +1,37 @@
+#include "device/cluster_limit.h"
+#include "gemm/mainloop/sm90/kernel.cuh"
+#include "gemm/quantized/sm90/consumer.cuh"
+#include "gemm/quantized/sm90/producer.cuh"
+
+// The GEMM kernel, with a tile and a producer for quantised weights. See docs/quantized-kernel.md.
+namespace merganser::matmul::quantized {
+
+template <>
+void multiply<Tier::sm90>(const QuantizedProduct& product, const Fusion& fusion,
+                          const Context& context) {
+  using namespace sm90;
+  const grouped::GroupedProduct& grouped = product.grouped;
+  Product p = grouped.product;
+  if (p.empty()) return;
+  p.batches[grouped::kGroupAxis] = std::max(grouped.groups.count, 1);
+  const int multiprocessors = device_info(context.device).multiprocessors;
+  Tiling tiling = choose_tiling(product, multiprocessors, kMaxClusterBlocks);
+  if (tiling.splits > device::kSureClusterBlocks)
+    tiling = choose_tiling(product, multiprocessors, device::max_cluster_blocks(context));
+  const int k_tiles = ceil_div(product.weight.row_bytes(), kStageCodeBytes);
+
+  const auto run = [&](const auto& scheduler) {
+    const QuantizedProducer producer(product, p);
+    if (tiling.rows == kFewTokens) {
+      launch_kernel(tiling, QuantizedTile<kFewTokens>(p, product.weight, fusion), scheduler,
+                    producer, context);
+    } else {
+      launch_kernel(tiling, QuantizedTile<kManyTokens>(p, product.weight, fusion), scheduler,
+                    producer, context);
+    }
+  };
+  if (product.is_dense()) return run(StaticScheduler(p, tiling, k_tiles, multiprocessors));
+  run(grouped::sm90::GroupedScheduler(grouped, fusion, tiling, k_tiles, context));
+}
+
+}  // namespace merganser::matmul::quantized
