@@ -12,7 +12,7 @@
 // The weight formats, as every GPU tier decodes them: two codes at a time, into a register of two
 // T. A format has:
 //
-//   kBits                          of a code
+//   kFormat, kBits                 its name, and the bits of a code
 //   kGroupSize, kScaleType         if it fixes them
 //   decode<T>(word, pair, zeros)   a pair of a packed word, exactly, times 2^-kShift<T>
 //
@@ -68,6 +68,7 @@ __device__ Two<T> from_e4m3(std::uint32_t bytes) {
 
 // A code goes into the mantissa of 128, where the zero point is too.
 struct Int4 {
+  static constexpr auto kFormat = WeightFormat::int4;
   static constexpr int kBits = 4;
   template <typename T>
   static constexpr int kShift = kIsHalf<T> ? 3 : 0;
@@ -109,16 +110,19 @@ struct E2m1 {
 };
 
 struct Mxfp4 : E2m1 {
+  static constexpr auto kFormat = WeightFormat::mxfp4;
   static constexpr int kGroupSize = 32;
   static constexpr DType kScaleType = DType::uint8;
 };
 
 struct Nvfp4 : E2m1 {
+  static constexpr auto kFormat = WeightFormat::nvfp4;
   static constexpr int kGroupSize = 16;
   static constexpr DType kScaleType = DType::float8_e4m3fn;
 };
 
 struct Int8 {
+  static constexpr auto kFormat = WeightFormat::int8;
   static constexpr int kBits = 8;
   template <typename T>
   static constexpr int kShift = kIsHalf<T> ? 7 : 0;
@@ -138,6 +142,7 @@ struct Int8 {
 };
 
 struct Fp8 {
+  static constexpr auto kFormat = WeightFormat::fp8;
   static constexpr int kBits = 8;
   template <typename T>
   static constexpr int kShift = kIsHalf<T> ? 8 : 0;
@@ -194,9 +199,56 @@ __device__ __forceinline__ void with_scale_type(DType dtype, Visit&& visit) {
   }
 }
 
-// Calls visit(Format{}, T{}). The choice is made in the kernel, so that all share one epilogue.
+// The scales and the zero point of 32 columns of one row, for a thread that loads them itself. They
+// stay bits until `decoder`, since converting them would wait for the loads.
+class GroupBits {
+ public:
+  GroupBits() = default;
+
+  // A caller that knows the format passes it as a constant.
+  __device__ __forceinline__ GroupBits(const PackedWeight& weight, WeightFormat format,
+                                       const Divisor& by_group_size, int expert, int row,
+                                       int column) {
+    const unsigned group = by_group_size.quotient(column);
+    const auto byte = [&](const Matrix& matrix, unsigned of_group) -> std::uint32_t {
+      return __ldg(matrix.at<std::uint8_t>(0, expert, of_group, row));
+    };
+    const bool is_fp4 = format == WeightFormat::mxfp4 || format == WeightFormat::nvfp4;
+    scales_[0] = is_fp4 || weight.scales.dtype == DType::uint8
+                     ? byte(weight.scales, group)
+                     : device::load_bits(weight.scales, 0, expert, group, row);
+    if (format == WeightFormat::nvfp4 && column + Nvfp4::kGroupSize < weight.columns)
+      scales_[1] = byte(weight.scales, group + 1);
+    if (format == WeightFormat::int4)
+      zero_ = weight.zeros ? byte(weight.zeros, group) : kDefaultZero;
+  }
+
+  // A function that gives the weights of a pair of a word, among those columns.
+  template <typename Format, typename T>
+  __device__ __forceinline__ auto decoder(DType scale_type) const {
+    constexpr bool kTwoScales = std::is_same_v<Format, Nvfp4>;
+    Two<T> scales;
+    with_scale_type<Format>(scale_type, [&]<DType kType>(std::integral_constant<DType, kType>) {
+      scales = two_scales<Format, T, kType>(kTwoScales ? scales_[0] | scales_[1] << 8 : scales_[0]);
+    });
+    Two<T> zeros{};
+    if constexpr (kHasZeros<Format>) zeros = both(Format::template zeros<T>(zero_, 0), 0);
+    return [=](std::uint32_t word, int pair) {
+      return bits_in(__hmul2_rn(Format::template decode<T>(word, pair, zeros),
+                                both(scales, kTwoScales ? pair / 2 : 0)));
+    };
+  }
+
+ private:
+  std::uint32_t scales_[2]{};
+  std::uint32_t zero_ = 0;
+};
+
+// Calls visit(Format{}, T{}). A kernel may choose, so that all formats share its epilogue.
+#pragma nv_exec_check_disable
 template <typename Visit>
-__device__ __forceinline__ void with_format(WeightFormat format, DType dtype, Visit&& visit) {
+__host__ __device__ __forceinline__ void with_format(WeightFormat format, DType dtype,
+                                                     Visit&& visit) {
   const auto with_dtype = [&](auto of) {
     dtype == DType::bfloat16 ? visit(of, bf16{}) : visit(of, fp16{});
   };

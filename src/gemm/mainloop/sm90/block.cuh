@@ -90,10 +90,10 @@ class PipelineConsumer {
     return index;
   }
 
-  // Releases the oldest stage that it holds, if it holds one.
-  __device__ void release(bool holds = true) {
-    release_->empty.arrive_remote_if(arrives_ && holds, remote_rank_);
-    release_.advance(holds ? 1 : 0);
+  // Releases the oldest stage that it holds.
+  __device__ void release() {
+    release_->empty.arrive_remote_if(arrives_, remote_rank_);
+    release_.advance();
   }
 
   // Keeps its place in the pipeline through a tile that it has no part in.

@@ -97,8 +97,10 @@ struct RowTile {
     [[nodiscard]] __device__ bool splits_k() const {
       return Block::Scheduler::kSplitsK && block_.tiling.splits > 1;
     }
-    [[nodiscard]] __device__ SplitKReducer<RowTile> split_k() const {
-      return {block_.shared.stages, warp_, warp_, block_.tiling, block_.coord};
+    [[nodiscard]] __device__ auto split_k() const {
+      constexpr int kAtOnce = kConsumerWarps > 8 || kStrips > 6 ? 1 : kStrips > 4 ? 2 : 4;
+      return SplitKReducer<RowTile, kAtOnce>(block_.shared.stages, warp_, warp_, block_.tiling,
+                                             block_.coord);
     }
 
     // What this warp finishes of a tile; with halves, in the first.

@@ -10,7 +10,9 @@ namespace merganser::matmul::sm90 {
 // accumulator in its stages, and each patch is then read from all of them by one warp, in the order
 // of their ranks. So there is no workspace and no second launch, and the bits repeat. Such a
 // cluster takes only one tile.
-template <typename Tile>
+//
+// It reads from kSplitsAtOnce blocks at a time: as many as the tile has registers for.
+template <typename Tile, int kSplitsAtOnce>
 class SplitKReducer {
   using Strips = float4[Tile::kStrips][sizeof(Strip) / sizeof(float4)][kWarpSize];
   // `gather` may read a little past the last warp's.
@@ -56,10 +58,6 @@ class SplitKReducer {
 
  private:
   static constexpr int kPatches = ceil_div(Tile::kStrips, 2);
-  // As many as there are registers for.
-  static constexpr int kSplitsAtOnce = Tile::kConsumerWarps > 8 || Tile::kStrips > 6 ? 1
-                                       : Tile::kStrips > 4                           ? 2
-                                                                                     : 4;
 
   [[nodiscard]] __device__ int patches() const { return ceil_div(kPatches, tiling_.splits); }
   // The shares rotate with the turn, to spread narrow tiles over the blocks.

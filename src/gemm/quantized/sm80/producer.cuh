@@ -39,55 +39,35 @@ class DecodingLoader {
     const bool transposed = view_.access.major == Major::mn;
     const int row = transposed ? along : across;
     const int column = transposed ? across : along;
-    const int group = view_.batch[grouped::kGroupAxis];
+    const int expert = view_.batch[grouped::kGroupAxis];
     codes_[0] = codes_[1] = {};
-    scales_[0] = scales_[1] = zero_ = 0;
+    group_ = {};
     if (row >= weight_.rows || column >= weight_.columns) return;
 
     const bool wide = bits_of(weight_.format) == 8;
     const int byte = wide ? column : column / 2;
-    const auto* codes = weight_.codes.at<std::uint8_t>(0, group, row) + byte;
+    const auto* codes = weight_.codes.at<std::uint8_t>(0, expert, row) + byte;
     codes_[0] = __ldg(reinterpret_cast<const uint4*>(codes));
     if (wide) codes_[1] = __ldg(reinterpret_cast<const uint4*>(codes) + 1);
     constexpr int kAheadBytes = 256;
     device::prefetch_to_l2(codes + kAheadBytes,
                            !transposed && byte + kAheadBytes < weight_.row_bytes());
 
-    const auto entry = [&](const Matrix& matrix, int of_column) -> std::uint32_t {
-      const unsigned index = by_group_size_.quotient(of_column);
-      if (size_of(matrix.dtype) == 1) return *matrix.at<std::uint8_t>(0, group, index, row);
-      return device::load_bits(matrix, 0, group, index, row);
-    };
-    scales_[0] = entry(weight_.scales, column);
-    const int second = column + Nvfp4::kGroupSize;
-    if (weight_.format == WeightFormat::nvfp4 && second < weight_.columns)
-      scales_[1] = entry(weight_.scales, second);
-    zero_ = weight_.zeros ? entry(weight_.zeros, column) : kDefaultZero;
+    group_ = {weight_, weight_.format, by_group_size_, expert, row, column};
   }
 
   template <typename Format, typename T>
   __device__ __forceinline__ void decode(Target& to) const {
     constexpr int kWordPairs = 16 / Format::kBits;
-    constexpr bool kTwoScales = std::is_same_v<Format, Nvfp4>;
-    Two<T> scales;
-    with_scale_type<Format>(
-        weight_.scales.dtype, [&]<DType kType>(std::integral_constant<DType, kType>) {
-          scales =
-              two_scales<Format, T, kType>(kTwoScales ? scales_[0] | scales_[1] << 8 : scales_[0]);
-        });
-    Two<T> zeros{};
-    if constexpr (kHasZeros<Format>) zeros = both(Format::template zeros<T>(zero_, 0), 0);
+    const auto decoded = group_.decoder<Format, T>(weight_.scales.dtype);
 #pragma unroll
     for (int pair = 0; pair < kRowCodes / kVectorWidth; ++pair) {
-      const auto decoded = [&](std::uint32_t word) {
-        return bits_in(__hmul2_rn(Format::template decode<T>(word, pair % kWordPairs, zeros),
-                                  both(scales, kTwoScales ? pair / 2 : 0)));
-      };
-      const uint4& words = codes_[pair / kWordPairs];
+      const auto [x, y, z, w] = codes_[pair / kWordPairs];
+      const int own = pair % kWordPairs;
       const unsigned offset = threadIdx.x * kThreadBytes + pair * kVectorBytes;
       *device::shared_pointer<uint4>(device::shared_address(&to) +
                                      Target::swizzled(view_.access.major, offset)) = {
-          decoded(words.x), decoded(words.y), decoded(words.z), decoded(words.w)};
+          decoded(x, own), decoded(y, own), decoded(z, own), decoded(w, own)};
     }
   }
 
@@ -96,8 +76,7 @@ class DecodingLoader {
   OperandView view_;
   int tile_k_;
   uint4 codes_[2];
-  std::uint32_t scales_[2];
-  std::uint32_t zero_;
+  GroupBits group_;
 };
 
 // The grouped kernel's policy for b.

@@ -10,8 +10,6 @@ namespace merganser::matmul::quantized {
 namespace sm90 {
 namespace {
 
-int k_tiles_of(const PackedWeight& weight) { return ceil_div(weight.row_bytes(), kStageCodeBytes); }
-
 // In microseconds on an H100, but for what all tilings share.
 double cost_of(const QuantizedProduct& product, const Tiling& tiling, int multiprocessors) {
   constexpr double kDecoding = 0.5;      // a K tile
@@ -26,9 +24,10 @@ double cost_of(const QuantizedProduct& product, const Tiling& tiling, int multip
   const int tokens = std::min(p.m, tiling.rows) <= tiling.rows / 2 ? tiling.rows / 2 : tiling.rows;
   const double k_tile =
       std::max(kDecoding, kMma * tokens * tile_k_of(bits_of(product.weight.format)));
-  const double compute = waves * ceil_div(k_tiles_of(product.weight), tiling.splits) * k_tile;
+  const double compute = waves * ceil_div(k_tiles_of(product), tiling.splits) * k_tile;
   const double splitting = tiling.splits > 1 ? kSplit * tiling.splits + kSplitToken * tokens : 0;
-  return std::max(compute, kByte * p.n * product.weight.row_bytes()) + waves * (kTile + splitting);
+  return std::max(compute, kByte * product.weight.rows * product.weight.row_bytes()) +
+         waves * (kTile + splitting);
 }
 
 Refusal tiling_refusal(const QuantizedProduct& product) {
@@ -38,7 +37,9 @@ Refusal tiling_refusal(const QuantizedProduct& product) {
   if ((wanted.rows != kFewTokens && wanted.rows != kManyTokens) || wanted.columns != kTileColumns ||
       wanted.multicast_blocks() > 1)
     return "has the tiles 32x256 and 128x256 for a quantised weight, and no multicast";
-  if (wanted.splits > 1 && (!product.is_dense() || wanted.splits > k_tiles_of(product.weight)))
+  if (product.transposed && wanted.rows == kFewTokens)
+    return "has only the tile 128x256 for a gradient";
+  if (wanted.splits > 1 && (!product.is_dense() || wanted.splits > k_tiles_of(product)))
     return "splits K only in a dense product, and into whole K tiles";
   return {};
 }
@@ -70,14 +71,16 @@ Tiling choose_tiling(const QuantizedProduct& product, int multiprocessors, int m
   if (!product.is_dense()) {
     // The host cannot see the groups, so it goes by their mean size.
     constexpr int kMostMeanRowsOfShortTiles = 28;
-    const bool few = p.m / kMostMeanRowsOfShortTiles <= product.grouped.groups.count;
+    const bool few =
+        !product.transposed && p.m / kMostMeanRowsOfShortTiles <= product.grouped.groups.count;
     return {few ? kFewTokens : kManyTokens, kTileColumns};
   }
   Tiling best;
   double least = std::numeric_limits<double>::infinity();
   for (const int rows : {kFewTokens, kManyTokens}) {
+    if (product.transposed && rows == kFewTokens) continue;
     for (const int splits : {1, 2, 3, 4, 6, 8}) {
-      if (splits > std::min(max_cluster_blocks, k_tiles_of(product.weight))) break;
+      if (splits > std::min(max_cluster_blocks, k_tiles_of(product))) break;
       const Tiling tiling{.rows = rows, .columns = kTileColumns, .splits = splits};
       if (const double cost = cost_of(product, tiling, multiprocessors); cost < least) {
         best = tiling;
@@ -98,7 +101,6 @@ Refusal refusal<Tier::sm90>(const QuantizedProduct& product, const Fusion& fusio
   if (Refusal refusal = sm90::tiling_refusal(product)) return refusal;
   if (p.empty()) return {};
   if (p.k == 0) return "needs K to be above 0";
-  if (product.transposed) return "has no kernel for the gradient through a quantised weight";
   if (major_of(p.a, p.m, p.k) != Major::k || !tma_can_address(as_stored(p.a, Major::k)))
     return "needs the rows of x to be contiguous, and aligned to 16 bytes";
   if (Refusal refusal = grouped::sm90::layout_refusal(grouped)) return refusal;

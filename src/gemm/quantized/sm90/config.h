@@ -7,15 +7,19 @@ namespace merganser::matmul::quantized::sm90 {
 
 using namespace matmul::sm90;
 
-// A tile has 256 of the weight's rows, and up to so many tokens.
+// A tile has 256 of the product's columns, and up to so many tokens.
 inline constexpr int kTileColumns = 256;
 inline constexpr int kFewTokens = 32;
 inline constexpr int kManyTokens = 128;
 
-// Of each of the weight's rows, in a stage.
+// For each of those columns, in a stage.
 inline constexpr int kStageCodeBytes = 64;
 
 MERGANSER_HOST_DEVICE constexpr int tile_k_of(int bits) { return kStageCodeBytes * 8 / bits; }
+
+inline int k_tiles_of(const QuantizedProduct& product) {
+  return ceil_div(product.grouped.product.k, tile_k_of(bits_of(product.weight.format)));
+}
 
 // product.tiling if that is set.
 MERGANSER_API Tiling choose_tiling(const QuantizedProduct& product, int multiprocessors,

@@ -6,11 +6,36 @@
 
 namespace merganser::matmul::quantized::sm90 {
 
-// The Tile for a quantised weight. It computes the transposed product, so that the weight is
+// 32 tokens of a warp's 32 columns, on their way from one layout to the other.
+struct alignas(128) Slab {
+  float values[Strip::kColumns][Strip::kColumns];
+
+  // The swizzle keeps both the stores and the loads free of bank conflicts.
+  __device__ static constexpr unsigned offset(unsigned token, unsigned column) {
+    return token * 128 + (column * 4 ^ (token & 6) * 16 ^ token % 2 * 64);
+  }
+
+  // A lane's way to its elements: those whose token and column differ from the first's by bits
+  // that the first's lack. It is pinned, or every address would be kept through the main loop.
+  struct Lane {
+    std::uint32_t first;
+
+    __device__ Lane(Slab& slab, int token, int column)
+        : first(device::shared_address(&slab) + offset(token, column)) {
+      device::pin(first);
+    }
+    template <typename Value>
+    __device__ Value& at(unsigned tokens, unsigned columns) const {
+      return *device::shared_pointer<Value>((first ^ offset(tokens, columns) % 128) + tokens * 128);
+    }
+  };
+};
+
+// The Tile for a quantised weight. It swaps A and B, so that the weight is
 // wgmma's operand in registers, where it is decoded, and the tokens are its N. Each warp has 32 of
-// the weight's rows and all of the tokens. Two neighbours then swap theirs for the epilogue's
+// the product's columns and all of the tokens. Two neighbours then swap theirs for the epilogue's
 // Patches, 32 tokens at a time.
-template <int kTokens>
+template <int kTokens, bool kTransposed>
 struct QuantizedTile {
   static constexpr int kRows = kTokens;
   static constexpr int kColumns = kTileColumns;
@@ -20,15 +45,6 @@ struct QuantizedTile {
   using Stage = QuantizedStage<kTokens>;
   struct StageScales {};
 
-  // 32 tokens of a warp's 32 columns.
-  struct Slab {
-    float4 quads[Strip::kColumns][Strip::kColumns / 4];
-
-    // The swizzle keeps both the stores and the loads free of bank conflicts.
-    __device__ float4& at(int token, int quad) {
-      return quads[token][quad ^ (token & 6) ^ token % 2 * 4];
-    }
-  };
   struct Staging {
     StagingBuffer strips[kConsumerWarps][2];
     Slab slabs[kConsumerWarps];
@@ -64,20 +80,26 @@ struct QuantizedTile {
 
     __device__ __forceinline__ void run(Block::Cursor& cursor,
                                         PipelineConsumer<QuantizedTile>& pipeline) {
-      const int tokens = min(device::uniform(cursor.output().rows), kTokens);
-      const Mainloop mainloop{block_.shared.stages, tile_.scales, first_stage_row(),
-                              cursor.work().first_k_tile, cursor.k_tiles()};
+      const Place tile = cursor.output();
+      const int tokens = min(device::uniform(tile.rows), kTokens);
+      const Mainloop<kTokens, kTransposed> mainloop{block_.shared.stages, tile_.scales,
+                                                    columns_in(tile), cursor.work().first_k_tile,
+                                                    cursor.k_tiles()};
       Strip acc[kStrips]{};
       with_format(tile_.format, tile_.dtype, [&]<typename Format, typename T>(Format, T) {
-        tokens <= kTokens / 2 ? mainloop.template run<Format, T, kTokens / 2>(acc, pipeline)
-                              : mainloop.template run<Format, T, kTokens>(acc, pipeline);
+        // Gradients seldom have so few tokens that it pays.
+        if constexpr (!kTransposed) {
+          if (tokens <= kTokens / 2)
+            return mainloop.template run<Format, T, kTokens / 2>(acc, pipeline);
+        }
+        mainloop.template run<Format, T, kTokens>(acc, pipeline);
       });
 
       // To split-K, each 32 tokens are a patch of 64 columns.
       Place own{.rows = 1, .columns = 2 * tokens};
       if (Block::Scheduler::kSplitsK && block_.tiling.splits > 1) {
-        const SplitKReducer<QuantizedTile> split_k(block_.shared.stages, warp_, pair(),
-                                                   block_.tiling, block_.coord);
+        const SplitKReducer<QuantizedTile, kStrips == 2 ? 4 : 1> split_k(
+            block_.shared.stages, warp_, pair(), block_.tiling, block_.coord);
         split_k.narrow(own, false);
         split_k.reduce(acc, own, false);
       }
@@ -97,13 +119,14 @@ struct QuantizedTile {
     [[nodiscard]] __device__ int member() const { return warp_ % 2; }
 
     // With halves, one of a pair has gates and the other their ups.
-    [[nodiscard]] __device__ int first_stage_row() const {
-      return tile_.pairs_halves ? member() * kColumns / 2 + pair() * Strip::kColumns
-                                : warp_ * Strip::kColumns;
+    [[nodiscard]] __device__ WarpColumns columns_in(const Place& tile) const {
+      const unsigned half = tile_.pairs_halves ? member() : warp_ / kWarpgroupWarps;
+      const unsigned index = tile_.pairs_halves ? pair() : warp_ % kWarpgroupWarps;
+      return {half, index * Strip::kColumns, tile.column + half * kHalfColumns};
     }
 
     // `area` is the pair's.
-    __device__ __forceinline__ void finish(const Strip (&acc)[kStrips], const Place& area) {
+    __device__ __forceinline__ void finish(Strip (&acc)[kStrips], const Place& area) {
       constexpr int kFirstBarrier = 2;  // after split-K's
       const auto sync_pair = [&] {
         device::named_barrier_sync(kFirstBarrier + pair(), 2 * kWarpSize);
@@ -112,7 +135,10 @@ struct QuantizedTile {
 #pragma unroll 1
       for (int round = 0; round * Strip::kColumns < area.rows; ++round) {
         sync_pair();
-        put(slabs[member()], pick(acc, 2 * round), pick(acc, 2 * round + 1));
+        put(slabs[member()], acc[0], acc[1]);
+        // The rest move up, which leaves the epilogue a patch's registers more than `pick` would.
+#pragma unroll
+        for (int i = 2; i < kStrips; ++i) acc[i - 2] = acc[i];
         sync_pair();
         Place rows = area;
         const int skipped = round * Strip::kColumns + member() * Strip::kRows;
@@ -126,20 +152,30 @@ struct QuantizedTile {
     }
 
     // A lane's four columns are the two rows of each strip, whose columns are tokens.
-    __device__ __forceinline__ static void put(Slab& slab, const Strip& first,
-                                               const Strip& second) {
+    __device__ __forceinline__ void put(Slab& slab, const Strip& first, const Strip& second) const {
+      const int bits = bits_of(tile_.format);
+      const Slab::Lane lane(slab, device::fragment_column(0),
+                            kTransposed ? transposed_column(bits) : 4 * device::fragment_row(0));
 #pragma unroll
       for (int slot = 0; slot < 8; ++slot) {
-        slab.at(Strip::Index{0, slot}.column(), device::fragment_row(0)) = {
-            first[{0, slot}], first[{1, slot}], second[{0, slot}], second[{1, slot}]};
+        const int token = slot / 2 * 8 + slot % 2;
+        const float own[] = {first[{0, slot}], first[{1, slot}], second[{0, slot}],
+                             second[{1, slot}]};
+        if constexpr (kTransposed) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            lane.at<float>(token, i / 2 * kFragmentSize + i % 2 * (bits == 4 ? 8 : 1)) = own[i];
+        } else {
+          lane.at<float4>(token, 0) = {own[0], own[1], own[2], own[3]};
+        }
       }
     }
 
     __device__ __forceinline__ Strip get(Slab& slab) const {
+      const Slab::Lane lane(slab, member() * Strip::kRows + device::fragment_row(0),
+                            device::fragment_column(0));
       return Strip::from([&](Strip::Index i) {
-        const int column = Strip::Index{0, i.slot / 2 * 2}.column();
-        const float4& quad = slab.at(member() * Strip::kRows + i.row(), column / 4);
-        const float2 pair = reinterpret_cast<const float2*>(&quad)[column % 4 / 2];
+        const float2 pair = lane.at<float2>(8 * i.half, i.slot / 2 * 8);
         return i.slot % 2 == 0 ? pair.x : pair.y;
       });
     }

@@ -18,17 +18,17 @@ void multiply<Tier::sm90>(const QuantizedProduct& product, const Fusion& fusion,
   Tiling tiling = choose_tiling(product, multiprocessors, kMaxClusterBlocks);
   if (tiling.splits > device::kSureClusterBlocks)
     tiling = choose_tiling(product, multiprocessors, device::max_cluster_blocks(context));
-  const int k_tiles = ceil_div(product.weight.row_bytes(), kStageCodeBytes);
+  const int k_tiles = k_tiles_of(product);
 
   const auto run = [&](const auto& scheduler) {
-    const QuantizedProducer producer(product, p);
-    if (tiling.rows == kFewTokens) {
-      launch_kernel(tiling, QuantizedTile<kFewTokens>(p, product.weight, fusion), scheduler,
-                    producer, context);
-    } else {
-      launch_kernel(tiling, QuantizedTile<kManyTokens>(p, product.weight, fusion), scheduler,
-                    producer, context);
-    }
+    const auto with = [&]<typename Tile>(std::type_identity<Tile>) {
+      launch_kernel(tiling, Tile(p, product.weight, fusion), scheduler,
+                    QuantizedProducer(product, p), context);
+    };
+    if (product.transposed) return with(std::type_identity<QuantizedTile<kManyTokens, true>>{});
+    if (tiling.rows == kFewTokens)
+      return with(std::type_identity<QuantizedTile<kFewTokens, false>>{});
+    with(std::type_identity<QuantizedTile<kManyTokens, false>>{});
   };
   if (product.is_dense()) return run(StaticScheduler(p, tiling, k_tiles, multiprocessors));
   run(grouped::sm90::GroupedScheduler(grouped, fusion, tiling, k_tiles, context));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "gemm/grouped/sm90/loaders.cuh"
-#include "gemm/quantized/sm90/mainloop.cuh"
+#include "gemm/quantized/sm90/stage.cuh"
 
 namespace merganser::matmul::quantized::sm90 {
 
@@ -16,15 +16,18 @@ class QuantizedProducer {
         second_half_(p.pairs_halves ? p.n / 2 : kHalfColumns),
         box_rows_(std::min(kBoxRows, ceil_div(p.m, 8) * 8)),
         has_zeros_(product.weight.zeros),
+        transposed_(product.transposed),
         by_group_size_(product.weight.group_size),
         gather_(grouped::sm90::gather_for(product.grouped)),
         maps_{} {
     const PackedWeight& w = product.weight;
-    // A group that is no power of two may start anywhere in a stage.
-    const bool nested = w.group_size % tile_k_ == 0 || tile_k_ % w.group_size == 0;
-    const int groups = nested ? ceil_div(tile_k_, w.group_size) : tile_k_ / kStepK;
-    weight_bytes_ =
-        kTileColumns * (kStageCodeBytes + groups * (size_of(w.scales.dtype) + (w.zeros ? 1 : 0)));
+    // A group that is no power of two may start anywhere in a box.
+    const int box_rows = transposed_ ? tile_k_ : kHalfColumns;
+    const int box_columns = transposed_ ? kHalfColumns : tile_k_;
+    const bool nested = w.group_size % box_columns == 0 || box_columns % w.group_size == 0;
+    const int groups = nested ? ceil_div(box_columns, w.group_size) : box_columns / kRowCodes;
+    weight_bytes_ = sizeof(WeightStage::codes) +
+                    2 * groups * box_rows * (size_of(w.scales.dtype) + (w.zeros ? 1 : 0));
     const int experts = p.batches[grouped::kGroupAxis];
     if (product.grouped.groups.count == 0) return;
     if (gather_.operand == Gathered::neither) {
@@ -32,17 +35,10 @@ class QuantizedProducer {
                                        {1, 1, box_rows_, kPanelK}, gpu::Swizzle::rows_of_128_bytes,
                                        gpu::Fetch::bytes_256);
     }
-    Matrix by_fours = w.codes;
-    by_fours.stride[0] = w.codes.stride[grouped::kGroupAxis];
-    by_fours.stride[1] = w.codes.stride[kRowAxis];
-    by_fours.stride[2] = 4 * w.codes.stride[kRowAxis];
-    maps_[kCodes] = gpu::make_tensor_map(
-        by_fours, {experts, 4, w.rows / 4, w.row_bytes()},
-        {1, 4, kHalfColumns / 4, kStageCodeBytes}, gpu::Swizzle::rows_of_64_bytes,
-        getenv("F128") ? gpu::Fetch::bytes_128 : gpu::Fetch::bytes_256);
+    maps_[kCodes] = transposed_ ? map_for_columns(w, experts) : map_for_rows(w, experts);
     const auto by_groups = [&](const Matrix& matrix) {
       return gpu::make_tensor_map(matrix, {1, experts, ceil_div(w.columns, w.group_size), w.rows},
-                                  {1, 1, groups, kHalfColumns}, gpu::Swizzle::none);
+                                  {1, 1, groups, box_rows}, gpu::Swizzle::none);
     };
     maps_[kScales] = by_groups(w.scales);
     if (w.zeros) maps_[kZeros] = by_groups(w.zeros);
@@ -71,6 +67,26 @@ class QuantizedProducer {
   enum Map : std::uint8_t { kX, kCodes, kScales, kZeros };
   static constexpr int kBoxRows = 32;
 
+  // See RowCodes.
+  static CUtensorMap map_for_rows(const PackedWeight& w, int experts) {
+    Matrix by_fours = w.codes;
+    by_fours.stride[0] = w.codes.stride[grouped::kGroupAxis];
+    by_fours.stride[1] = w.codes.stride[kRowAxis];
+    by_fours.stride[2] = 4 * w.codes.stride[kRowAxis];
+    return gpu::make_tensor_map(by_fours, {experts, 4, w.rows / 4, w.row_bytes()},
+                                {1, 4, kHalfColumns / 4, kStageCodeBytes},
+                                gpu::Swizzle::rows_of_64_bytes, gpu::Fetch::bytes_256);
+  }
+
+  static CUtensorMap map_for_columns(const PackedWeight& w, int experts) {
+    const int bits = bits_of(w.format);
+    return gpu::make_tensor_map(
+        w.codes, {1, experts, w.rows, w.row_bytes()},
+        {1, 1, tile_k_of(bits), kHalfColumns * bits / 8},
+        bits == 4 ? gpu::Swizzle::rows_of_64_bytes : gpu::Swizzle::rows_of_128_bytes,
+        gpu::Fetch::bytes_256);
+  }
+
   [[nodiscard]] __device__ int panels() const { return tile_k_ / kPanelK; }
   template <typename Block>
   [[nodiscard]] __device__ bool gathers() const {
@@ -82,10 +98,25 @@ class QuantizedProducer {
     constexpr std::uint32_t kFour = kDefaultZero * 0x01010101;
 #pragma unroll 1
     for (Stage& stage : stages) {
-      for (unsigned i = device::lane_index(); i < sizeof(stage.zeros) / sizeof(uint4);
+      for (unsigned i = device::lane_index(); i < sizeof(WeightStage::zeros) / sizeof(uint4);
            i += kWarpSize)
-        reinterpret_cast<uint4*>(stage.zeros)[i] = {kFour, kFour, kFour, kFour};
+        reinterpret_cast<uint4*>(stage.weights.zeros)[i] = {kFour, kFour, kFour, kFour};
     }
+  }
+
+  // One half of a stage's weights, from this row and column of the matrix.
+  __device__ __forceinline__ void load_weights(WeightStage& to, int half, int expert, int row,
+                                               int column, std::uint32_t barrier) const {
+    namespace tma = device::tma;
+    const int byte = tile_k_ == tile_k_of(4) ? column / 2 : column;
+    tma::load(to.codes[half], maps_[kCodes],
+              transposed_ ? tma::Coordinates{{0, expert, row, byte}}
+                          : tma::Coordinates{{expert, 0, row / 4, byte}},
+              barrier);
+    const tma::Coordinates group{
+        {0, expert, static_cast<int>(by_group_size_.quotient(column)), row}};
+    tma::load(to.scales[half], maps_[kScales], group, barrier);
+    if (has_zeros_) tma::load(to.zeros[half], maps_[kZeros], group, barrier);
   }
 
   // A token's result depends on no other, so the rows past a group's last may be loaded too.
@@ -100,24 +131,19 @@ class QuantizedProducer {
       return [=, this, &block, &work](const Block::State& state, int k_tile, bool /*loads*/) {
         auto& stage = block.shared.stages[state.index()];
         const std::uint32_t barrier = state.producer_commit(bytes);
-        const int index = work.first_k_tile + k_tile;
-        const auto group = static_cast<int>(by_group_size_.quotient(index * tile_k_));
-        const int expert = tile.batch[grouped::kGroupAxis];
+        const int k = (work.first_k_tile + k_tile) * tile_k_;
 #pragma unroll 1
         for (int half = 0; half < 2; ++half) {
-          const int row = tile.column + half * second_half_;
-          tma::load(stage.codes[half], maps_[kCodes],
-                    {{expert, 0, row / 4, index * kStageCodeBytes}}, barrier);
-          tma::load(stage.scales[half], maps_[kScales], {{0, expert, group, row}}, barrier);
-          if (has_zeros_)
-            tma::load(stage.zeros[half], maps_[kZeros], {{0, expert, group, row}}, barrier);
+          const int n = tile.column + half * second_half_;
+          load_weights(stage.weights, half, tile.batch[grouped::kGroupAxis], transposed_ ? k : n,
+                       transposed_ ? n : k, barrier);
         }
 #pragma unroll 1
         for (int row = 0; row < rows; row += kBoxRows) {
 #pragma unroll 1
           for (int panel = 0; panel < panels(); ++panel) {
-            tma::load(stage.x[panel][row], maps_[kX],
-                      {{0, 0, tile.row + row, index * tile_k_ + panel * kPanelK}}, barrier);
+            tma::load(stage.x[panel][row], maps_[kX], {{0, 0, tile.row + row, k + panel * kPanelK}},
+                      barrier);
           }
         }
         block.shared.scheduler.pace(k_tile, work.k_tiles);
@@ -151,10 +177,11 @@ class QuantizedProducer {
   }
 
   int tile_k_;
-  int second_half_;   // how far its rows are from the first half's
+  int second_half_;   // how far its columns are from the first half's
   int box_rows_;      // of x
   int weight_bytes_;  // of a stage
   bool has_zeros_;
+  bool transposed_;
   Divisor by_group_size_;
   grouped::sm90::Gather gather_;
   CUtensorMap maps_[4];
