@@ -7,6 +7,7 @@ import torch
 
 import merganser.jax as mg
 from cases import differentiable, public_function
+from merganser import QuantizedWeight
 
 
 def split(arguments, device):
@@ -18,7 +19,8 @@ def split(arguments, device):
         array = x.float().numpy().astype(dtype) if dtype else x.numpy()
         return jax.device_put(array, jax.devices(device)[0])
 
-    arrays = {name: convert(x) for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    given = {n: x for n, x in arguments.items() if isinstance(x, torch.Tensor | QuantizedWeight)}
+    arrays = {name: jax.tree.map(convert, x) for name, x in given.items()}
     return arrays, {name: x for name, x in arguments.items() if name not in arrays}
 
 

@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import torch
+import tvm_ffi
 
 from cases import RECORDS, expected
 from cases.direct import empty, may_refuse_anything, with_defaults
@@ -52,10 +53,13 @@ def test_a_variant_refuses_the_samples_that_name_it_and_no_others(record):
         arguments = with_defaults(record, sample.make())
         outputs = {name: empty(x, torch.empty) for name, x in operator.outputs(arguments).items()}
         refusals = {}
-        for variant in names - {"cpu"}:
+        for variant in names:
             values = operator.values(arguments | {"implementation": variant}, outputs)
             try:
-                _native.select_for_capability(record.name, 90, *values)
+                if variant == "cpu":
+                    _native.select(record.name, tvm_ffi.device("cpu", 0), *values)
+                else:
+                    _native.select_for_capability(record.name, 90, *values)
             except NotImplementedError as refusal:
                 refusals[variant] = refusal
         assert set(refusals) == names & set(sample.refused_by), (sample.name, refusals)
@@ -80,7 +84,7 @@ def check(record, call):
 def test_a_dtype_of_one_byte_is_refused_where_it_is_not_taken(record):
     for call, tensors in described_calls(record):
         for (name, (taken, shape)), dtype in product(tensors.items(), ("uint8", "int8", "bool")):
-            if dtype != taken:
+            if dtype != taken and not (dtype == "uint8" and name in record.exponents):
                 named = name.removesuffix("_q").removesuffix("_k")  # as in segment_ids
                 message = rf"^\[{record.name}\] {named}\w*: expected dtype .*, got {dtype}$"
                 with pytest.raises(ValueError, match=message):

@@ -65,6 +65,7 @@ RULES = (
         )
     ),
     *(Rule(f"fp8_{name}_kernel", ("LDG.E.128",)) for name in ("amax", "tiles", "rows")),
+    Rule("weight_sweep_kernel", ("LDG.E", "STG.E")),
     # The first rule that matches counts. The widest tile is the one that large products take.
     Rule("QuantizedTile", ("HGMMA", "UTMALDG", "UTMASTG", "LDSM"), SM90, tuned=True),
     Rule("FormatFloat8", ("QGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),

@@ -35,6 +35,7 @@ OPERATORS = {
     "delta": ("The delta rule and its convolution", "kda prefill decode convolution"),
     "attention": ("Attention and its caches", "attention paged rotary"),
     "gemm": ("Matrix products", "gemm linear fp8 linear_cross_entropy"),
+    "quantized": ("Quantised weights", "quantized"),
     "experts": ("Top-k, routing and experts", "select routing experts"),
     "rows": ("Norms, softmax and cross entropy", "norm softmax cross_entropy"),
 }
@@ -45,7 +46,7 @@ MODULES = {
         "PyTorch modules, ranks and transformers",
         "merganser.torch.nn merganser.torch.distributed merganser.integrations.transformers",
     ),
-    "tools": ("Measuring and tuning", "merganser merganser.tuning"),
+    "tools": ("Shared types, measuring and tuning", "merganser merganser.tuning"),
 }
 # Each page's title, and its headers.
 CPP = {
@@ -53,6 +54,7 @@ CPP = {
     "cpp-delta": ("C++: the delta rule and its convolution", "delta.h decode.h convolution.h"),
     "cpp-attention": ("C++: attention", "attention.h paged.h rotary.h"),
     "cpp-gemm": ("C++: matrix products", "gemm.h fp8.h linear_cross_entropy.h epilogue.cuh"),
+    "cpp-quantized": ("C++: quantised weights", "quantized.h"),
     "cpp-experts": ("C++: top-k, routing and experts", "select.h routing.h experts.h"),
     "cpp-rows": ("C++: norms, softmax and cross entropy", "rowwise.h"),
 }
@@ -200,7 +202,7 @@ def _cpp_page(headers: list[str]) -> tuple[list[str], list[Entry]]:
 def _aliases() -> str:
     lines = [
         f"{name} = {text(value)}"
-        for module in ("ops.activations", "ops.gemm", "masks", "bench.function")
+        for module in ("ops.activations", "ops.gemm", "ops.quantized", "masks", "bench.function")
         for name, value in assignments(f"merganser.{module}").items()
         if re.fullmatch(r"[A-Z][a-z]\w*", name)
     ]

@@ -24,6 +24,7 @@ _ARRAYS = {
 }
 _OPERAND = "_Operand: TypeAlias = Array | NDArray[Any]\n"
 _KNOWN = {"Any", "Array", "Literal", "None"}
+_EXPORTED = {"QuantizedWeight"}
 
 
 def _cases(decider: Parameter, one: str, pair: str) -> list[tuple[Parameter, str]]:
@@ -67,7 +68,8 @@ def _aliases(frontend: str) -> list[str]:
         annotations = " ".join(x.annotation or "" for x in parameters(declaration.node))
         for name in set(re.findall(r"\b[A-Z]\w+", annotations)) - _KNOWN:
             module, _ = imports(declaration.module).get(name, (declaration.module, name))
-            names.setdefault(module, set()).add(name)
+            # A stub exports only what it imports under its own name.
+            names.setdefault(module, set()).add(f"{name} as {name}" if name in _EXPORTED else name)
     return [f"from {module} import {', '.join(sorted(names[module]))}" for module in sorted(names)]
 
 

@@ -32,8 +32,8 @@ JAX_CASES = "jax"
 BENCH_PREFIXES = {
     "attention": ["attention", "paged", "mla"],
     "delta": ["kda", "gdn", "conv"],
-    "gemm": ["gemm", "linear", "grouped_gemm/*", "grouped_gemm_fp8", "grouped_outer"],
-    "moe": ["top", "route", "moe", "grouped_gemm_train", "grouped_dsilu"],
+    "gemm": ["gemm", "linear", "grouped_gemm/*", "grouped_gemm_fp8", "grouped_outer", "quant_"],
+    "moe": ["top", "route", "moe", "small_moe", "grouped_gemm_train", "grouped_dsilu"],
     "rowwise": ["rms", "layer", "softmax", "cross"],
 }
 # The weights of real layers, as outputs x inputs.

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string_view>
 
 #include "merganser/context.h"
 #include "merganser/export.h"
 #include "merganser/gemm.h"
+#include "merganser/quantized.h"
 #include "merganser/tensor.h"
 
 // The products of a mixture-of-experts layer.
@@ -110,7 +112,7 @@ MERGANSER_API void grouped_outer(const GroupedOuterArgs& args, const Context& co
 
 struct MoeCommon {
   Tensor x;        ///< [..., D]
-  Tensor gate_up;  ///< [E, 2I, D] in x's dtype: I gate rows, then I up rows. E is at most 4096.
+  Tensor gate_up;  ///< [E, 2I, D] in x's dtype, with rows as gate_layout says. E is at most 4096.
   Tensor down;     ///< [E, D, I] in x's dtype
   /// [..., K]. A slot whose id is negative is dropped. An id of E or more makes its token NaN.
   Tensor expert_ids;
@@ -119,6 +121,18 @@ struct MoeCommon {
   Activation activation = Activation::silu;
   std::optional<std::string_view> implementation{};
   std::optional<double> gate_limit{};  ///< as in GemmArgs
+  GateLayout gate_layout = GateLayout::concat;
+
+  std::optional<Tensor> gate_up_bias{};  ///< [E, 2I], of any floating dtype
+  std::optional<Tensor> down_bias{};     ///< [E, D], likewise. The weights multiply it too.
+
+  /// Given its format, a weight is the codes of a QuantizedWeight, and these are the other members.
+  /// It then has no gradient.
+  std::optional<WeightFormat> gate_up_format{}, down_format{};
+  std::optional<Tensor> gate_up_scales{}, down_scales{};
+  std::optional<Tensor> gate_up_zeros{}, down_zeros{};
+  std::optional<Tensor> gate_up_tensor_scale{}, down_tensor_scale{};
+  std::optional<std::int64_t> gate_up_padding{}, down_padding{};
 };
 
 /// out[t] = the sum over j of weights[t, j] times the gated MLP of expert_ids[t, j] at x[t].
@@ -132,11 +146,13 @@ struct MoeArgs : MoeCommon {
 MERGANSER_API std::size_t moe_workspace_size(const MoeArgs& args);
 MERGANSER_API void moe(const MoeArgs& args, const Context& context);
 
-/// The same for gate_up and down in float8_e4m3fn, with a float32 scale for each 128 x 128. It
-/// quantises x and the hidden layer with a scale for each 128 of a row. I is a multiple of 128.
+/// The same for gate_up and down in float8_e4m3fn, with no format. It quantises x and the hidden
+/// layer with a scale for each 128 of a row. A weight has a scale for each 128 x 128, as below; for
+/// each row, as [E, N] or [E, N, 1]; for each expert, as [E] or [E, 1, 1]; or just one. Scales are
+/// float32, or uint8 as for a WeightFormat. With blocks, concatenated gates are a multiple of 128.
 struct MoeScaledArgs : MoeCommon {
-  Tensor gate_up_scale;  ///< [E, 2I / 128, ceil(D / 128)]
-  Tensor down_scale;     ///< [E, ceil(D / 128), I / 128]
+  Tensor gate_up_scale;  ///< [E, ceil(2I / 128), ceil(D / 128)]
+  Tensor down_scale;     ///< [E, ceil(D / 128), ceil(I / 128)]
   Tensor out;            ///< [..., D] in x's dtype
 };
 
@@ -151,6 +167,8 @@ struct MoeBackwardArgs : MoeCommon {
   std::optional<Tensor> grad_gate_up{};
   std::optional<Tensor> grad_down{};
   std::optional<Tensor> grad_weights{};
+  std::optional<Tensor> grad_gate_up_bias{};
+  std::optional<Tensor> grad_down_bias{};
 };
 
 MERGANSER_API std::size_t moe_backward_workspace_size(const MoeBackwardArgs& args);

@@ -11,6 +11,7 @@
 #include "merganser/gemm.h"
 #include "merganser/linear_cross_entropy.h"
 #include "merganser/paged.h"
+#include "merganser/quantized.h"
 #include "merganser/rotary.h"
 #include "merganser/routing.h"
 #include "merganser/rowwise.h"

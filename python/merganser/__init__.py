@@ -6,6 +6,7 @@ The operators are in `merganser.torch` and `merganser.jax`, under the same names
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from merganser._quantized_weight import QuantizedWeight
 from merganser._warnings import GatherWarning
 from merganser.bench.function import Benchmark, benchmark
 from merganser.tuning import Tuning, autotune
@@ -13,6 +14,7 @@ from merganser.tuning import Tuning, autotune
 __all__ = [
     "Benchmark",
     "GatherWarning",
+    "QuantizedWeight",
     "Tuning",
     "__version__",
     "autotune",

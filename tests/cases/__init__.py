@@ -17,7 +17,9 @@ RECORDS = [
     for record in getattr(importlib.import_module(f"{__name__}.{module.name}"), "RECORDS", ())
 ]
 # The others are reached through differentiation, or through an option.
-PUBLIC = [record for record in RECORDS if record.name in merganser.torch.__all__]
+PUBLIC = [
+    record for record in RECORDS if record.of_arrays and record.name in merganser.torch.__all__
+]
 
 
 @cache

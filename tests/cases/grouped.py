@@ -105,7 +105,8 @@ def outer_reference(x, y, group_sizes, row_indices=None, **_):
 
 def backward_reference(forward, inputs):
     def reference(grad_out, wanted=None, pre_activation=None, **arguments):
-        names = [name for name in inputs if name in arguments and wanted in (None, name)]
+        names = [name for name in inputs if wanted in (None, name)]
+        names = [name for name in names if torch.is_tensor(arguments.get(name))]
         leaves = {name: arguments[name].double().requires_grad_() for name in names}
         out = forward(**arguments | leaves)[0]
         return gradients_of([out], list(leaves.values()), [grad_out.nan_to_num(0)])

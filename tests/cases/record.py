@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from merganser import QuantizedWeight
+
 EVERY_GPU = ("sm80", "sm90", "sm100", "sm120")
 WITH_TMA = ("sm90", "sm100", "sm120")
 """Their products need a contiguous axis in each operand, and all else aligned to 16 bytes."""
@@ -68,6 +70,11 @@ class Record:
     """From a variant's outputs by name to what `reference` gives, where variants may differ."""
     lowered: Callable = dict
     """From the public function's arguments to the operator's, where they differ."""
+    exponents: tuple[str, ...] = ()
+    """Floating inputs that may also be powers of two in uint8."""
+    of_arrays: bool = True
+    """False if its public function must take or give a QuantizedWeight. The front ends' suites
+    then leave it to test_quantized.py."""
 
     def tolerances(self, tolerance, names):
         return [
@@ -105,6 +112,8 @@ def moved(arguments, device):
     """The arguments on `device`, each tensor with its strides and offset."""
 
     def move(x):
+        if isinstance(x, QuantizedWeight):
+            return x.to(device)
         if not isinstance(x, torch.Tensor):
             return x
         storage = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device)

@@ -34,6 +34,8 @@ class Workload:
     """From a contender's outputs to the form of `expected`, where right answers may differ."""
     timer: Callable[[Contender], Timer] | None = None
     """For contenders that PyTorch cannot time."""
+    calls: int = 1
+    """How many a contender makes. Times, bytes and FLOPs are those of one."""
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ def _measure(
         timers[name].seconds()
         worst = _error(workload.comparable(timers[name].outputs), workload.expected)
         contenders[name] = Measurement(
-            seconds * 1e6,
+            seconds * 1e6 / workload.calls,
             worst,
             worst is not None and worst <= workload.tolerance,
             timers[name].peak_bytes,

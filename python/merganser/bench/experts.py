@@ -24,7 +24,7 @@ from merganser.bench import timing
 from merganser.bench.case import Family, Outputs, Workload, step
 
 _BLOCK = 128
-_ROUNDING = 2**-8
+ROUNDING = 2**-8
 _CHECKED_EXPERTS = 8  # of a weight's gradient, which in float32 might not fit
 _MODELS = {
     "qwen3_next": "D2048_E512_K10_I512",
@@ -37,7 +37,7 @@ _SIZE = r"([1-9]\d*)"
 Function = Callable[..., torch.Tensor]
 
 
-class _Source:
+class Source:
     """Seeded inputs, each made in place."""
 
     def __init__(self, device: torch.device) -> None:
@@ -74,14 +74,14 @@ def _comparable(outputs: Outputs) -> Outputs:
     return tuple(x[_checked(len(x))] if x.ndim == 3 else x for x in outputs)
 
 
-def _unscaled(values: torch.Tensor, scales: torch.Tensor, rows: int = _BLOCK) -> torch.Tensor:
+def unscaled(values: torch.Tensor, scales: torch.Tensor, rows: int = _BLOCK) -> torch.Tensor:
     """A matrix in float32, from float8 with a scale for each `rows` x 128."""
     spread = scales.repeat_interleave(rows, 0).repeat_interleave(_BLOCK, 1)
     return values.float() * spread[: values.shape[0], : values.shape[1]]
 
 
 @dataclass(frozen=True)
-class _Product:
+class Product:
     experts: int
     k: int
     n: int
@@ -89,15 +89,15 @@ class _Product:
     skewed: bool
 
     @staticmethod
-    def parse(shape: str) -> "_Product":
+    def parse(shape: str) -> "Product":
         match = re.fullmatch(f"E{_SIZE}_K{_SIZE}_N{_SIZE}_M{_SIZE}(_uniform|_skewed)?", shape)
         if match is None:
             raise ValueError("expected E<experts>_K<depth>_N<columns>_M<rows>[_uniform|_skewed]")
         experts, k, n, m = map(int, match.groups()[:4])
-        return _Product(experts, k, n, m, match[5] == "_skewed")
+        return Product(experts, k, n, m, match[5] == "_skewed")
 
 
-def _expected_product(
+def expected_product(
     x: torch.Tensor,
     weights: Iterable[torch.Tensor],
     sizes: torch.Tensor,
@@ -119,9 +119,9 @@ def _expected_product(
 
 
 def _product(
-    case: _Product, device: torch.device, implementation: str | None, *, trains: bool
+    case: Product, device: torch.device, implementation: str | None, *, trains: bool
 ) -> Workload:
-    source = _Source(device)
+    source = Source(device)
     sizes = source.group_sizes(case.experts, case.m, case.skewed)
     x, weight = source.normal(case.m, case.k), source.weight(case.experts, case.n, case.k)
     upstream = source.normal(case.m, case.n) if trains else None
@@ -137,17 +137,17 @@ def _product(
     return Workload(
         ours=partial(step, ours, upstream, x, weight),
         peers={"torch": lambda: partial(step, plain, upstream, x, weight)},
-        expected=_expected_product(x, weight, sizes, upstream),
-        tolerance=_ROUNDING,
+        expected=expected_product(x, weight, sizes, upstream),
+        tolerance=ROUNDING,
         least_bytes=2 * forward_bytes if trains else forward_bytes,
         flops=(6 if trains else 2) * case.m * case.n * case.k,
         comparable=_comparable,
     )
 
 
-def _scaled_product(case: _Product, device: torch.device, implementation: str | None) -> Workload:
+def _scaled_product(case: Product, device: torch.device, implementation: str | None) -> Workload:
     """PyTorch has no grouped product with blocks of scales, so there is no peer."""
-    source = _Source(device)
+    source = Source(device)
     sizes = source.group_sizes(case.experts, case.m, case.skewed)
     x, x_scale = mg.quantize_fp8(source.normal(case.m, case.k), granularity="group")
     weight, scale = mg.quantize_fp8(
@@ -166,17 +166,17 @@ def _scaled_product(case: _Product, device: torch.device, implementation: str | 
     return Workload(
         ours=lambda: (ours(),),
         peers={},
-        expected=_expected_product(
-            _unscaled(x, x_scale, 1), map(_unscaled, weight, scale), sizes, None
+        expected=expected_product(
+            unscaled(x, x_scale, 1), map(unscaled, weight, scale), sizes, None
         ),
-        tolerance=_ROUNDING,
+        tolerance=ROUNDING,
         least_bytes=x.nbytes + 2 * case.m * case.n + weight_bytes,
         flops=case.m * case.n * case.k,  # Tensor cores take float8 at twice the rate.
     )
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Layer:
     hidden: int
     experts: int
     k: int
@@ -184,7 +184,7 @@ class _Layer:
     tokens: int
 
     @staticmethod
-    def parse(shape: str) -> "_Layer":
+    def parse(shape: str) -> "Layer":
         model, _, tokens = shape.rpartition("_")
         form = f"D{_SIZE}_E{_SIZE}_K{_SIZE}_I{_SIZE}_T{_SIZE}"
         match = re.fullmatch(form, f"{_MODELS.get(model, model)}_{tokens}")
@@ -193,7 +193,7 @@ class _Layer:
                 f"expected <model>_T<tokens>, where the model is {', '.join(_MODELS)} or "
                 "D<hidden>_E<experts>_K<k>_I<width>"
             )
-        case = _Layer(*map(int, match.groups()))
+        case = Layer(*map(int, match.groups()))
         if case.k > case.experts:
             raise ValueError(f"expected k to be at most the {case.experts} experts, got {case.k}")
         return case
@@ -202,7 +202,7 @@ class _Layer:
         self, device: torch.device, trains: bool
     ) -> tuple[torch.Tensor, torch.Tensor | None, Outputs]:
         """The expert ids, the upstream gradient, and x, gate_up, down and the weights."""
-        source = _Source(device)
+        source = Source(device)
         gate_up = source.weight(self.experts, 2 * self.width, self.hidden)
         down = source.weight(self.experts, self.hidden, self.width)
         ids, weights = source.routing(self.tokens, self.experts, self.k)
@@ -278,7 +278,7 @@ def _expected_layer(
 
 
 def _layer(
-    case: _Layer, device: torch.device, implementation: str | None, *, trains: bool
+    case: Layer, device: torch.device, implementation: str | None, *, trains: bool
 ) -> Workload:
     ids, upstream, inputs = case.make(device, trains)
     x, gate_up, down, weights = inputs
@@ -298,14 +298,14 @@ def _layer(
         ours=partial(step, ours, upstream, *inputs),
         peers={"torch": peer},
         expected=_expected_layer(ids, upstream, x, matrices, weights, case.experts),
-        tolerance=2 * _ROUNDING,
+        tolerance=2 * ROUNDING,
         least_bytes=2 * forward_bytes if trains else forward_bytes,
         flops=(18 if trains else 6) * ids.numel() * case.hidden * case.width,
         comparable=_comparable,
     )
 
 
-def _scaled_layer(case: _Layer, device: torch.device, implementation: str | None) -> Workload:
+def _scaled_layer(case: Layer, device: torch.device, implementation: str | None) -> Workload:
     ids, _, (x, gate_up, down, weights) = case.make(device, trains=False)
     gate_up, gate_up_scale = mg.quantize_fp8(gate_up, granularity="block")
     down, down_scale = mg.quantize_fp8(down, granularity="block")
@@ -313,7 +313,7 @@ def _scaled_layer(case: _Layer, device: torch.device, implementation: str | None
         mg.moe, gate_up_scale=gate_up_scale, down_scale=down_scale, implementation=implementation
     )
     matrices = zip(
-        map(_unscaled, gate_up, gate_up_scale), map(_unscaled, down, down_scale), strict=True
+        map(unscaled, gate_up, gate_up_scale), map(unscaled, down, down_scale), strict=True
     )
     return Workload(
         ours=lambda: (ours(x, gate_up, down, ids, weights),),
@@ -326,7 +326,7 @@ def _scaled_layer(case: _Layer, device: torch.device, implementation: str | None
 
 
 def _family(
-    name: str, kind: type[_Product | _Layer], make: Callable[..., Workload], *shapes: str
+    name: str, kind: type[Product | Layer], make: Callable[..., Workload], *shapes: str
 ) -> Family:
     on_cpu = {"grouped_gemm": ("E8_K128_N128_M256",), "moe": ("D128_E8_K2_I64_T128",)}
     return Family(name, shapes, on_cpu.get(name, ()), lambda text: partial(make, kind.parse(text)))
@@ -340,25 +340,25 @@ _MANY_ROWS, _DEEP, _FEW_ROWS = (
 FAMILIES = [
     _family(
         "grouped_gemm",
-        _Product,
+        Product,
         partial(_product, trains=False),
         f"{_MANY_ROWS}_uniform",
         f"{_MANY_ROWS}_skewed",
         _DEEP,
         _FEW_ROWS,
     ),
-    _family("grouped_gemm_train", _Product, partial(_product, trains=True), _MANY_ROWS, _DEEP),
-    _family("grouped_gemm_fp8", _Product, _scaled_product, _DEEP, _FEW_ROWS),
+    _family("grouped_gemm_train", Product, partial(_product, trains=True), _MANY_ROWS, _DEEP),
+    _family("grouped_gemm_fp8", Product, _scaled_product, _DEEP, _FEW_ROWS),
     _family(
         "moe",
-        _Layer,
+        Layer,
         partial(_layer, trains=False),
         *(f"{model}_T{tokens}" for model in _MODELS for tokens in (64, 8192)),
     ),
-    _family("moe_fp8", _Layer, _scaled_layer, "deepseek_v3_T64", "deepseek_v3_T8192"),
+    _family("moe_fp8", Layer, _scaled_layer, "deepseek_v3_T64", "deepseek_v3_T8192"),
     # The others' weights, with two contenders' gradients, do not fit in 80 GB.
     _family(
-        "moe_train", _Layer, partial(_layer, trains=True), "qwen3_next_T8192", "kimi_linear_T8192"
+        "moe_train", Layer, partial(_layer, trains=True), "qwen3_next_T8192", "kimi_linear_T8192"
     ),
 ]
 
@@ -366,7 +366,7 @@ FAMILIES = [
 @torch.no_grad()
 def _compile_peer(name: str) -> None:
     family, _, shape = name.partition("/")
-    case = _Layer.parse(shape)
+    case = Layer.parse(shape)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     few_experts = replace(case, experts=case.k + 3)
     ids, upstream, inputs = few_experts.make(device, trains=family == "moe_train")

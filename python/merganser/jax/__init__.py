@@ -1,5 +1,6 @@
 """Merganser's operators for JAX."""
 
+from merganser._quantized_weight import QuantizedWeight as QuantizedWeight
 from merganser.jax._frontend import FRONTEND as _FRONTEND
 from merganser.ops import attention as _attention
 from merganser.ops import convolution as _convolution
@@ -14,6 +15,7 @@ from merganser.ops import linear_cross_entropy as _linear_loss
 from merganser.ops import norm as _norm
 from merganser.ops import paged as _paged
 from merganser.ops import prefill as _prefill
+from merganser.ops import quantized as _quantized
 from merganser.ops import rotary as _rotary
 from merganser.ops import routing as _routing
 from merganser.ops import select as _select
@@ -33,6 +35,7 @@ combine_rows = export(_FRONTEND, _routing.combine_rows, _routing.COMBINE_ROWS)
 cross_entropy = export(
     _FRONTEND, _loss.cross_entropy, _loss.CROSS_ENTROPY, _loss.CROSS_ENTROPY_IN_PLACE
 )
+dequantize_weight = export(_FRONTEND, _quantized.dequantize_weight, _quantized.DEQUANTIZE_WEIGHT)
 gated_delta_rule = export(_FRONTEND, _kda.gated_delta_rule, _kda.GATED_DELTA_RULE)
 gated_delta_rule_decode = export(
     _FRONTEND, _decode.gated_delta_rule_decode, _decode.GATED_DELTA_RULE_DECODE
@@ -61,7 +64,7 @@ kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
 kda_decode_step = export(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
 kda_prefill = export(_FRONTEND, _prefill.kda_prefill, _prefill.KDA_PREFILL)
 layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
-linear = export(_FRONTEND, _linear.linear, _linear.LINEAR)
+linear = export(_FRONTEND, _linear.linear, _linear.LINEAR, _quantized.QUANTIZED_GEMM)
 linear_cross_entropy = export(
     _FRONTEND, _linear_loss.linear_cross_entropy, _linear_loss.LINEAR_CROSS_ENTROPY
 )
@@ -69,8 +72,10 @@ merge_attention = export(_FRONTEND, _paged.merge_attention, _paged.MERGE_ATTENTI
 mla_attention = export(_FRONTEND, _paged.mla_attention, _paged.MLA_ATTENTION)
 mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
 moe = export(_FRONTEND, _experts.moe, _experts.MOE, _experts.MOE_SCALED)
+pack_weight = export(_FRONTEND, _quantized.pack_weight, _quantized.PACK_WEIGHT)
 paged_attention = export(_FRONTEND, _paged.paged_attention, _paged.PAGED_ATTENTION)
 quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
+quantize_weight = export(_FRONTEND, _quantized.quantize_weight, _quantized.QUANTIZE_WEIGHT)
 rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 rotary_embedding = export(_FRONTEND, _rotary.rotary_embedding, _rotary.ROTARY_EMBEDDING)
 route = export(_FRONTEND, _select.route, _select.ROUTE)

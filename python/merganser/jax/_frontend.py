@@ -1,5 +1,6 @@
 """Turns an operator's spec into a JAX primitive."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from merganser._quantized_weight import QuantizedWeight
 from merganser.jax import _batching, _debugging, _gradients, _lowering, _sharding, _watch
 from merganser.jax._call import BatchAxis, Call
 from merganser.masks._blocks import CACHED_MASKS, compiled
@@ -20,6 +22,16 @@ from merganser.ops.spec import XLA, Arguments, Operator, with_merged_rows
 
 _DETERMINISM = re.compile(
     r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=true|=1)?(\s|$)", re.IGNORECASE
+)
+
+jax.tree_util.register_dataclass(
+    QuantizedWeight, ("_codes", "_scales", "_zeros", "_tensor_scale"), ("format", "_padding")
+)
+jax.export.register_pytree_node_serialization(
+    QuantizedWeight,
+    serialized_name="merganser.QuantizedWeight",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
 )
 
 

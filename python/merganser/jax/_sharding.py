@@ -154,6 +154,7 @@ def _rule(call: Call, arrays: Sequence[Any]) -> SdyShardingRule:
     """A factor for each way, and one that must not be sharded for all else."""
     ways = [way for way in _ways(call, arrays) if min(way.sizes) > 1 and gcd(*way.sizes) > 1]
     unsharded: dict[str, int | None] = {}
+    inferred = set()  # the ways whose factor is a whole axis somewhere
 
     def mapping(name: str, shape: tuple[int, ...]) -> ArrayMapping:
         factors: list[Any] = []
@@ -168,6 +169,7 @@ def _rule(call: Call, arrays: Sequence[Any]) -> SdyShardingRule:
                 unsharded[own] = rest
             else:
                 factors.append(f"way{index}")
+                inferred.add(index)
         return ArrayMapping(*factors)
 
     outputs = call.outputs(arrays)
@@ -175,7 +177,7 @@ def _rule(call: Call, arrays: Sequence[Any]) -> SdyShardingRule:
     results = tuple(mapping(name, x.shape) for name, x in outputs.items())
     sizes: dict[str, Any] = {factor: size for factor, size in unsharded.items() if size}
     for index, way in enumerate(ways):
-        if gcd(*way.sizes) not in way.sizes:
+        if index not in inferred:
             sizes[f"way{index}"] = gcd(*way.sizes)
     return SdyShardingRule(inputs, results, need_replication_factors=tuple(unsharded), **sizes)
 

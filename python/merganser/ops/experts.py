@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from merganser._quantized_weight import QuantizedWeight
+from merganser.ops import quantized
 from merganser.ops.activations import Activation, optional_activation, required_activation
 from merganser.ops.gemm import GateLayout, is_activated
 from merganser.ops.spec import (
@@ -16,7 +18,8 @@ from merganser.ops.spec import (
 )
 from merganser.ops.splits import along, by_rows
 
-_MOE_INPUTS = ("x", "gate_up", "down", "weights")
+_MOE_INPUTS = ("x", "gate_up", "down", "weights", "gate_up_bias", "down_bias")
+_MOE_SCALES = ("gate_up_scales", "gate_up_tensor_scale", "down_scales", "down_tensor_scale")
 _PER_TOKEN = ("x", "expert_ids", "weights")  # All their leading axes must merge into one.
 
 
@@ -24,7 +27,7 @@ def _cast(frontend: Frontend[Any], array: Any, dtype: Any) -> Any:
     return array if array.dtype == dtype else frontend.sum_to(array, tuple(array.shape), dtype)
 
 
-def _gradient(operator: Operator) -> Gradient:
+def _gradient(operator: Operator, constants: tuple[str, ...] = ()) -> Gradient:
     """With the output's gradient in the dtype of x."""
     plain = Gradient.of(operator)
 
@@ -32,7 +35,7 @@ def _gradient(operator: Operator) -> Gradient:
         grad_out = _cast(frontend, upstream["out"], saved["x"].dtype)
         return plain.backward(frontend, saved, {"out": grad_out})
 
-    return Gradient((operator,), plain.save, backward)
+    return Gradient((operator,), plain.save, backward, constants)
 
 
 def _outer_save(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
@@ -110,7 +113,7 @@ MOE_BACKWARD = Operator(
 )
 MOE = Operator(
     "moe",
-    gradient=_gradient(MOE_BACKWARD),
+    gradient=_gradient(MOE_BACKWARD, _MOE_SCALES),
     selective=True,
     splits=_moe_splits,
     dense=_PER_TOKEN,
@@ -125,7 +128,7 @@ def grouped_gemm(
     frontend: Frontend[Array],
     /,
     x: Array,
-    weight: Array,
+    weight: Array | QuantizedWeight,
     group_sizes: Array,
     *,
     bias: Array | None = None,
@@ -144,7 +147,8 @@ def grouped_gemm(
 
     Args:
         x: [M, K] in bfloat16, float16 or float32.
-        weight: [E, K, N] in x's dtype, or with `transpose_weight` [E, N, K].
+        weight: [E, K, N] in x's dtype, or with `transpose_weight` [E, N, K]. A quantised one is
+            always [E, N, K], and has no gradient.
         group_sizes: [E] in int32 or int64. The groups follow one another from row 0, and the rows
             past the last give zeros. A negative size, or a sum past M, makes the result NaN.
         bias: [E, N], in any of x's possible dtypes.
@@ -169,19 +173,25 @@ def grouped_gemm(
     """
     arguments: dict[str, Any] = {
         "x": x,
-        "weight": weight,
         "group_sizes": group_sizes,
         "bias": bias,
         "row_indices": row_indices,
         "activation": optional_activation(activation),
         "gate_layout": gate_layout,
         "gate_limit": gate_limit,
-        "transpose_weight": transpose_weight,
         "out_dtype": out_dtype,
         "tiling": tiling,
         "implementation": implementation,
     }
-    if x_scale is None and weight_scale is None:
+    is_scaled = x_scale is not None or weight_scale is not None
+    if isinstance(weight, QuantizedWeight):
+        if is_scaled:
+            raise ValueError(
+                "[grouped_gemm] weight: a quantised one takes no x_scale or weight_scale"
+            )
+        return quantized.product(frontend, weight, **arguments)
+    arguments |= {"weight": weight, "transpose_weight": transpose_weight}
+    if not is_scaled:
         return frontend.call(GROUPED_GEMM, **arguments)[0]
     # As in scaled_gemm, the kernels take [E, N, K]. A wrong shape stays, for the error to quote.
     if not transpose_weight and shape_of(weight)[1:-1] == shape_of(x)[1:] != ():
@@ -297,8 +307,8 @@ def moe(
     frontend: Frontend[Array],
     /,
     x: Array,
-    gate_up: Array,
-    down: Array,
+    gate_up: Array | QuantizedWeight,
+    down: Array | QuantizedWeight,
     expert_ids: Array,
     weights: Array,
     *,
@@ -307,22 +317,30 @@ def moe(
     gate_up_scale: Array | None = None,
     down_scale: Array | None = None,
     implementation: str | None = None,
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    gate_layout: GateLayout = "concat",
 ) -> Array:
     """For each token, the weighted sum of its experts' gated MLPs.
 
     Args:
         x: [..., D] in bfloat16, float16 or float32.
-        gate_up: [E, 2I, D] in x's dtype, with I gate rows and then I up rows. E is at most 4096.
-        down: [E, D, I] in x's dtype.
+        gate_up: [E, 2I, D] in x's dtype. E is at most 4096.
+        down: [E, D, I] in x's dtype. Either weight may be quantised, and then has no gradient.
         expert_ids: [..., K] in int32 or int64. A slot whose id is negative is dropped, and an
             id of E or more makes its token NaN.
         weights: [..., K], in any of x's possible dtypes.
         activation: None is the identity.
         gate_limit: clamps the gates and the ups, as in `gemm`.
-        gate_up_scale, down_scale: for gate_up and down in float8_e4m3fn, a float32 for each block
-            of 128 x 128. I is then a multiple of 128, x and the hidden layer are quantised with a
+        gate_up_scale, down_scale: for gate_up and down in float8_e4m3fn, a scale for each expert,
+            each row or each block of 128 x 128, in float32 or as uint8 exponents. With blocks,
+            concatenated gates are a multiple of 128. x and the hidden layer are quantised with a
             scale for each 128 of a row, and there is no gradient.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+        gate_up_bias, down_bias: [E, 2I] and [E, D], in any of x's possible dtypes. The weights
+            multiply down_bias too.
+        gate_layout: gate_up has I gate rows and then I up rows ("concat"), or each in turn
+            ("interleaved").
 
     Example:
         >>> x, gate_up, down = torch.randn(3, 8), torch.randn(4, 32, 8), torch.randn(4, 8, 16)
@@ -334,16 +352,19 @@ def moe(
     """
     arguments = {
         "x": x,
-        "gate_up": gate_up,
-        "down": down,
         "expert_ids": expert_ids,
         "weights": weights,
+        "gate_up_bias": gate_up_bias,
+        "down_bias": down_bias,
         "activation": required_activation(activation),
+        "gate_layout": gate_layout,
         "gate_limit": gate_limit,
         "implementation": implementation,
     }
     if gate_up_scale is None and down_scale is None:
+        arguments |= quantized.operands_of(gate_up, "gate_up") | quantized.operands_of(down, "down")
         return frontend.call(MOE, **arguments)[0]
+    arguments |= {"gate_up": gate_up, "down": down}
     return frontend.call(
         MOE_SCALED, **arguments, gate_up_scale=gate_up_scale, down_scale=down_scale
     )[0]

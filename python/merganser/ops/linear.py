@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from merganser.ops import gemm
+from merganser._quantized_weight import QuantizedWeight
+from merganser.ops import gemm, quantized
 from merganser.ops.activations import (
     Activation,
     PlainActivation,
@@ -115,7 +116,7 @@ def linear(
     frontend: Frontend[Array],
     /,
     x: Array,
-    weight: Array,
+    weight: Array | QuantizedWeight,
     bias: Array | None = None,
     *,
     activation: PlainActivation | None = None,
@@ -124,7 +125,8 @@ def linear(
     """activation(x @ weight.T + bias), in one kernel.
 
     Args:
-        x, weight: [..., K] and [N, K], both bfloat16 or both float16 (on the CPU, or float32).
+        x, weight: [..., K] and [N, K], both bfloat16 or both float16 (on the CPU, or float32). The
+            weight may also be quantised, and then has no gradient.
         bias: [N], in any of those dtypes.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
 
@@ -135,13 +137,13 @@ def linear(
 
     See docs/gemm.md#layers.
     """
+    name = optional_activation(activation)
+    if isinstance(weight, QuantizedWeight):
+        return quantized.product(
+            frontend, weight, x=x, bias=bias, activation=name, implementation=implementation
+        )
     return frontend.call(
-        LINEAR,
-        x=x,
-        weight=weight,
-        bias=bias,
-        activation=optional_activation(activation),
-        implementation=implementation,
+        LINEAR, x=x, weight=weight, bias=bias, activation=name, implementation=implementation
     )[0]
 
 
@@ -149,7 +151,7 @@ def gated_linear(
     frontend: Frontend[Array],
     /,
     x: Array,
-    weight: Array,
+    weight: Array | QuantizedWeight,
     bias: Array | None = None,
     *,
     activation: Activation | None = "silu",
@@ -173,24 +175,25 @@ def gated_linear(
 
     See docs/gemm.md#layers.
     """
-    return frontend.call(
-        GATED_LINEAR,
-        x=x,
-        weight=weight,
-        bias=bias,
-        activation=required_activation(activation),
-        layout=layout,
-        gate_limit=gate_limit,
-        implementation=implementation,
-    )[0]
+    arguments = {
+        "x": x,
+        "bias": bias,
+        "activation": required_activation(activation),
+        "gate_limit": gate_limit,
+        "implementation": implementation,
+    }
+    if isinstance(weight, QuantizedWeight):
+        # To that operator, None would mean no gate.
+        return quantized.product(frontend, weight, **arguments, gate_layout=str(layout))
+    return frontend.call(GATED_LINEAR, **arguments, weight=weight, layout=layout)[0]
 
 
 def mlp(
     frontend: Frontend[Array],
     /,
     x: Array,
-    up: Array,
-    down: Array,
+    up: Array | QuantizedWeight,
+    down: Array | QuantizedWeight,
     *,
     up_bias: Array | None = None,
     down_bias: Array | None = None,
@@ -207,7 +210,7 @@ def mlp(
     Args:
         x: [..., K].
         up: [H, K], or with a layout [2H, K].
-        down: [N, H].
+        down: [N, H]. If either weight is quantised, the two layers run and train apart.
         gate_limit: clamps the gates and the ups, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
 
@@ -218,6 +221,17 @@ def mlp(
 
     See docs/gemm.md#layers.
     """
+    if isinstance(up, QuantizedWeight) or isinstance(down, QuantizedWeight):
+        options: dict[str, Any] = {"activation": activation, "implementation": implementation}
+        if layout is not None:
+            hidden = gated_linear(
+                frontend, x, up, up_bias, **options, layout=layout, gate_limit=gate_limit
+            )
+        elif gate_limit is None:
+            hidden = linear(frontend, x, up, up_bias, **options)
+        else:
+            raise ValueError(f"[mlp] gate_limit: expected none without a layout, got {gate_limit}")
+        return linear(frontend, hidden, down, down_bias, implementation=implementation)
     return frontend.call(
         MLP,
         x=x,

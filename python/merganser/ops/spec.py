@@ -126,6 +126,8 @@ class Operator:
     """Inputs whose leading axes broadcast together to the outputs'. Batching spreads none."""
     splits: Callable[[Arguments], Sequence[Split]] = lambda arguments: ()
     """How devices may share a call, the best way first."""
+    pieces: Callable[[Arguments], Mapping[str, int]] = lambda arguments: {}
+    """Inputs whose last axis may be cut only between pieces, and how many each has."""
     remade: tuple[str, ...] = ()
     """Of a backward operator, inputs whose layout depends on how the forward call was split. Where
     a compiler splits each call as it likes, a part runs the forward operator for them."""

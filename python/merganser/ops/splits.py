@@ -12,6 +12,12 @@ WEIGHTS = frozenset(
         *("weight", "bias", "b", "up", "down", "gate_up", "up_bias", "down_bias"),
         *("b_scale", "column_scale", "gate_up_scale", "down_scale", "class_weight"),
         *("a_log", "dt_bias", "sinks", "conv_weight", "conv_bias", "norm_weight"),
+        *("codes", "scales", "zeros", "tensor_scale", "gate_up_bias"),
+        *(
+            f"{x}_{part}"
+            for x in ("gate_up", "down")
+            for part in ("scales", "zeros", "tensor_scale")
+        ),
     }
 )
 """The names under which operators take a model's parameters."""
@@ -45,7 +51,7 @@ class Way(NamedTuple):
 
     axes: dict[str, int]
     sizes: list[int]
-    """Along those axes."""
+    """Along those axes, and then any counts of pieces."""
     summed: list[str]
     """Outputs of which each part holds a term."""
 
@@ -54,19 +60,18 @@ def ways_to_split(operator: Operator, call: Arguments) -> list[Way]:
     outputs = operator.outputs(call)
     inputs = {f.name: call[f.name] for f in operator.parameters if f.type == "Tensor"}
     shapes = {name: shape_of(x) for name, x in (inputs | outputs).items() if x is not None}
-    ways = []
+    pieces, ways = operator.pieces(call), []
     for split in operator.splits(call):
         known = {f"grad_{name}": axis for name, axis in split.items()} | dict(split)
         axes = {name: axis for name, axis in known.items() if name in shapes and axis is not None}
         if not all(-len(shapes[name]) <= axis < len(shapes[name]) for name, axis in axes.items()):
             continue  # The library reports the wrong rank.
-        ways.append(
-            Way(
-                {name: axis % len(shapes[name]) for name, axis in axes.items()},
-                [shapes[name][axis] for name, axis in axes.items()],
-                [name for name in outputs if name not in known],
-            )
-        )
+        axes = {name: axis % len(shapes[name]) for name, axis in axes.items()}
+        sizes = [shapes[name][axis] for name, axis in axes.items()]
+        sizes += [
+            count for name, count in pieces.items() if axes.get(name) == len(shapes[name]) - 1
+        ]
+        ways.append(Way(axes, sizes, [name for name in outputs if name not in known]))
     return ways
 
 

@@ -16,11 +16,15 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import register_dataclass
 
+from merganser._quantized_weight import QuantizedWeight
 from merganser.ops.spec import Arguments, Operator, with_merged_rows
 from merganser.torch import _autograd, _library, _limits, _masks, _overwriting
 from merganser.torch._launch import Plan, Planner
 from merganser.torch._limits import PLAIN_TENSORS, Deferred, is_costly_to_copy
+
+register_dataclass(QuantizedWeight, serialized_type_name="merganser.QuantizedWeight")
 
 
 class TorchFrontend:

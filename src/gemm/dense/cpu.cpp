@@ -1,4 +1,4 @@
-#include "gemm/mainloop/cpu.h"
+#include "gemm/dense/cpu.h"
 
 #include <algorithm>
 
@@ -64,8 +64,8 @@ void differentiate_gated(const Fusion& f, const GateClamp& clamp, float gradient
 // Whether two columns make one result. A block then lists each gate's column and its up's in turn.
 bool pairs_columns(const Fusion& f) { return f.gating && !f.backward; }
 
-void finish(const Product& p, const Fusion& f, const cpu::Block& block, int first_result) {
-  const cpu::Accumulator acc(p, block);
+void finish(const Product& p, const Fusion& f, const cpu::Block& block, const cpu::Accumulator& acc,
+            int first_result) {
   const GateClamp clamp = f.clamp();
   const std::vector<int>& columns = block.columns;
   for (std::size_t i = 0; i < block.rows.size(); ++i) {
@@ -95,6 +95,10 @@ Refusal refusal<Tier::cpu>(const Product& /*product*/, const Fusion& /*fusion*/)
 
 template <>
 void multiply<Tier::cpu>(const Product& p, const Fusion& f, const Context& /*context*/) {
+  multiply_on_cpu(p, f, {});
+}
+
+void multiply_on_cpu(const Product& p, const Fusion& f, const cpu::RowReader& read_b) {
   if (p.empty()) return;
   const int columns_per_result = pairs_columns(f) ? 2 : 1;
   const int results = p.n / columns_per_result;
@@ -120,7 +124,7 @@ void multiply<Tier::cpu>(const Product& p, const Fusion& f, const Context& /*con
         block.columns.push_back(j);
       }
     }
-    finish(p, f, block, first_result);
+    finish(p, f, block, cpu::Accumulator(p, block, read_b), first_result);
   });
 }
 

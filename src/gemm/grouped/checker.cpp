@@ -59,12 +59,25 @@ Layer check_layer(const Check& check, const GroupedGemmCommon& args,
                     .groups = groups,
                     .rows = rows,
                     .activation = activation,
+                    .gate_layout = args.gate_layout,
                     .gate_limit = check_gate_limit(check, args.gate_limit, activation,
                                                    args.gate_layout.has_value(), "a gate_layout"),
                     .columns = product.activated_columns(activation, args.gate_layout.has_value(),
                                                          "a gate_layout")};
   check.operand("bias", args.bias, {groups.count, product.n()}, "E, N", kFloatTypes);
   return layer;
+}
+
+Fusion Layer::fusion(const std::optional<Tensor>& bias, const Tensor& out,
+                     const std::optional<Tensor>& pre_activation) const {
+  product.distinct("out", out);
+  product.distinct("pre_activation", pre_activation);
+  return {.affine = {.bias = bias_of(bias)},
+          .activation = activation,
+          .gating = gate_layout,
+          .gate_limit = gate_limit,
+          .pre_activation = matrix_of(pre_activation),
+          .out = matrix_of(out)};
 }
 
 void check_extents(const Check& check, std::string_view name, const Tensor& tensor) {

@@ -35,10 +35,14 @@ struct Layer {
   Groups groups;
   Rows rows;
   Activation activation;
+  std::optional<GateLayout> gate_layout;
   float gate_limit;
   std::int64_t columns;  // of the result
 
   [[nodiscard]] Shape shape(std::int64_t width) const { return {2, {groups.rows, width}}; }
+  // That of the forward pass.
+  [[nodiscard]] Fusion fusion(const std::optional<Tensor>& bias, const Tensor& out,
+                              const std::optional<Tensor>& pre_activation) const;
 };
 
 Layer check_layer(const Check& check, const GroupedGemmCommon& args,

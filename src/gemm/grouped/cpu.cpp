@@ -1,3 +1,5 @@
+#include "gemm/grouped/cpu.h"
+
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -7,7 +9,6 @@
 #include "core/parallel.h"
 #include "core/row_index.h"
 #include "core/scalar.h"
-#include "gemm/grouped/problem.h"
 
 // A dense product for each group.
 namespace merganser::matmul::grouped {
@@ -75,6 +76,13 @@ Refusal refusal<Tier::cpu>(const GroupedProduct& grouped, const Fusion& /*fusion
 template <>
 void multiply<Tier::cpu>(const GroupedProduct& grouped, const Fusion& fusion,
                          const Context& context) {
+  multiply_each(grouped, fusion, [&](int /*group*/, const Product& p, const Fusion& f) {
+    matmul::multiply<Tier::cpu>(p, f, context);
+  });
+}
+
+void multiply_each(const GroupedProduct& grouped, const Fusion& fusion,
+                   const std::function<void(int group, const Product&, const Fusion&)>& multiply) {
   const bool ragged_m = !grouped.ragged_k;
   const std::vector<int> starts = boundaries(grouped.groups);
   if (starts.empty()) {
@@ -104,12 +112,14 @@ void multiply<Tier::cpu>(const GroupedProduct& grouped, const Fusion& fusion,
     if (ragged_m) {
       for (Matrix* rows : {&p.a, &p.a_block_scale, &f.out, &f.pre_activation})
         advance(*rows, kRowAxis, first);
-      for (Matrix* own : {&p.b, &p.b_block_scale, &f.affine.bias}) advance(*own, kGroupAxis, group);
+      for (Matrix* own :
+           {&p.b, &p.b_block_scale, &f.affine.bias, &f.affine.row_scale, &f.affine.column_scale})
+        advance(*own, kGroupAxis, group);
     } else {
       for (Matrix* operand : {&p.a, &p.b}) advance(*operand, kColumnAxis, first);
       advance(f.out, kGroupAxis, group);
     }
-    matmul::multiply<Tier::cpu>(p, f, context);
+    multiply(group, p, f);
   }
   if (ragged_m && grouped.clears_tail_rows) fill_rows(0, 0, starts.back(), whole.m, whole, fusion);
 }

@@ -14,20 +14,8 @@ void add_out(const GroupedGemmCommon& args, Outputs& out, DType usual) {
 
 Multiplication forward(const GroupedGemmCommon& args, const Layer& layer, const Tensor& out,
                        const std::optional<Tensor>& pre_activation) {
-  const ProductChecker& product = layer.product;
-  product.distinct("out", out);
-  product.distinct("pre_activation", pre_activation);
-
-  // Its rows go with the groups, and each serves all the rows of one.
-  Matrix bias = matrix_of(args.bias);
-  std::swap(bias.stride[kGroupAxis], bias.stride[kRowAxis]);
-  return Multiplication::ragged_m(layer.groups, layer.rows, product.b(),
-                                  {.affine = {.bias = bias},
-                                   .activation = layer.activation,
-                                   .gating = args.gate_layout,
-                                   .gate_limit = layer.gate_limit,
-                                   .pre_activation = matrix_of(pre_activation),
-                                   .out = matrix_of(out)});
+  return Multiplication::ragged_m(layer.groups, layer.rows, layer.product.b(),
+                                  layer.fusion(args.bias, out, pre_activation));
 }
 
 struct GroupedGemm : GroupedDefinition<GroupedGemm, GroupedGemmArgs, Plan> {

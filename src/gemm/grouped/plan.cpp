@@ -15,6 +15,12 @@ Matrix matrix_of(const std::optional<Tensor>& tensor) {
   return matrix;
 }
 
+Matrix bias_of(const std::optional<Tensor>& tensor) {
+  Matrix bias = matrix_of(tensor);
+  std::swap(bias.stride[kGroupAxis], bias.stride[kRowAxis]);
+  return bias;
+}
+
 Multiplication Multiplication::ragged_m(const Groups& groups, const Rows& rows,
                                         const Tensor& weight, const Fusion& fusion) {
   return {.grouped = {.product = fusion.arrange({.m = groups.rows,

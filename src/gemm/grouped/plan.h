@@ -10,6 +10,8 @@ namespace merganser::matmul::grouped {
 
 // [rows, columns], or [E, rows, columns] with a matrix for each group.
 Matrix matrix_of(const std::optional<Tensor>& tensor);
+// [columns], or [E, columns] with a row that serves all the rows of each group.
+Matrix bias_of(const std::optional<Tensor>& tensor);
 
 // The rows that the groups divide: those of a matrix, or those of it that the indices name.
 struct Rows {
@@ -46,6 +48,11 @@ struct Multiplication {
   template <Tier kTier>
   void run(const Context& context) const {
     multiply<kTier>(grouped, fusion, context);
+    check_indices<kTier>(context);
+  }
+  // After the product.
+  template <Tier kTier>
+  void check_indices(const Context& context) const {
     if (unchecked_indices)
       mark_bad_rows<kTier == Tier::cpu ? Tier::cpu : Tier::sm80>(grouped, unchecked_indices, fusion,
                                                                  context);

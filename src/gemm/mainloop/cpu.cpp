@@ -84,6 +84,15 @@ class Panels {
     }
   }
 
+  void pack(int first, int tile_k, const RowReader& read) {
+    float values[kTileK];
+    for (std::size_t i = 0; i < rows_.size(); ++i) {
+      read(rows_[i], first, std::span(values, tile_k));
+      float* const packed = (*this)[i / kWidth] + i % kWidth;
+      for (int k = 0; k < tile_k; ++k) packed[k * kWidth] = values[k];
+    }
+  }
+
  private:
   Matrix operand_;
   Matrix scales_;
@@ -95,7 +104,7 @@ class Panels {
 
 }  // namespace
 
-Accumulator::Accumulator(const matmul::Product& p, const Block& block) {
+Accumulator::Accumulator(const matmul::Product& p, const Block& block, const RowReader& read_b) {
   Panels<kTileRows> a(p.a, p.a_block_scale, 1, block.batch, block.rows);
   Panels<kTileColumns> b(p.b, p.b_block_scale, kScaleBlock, block.batch, block.columns);
   stride_ = b.count() * kTileColumns;
@@ -103,7 +112,7 @@ Accumulator::Accumulator(const matmul::Product& p, const Block& block) {
   for (int first = 0; first < p.k; first += kTileK) {
     const int tile_k = std::min(kTileK, p.k - first);
     a.pack(first, tile_k);
-    b.pack(first, tile_k);
+    read_b ? b.pack(first, tile_k, read_b) : b.pack(first, tile_k);
     for (std::size_t j = 0; j < b.count(); ++j) {
       for (std::size_t i = 0; i < a.count(); ++i)
         add_product(a[i], b[j], tile_k, &values_[i * kTileRows * stride_ + j * kTileColumns],

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <vector>
 
 #include "gemm/common/product.h"
@@ -18,9 +20,13 @@ struct Block {
   std::vector<int> columns{};  // rows of b, which need not be neighbours
 };
 
+// Gives the elements of a row of b from a column on, for a b that is not stored as it is
+// multiplied.
+using RowReader = std::function<void(int row, int first, std::span<float> values)>;
+
 class Accumulator {
  public:
-  Accumulator(const matmul::Product& product, const Block& block);
+  Accumulator(const matmul::Product& product, const Block& block, const RowReader& read_b = {});
 
   // By position within the block.
   float operator()(std::size_t row, std::size_t column) const {

@@ -40,39 +40,14 @@ struct GroupedGemmBackward : GroupedDefinition<GroupedGemmBackward, GroupedGemmB
     product.distinct("grad_x", args.grad_x);
     product.distinct("grad_weight", args.grad_weight);
 
-    const Tensor grad_acc = add_gradient_of_acc(check, args, layer, plan);
+    const Tensor grad_acc =
+        grouped::add_gradient_of_acc(check, layer, args.grad_out, args.pre_activation, plan);
     if (args.grad_x) add_gradient_of_x(check, args, layer, grad_acc, *args.grad_x, plan);
     if (args.grad_weight) {
       plan.add(Multiplication::ragged_k(layer.groups, layer.rows, {grad_acc},
                                         transposed(*args.grad_weight, args.transpose_weight)));
     }
-    if (args.grad_bias) {
-      plan.add(Summation{{.groups = layer.groups,
-                          .columns = static_cast<int>(product.n()),
-                          .in = View<2>(grad_acc),
-                          .out = View<2>(args.grad_bias)}});
-    }
-  }
-
-  // The pass takes the rows past the last group too, but no later step reads those.
-  static Tensor add_gradient_of_acc(const Check& check, const Args& args, const Layer& layer,
-                                    Plan& plan) {
-    if (layer.activation == Activation::identity && !args.gate_layout) return args.grad_out;
-    check.that(args.pre_activation.has_value(), "pre_activation",
-               "expected it with an activation or a gate, got none");
-    const Tensor grad_acc = plan.scratch(layer.groups.rows, layer.product.n(), args.x.dtype);
-    plan.add(matmul::GradientPass{
-        .rows = layer.groups.rows,
-        .by_batch_rows = Divisor(layer.groups.rows),
-        .columns = static_cast<int>(layer.columns),
-        .activation = layer.activation,
-        .gated = args.gate_layout.has_value(),
-        .layout = args.gate_layout.value_or(GateLayout::concat),
-        .clamp = matmul::GateClamp(layer.gate_limit),
-        .grad_out = matmul::as_rows(check, "grad_out", args.grad_out),
-        .pre_activation = matmul::as_rows(check, "pre_activation", args.pre_activation),
-        .grad_acc = matmul::as_rows(check, "workspace", grad_acc)});
-    return grad_acc;
+    if (args.grad_bias) plan.add(Summation::of(layer.groups, grad_acc, *args.grad_bias));
   }
 
   static void add_gradient_of_x(const Check& check, const Args& args, const Layer& layer,

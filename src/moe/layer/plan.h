@@ -1,7 +1,8 @@
 #pragma once
 
-#include "gemm/dense/gradient_pass.h"
-#include "gemm/grouped/checker.h"
+#include "gemm/grouped/gradient.h"
+#include "gemm/quantized/plan.h"
+#include "gemm/quantized/sweep.h"
 #include "gemm/scaled/quantize.h"
 #include "moe/layer/gate_gradient.h"
 #include "moe/routing/problem.h"
@@ -10,9 +11,11 @@
 namespace merganser::moe_layer {
 
 namespace grouped = matmul::grouped;
+namespace quantized = matmul::quantized;
 using grouped::GroupedDefinition;
 using grouped::matrix_of;
 using grouped::Multiplication;
+using grouped::Summation;
 using matmul::transposed;
 
 // Rows to float8, with a scale for each 128 columns.
@@ -26,15 +29,6 @@ struct Quantization {
     } else {
       fp8::run_on_gpu(problem, context);
     }
-  }
-};
-
-struct Summation {
-  grouped::GroupSums sums;
-
-  template <Tier kTier>
-  void run(const Context& context) const {
-    grouped::sum<kTier == Tier::cpu ? Tier::cpu : Tier::sm80>(sums, context);
   }
 };
 
@@ -58,8 +52,9 @@ struct Routing {
   }
 };
 
-using Plan = StepPlan<Multiplication, Summation, Quantization, GateGradient, matmul::GradientPass,
+using Plan = StepPlan<Multiplication, quantized::Multiplication, quantized::Sweep, Summation,
+                      Quantization, GateGradient, matmul::GradientPass,
                       Routing<routing::ExpertSortProblem>, Routing<routing::CombineProblem>,
-                      Routing<routing::ScatterProblem>>;
+                      Routing<routing::ScatterProblem>, Routing<routing::CombineBackwardProblem>>;
 
 }  // namespace merganser::moe_layer

@@ -1,16 +1,19 @@
 """Grouped products and the whole layer of experts, on XLA's ragged product."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from merganser._quantized_weight import QuantizedWeight
 from merganser.jax._xla._pieces import (
     Lowering,
     Results,
     backward_of,
+    dot,
     precision_for,
     rows_where,
     sequence_of,
@@ -19,7 +22,9 @@ from merganser.jax._xla._pieces import (
     zeros_beside,
 )
 from merganser.jax._xla.gemm import activation_of, quantize_fp8, spread
+from merganser.jax._xla.quantized import by_blocks, scale_values
 from merganser.jax._xla.routing import combine_rows, named_rows, sort_by_expert
+from merganser.ops.quantized import weight_in
 
 
 def _rows(x: Array, row_indices: Array | None) -> Array:
@@ -49,28 +54,59 @@ def _checked(lowering: Callable[..., Results]) -> Callable[..., Results]:
 
 def _grouped_gemm(
     x: Array,
-    weight: Array,
+    weight: Array | QuantizedWeight,
     group_sizes: Array,
     row_indices: Array | None = None,
     transpose_weight: bool = False,
     bias: Array | None = None,
     **options: Any,
 ) -> Results:
-    rows, weight = _rows(x, row_indices), weight.mT if transpose_weight else weight
+    rows = _rows(x, row_indices)
     boundaries = _boundaries(group_sizes, len(rows))
     group = sequence_of(boundaries, len(rows))
-    z = jnp.zeros((len(rows), weight.shape[2]), jnp.float32)
-    if rows.size and weight.size:
-        z = jax.lax.ragged_dot(
-            rows_where(group >= 0, rows),
-            weight,
-            jnp.diff(boundaries),
-            precision_for(x.dtype),
-            jnp.float32,
-        )
+
+    def multiply(rows: Array, weight: Array) -> Array:
+        weight = weight.mT if transpose_weight else weight
+        if not (rows.size and weight.size):
+            return jnp.zeros((len(rows), weight.shape[2]), jnp.float32)
+        sizes = jnp.diff(boundaries)
+        return jax.lax.ragged_dot(rows, weight, sizes, precision_for(x.dtype), jnp.float32)
+
+    rows = rows_where(group >= 0, rows)
+    z = (
+        by_blocks(multiply, rows, weight)
+        if isinstance(weight, QuantizedWeight)
+        else multiply(rows, weight)
+    )
     z = rows_where(group >= 0, z if bias is None else z + take(wide(bias), group))
     out = rows_where(group >= 0, activation_of(options)(z))
     return {"out": out, "pre_activation": z}
+
+
+def _quantized_gemm(x: Array, bias: Array | None, **call: Any) -> Results:
+    weight, activation = weight_in(call), activation_of(call)
+    if call["group_sizes"] is None:
+        z = by_blocks(partial(dot, "...k,nk->...n"), x, weight)
+        z = z if bias is None else z + wide(bias)
+        out = activation(z)
+    else:
+        product = _checked(_grouped_gemm)
+        out, z = product(x=x, weight=weight, bias=bias, transpose_weight=True, **call).values()
+    return {"out": out, "pre_activation": activation.to_store(z, x.dtype)}
+
+
+def _quantized_gemm_backward(grad_out: Array, pre_activation: Array | None, **call: Any) -> Results:
+    """Past the activation, the product's gradients are the same at any x and bias."""
+    *per_row, depth = weight_in(call).shape
+    linear = call | dict.fromkeys(("activation", "gate_layout", "gate_limit", "row_indices"))
+    linear["x"] = zeros_beside(grad_out, (*grad_out.shape[:-1], depth)).astype(grad_out.dtype)
+    linear["bias"] = zeros_beside(grad_out, tuple(per_row))
+    if pre_activation is not None:
+        grad_out, _ = activation_of(call).pull_back(pre_activation, grad_out)
+    backward = backward_of(_quantized_gemm, "x", "bias")
+    if call["group_sizes"] is not None:
+        backward = _checked(backward)
+    return backward(**linear, grad_out=grad_out)
 
 
 def _unscaled(values: Array, scales: Array) -> Array:
@@ -110,29 +146,30 @@ def _grouped_outer(
 
 def _moe(
     x: Array,
-    gate_up: Array,
-    down: Array,
     expert_ids: Array,
     weights: Array,
     as_operand: Callable[[Array], Array] = lambda rows: rows,
-    **options: Any,
+    **call: Any,
 ) -> Results:
+    gate_up, down = weight_in(call, "gate_up"), weight_in(call, "down")
     tokens = as_operand(jax.lax.collapse(x[None], 0, x.ndim))
-    order = sort_by_expert(expert_ids, len(gate_up))
-    sizes = order["group_sizes"]
-    hidden = _grouped_gemm(
-        tokens, gate_up, sizes, order["token_of_row"], True, gate_layout="concat", **options
-    )
-    y = _grouped_gemm(as_operand(hidden["out"].astype(x.dtype)), down, sizes, None, True)["out"]
+    order = sort_by_expert(expert_ids, gate_up.shape[0])
+    sizes, sources = order["group_sizes"], order["token_of_row"]
+    hidden = _grouped_gemm(tokens, gate_up, sizes, sources, True, call["gate_up_bias"], **call)
+    rows = as_operand(hidden["out"].astype(x.dtype))
+    y = _grouped_gemm(rows, down, sizes, None, True, call["down_bias"])["out"]
     return hidden | combine_rows(y, order["row_of_slot"], weights)
 
 
 def _moe_scaled(
     gate_up: Array, down: Array, gate_up_scale: Array, down_scale: Array, **call: Any
 ) -> Results:
+    def unscaled(weight: Array, scales: Array) -> Array:
+        return _unscaled(weight, scale_values(scales).reshape((*scales.shape, 1, 1, 1)[:3]))
+
     return _moe(
-        gate_up=_unscaled(gate_up, gate_up_scale),
-        down=_unscaled(down, down_scale),
+        gate_up=unscaled(gate_up, gate_up_scale),
+        down=unscaled(down, down_scale),
         as_operand=lambda rows: _unscaled(**quantize_fp8(rows, "group")),
         **call,
     )
@@ -144,7 +181,11 @@ LOWERINGS: dict[str, Lowering] = {
     "grouped_gemm_scaled": _checked(_grouped_gemm_scaled),
     "grouped_gemm_activation_gradient": _checked(_activation_gradient),
     "grouped_outer": _checked(_grouped_outer),
+    "quantized_gemm": _quantized_gemm,
+    "quantized_gemm_backward": _quantized_gemm_backward,
     "moe": _moe,
-    "moe_backward": backward_of(_moe, "x", "gate_up", "down", "weights"),
+    "moe_backward": backward_of(
+        _moe, "x", "gate_up", "down", "weights", "gate_up_bias", "down_bias"
+    ),
     "moe_scaled": _moe_scaled,
 }

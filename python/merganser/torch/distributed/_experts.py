@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import merganser.torch as mg
+from merganser._quantized_weight import QuantizedWeight
 from merganser.ops.spec import shape_of
 from merganser.torch.distributed._exchange import Group, communicates, exchanged, gathered, place_in
 
@@ -12,8 +13,8 @@ from merganser.torch.distributed._exchange import Group, communicates, exchanged
 @communicates
 def moe(
     x: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
+    gate_up: torch.Tensor | QuantizedWeight,
+    down: torch.Tensor | QuantizedWeight,
     expert_ids: torch.Tensor,
     weights: torch.Tensor,
     *,
@@ -47,7 +48,7 @@ def moe(
             f"[moe] expert_ids: expected x's leading axes {list(shape_of(x)[:-1])} and one more, "
             f"got {list(shape_of(expert_ids))}"
         )
-    (rank, ranks), experts = place_in(group, "moe"), len(gate_up)
+    (rank, ranks), experts = place_in(group, "moe"), gate_up.shape[0]
     _refuse_unequal(experts, x.device, group)
     token_of_row, row_of_slot, sizes = mg.sort_by_expert(expert_ids, ranks * experts)
     counts = gathered(sizes, group).view(ranks, ranks, experts)  # from, to, the expert there

@@ -75,7 +75,8 @@ Refusal plan_refusal(const Product& product, Tier tier) {
   if (Refusal refusal = tier == Tier::sm80 ? dtype_refusal(product) : tma_refusal(product, halves))
     return refusal;
   // A strip has one scale.
-  if (product.pairs_halves && product.b_block_scale && product.n % 64 != 0) {
+  const Matrix& scales = product.b_block_scale;
+  if (product.pairs_halves && scales && scales.stride[kRowAxis] != 0 && product.n % 64 != 0) {
     return concat("needs halves with block scales to be multiples of 32 wide, got ", product.n / 2);
   }
   return product.tiling.rows == 0 ? Refusal() : tiling_refusal(product, tier);
