@@ -38,7 +38,10 @@ SHAPES = {
     **{f"grouped_gemm{kind}": ("E5_K144_N136_M40_skewed",) for kind in ("", "_train", "_fp8")},
     **{f"moe{kind}": ("D144_E5_K2_I128_T9",) for kind in ("", "_train", "_fp8")},
     "quant_linear": ("mxfp4_3x48x96", "int4_g32_1x40x64", "fp8_40x136x72"),
-    "small_moe": tuple(f"D128_E3_K2_I128{x}_T2" for x in ("", "_fp8", "_int4_g64")),
+    "small_moe": (
+        *(f"D256_E3_K2_I128{format}_T4" for format in ("", "_fp8", "_int4_g64")),
+        "gpt_oss_D96_E3_K2_I32_mxfp4_T1",
+    ),
     **{f"attention_{way}": ("causal_B1_T70_H2_1_D64",) for way in ("fwd", "train")},
 }
 

@@ -64,8 +64,10 @@ def test_every_code_dequantizes_exactly(format, implementation):
     for dtype in (BF16, FP16, FP32):
         name = str(dtype).removeprefix("torch.")
         [got] = run("dequantize_weight", implementation, {"packed": weight, "dtype": name})
-        rows = slice(3 if implementation == "xla" else 0, None)  # It flushes subnormals.
-        assert_same_values(got[rows], dequantized(weight).float().to(dtype)[rows])
+        wanted = dequantized(weight).float()
+        if implementation == "xla":  # It flushes subnormals, which the first row's scale is.
+            got, wanted = got[1:], wanted[1:].masked_fill(wanted[1:].abs() < 2**-126, 0)
+        assert_same_values(got, wanted.to(dtype))
 
 
 @each_format
@@ -220,10 +222,11 @@ def as_gated_linear(arguments):
     return {"layout" if name == "gate_layout" else name: x for name, x in arguments.items()}
 
 
+# A weight that is rounded would take some gates across a limit, so that of "limited" is exact.
 CALLS = {
     "linear": ("linear", partial(sample_named, "default")),
     "vector": ("linear", partial(sample_named, "vector")),
-    "gated_linear": ("gated_linear", lambda: as_gated_linear(sample_named("gated_zeros"))),
+    "gated_linear": ("gated_linear", lambda: as_gated_linear(sample_named("limited"))),
     "grouped_gemm": ("grouped_gemm", partial(sample_named, "gathered_gated")),
     "to_float32": ("grouped_gemm", partial(sample_named, "to_float32")),
     "mlp": ("mlp", partial(packed_mlp, up=("nvfp4",), down=("int8",))),
@@ -261,6 +264,36 @@ def test_results_and_gradients_match_float64(call, implementation, monkeypatch):
     upstream = normal(reference(name, arguments).shape, BF16, 9)
     got = run(name, implementation, arguments, floating(arguments), upstream)
     assert_right(name, arguments, got, upstream)
+
+
+@each_implementation
+def test_bad_sizes_and_indices_give_nan(implementation):
+    arguments = quantized.product_inputs("nvfp4_k48", (24,), sizes=(7, 0, 12, 1), sources=11)
+    arguments["row_indices"][3] = 11
+    [out] = run("grouped_gemm", implementation, arguments)
+    assert torch.equal(out.isnan(), (torch.arange(24) == 3)[:, None].expand_as(out))
+    arguments["group_sizes"][1] = -1
+    out, grad_bias = run("grouped_gemm", implementation, arguments, ["bias"])
+    assert out.isnan().all()
+    assert grad_bias.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        *((RECORD, name) for name in ("no_rows", "no_columns", "no_depth", "no_groups")),
+        *(
+            (moe.MOE_SCALED, name)
+            for name in ("exponents", "per_channel", "per_expert", "per_tensor")
+        ),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_xla_takes_empty_products_and_each_kind_of_float8_scale(record, name):
+    [sample] = (each for each in record.samples if each.name == name)
+    arguments = sample.make()
+    public = function_of(mg, arguments).__name__ if record is RECORD else "moe"
+    assert_close(run(public, "xla", arguments), record.reference(**arguments)[:1], sample.tolerance)
 
 
 @pytest.mark.parametrize("call", ["linear", "grouped_gemm", "mlp_down", "moe"])

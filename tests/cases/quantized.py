@@ -205,8 +205,8 @@ def product_samples(make):
             for kind, m in zip(KINDS, reversed(rows), strict=True)
         ),
         one("vector", "nvfp4", ()),
-        one("gated", "mxfp4", (20,), 288, **GATED),
-        one("gated_zeros", "int4_g32_zeros", (70,), 96, gate_layout="concat", **LIMITED),
+        one("limited", "mxfp4", (20,), 288, gate_layout="concat", **LIMITED),
+        one("gated", "int4_g32_zeros", (70,), 96, **GATED),
         one("interleaved", "nvfp4", (37,), 272, **interleaved),
         one("odd_rows_of_weight", "int4_g32_zeros", n=35).outside("sm90"),
         one("odd_depth", (37, "int8")).outside("sm90", when=make is product_inputs),

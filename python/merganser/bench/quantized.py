@@ -2,8 +2,10 @@
 
 A format is <name>[_g<group size>]. A product's shape is <format>_<M>x<N>x<K>, or for groups
 <format>_E<experts>_K<depth>_N<columns>_M<rows>. A small layer's is <model>[_<format>]_T<tokens>,
-where the model is a name or D<hidden>_E<experts>_K<k>_I<width>, and where a bare "fp8" has blocks
-of scales and float8 activations. The peer is PyTorch in bfloat16.
+where the model is a name or [gpt_oss_]D<hidden>_E<experts>_K<k>_I<width>. gpt-oss has biases and
+its own gate. There, a bare "fp8" has blocks of scales and float8 activations.
+
+The peer is PyTorch in bfloat16.
 """
 
 import re
@@ -182,7 +184,8 @@ class _Experts:
         else:
             gate, up = z.chunk(2, -1)
             y = multiply(torch.nn.functional.silu(gate) * up, self.plain[1], experts)
-        return (y[order.argsort().view_as(ids)] * weights[..., None]).sum(1).to(x.dtype)
+        terms: torch.Tensor = y[order.argsort().view_as(ids)] * weights[..., None]
+        return terms.sum(1).to(x.dtype)
 
 
 def _in_float32(rows: torch.Tensor, weight: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
@@ -235,17 +238,17 @@ def _small_layer(
 
 
 def _parse_small_layer(shape: str) -> MakeWorkload:
-    match = re.fullmatch(rf"(.*?)(?:_{_FORMAT})?_(T\d+)", shape)
-    if match is None or not (match[1] in _MODELS or match[1].startswith("D")):
+    match = re.fullmatch(rf"({'|'.join(_MODELS)}|(?:gpt_oss_)?D.*?)(?:_{_FORMAT})?_(T\d+)", shape)
+    if match is None:
         raise ValueError(
             f"expected <model>[_<format>]_T<tokens>, where the model is {', '.join(_MODELS)} or "
-            "D<hidden>_E<experts>_K<k>_I<width>"
+            "[gpt_oss_]D<hidden>_E<experts>_K<k>_I<width>"
         )
     model, format, group_size, tokens = match.groups()
     is_packed = group_size or format not in (None, "fp8")
     return partial(
         _small_layer,
-        Layer.parse(f"{_MODELS.get(model, model)}_{tokens}"),
+        Layer.parse(f"{_MODELS.get(model, model.removeprefix('gpt_oss_'))}_{tokens}"),
         _quantizer(format, group_size) if is_packed else format or "",
         model.startswith("gpt_oss"),
     )

@@ -350,7 +350,7 @@ def moe(
 
     See docs/experts.md#moe.
     """
-    arguments = {
+    arguments: dict[str, Any] = {
         "x": x,
         "expert_ids": expert_ids,
         "weights": weights,

@@ -32,7 +32,7 @@ _PART_NAMES: dict[str | None, tuple[str, ...]] = {
 
 def operands_of(weight: Any, name: str | None = None) -> dict[str, Any]:
     """A weight as an operator's arguments. One that is not quantised has only the first."""
-    parts = (weight, None, None, None, None, None)
+    parts: tuple[Any, ...] = (weight, None, None, None, None, None)
     if isinstance(weight, QuantizedWeight):
         parts = (*weight._arrays(), weight.format, weight._padding)
     return dict(zip(_PART_NAMES[name], parts, strict=True))

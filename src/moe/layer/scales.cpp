@@ -40,7 +40,7 @@ WeightScales::WeightScales(const Check& check, std::string_view name, const Tens
                 {weight.shape[0], blocks_in(weight.shape[1]), blocks_in(weight.shape[2])}, axes);
   }
   if (scales.dtype == DType::uint8) of_blocks_ = widened(of_blocks_, plan);
-  if (by_blocks || of_blocks_.shape[1] == 1) return;
+  if (by_blocks || of_blocks_.shape[1] <= 1) return;
   // The epilogue applies them, but the main loop takes the rows' scales only with a weight's.
   of_channels_ = transposed(of_blocks_);
   of_blocks_ = widened({}, plan);
