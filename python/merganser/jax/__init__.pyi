@@ -5,9 +5,11 @@ from typing import Any, Literal, TypeAlias, overload
 from jax import Array
 from numpy.typing import NDArray
 
+from merganser._quantized_weight import QuantizedWeight as QuantizedWeight
 from merganser.masks import Mask, Window
 from merganser.ops.activations import Activation, ConvActivation, GateActivation, PlainActivation
 from merganser.ops.gemm import GateLayout
+from merganser.ops.quantized import WeightFormat
 
 _Operand: TypeAlias = Array | NDArray[Any]
 
@@ -69,6 +71,9 @@ def cross_entropy(
     softcap: float | None = None, z_loss: float = 0.0, inplace_backward: bool = False,
     implementation: str | None = None,
 ) -> Array: ...
+def dequantize_weight(
+    packed: QuantizedWeight, dtype: Any = "bfloat16", *, implementation: str | None = None,
+) -> Array: ...
 def gated_delta_rule(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, *,
     scale: float | None = None, gate: Literal["log", "softplus", "bounded"] = "log",
@@ -107,7 +112,7 @@ def gated_delta_rule_prefill(
     batch_invariant: bool = False, implementation: str | None = None,
 ) -> tuple[Array, Array]: ...
 def gated_linear(
-    x: _Operand, weight: _Operand, bias: _Operand | None = None, *,
+    x: _Operand, weight: _Operand | QuantizedWeight, bias: _Operand | None = None, *,
     activation: Activation | None = "silu", layout: GateLayout = "concat",
     gate_limit: float | None = None, implementation: str | None = None,
 ) -> Array: ...
@@ -149,12 +154,12 @@ def gemm_activation_gradient(
     activated_dtype: Any = None, implementation: str | None = None,
 ) -> tuple[Array, Array]: ...
 def grouped_gemm(
-    x: _Operand, weight: _Operand, group_sizes: _Operand, *, bias: _Operand | None = None,
-    activation: Activation | None = None, row_indices: _Operand | None = None,
-    gate_layout: GateLayout | None = None, gate_limit: float | None = None,
-    transpose_weight: bool = False, x_scale: _Operand | None = None,
-    weight_scale: _Operand | None = None, out_dtype: Any = None, tiling: str | None = None,
-    implementation: str | None = None,
+    x: _Operand, weight: _Operand | QuantizedWeight, group_sizes: _Operand, *,
+    bias: _Operand | None = None, activation: Activation | None = None,
+    row_indices: _Operand | None = None, gate_layout: GateLayout | None = None,
+    gate_limit: float | None = None, transpose_weight: bool = False,
+    x_scale: _Operand | None = None, weight_scale: _Operand | None = None, out_dtype: Any = None,
+    tiling: str | None = None, implementation: str | None = None,
 ) -> Array: ...
 def grouped_gemm_activation_gradient(
     x: _Operand, weight: _Operand, group_sizes: _Operand, pre_activation: _Operand, *,
@@ -226,7 +231,7 @@ def layer_norm(
     residual_dtype: Any = None, implementation: str | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def linear(
-    x: _Operand, weight: _Operand, bias: _Operand | None = None, *,
+    x: _Operand, weight: _Operand | QuantizedWeight, bias: _Operand | None = None, *,
     activation: PlainActivation | None = None, implementation: str | None = None,
 ) -> Array: ...
 def linear_cross_entropy(
@@ -259,17 +264,23 @@ def mla_attention(
     batch_invariant: bool = False, implementation: str | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def mlp(
-    x: _Operand, up: _Operand, down: _Operand, *, up_bias: _Operand | None = None,
-    down_bias: _Operand | None = None, activation: Activation | None = "silu",
-    layout: GateLayout | None = None, gate_limit: float | None = None,
-    implementation: str | None = None,
+    x: _Operand, up: _Operand | QuantizedWeight, down: _Operand | QuantizedWeight, *,
+    up_bias: _Operand | None = None, down_bias: _Operand | None = None,
+    activation: Activation | None = "silu", layout: GateLayout | None = None,
+    gate_limit: float | None = None, implementation: str | None = None,
 ) -> Array: ...
 def moe(
-    x: _Operand, gate_up: _Operand, down: _Operand, expert_ids: _Operand, weights: _Operand, *,
-    activation: Activation | None = "silu", gate_limit: float | None = None,
-    gate_up_scale: _Operand | None = None, down_scale: _Operand | None = None,
-    implementation: str | None = None,
+    x: _Operand, gate_up: _Operand | QuantizedWeight, down: _Operand | QuantizedWeight,
+    expert_ids: _Operand, weights: _Operand, *, activation: Activation | None = "silu",
+    gate_limit: float | None = None, gate_up_scale: _Operand | None = None,
+    down_scale: _Operand | None = None, implementation: str | None = None,
+    gate_up_bias: _Operand | None = None, down_bias: _Operand | None = None,
+    gate_layout: GateLayout = "concat",
 ) -> Array: ...
+def pack_weight(
+    codes: _Operand, scales: _Operand, *, format: WeightFormat, zeros: _Operand | None = None,
+    tensor_scale: _Operand | None = None, implementation: str | None = None,
+) -> QuantizedWeight: ...
 @overload
 def paged_attention(
     q: _Operand, k_cache: _Operand, v_cache: _Operand | None, page_table: _Operand,
@@ -299,6 +310,10 @@ def quantize_fp8(
     x: _Operand, *, granularity: Literal["tensor", "row", "group", "block"] = "row",
     implementation: str | None = None,
 ) -> tuple[Array, Array]: ...
+def quantize_weight(
+    weight: _Operand, format: WeightFormat, *, group_size: int | None = None,
+    implementation: str | None = None,
+) -> QuantizedWeight: ...
 @overload
 def rms_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
@@ -354,6 +369,7 @@ __all__ = [
     "causal_conv1d_decode",
     "combine_rows",
     "cross_entropy",
+    "dequantize_weight",
     "gated_delta_rule",
     "gated_delta_rule_decode",
     "gated_delta_rule_decode_step",
@@ -376,8 +392,10 @@ __all__ = [
     "mla_attention",
     "mlp",
     "moe",
+    "pack_weight",
     "paged_attention",
     "quantize_fp8",
+    "quantize_weight",
     "rms_norm",
     "rotary_embedding",
     "route",

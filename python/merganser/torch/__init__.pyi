@@ -4,9 +4,11 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
+from merganser._quantized_weight import QuantizedWeight as QuantizedWeight
 from merganser.masks import Mask, Window
 from merganser.ops.activations import Activation, ConvActivation, GateActivation, PlainActivation
 from merganser.ops.gemm import GateLayout
+from merganser.ops.quantized import WeightFormat
 
 def append_to_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor, *,
@@ -65,6 +67,9 @@ def cross_entropy(
     softcap: float | None = None, z_loss: float = 0.0, inplace_backward: bool = False,
     implementation: str | None = None,
 ) -> Tensor: ...
+def dequantize_weight(
+    packed: QuantizedWeight, dtype: Any = "bfloat16", *, implementation: str | None = None,
+) -> Tensor: ...
 def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, scale: float | None = None,
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: Tensor | None = None,
@@ -103,7 +108,7 @@ def gated_delta_rule_prefill(
     batch_invariant: bool = False, implementation: str | None = None,
 ) -> Tensor: ...
 def gated_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
+    x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, *,
     activation: Activation | None = "silu", layout: GateLayout = "concat",
     gate_limit: float | None = None, implementation: str | None = None,
 ) -> Tensor: ...
@@ -142,7 +147,7 @@ def gemm_activation_gradient(
     activated_dtype: Any = None, implementation: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def grouped_gemm(
-    x: Tensor, weight: Tensor, group_sizes: Tensor, *, bias: Tensor | None = None,
+    x: Tensor, weight: Tensor | QuantizedWeight, group_sizes: Tensor, *, bias: Tensor | None = None,
     activation: Activation | None = None, row_indices: Tensor | None = None,
     gate_layout: GateLayout | None = None, gate_limit: float | None = None,
     transpose_weight: bool = False, x_scale: Tensor | None = None,
@@ -219,7 +224,7 @@ def layer_norm(
     implementation: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
+    x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, *,
     activation: PlainActivation | None = None, implementation: str | None = None,
 ) -> Tensor: ...
 def linear_cross_entropy(
@@ -252,17 +257,23 @@ def mla_attention(
     batch_invariant: bool = False, implementation: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def mlp(
-    x: Tensor, up: Tensor, down: Tensor, *, up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None, activation: Activation | None = "silu",
-    layout: GateLayout | None = None, gate_limit: float | None = None,
-    implementation: str | None = None,
+    x: Tensor, up: Tensor | QuantizedWeight, down: Tensor | QuantizedWeight, *,
+    up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+    activation: Activation | None = "silu", layout: GateLayout | None = None,
+    gate_limit: float | None = None, implementation: str | None = None,
 ) -> Tensor: ...
 def moe(
-    x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, weights: Tensor, *,
-    activation: Activation | None = "silu", gate_limit: float | None = None,
-    gate_up_scale: Tensor | None = None, down_scale: Tensor | None = None,
-    implementation: str | None = None,
+    x: Tensor, gate_up: Tensor | QuantizedWeight, down: Tensor | QuantizedWeight,
+    expert_ids: Tensor, weights: Tensor, *, activation: Activation | None = "silu",
+    gate_limit: float | None = None, gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None, implementation: str | None = None,
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+    gate_layout: GateLayout = "concat",
 ) -> Tensor: ...
+def pack_weight(
+    codes: Tensor, scales: Tensor, *, format: WeightFormat, zeros: Tensor | None = None,
+    tensor_scale: Tensor | None = None, implementation: str | None = None,
+) -> QuantizedWeight: ...
 @overload
 def paged_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor | None, page_table: Tensor, kv_lens: Tensor, *,
@@ -292,6 +303,10 @@ def quantize_fp8(
     x: Tensor, *, granularity: Literal["tensor", "row", "group", "block"] = "row",
     implementation: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
+def quantize_weight(
+    weight: Tensor, format: WeightFormat, *, group_size: int | None = None,
+    implementation: str | None = None,
+) -> QuantizedWeight: ...
 @overload
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
@@ -347,6 +362,7 @@ __all__ = [
     "causal_conv1d_decode",
     "combine_rows",
     "cross_entropy",
+    "dequantize_weight",
     "gated_delta_rule",
     "gated_delta_rule_decode",
     "gated_delta_rule_decode_step",
@@ -369,8 +385,10 @@ __all__ = [
     "mla_attention",
     "mlp",
     "moe",
+    "pack_weight",
     "paged_attention",
     "quantize_fp8",
+    "quantize_weight",
     "rms_norm",
     "rotary_embedding",
     "route",
