@@ -87,6 +87,56 @@ def test_a_graph_replays_with_another_routing(variant, record, make):
     assert_same_bits(call.run(graph.replay), Call(record, variant, skewed).run())
 
 
+def few_slots_calls():
+    """Rows of several rounds and of less than a step, and last blocks that are partly empty."""
+    plain, scaled = (
+        partial(make, slots=(5, 3), count=32) for make in (moe.moe_inputs, moe.moe_scaled_inputs)
+    )
+    formats = {
+        "int4": ("int4", 32, FP16, True),
+        "int4_by_channel": ("int4", None, FP32),
+        "mxfp4": ("mxfp4",),
+        "nvfp4": ("nvfp4",),
+        "int8": ("int8", 96, torch.uint8),
+        "fp8": ("fp8", None, BF16),
+    }
+    calls = {
+        "short": (2, partial(plain, d=40, i=24, choices=(0, 31, -1))),
+        "long": (2, partial(plain, d=2312, i=776, dtype=FP16, index_dtype=torch.int64)),
+        "32_slots": (2, partial(plain, slots=(32,), d=72, i=136, **moe.GPT_OSS)),
+        "limited": (2, partial(plain, activation="situ", gate_limit=0.5, biases=(FP32, FP16))),
+        "float8": (5, partial(scaled, d=4368, i=256)),
+        "float8_exponents": (5, partial(scaled, exponents=True)),
+        "float8_by_channel": (5, partial(scaled, i=144, per=lambda e, n: (e, n), **moe.GPT_OSS)),
+        "float8_by_tensor": (5, partial(scaled, i=64, per=lambda e, n: ())),
+    }
+    for name, kind in formats.items():
+        packed = dict.fromkeys(("gate_up", "down"), kind)
+        for dtype, options in ((BF16, moe.GPT_OSS), (FP16, {})):
+            make = partial(plain, d=1056, i=288, dtype=dtype, packed=packed, **options)
+            calls[f"{name}-{str(dtype)[6:]}"] = (3, make)
+    return [pytest.param(*call, id=name) for name, call in calls.items()]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("roundings", "make"), few_slots_calls())
+def test_a_few_tokens(device, roundings, make):
+    arguments = make()
+    reference = moe.moe_scaled_reference if "down_scale" in arguments else moe.moe_reference
+    out, again = (mg.moe(**moved(arguments, device)) for _ in range(2))
+    assert_close([out], reference(**arguments)[:1], roundings * TOLERANCES[out.dtype])
+    assert_same_bits([out], [again])
+
+
+def test_among_a_few_tokens_a_missing_expert_spoils_only_its_own(device):
+    arguments = moe.moe_inputs((4, 3), 32, choices=(0, 2, 31))
+    clean = mg.moe(**moved(arguments, device))
+    arguments["expert_ids"][2, 1] = 32
+    out = mg.moe(**moved(arguments, device))
+    assert out[2].isnan().all()
+    assert_same_bits([out[[0, 1, 3]]], [clean[[0, 1, 3]]])
+
+
 HOPPER_TILINGS = ("128x256", "128x256:2x1x1", "128x128:2x1x1", "64x256", "64x128", "64x64")
 HOPPER_CALLS = {
     "plain": (grouped.GROUPED_GEMM, partial(grouped.grouped_inputs, bias=None)),

@@ -16,20 +16,23 @@ struct SlotProduct {
   static constexpr int kStepBytes = 128;  // of each row, which a warp takes at once
 
   Storage storage;
-  // Unless they are packed, `codes` are the matrices and `scales` those of their 128 x 128 blocks.
+  // Unless they are packed, `codes` are the matrices and `scales`, if any, those of 128 x 128
+  // blocks.
   matmul::quantized::PackedWeight weight;
   Divisor by_group_size;
-  matmul::Fusion fusion;  // the first has a gate. Of its Affine, only the vectors count.
-  matmul::GateClamp clamp;
-  View<2> in;
-  View<2> out;
+  matmul::Affine affine;               // only its vectors count
+  std::optional<GateLayout> gating{};  // These three are for the first.
+  Activation activation = Activation::identity;
+  matmul::GateClamp clamp{};
+  View<2> in{};
+  View<2> out{};
 
   int experts;
   int k;
   View<1> expert_ids;
-  View<1> weights;  // of the slots, in the second
+  View<1> weights{};  // of the slots, in the second
 
-  [[nodiscard]] MERGANSER_HOST_DEVICE bool is_first() const { return fusion.gating.has_value(); }
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool is_first() const { return gating.has_value(); }
   // The vectors that a block multiplies.
   [[nodiscard]] MERGANSER_HOST_DEVICE int vectors() const { return is_first() ? 1 : k; }
 

@@ -202,6 +202,40 @@ quantized::Multiplication plain(const Layer& layer, const Rows& rows, const Weig
   return step;
 }
 
+// The whole forward pass, for a few tokens. `hidden` has a row for each slot.
+FewSlots few_slots(const MoeCommon& args, const Layer& layer, const Tensor& hidden,
+                   const Tensor& out) {
+  const auto product = [&](const Weight& weight, const std::optional<Tensor>& bias, View<2> from,
+                           View<2> to) {
+    const quantized::PackedWeight stored = weight.packed.value_or(
+        quantized::PackedWeight{.format = {},
+                                .rows = static_cast<int>(matmul::rows_of(weight.values)),
+                                .columns = static_cast<int>(matmul::columns_of(weight.values)),
+                                .group_size = 0,
+                                .codes = matrix_of(weight.values),
+                                .scales = {},
+                                .zeros = {}});
+    return SlotProduct{.storage = weight.packed ? Storage::packed : Storage::plain,
+                       .weight = stored,
+                       .by_group_size = Divisor(stored.group_size),
+                       .affine = {.row_scale = weight.tensor_scale, .bias = grouped::bias_of(bias)},
+                       .in = from,
+                       .out = to,
+                       .experts = layer.groups.count,
+                       .k = layer.slots.k(),
+                       .expert_ids = layer.slots.indices()};
+  };
+  SlotProduct first =
+      product(layer.gate_up, args.gate_up_bias, View<2>(layer.x.matrix), View<2>(hidden));
+  first.gating = args.gate_layout;
+  first.activation = args.activation;
+  first.clamp = matmul::GateClamp(layer.gate_limit);
+  SlotProduct second = product(layer.down, args.down_bias, View<2>(hidden),
+                               layer.slots.matrix("out", out, layer.slots.tokens()));
+  second.weights = layer.weights;
+  return {layer.slots.tokens(), {first, second}};
+}
+
 struct Moe : GroupedDefinition<Moe, MoeArgs, Plan> {
   static constexpr std::string_view kName = "moe";
   static constexpr auto kFields =
@@ -224,6 +258,7 @@ struct Moe : GroupedDefinition<Moe, MoeArgs, Plan> {
     plan.add(gated(args, layer, layer.x.matrix, hidden, args.pre_activation));
     plan.add(plain(layer, {hidden}, layer.down, expert_out, args.down_bias));
     plan.add(Routing{layer.combine(expert_out, layer.weights, "out", args.out)});
+    if (!args.pre_activation) plan.few_slots = few_slots(args, layer, hidden, args.out);
   }
 };
 
@@ -277,6 +312,10 @@ struct MoeScaled : GroupedDefinition<MoeScaled, MoeScaledArgs, Plan> {
     plan.add(x.from(check, layer.x.matrix));
     plan.add(of_gate_up.applied_to(gated(args, layer, x.values, wide_hidden, {}), x.scales));
     plan.add(hidden.from(check, wide_hidden));
+    auto& [first, second] =
+        plan.few_slots.emplace(few_slots(args, layer, wide_hidden, args.out)).products;
+    of_gate_up.apply_to(first);
+    of_down.apply_to(second);
     plan.release(mark);
 
     const Tensor expert_out = plan.scratch(rows, layer.columns, args.x.dtype);

@@ -4,6 +4,7 @@
 #include "gemm/quantized/plan.h"
 #include "gemm/quantized/sweep.h"
 #include "gemm/scaled/quantize.h"
+#include "moe/layer/few_slots.h"
 #include "moe/layer/gate_gradient.h"
 #include "moe/routing/problem.h"
 
@@ -52,9 +53,21 @@ struct Routing {
   }
 };
 
-using Plan = StepPlan<Multiplication, quantized::Multiplication, quantized::Sweep, Summation,
-                      Quantization, GateGradient, matmul::GradientPass,
-                      Routing<routing::ExpertSortProblem>, Routing<routing::CombineProblem>,
-                      Routing<routing::ScatterProblem>, Routing<routing::CombineBackwardProblem>>;
+struct Plan : StepPlan<Multiplication, quantized::Multiplication, quantized::Sweep, Summation,
+                       Quantization, GateGradient, matmul::GradientPass,
+                       Routing<routing::ExpertSortProblem>, Routing<routing::CombineProblem>,
+                       Routing<routing::ScatterProblem>, Routing<routing::CombineBackwardProblem>> {
+  using StepPlan::StepPlan;
+
+  std::optional<FewSlots> few_slots{};  // On Hopper, it may do the work of all the steps.
+
+  template <Tier kTier>
+  void run(const Context& context) const {
+    if constexpr (kTier == Tier::sm90) {
+      if (few_slots && few_slots->pays()) return few_slots->run(context);
+    }
+    StepPlan::run<kTier>(context);
+  }
+};
 
 }  // namespace merganser::moe_layer

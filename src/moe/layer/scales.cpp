@@ -31,7 +31,7 @@ bool covers_blocks(const Tensor& scales, const Tensor& weight) {
 
 WeightScales::WeightScales(const Check& check, std::string_view name, const Tensor& scales,
                            const Tensor& weight, std::string_view axes, Plan& plan)
-    : of_blocks_(with_three_axes(scales)) {
+    : given_(with_three_axes(scales)), of_blocks_(given_) {
   check.dtype(name, scales, std::array{DType::float32, DType::uint8});
   const bool by_blocks = covers_blocks(scales, weight);
   if (by_blocks) {
@@ -50,6 +50,15 @@ quantized::Multiplication WeightScales::applied_to(quantized::Multiplication ste
                                                    const Tensor& row_scales) const {
   step->scaled(row_scales, of_blocks_).fusion.affine.column_scale = matrix_of(of_channels_);
   return step;
+}
+
+void WeightScales::apply_to(SlotProduct& product) const {
+  product.storage = Storage::block_float8;
+  if (of_channels_) {
+    product.affine.column_scale = matrix_of(transposed(given_));
+  } else {
+    product.weight.scales = matrix_of(given_);
+  }
 }
 
 }  // namespace merganser::moe_layer

@@ -13,8 +13,10 @@ class WeightScales {
 
   [[nodiscard]] quantized::Multiplication applied_to(quantized::Multiplication step,
                                                      const Tensor& row_scales) const;
+  void apply_to(SlotProduct& product) const;
 
  private:
+  Tensor given_;
   Tensor of_blocks_;  // an axis of one element broadcasts
   std::optional<Tensor> of_channels_{};
 };

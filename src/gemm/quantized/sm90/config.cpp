@@ -45,18 +45,14 @@ Refusal tiling_refusal(const QuantizedProduct& product) {
 }
 
 Refusal weight_refusal(const PackedWeight& weight, bool halves) {
-  for (const Matrix& each : {weight.codes, weight.scales, weight.zeros}) {
-    if (!each) continue;
-    // A box starts at a multiple of 16 bytes, and takes the weight's rows by fours.
-    const int multiple =
-        (halves ? 2 : 1) * (each.data == weight.codes.data ? 4 : 16 / size_of(each.dtype));
-    if (weight.rows % multiple != 0)
-      return concat("needs the weight's rows to be a multiple of ", multiple, ", got ",
-                    weight.rows);
-    if (!tma_can_address(each))
-      return "needs a packed weight whose tensors' rows are aligned to 16 bytes";
-  }
-  return {};
+  // A box of scales, or of zero points, starts at a multiple of 16 bytes.
+  const int multiple = (halves ? 2 : 1) * 16 / (weight.zeros ? 1 : size_of(weight.scales.dtype));
+  if (weight.rows % multiple != 0)
+    return concat("needs the weight's rows to be a multiple of ", multiple, ", got ", weight.rows);
+  if (tma_can_address(weight.codes) && tma_can_address(weight.scales) &&
+      (!weight.zeros || tma_can_address(weight.zeros)))
+    return {};
+  return "needs a packed weight whose tensors' rows are aligned to 16 bytes";
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ __device__ int matrix_row(const SlotProduct& p, int row) {
   if (!p.is_first()) return min(static_cast<int>(blockIdx.y) * kRows + row, p.weight.rows - 1);
   const int width = p.weight.rows / 2;
   const int column = min(static_cast<int>(blockIdx.y) * kRows / 2 + row % 8, width - 1);
-  const auto [gate, up] = matmul::gated_columns(*p.fusion.gating, column, width);
+  const auto [gate, up] = matmul::gated_columns(*p.gating, column, width);
   return static_cast<int>(row < 8 ? gate : up);
 }
 
@@ -39,13 +39,12 @@ struct alignas(uint4) SharedStorage {
 
 __device__ Term term_of(const SlotProduct& p, int slot, int expert, int row) {
   if (expert < 0) return {0, expert == kDropped ? 0 : NAN};
-  const auto entry = [&](const matmul::Matrix& vector, float otherwise) {
-    return vector ? device::load_float(vector, 0, expert, 0, row) : otherwise;
+  const auto scale = [&](const matmul::Matrix& vector) {
+    return quantized::load_scale(vector, {expert, 0, row});
   };
-  const matmul::Affine& affine = p.fusion.affine;
   const float weight = p.weights ? device::load_float(p.weights, slot) : 1;
-  return {weight * entry(affine.row_scale, 1) * entry(affine.column_scale, 1),
-          weight * entry(affine.bias, 0)};
+  const float bias = p.affine.bias ? device::load_float(p.affine.bias, 0, expert, 0, row) : 0;
+  return {weight * scale(p.affine.row_scale) * scale(p.affine.column_scale), weight * bias};
 }
 
 // By the first 16 lanes of a warp, with the totals of their rows.
@@ -57,7 +56,7 @@ __device__ void store(const SlotProduct& p, float total) {
   if (p.is_first()) {
     float up = __shfl_down_sync((1U << kRows) - 1, total, kRows / 2, kRows);
     p.clamp.apply(total, up);
-    matmul::with_function<true>(p.fusion.activation, [&](auto function) {
+    matmul::with_function<true>(p.activation, [&](auto function) {
       total = function.gate(total).value * function.up(up).value;
     });
   }

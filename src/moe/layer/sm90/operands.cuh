@@ -3,6 +3,7 @@
 #include "device/reduce.cuh"
 #include "device/sm80/mma.cuh"
 #include "device/vector.cuh"
+#include "gemm/quantized/elements.h"
 #include "gemm/quantized/formats.cuh"
 #include "gemm/scaled/quantizer.h"
 #include "moe/layer/few_slots.h"
@@ -116,9 +117,14 @@ class StepWeights {
         if (exists)
           groups_[i] = {p.weight, Format::kFormat, p.by_group_size, expert, rows[i % 2], column};
       } else if (kBlockScaled && i < 2) {
-        scales_[i] = expert < 0 ? 0
-                                : __ldg(p.weight.scales.template at<float>(
-                                      0, expert, rows[i] / matmul::kScaleBlock, step));
+        const matmul::Matrix& scales = p.weight.scales;
+        const quantized::Index block{expert, rows[i] / matmul::kScaleBlock, step};
+        scales_[i] = __float_as_uint(1);
+        if (expert >= 0 && scales) {
+          scales_[i] = scales.dtype == DType::uint8
+                           ? __ldg(block.in(scales))
+                           : __ldg(reinterpret_cast<const std::uint32_t*>(block.in(scales)));
+        }
       }
     }
   }
@@ -153,8 +159,12 @@ class StepWeights {
     }
     const float2 sums{acc[0](0, 0) + acc[1](0, 0), acc[0](1, 0) + acc[1](1, 0)};
     if constexpr (!kBlockScaled) return sums;
-    return {sums.x * (scales_[0] * vectors.scale(step)),
-            sums.y * (scales_[1] * vectors.scale(step))};
+    const auto scale = [&](std::uint32_t bits) {
+      return vectors.scale(step) * (p.weight.scales.dtype == DType::uint8
+                                        ? quantized::e8m0_value(bits)
+                                        : __uint_as_float(bits));
+    };
+    return {sums.x * scale(scales_[0]), sums.y * scale(scales_[1])};
   }
 
  private:
@@ -184,7 +194,7 @@ class StepWeights {
 
   device::Vector<T> codes_[4];  // run by run
   quantized::GroupBits groups_[4];
-  float scales_[2];
+  std::uint32_t scales_[2];  // as bits, since converting them would wait for the loads
 };
 
 }  // namespace merganser::moe_layer::sm90
