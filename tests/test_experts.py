@@ -118,12 +118,13 @@ def few_slots_calls():
     return [pytest.param(*call, id=name) for name, call in calls.items()]
 
 
+@pytest.mark.gpu
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("roundings", "make"), few_slots_calls())
-def test_a_few_tokens(device, roundings, make):
+def test_a_few_tokens(roundings, make):
     arguments = make()
     reference = moe.moe_scaled_reference if "down_scale" in arguments else moe.moe_reference
-    out, again = (mg.moe(**moved(arguments, device)) for _ in range(2))
+    out, again = (mg.moe(**moved(arguments, "cuda")) for _ in range(2))
     assert_close([out], reference(**arguments)[:1], roundings * TOLERANCES[out.dtype])
     assert_same_bits([out], [again])
 

@@ -1,6 +1,7 @@
 #include "moe/layer/few_slots.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace merganser::moe_layer {
 namespace {
@@ -20,11 +21,16 @@ bool is_taken(const SlotProduct& p) {
 bool FewSlots::pays() const {
   const SlotProduct& first = products[0];
   const std::int64_t slots = std::int64_t{tokens} * first.k;
-  // Slots that share an expert meet in L2, which is not twice as fast as memory. With 4 bits, the
-  // time is that of decoding, which each slot does for itself.
-  const std::int64_t most = first.bits() == 4 ? first.experts / 2 : first.experts * 5 / 4;
-  return slots > 0 && first.experts > 0 && first.k <= kWarpSize && (tokens == 1 || slots <= most) &&
-         std::ranges::all_of(products, is_taken);
+  if (slots == 0 || first.experts == 0 || first.k > kWarpSize ||
+      !std::ranges::all_of(products, is_taken))
+    return false;
+  // Each slot reads its expert for itself, and a tenth slower than a grouped product does. That
+  // must cost less than the four launches that it saves, which take as long as these bytes.
+  constexpr double kSavedBytes = 70e6;
+  const double share = static_cast<double>(slots) / first.experts;
+  const double extra_reads = first.experts * (1.1 * share + std::expm1(-share));
+  const double expert_bytes = products[0].bytes() + products[1].bytes();
+  return (tokens == 1 || share <= 1.25) && extra_reads * expert_bytes <= kSavedBytes;
 }
 
 }  // namespace merganser::moe_layer

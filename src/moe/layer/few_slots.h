@@ -40,6 +40,8 @@ struct SlotProduct {
     return storage == Storage::packed ? matmul::quantized::bits_of(weight.format)
                                       : 8 * size_of(weight.codes.dtype);
   }
+  // Of one matrix.
+  [[nodiscard]] double bytes() const { return bits() / 8.0 * weight.rows * weight.columns; }
   // Of a row.
   [[nodiscard]] int steps() const { return ceil_div(weight.columns, kStepBytes * 8 / bits()); }
   // The vectors in 16 bits, and a scale for each step.

@@ -103,6 +103,7 @@ Refusal refusal<Tier::sm90>(const QuantizedProduct& product, const Fusion& fusio
   const Tiling smallest{.rows = sm90::kFewTokens, .columns = sm90::kTileColumns};
   if (grouped::sm90::most_units(grouped, smallest) * sm90::kMaxClusterBlocks > Product::kMaxExtent)
     return "cannot number so many tiles";
+  if (grouped.groups.count == 0) return {};
   return sm90::weight_refusal(product.weight, fusion.pairs_halves());
 }
 
