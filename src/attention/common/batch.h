@@ -21,7 +21,8 @@ struct Request {
   int first_token;  // its first query is q[batch, first_token]
   int queries;
   int keys;
-  bool valid;  // if not, its results are NaN
+  bool valid;            // if not, its results are NaN
+  bool in_order = true;  // Batch::in_order
 
   // A query's own key. It may be negative.
   [[nodiscard]] MERGANSER_HOST_DEVICE int position(int query) const {
@@ -53,8 +54,10 @@ struct Batch {
     const bool valid = length >= 0 && length <= max_keys;
     const int keys = valid ? static_cast<int>(length) : 0;
     if (!packed) return {entry, entry, 0, tokens, keys, valid};
-    const int begin = clamped(begin_of(entry));
-    return {entry, 0, begin, std::max(clamped(end_of(entry)) - begin, 0), keys, valid};
+    const std::int64_t begin = begin_of(entry);
+    const std::int64_t end = end_of(entry);
+    const int first = clamped(begin);
+    return {entry, 0, first, std::max(clamped(end) - first, 0), keys, valid, begin <= end};
   }
 
   // Unless this holds for every entry, tokens may have several owners, and no request is valid.

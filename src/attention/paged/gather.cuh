@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "attention/paged/scheduler.h"
-#include "device/global_memory.cuh"
+#include "core/cuda_status.h"
 #include "device/sm80/cp_async.cuh"
 
 // From scattered rows to shared memory. Each lane of a warp finds one row, and then the warp copies
@@ -24,8 +24,13 @@ struct alignas(128) MissingKey {
 // These bits are NaN in bfloat16, in float16 and in float8.
 static __device__ const MissingKey kMissingKey{.latent_value = {}, .nan = {0x7fff}};
 
-// Its address is a constant that comes from memory. An idle warp fetches it for those that load.
-__device__ inline void prefetch_missing_key() { device::prefetch_to_l2(&kMissingKey); }
+// A kernel that named it would have to fetch its address from memory first.
+static inline Problem with_missing_key(Problem problem) {
+  void* address = nullptr;
+  gpu::check(cudaGetSymbolAddress(&address, kMissingKey), "finding a constant");
+  problem.missing_key = static_cast<const MissingKey*>(address);
+  return problem;
+}
 
 // The global addresses of one key and its value. A key outside the split has kNoRow.
 struct KeyRows {
@@ -53,8 +58,8 @@ class PagedKvIterator {
       const std::int64_t offset = cache.offset(page, slot, key_head_) * element_bytes;
       return page < 0 ? otherwise : __cvta_generic_to_global(cache.data) + offset;
     };
-    const std::uint64_t missing_key =
-        __cvta_generic_to_global(kLatent ? +kMissingKey.latent_value : +kMissingKey.nan);
+    const std::uint64_t missing_key = __cvta_generic_to_global(
+        kLatent ? +problem_.missing_key->latent_value : +problem_.missing_key->nan);
     const KeyRows rows{row(problem_.k_cache, keys_.contains(key_) ? missing_key : kNoRow),
                        row(problem_.v_cache, kNoRow)};
     key_ += kBlockKeys;

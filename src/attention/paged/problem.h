@@ -17,6 +17,8 @@ inline constexpr int kMaxHeadSize = 256;
 inline constexpr int kLatentKeySize = 576;
 inline constexpr int kLatentValueSize = 512;
 
+struct MissingKey;
+
 // A checked call of paged_attention or mla_attention, as every tier takes it. Latent attention has
 // one key head, and its v_cache is the first value_size channels of its k_cache.
 struct Problem : Batch {
@@ -40,6 +42,7 @@ struct Problem : Batch {
   float v_scale;
   bool batch_invariant;
   LogitUnit unit;  // scoring().unit(), which kernels thus need no registers for
+  const MissingKey* missing_key = nullptr;  // see gather.cuh
 
   void set_scale(float factor) {
     scale = factor;

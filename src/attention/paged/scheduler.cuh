@@ -35,8 +35,9 @@ __device__ inline TileScheduler make_scheduler(const Problem& problem, const Pla
     const int own = first + lane * run;
 #pragma unroll 1
     for (int entry = own; entry < min(own + run, entries); ++entry) {
-      const Workload load = plan.workload(problem, problem.request(entry));
-      in_order &= problem.in_order(entry);
+      const Request request = problem.request(entry);
+      const Workload load = plan.workload(problem, request);
+      in_order &= request.in_order;
       mine += load.total();
       if (load.units > 0)
         shortest = min(shortest, load.length), longest = max(longest, load.length);

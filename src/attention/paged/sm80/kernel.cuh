@@ -94,8 +94,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
                                                    From::first_unit, static_cast<int>(blockIdx.x));
     if (threadIdx.x == 0) work_buffer.scheduler = scheduler;
     work_buffer.find(problem, plan, 0);
-  } else {
-    prefetch_missing_key();
   }
   __syncthreads();
 
@@ -149,7 +147,7 @@ void launch(Problem problem, const Context& context) {
                                .split_cost = 4},
                               context);
   shape.blocks = dim3(members, plan.tiling.workers);
-  device::launch(kKernel, shape, context, problem, plan);
+  device::launch(kKernel, shape, context, with_missing_key(problem), plan);
   combine_splits(problem, plan, context);
 }
 

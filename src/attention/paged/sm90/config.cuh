@@ -20,6 +20,7 @@ struct Parameters {
   Plan plan;
   int stages;  // of kv_pipeline
   bool float8;
+  Divisor by_requests;
 };
 
 struct WorkTile {

@@ -182,18 +182,24 @@ class Consumer {
   __device__ __forceinline__ void epilogue(const KvSplit& work, Acc& acc,
                                            const OnlineSoftmax& softmax,
                                            const OnlineSoftmax::Result& result) const {
-    const Problem& problem = p_.problem;
     if (warp_ * kFragmentSize >= work.rows) return;
-    scale_rows(acc,
-               {{result.factors.x[0] * problem.v_scale, result.factors.x[1] * problem.v_scale}});
-    // One branch for both halves: each jump costs cold code a miss.
+    // Cold code is slow to fetch, so decoding jumps once and leaves out the half that has no rows.
+    const auto for_each_half = [&](auto store) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (half > 0 && warp_ * kFragmentSize + kFragmentSize / 2 >= work.rows) break;
+        const float factor = result.factors.x[half] * p_.problem.v_scale;
+#pragma unroll
+        for (int i = 0; i < 4 * kHeadFragments; ++i) acc[i / 4](half, i % 4) *= factor;
+        store(half);
+      }
+    };
     if (work.whole()) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) store_whole(work, acc, half, result.lse.x[half]);
+      for_each_half([&](int half) { store_whole(work, acc, half, result.lse.x[half]); });
     } else {
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
+      for_each_half([&](int half) {
         store_partial(work, acc, half, {softmax.row_max(half), result.total.x[half]});
+      });
     }
   }
 

@@ -20,6 +20,22 @@ __device__ void init_barriers(typename C::SharedStorage& shared) {
     shared.kv_pipeline[lane].init(kWarpgroupThreads, kWarpgroups * kWarpgroupThreads);
 }
 
+// By the consumers of all blocks, while the lengths are read: a sector each, from the start of
+// every request's row. The producers then find their pages in L2.
+__device__ void prefetch_page_table(const Parameters& p) {
+  constexpr unsigned kConsumers = kWarpgroups * kWarpgroupThreads;
+  constexpr unsigned kSectorEntries = 8;
+  const Problem& problem = p.problem;
+  const View<2>& table = problem.page_table;
+  const unsigned index =
+      (blockIdx.y * gridDim.x + blockIdx.x) * kConsumers + threadIdx.x % kConsumers;
+  const unsigned entry = p.by_requests.quotient(index) * kSectorEntries;
+  const std::int64_t offset = table.offset(p.by_requests.remainder(index), entry);
+  device::prefetch_to_l2(
+      static_cast<const char*>(table.data) + offset * (table.dtype == DType::int64 ? 8 : 4),
+      problem.requests > 0 && entry < problem.by_page_size.quotient(problem.max_keys));
+}
+
 template <typename T, int kSize>
 __global__ void __launch_bounds__(kThreads, 1)
     paged_sm90_kernel(const __grid_constant__ Parameters parameters) {
@@ -38,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (device::lane_index() == 0) shared.scheduler = scheduler;
   }
   if (warp == 1) init_barriers<C>(shared);
-  if (warp == 2) prefetch_missing_key();
+  if (warp >= kWarpgroupWarps) prefetch_page_table(parameters);
   __syncthreads();
   if (warp >= kWarpgroupWarps) {
     device::set_max_registers<kConsumer, kAtLaunch>();
@@ -67,7 +83,9 @@ void launch(const Problem& problem, const Context& context) {
                  {.blocks = dim3(members, plan.tiling.workers),
                   .threads = kThreads,
                   .shared_bytes = sizeof(typename C::SharedStorage)},
-                 context, {problem, plan, float8 ? C::kFloat8Stages : C::kStages, float8});
+                 context,
+                 {with_missing_key(problem), plan, float8 ? C::kFloat8Stages : C::kStages, float8,
+                  Divisor(problem.requests)});
   combine_splits(problem, plan, context);
 }
 
