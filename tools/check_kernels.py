@@ -67,7 +67,6 @@ RULES = (
     *(Rule(f"fp8_{name}_kernel", ("LDG.E.128",)) for name in ("amax", "tiles", "rows")),
     Rule("weight_sweep_kernel", ("LDG.E", "STG.E")),
     # The first rule that matches counts. The widest tile is the one that large products take.
-    Rule("QuantizedTileILi32E", ("HMMA.16816", "UTMALDG", "UTMASTG", "LDSM"), SM90, tuned=True),
     Rule("QuantizedTile", ("HGMMA", "UTMALDG", "UTMASTG", "LDSM"), SM90),
     Rule("FormatFloat8", ("QGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
     Rule("RowTileILi128ELi256E", ("HGMMA.64x256x16", "MULTICAST", "USETMAXREG"), SM90, tuned=True),

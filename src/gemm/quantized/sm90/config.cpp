@@ -10,20 +10,19 @@ namespace merganser::matmul::quantized {
 namespace sm90 {
 namespace {
 
-// In microseconds on an H100, but for what all tilings share.
+// In microseconds on Hopper, but for what all tilings share.
 double cost_of(const QuantizedProduct& product, const Tiling& tiling, int multiprocessors) {
-  constexpr double kDecoding = 0.5;      // a K tile
-  constexpr double kMma = 7.6e-5;        // a K tile, for each token and column of K
+  constexpr double kDecoding = 0.68;     // a K tile
+  constexpr double kMma = 5.4e-5;        // a K tile, for each token and column of K
   constexpr double kByte = 3.3e-7;       // from memory
-  constexpr double kTile = 1.5;          // its prologue and epilogue
+  constexpr double kTile = 3;            // its prologue and epilogue
   constexpr double kSplit = 0.35;        // each block of a cluster
   constexpr double kSplitToken = 0.025;  // each token's row of partial sums
   const Product& p = product.grouped.product;
   const double tiles = 1.0 * ceil_div(p.m, tiling.rows) * ceil_div(p.n, kTileColumns);
   const double waves = std::ceil(tiles / resident_clusters(tiling.splits, multiprocessors));
   const int tokens = std::min(p.m, tiling.rows) <= tiling.rows / 2 ? tiling.rows / 2 : tiling.rows;
-  const double k_tile =
-      std::max(kDecoding, kMma * tokens * tile_k_of(bits_of(product.weight.format)));
+  const double k_tile = kDecoding + kMma * tokens * tile_k_of(bits_of(product.weight.format));
   const double compute = waves * ceil_div(k_tiles_of(product), tiling.splits) * k_tile;
   const double splitting = tiling.splits > 1 ? kSplit * tiling.splits + kSplitToken * tokens : 0;
   return std::max(compute, kByte * product.weight.rows * product.weight.row_bytes()) +
