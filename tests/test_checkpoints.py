@@ -139,6 +139,7 @@ def test_names_the_mistake():
         (V2, stored.awq(8, 64)[1], r"qweight: expected shape \[K / 8, 8\], got \[64, 1\]"),
         (checkpoints.from_awq, gptq, "scales: expected shape"),
         (EIGHT, stored.pack_quantized(8, 64)[1], r"weight_packed: expected shape \[8, 16\]"),
+        (FOUR, LAYERS["int8"][1]()[1], "weight: expected codes from -8 to 7"),
         (EIGHT, blocks, "For blocks, give their size"),
         (partial(EIGHT, block_structure=(8, 64)), blocks, r"expected shape \[3, 2\]"),
         (FOUR, stored.nvfp4(8, 64)[1] | {"weight_global_scale": None}, "weight_global_scale: "),

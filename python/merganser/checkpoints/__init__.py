@@ -122,6 +122,8 @@ def from_compressed_tensors(
             zeros = fields(zeros.mT, num_bits).mT[:rows]
     elif dtype_of(codes) != "int8" and (dtype_of(codes), num_bits) != ("float8_e4m3fn", 8):
         raise layer.refuse(part, f"{num_bits}-bit codes in {dtype_of(codes)}")
+    elif num_bits == 4 and (codes.min() < -8 or codes.max() > 7):
+        raise ValueError(layer.says(part, "expected codes from -8 to 7, since num_bits is 4"))
     scales, groups = layer.scales("weight_scale", scales, codes.shape, block_structure)
     if zeros is not None:
         zeros = cast(zeros, "float32")
