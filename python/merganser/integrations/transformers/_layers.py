@@ -12,7 +12,9 @@ from merganser.integrations.transformers._modules import (
     is_plain_linear,
     is_quantised,
 )
+from merganser.integrations.transformers._packed import is_packed_linear
 from merganser.integrations.transformers._support import (
+    half_refusal,
     log_fallback,
     product_refusal,
     row_refusal,
@@ -68,6 +70,8 @@ def mlp_refusal(self: Module, device: torch.device, dtype: torch.dtype) -> str |
     for name in ("gate_proj", "up_proj", "down_proj"):
         if is_plain_linear(layer := getattr(self, name)):
             return product_refusal(device, dtype, *layer.weight.shape)
+    if is_packed_linear(self.gate_proj):
+        return half_refusal(device, dtype)
     return "its projections are wrapped, hooked or quantised"
 
 
@@ -77,6 +81,8 @@ def mlp(self: Module, x: torch.Tensor) -> torch.Tensor:
     gates, ups, down = self.gate_proj, self.up_proj, self.down_proj
     if is_plain_linear(gates):
         gate = _linear(gates, x, activation_of(self))
+    elif is_packed_linear(gates):
+        gate = gates(x, activation_of(self))
     else:
         gate = self.act_fn(gates(x))
     hidden = gate * (_linear(ups, x) if is_plain_linear(ups) else ups(x))

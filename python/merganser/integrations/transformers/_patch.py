@@ -29,6 +29,7 @@ from merganser.integrations.transformers import (
     _experts,
     _layers,
     _masks,
+    _quantized,
     _support,
 )
 from merganser.integrations.transformers._families import Forward, kind_of
@@ -45,6 +46,7 @@ from merganser.integrations.transformers._modules import (
     is_ours,
     is_plain_linear,
 )
+from merganser.integrations.transformers._packed import Packed
 
 AttentionInterface.register(NAME, _attention.attention)
 AttentionMaskInterface.register(NAME, _masks.mask)
@@ -79,7 +81,9 @@ class Report:
 
 
 def _bind(module: Module, method: str, function: Callable[..., Any]) -> None:
-    setattr(module, method, partial(function, module))
+    bound = partial(function, module)
+    vars(bound)["__func__"] = function  # compressed-tensors wraps it as a method, to decompress.
+    setattr(module, method, bound)
     module._replicate_for_data_parallel = partial(_replica, module)
 
 
@@ -94,7 +98,8 @@ def _replica(module: Module) -> Module:
 
 def _place(module: Module) -> tuple[torch.device, torch.dtype]:
     """Where it would run now, by its largest weight."""
-    weight = max(module.parameters(), key=torch.numel, default=torch.empty(0))
+    weights = list(module.parameters()) or module.buffers()  # Packed ones are buffers.
+    weight = max(weights, key=torch.numel, default=torch.empty(0))
     is_plain = weight.is_floating_point() and weight.element_size() > 1
     return weight.device, weight.dtype if is_plain else torch.bfloat16
 
@@ -305,6 +310,8 @@ def _decide_experts(module: Module) -> Decision:
 
 
 def _decide(module: Module) -> Decision:
+    if isinstance(module, Packed):
+        return module.operators, None
     kind, forwards = kind_of(module)
     if kind in forwards:
         return _replace_forward(module, forwards[kind])
@@ -329,18 +336,24 @@ def _is_absorbed(name: str, module: Module) -> bool:
     return name in ("act_fn", "conv1d", "forget_gate")
 
 
-def patch(model: torch.nn.Module, *, allow_untested: bool = False) -> Report:
+def patch(
+    model: torch.nn.Module, *, allow_untested: bool = False, pack_weights: bool = True
+) -> Report:
     """Switches a model's attention, norms, MLPs, experts, delta rule, convolution and loss to
-    Merganser, in place. Its parameters, state dict and caches stay as they are.
+    Merganser, in place. Its parameters, state dict and caches stay as they are, but for quantised
+    layers.
 
     It knows Llama, DeepSeek-V3, Kimi-Linear, Qwen3-Next and Qwen3.5. Of any other model it takes
-    only the experts and the loss. A part that cannot run, or would be slower on its card, runs
-    transformers' own code. The report is for the model's present device and dtype.
+    only the experts, the loss and the quantised layers. A part that cannot run, or would be slower
+    on its card, runs transformers' own code. The report is for the model's present device and
+    dtype.
 
     Args:
         model: one of transformers', or a module that holds some.
         allow_untested: go on with a release of transformers that this was not checked against.
             Its layers may have changed, so compare the model's outputs before and after.
+        pack_weights: run the layers of GPTQ, AWQ, compressed-tensors and gpt-oss's MXFP4 on packed
+            weights, which replace theirs. The model then has no state dict, and cannot be saved.
 
     Example:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
@@ -364,7 +377,8 @@ def patch(model: torch.nn.Module, *, allow_untested: bool = False) -> Report:
     models = {name: x for name, x in modules.items() if isinstance(x, PreTrainedModel)}
     if not models:
         raise TypeError(f"[patch] model: expected a PreTrainedModel, got {type(model).__name__}")
-    report = Report()
+    reasons = _quantized.pack(model, next(iter(models.values())).dtype) if pack_weights else {}
+    modules, report = dict(model.named_modules()), Report()
 
     def record(name: str, decision: Decision) -> None:
         operators, reason = decision
@@ -373,7 +387,7 @@ def patch(model: torch.nn.Module, *, allow_untested: bool = False) -> Report:
         elif reason:
             report.left[name] = reason
 
-    reasons = _switch(modules.values(), list(models.values()))
+    reasons |= _switch(modules.values(), list(models.values()))
     for name, each in models.items():
         if hasattr(each, "lm_head"):
             record(f"{name}.loss_function".removeprefix("."), _decide_loss(each))
