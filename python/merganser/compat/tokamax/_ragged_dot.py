@@ -5,10 +5,11 @@ import jax
 import jax.numpy as jnp
 
 import merganser.jax as mg
+from merganser import QuantizedWeight
+from merganser.compat.tokamax import _quantized
 from merganser.compat.tokamax._activations import Function, apply_unfused, name_of
 from merganser.compat.tokamax._options import (
     Implementation,
-    check_arrays,
     check_implementation,
     check_precision,
     refuse,
@@ -20,8 +21,8 @@ _ROWS_TIMES_MATRICES = jax.lax.RaggedDotDimensionNumbers((([1], [1]), ([], [])),
 
 
 def ragged_dot(
-    lhs: jax.Array,
-    rhs: jax.Array,
+    lhs: Any,
+    rhs: Any,
     group_sizes: Any,
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: jax.typing.DTypeLike | None = None,
@@ -51,8 +52,8 @@ def ragged_dot(
 
 
 def ragged_dot_general(
-    lhs: jax.Array,
-    rhs: jax.Array,
+    lhs: Any,
+    rhs: Any,
     group_sizes: Any,
     ragged_dot_dimension_numbers: jax.lax.RaggedDotDimensionNumbers,
     precision: jax.lax.PrecisionLike = None,
@@ -68,8 +69,10 @@ def ragged_dot_general(
 ) -> jax.Array:
     """`ragged_dot` with `rhs` in either layout, or a sum over each group of the rows of both."""
     check_implementation(implementation, ("xla", "triton", "mosaic", "mosaic_tpu_v2"))
-    check_arrays(lhs=lhs, rhs=rhs)
-    check_precision(precision, lhs.dtype)
+    is_packed = isinstance(rhs, QuantizedWeight)
+    lhs, rhs = _quantized.operand("lhs", lhs), rhs if is_packed else _quantized.operand("rhs", rhs)
+    dtype, out_dtype = _dtypes([lhs] if is_packed else [lhs, rhs], preferred_element_type)
+    check_precision(precision, dtype)
     refuse(group_offset=group_offset, manual_axis_type=manual_axis_type)
     sizes = jnp.asarray(getattr(group_sizes, "value", group_sizes))  # Tokamax may wrap them.
     if jnp.issubdtype(sizes.dtype, jnp.integer):
@@ -79,28 +82,46 @@ def ragged_dot_general(
     axes = *contracted, *batched, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
     match [list(each) for each in axes]:
         case [[1], [1 | 2 as depth], [], [], [0], [0]]:
-            product = partial(mg.grouped_gemm, lhs, rhs, sizes, transpose_weight=depth == 2)
+            weight = rhs if is_packed else _quantized.weight(rhs, depth, dtype)
+            if activation is None and fuse_gateup_activation is None:
+                x, row_scale = _quantized.codes_and_row_scale(lhs, dtype)
+            else:
+                x, row_scale = _quantized.widened(lhs, dtype), None
+            product = partial(mg.grouped_gemm, x, weight, sizes, transpose_weight=depth == 2)
+            if row_scale is not None:
+                has_group = jnp.arange(len(x))[:, None] < sizes.sum()  # Padding may hold NaN.
+                sums = product(out_dtype=jnp.float32) * jnp.where(has_group, row_scale, 0)
+                return sums.astype(out_dtype)
             if fuse_gateup_activation is not None:
                 refuse(" with fuse_gateup_activation", activation=activation)
                 gate = _gate(fuse_gateup_activation)
-                return product(
-                    activation=gate, gate_layout="concat", out_dtype=preferred_element_type
-                )
+                return product(activation=gate, gate_layout="concat", out_dtype=out_dtype)
             if name := name_of(activation):
-                return product(activation=name, out_dtype=preferred_element_type)
+                return product(activation=name, out_dtype=out_dtype)
             out = apply_unfused(activation, product(out_dtype=jnp.float32))
-            return out.astype(preferred_element_type or lhs.dtype)
-        case [[0], [0], [], [], [0], []]:
+            return out.astype(out_dtype)
+        case [[0], [0], [], [], [0], []] if not is_packed:
             refuse(
                 " with a ragged contraction",
                 activation=activation,
                 fuse_gateup_activation=fuse_gateup_activation,
             )
-            return mg.grouped_outer(lhs, rhs, sizes, out_dtype=preferred_element_type)
+            x, y = (_quantized.widened(each, dtype) for each in (lhs, rhs))
+            return mg.grouped_outer(x, y, sizes, out_dtype=out_dtype)
     raise NotImplementedError(
         "ragged_dot_dimension_numbers: only [M, K] with [G, K, N], [G, N, K] or [M, N] is "
         f"supported, where M is ragged, got {numbers}"
     )
+
+
+def _dtypes(operands: list[Any], preferred: Any) -> tuple[Any, Any]:
+    """That which is multiplied, and the result's. A quantised operand has that of its scale."""
+    plain = [x.dtype for x in operands if not _quantized.is_quantized(x)]
+    of_scales = [x.scale.dtype for x in operands if _quantized.is_quantized(x)]
+    of_scales = [each if each.itemsize > 1 else jnp.bfloat16 for each in of_scales]
+    promoted = jnp.result_type(*plain[:1], *of_scales)
+    dtype = plain[0] if plain else promoted if promoted.itemsize == 2 else jnp.dtype("bfloat16")
+    return dtype, preferred or promoted
 
 
 def _gate(name: str) -> Activation:
