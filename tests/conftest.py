@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import zlib
@@ -62,6 +63,15 @@ def pytest_collection_modifyitems(config, items):
         index, count = map(int, shard.split("/"))
         # Neighbours differ in their variant, and some variants are far slower.
         items[:] = [x for x in items if zlib.crc32(x.nodeid.encode()) % count == index]
+
+
+@pytest.fixture(autouse=True)
+def share_the_gpu():
+    """Workers share a card, so none may keep what a large test took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -17,6 +17,7 @@ import merganser.torch as mg
 # merganser.jax has the functions of merganser.torch.
 MODULES = (
     "merganser",
+    "merganser.checkpoints",
     "merganser.integrations.transformers",
     "merganser.masks",
     "merganser.torch",

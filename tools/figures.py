@@ -164,9 +164,7 @@ def kda_accuracy(record: Record) -> str:
     )
 
 
-def repeated_token(_: Record) -> str:
-    """Errors are alike on all Hopper cards, so this takes the latest record."""
-    record = max(records(), key=lambda record: str(record["date"]))
+def repeated_token(record: Record) -> str:
     figures = record["families"]["delta"]["figures"]
     gradients = ("q", "k", "v", "beta", "g", "a_log")
 
@@ -175,7 +173,7 @@ def repeated_token(_: Record) -> str:
         worst = [max(each[name] for each in errors) for name in gradients]
         return [f"`{rule}`, {repeats.replace('_', ', ')}", *(f"{error:.1%}" for error in worst)]
 
-    return f"On an {record['card']}:\n\n" + table(
+    return table(
         " | ".join(["Rule, what repeats, beta", *(f"`{name}`" for name in gradients)]),
         (
             row(rule, repeats)
@@ -254,6 +252,8 @@ FIGURES: dict[str, Callable[[Record], str]] = {
     "routing": timings("moe", "default", "top_k*", "route*", "moe_[sgc]*"),
     "grouped": beside_peers("grouped*", "moe_fp8/*"),
     "experts": expert_layers,
+    "quantized": beside_peers("quant_linear*", "quant_grouped/*"),
+    "small-moe": beside_peers("small_moe/*"),
     "attention": beside_peers("attention_fwd/*", "attention_train/*", "attention_m*"),
     "attention-headline": beside_peers("attention_*/causal_D128", "attention_*/sparse*"),
     "attention-portable": timings("attention", "sm80"),

@@ -42,6 +42,7 @@ OPERATORS = {
 # Each page's title, and its public modules.
 MODULES = {
     "masks": ("Masks", "merganser.masks"),
+    "checkpoints": ("Quantised checkpoints", "merganser.checkpoints"),
     "torch": (
         "PyTorch modules, ranks and transformers",
         "merganser.torch.nn merganser.torch.distributed merganser.integrations.transformers",
