@@ -144,7 +144,7 @@ def test_a_target_out_of_range_gives_nan_or_an_error(variant, bad, monkeypatch):
 @pytest.mark.parametrize(
     ("sample", "changes", "message"),
     [
-        ("usual", {"x": transposed(0, 1)}, "x: expected its leading axes to merge"),
+        ("usual", {"x": transposed(0, 1)}, "x: expected its first 2 axes to merge"),
         ("usual", {"row_scale": None}, "row_scale: expected it and logit_gradient together"),
         ("usual", {"logit_gradient": lambda g: g[:, :100]}, "logit_gradient: expected shape"),
         ("usual", {"logit_gradient": misaligned}, "logit_gradient: expected contiguous"),

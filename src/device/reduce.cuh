@@ -12,8 +12,9 @@ namespace merganser::device {
 // What the lane at `distance`, by exclusive or, holds.
 template <typename T>
 __device__ T shuffle_xor(T value, int distance) {
+  constexpr auto kWordBytes = sizeof(std::uint32_t);
   struct Words {
-    std::uint32_t of[sizeof(T) / sizeof(std::uint32_t)];
+    std::uint32_t of[sizeof(T) / kWordBytes];
   };
   auto words = std::bit_cast<Words>(value);
 #pragma unroll

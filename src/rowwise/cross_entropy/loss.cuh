@@ -195,7 +195,7 @@ class LogitGradient {
 
   const LossInputs& p_;
   Label label_;
-  float shift_;  // pull_ exp(z - origin_) is the softmax's term of the gradient
+  float shift_;  // prob_scale_ exp(z - shift_) is the softmax's term of the gradient
   float prob_scale_, one_hot_scale_, uniform_scale_;
 };
 

@@ -219,8 +219,9 @@ class TmaProducer {
   // Without block scales, these stay.
   template <typename Scales>
   __device__ static void fill_with_ones(Scales& scales) {
+    constexpr auto kBytes = sizeof(scales);
 #pragma unroll 1
-    for (unsigned i = device::lane_index(); i < sizeof(scales) / sizeof(float); i += kWarpSize)
+    for (unsigned i = device::lane_index(); i < kBytes / sizeof(float); i += kWarpSize)
       reinterpret_cast<float*>(&scales)[i] = 1;
   }
 

@@ -21,6 +21,7 @@ __device__ int matrix_row(const SlotProduct& p, int row) {
   if (!p.is_first()) return min(static_cast<int>(blockIdx.y) * kRows + row, p.weight.rows - 1);
   const int width = p.weight.rows / 2;
   const int column = min(static_cast<int>(blockIdx.y) * kRows / 2 + row % 8, width - 1);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the first product has a gate
   const auto [gate, up] = matmul::gated_columns(*p.gating, column, width);
   return static_cast<int>(row < 8 ? gate : up);
 }
