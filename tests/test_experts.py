@@ -1,11 +1,8 @@
 """What the general suites leave out, of the experts' operators."""
 
 from functools import cache, partial
-from types import SimpleNamespace
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 import torch
 
@@ -15,11 +12,7 @@ from cases import grouped, moe
 from cases.record import assert_close, assert_same_bits, moved, transposed
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
 from harness import Call, variants
-from merganser.compat import tokamax
-from merganser.compat.quack import gemm_interface as quack
 from test_jax import split, to_torch
-from test_tokamax import assert_same_function
-from test_tokamax import normal as normal_arrays
 
 RECORD = moe.MOE
 SCALED = [grouped.GROUPED_GEMM_SCALED, moe.MOE_SCALED]
@@ -378,155 +371,3 @@ def test_matches_the_block_of_qwen3_next(device):
     assert_matches_block(
         block, lambda x: block.shared_expert_gate(x).sigmoid() * block.shared_expert(x), device
     )
-
-
-def as_quack(arguments, device, boundaries="cu_seqlens_m"):
-    given = moved(arguments, device)
-    ends = torch.nn.functional.pad(given["group_sizes"].cumsum(0), (1, 0)).int()
-    return given, {boundaries: ends, "A_idx": given.get("row_indices")}
-
-
-@pytest.mark.parametrize("sources", [None, 11])
-def test_quacks_grouped_gemm(sources, device):
-    arguments = grouped.grouped_inputs(sources=sources)
-    given, groups = as_quack(arguments, device)
-    out = torch.empty(24, 48, device=device)
-    assert quack.gemm(given["x"], given["weight"], out, given["bias"], **groups) is out
-    assert_close([out], grouped.grouped_reference(**arguments), 1e-5)
-
-    arguments = grouped.outer_inputs(sources=sources)
-    given, groups = as_quack(arguments, device, "cu_seqlens_k")
-    out = quack.gemm(given["x"].T, given["y"], **groups)
-    assert_close([out], grouped.outer_reference(**arguments), TOLERANCES[BF16])
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        (None, {"activation": "identity"}),
-        ("relu", {"activation": "relu"}),
-        ("swiglu", {"activation": "silu", "gate_layout": "interleaved"}),
-    ],
-)
-def test_quacks_grouped_activations(name, options, device):
-    arguments = grouped.grouped_inputs(sources=11, **options)
-    arguments["bias"][1:] = arguments["bias"][0]
-    given, groups = as_quack(arguments, device)
-    call = partial(
-        quack.gemm_act, given["x"], given["weight"], None, given["bias"][0], name, **groups
-    )
-    preact, postact = call()
-    assert_close([postact, preact], grouped.grouped_reference(**arguments), TOLERANCES[BF16])
-    nothing, again = call(store_preact=False)
-    assert nothing is None
-    assert_same_bits([again], [postact])
-
-
-def test_quacks_grouped_gradient_of_a_gate(device):
-    arguments = grouped.carried_inputs(sources=11, activation="silu", gate_layout="interleaved")
-    given, groups = as_quack(arguments, device)
-    operands = given["x"], given["weight"], given["pre_activation"], "swiglu"
-    results = quack.gemm_dgated(
-        *operands, colvec_scale=given["row_scale"], colvec_reduce=True, **groups
-    )
-    assert_close(results, grouped.carried_reference(**arguments), 2 * TOLERANCES[BF16])
-    unscaled = grouped.carried_reference(**arguments | {"row_scale": None})[:2]
-    assert_close(quack.gemm_dgated(*operands, **groups), unscaled, 2 * TOLERANCES[BF16])
-    with pytest.raises(NotImplementedError, match=r"^postact_dtype: not supported in this grouped"):
-        quack.gemm_dgated(*operands, postact_dtype=FP32, **groups)
-
-
-@pytest.mark.parametrize(
-    ("function", "boundaries", "name", "value"),
-    [
-        (quack.gemm, "cu_seqlens_m", "alpha", 2),
-        (quack.gemm, "cu_seqlens_k", "bias", torch.ones(8)),
-        (quack.gemm_act, "cu_seqlens_m", "C", torch.ones(8, 8)),
-        (quack.gemm_act, "cu_seqlens_m", "out_dtype", FP16),
-    ],
-)
-def test_quacks_grouped_products_name_what_they_lack(function, boundaries, name, value):
-    with pytest.raises(NotImplementedError, match=f"^{name}: not supported in this grouped"):
-        function(*torch.ones(2, 8, 8), **{boundaries: torch.tensor([0, 8]), name: value})
-
-
-def gated(function):
-    return lambda z: function(z[:, :12]) * z[:, 12:]
-
-
-@pytest.mark.parametrize(
-    ("options", "finish"),
-    [
-        ({"preferred_element_type": "float32", "implementation": "mosaic"}, lambda z: z),
-        ({"activation": jax.nn.relu}, jax.nn.relu),
-        ({"fuse_gateup_activation": "silu"}, gated(jax.nn.silu)),
-        ({"fuse_gateup_activation": "gelu"}, gated(jax.nn.gelu)),
-    ],
-)
-def test_tokamaxs_ragged_dot(options, finish):
-    with jax.default_device(jax.devices("cpu")[0]):
-        sizes = jnp.array([7, 0, 12, 1])
-        assert_same_function(
-            partial(tokamax.ragged_dot, group_sizes=sizes, **options),
-            lambda lhs, rhs: finish(jax.lax.ragged_dot(lhs, rhs, sizes)),
-            [jnp.asarray(normal(shape, FP32, 0).numpy()) for shape in ((24, 16), (4, 16, 24))],
-            2e-6,
-        )
-
-
-def test_tokamaxs_ragged_dot_takes_any_activation_and_wrapped_unsigned_sizes():
-    sizes = np.array([7, 0, 12, 1], "uint32")
-    ours = partial(tokamax.ragged_dot, group_sizes=SimpleNamespace(value=sizes), activation=jnp.cos)
-    operands = [x / 2 for x in normal_arrays("cpu", jnp.float32, (24, 16), (4, 16, 24))]
-    with pytest.warns(UserWarning, match="^activation: .* runs after the product"):
-        assert_same_function(
-            ours, lambda *x: jnp.cos(jax.lax.ragged_dot(*x, sizes)), operands, 2e-6
-        )
-
-
-def dimension_numbers(lhs_axis, rhs_axis, ragged, grouped):
-    axes = ([lhs_axis], [rhs_axis]), ([], [])
-    return jax.lax.RaggedDotDimensionNumbers(axes, [ragged], grouped)
-
-
-@pytest.mark.parametrize(
-    ("numbers", "shape", "formula"),
-    [
-        ((1, 1, 0, [0]), (4, 16, 8), "mg,mk,gkn->mn"),
-        ((1, 2, 0, [0]), (4, 8, 16), "mg,mk,gnk->mn"),
-        ((0, 0, 0, []), (24, 8), "mg,mk,mn->gkn"),
-    ],
-)
-def test_tokamaxs_ragged_dot_general(numbers, shape, formula):
-    """JAX's own cannot differentiate the last form, so an einsum stands in for it."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        rest = jnp.array([7, 0, 12, 1]), dimension_numbers(*numbers)
-        lhs, rhs = (jnp.asarray(normal(each, FP32, 0).numpy()) for each in ((24, 16), shape))
-        membership = jax.nn.one_hot(jnp.repeat(jnp.arange(5), jnp.array([7, 0, 12, 1, 4])), 4)
-        plain = partial(jnp.einsum, formula, membership)
-        assert jnp.allclose(plain(lhs, rhs), jax.lax.ragged_dot_general(lhs, rhs, *rest), atol=1e-5)
-        assert_same_function(
-            lambda lhs, rhs: tokamax.ragged_dot_general(lhs, rhs, *rest), plain, [lhs, rhs], 2e-6
-        )
-        narrow = tokamax.ragged_dot_general(lhs, rhs, *rest, preferred_element_type=jnp.bfloat16)
-    assert narrow.dtype == jnp.bfloat16
-
-
-def test_tokamaxs_ragged_dot_general_names_what_it_lacks():
-    call = partial(tokamax.ragged_dot_general, jnp.ones((8, 8)), jnp.ones((8, 8)), jnp.array([8]))
-    with pytest.raises(NotImplementedError, match=r"^ragged_dot_dimension_numbers: only"):
-        call(dimension_numbers(1, 0, 1, []))
-    with pytest.raises(NotImplementedError, match=r"^activation: only None"):
-        call(dimension_numbers(0, 0, 0, []), activation=jax.nn.relu)
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("group_offset", [1]),
-        ("fuse_gateup_activation", "swigluoai"),
-    ],
-)
-def test_tokamaxs_ragged_dot_names_what_it_lacks(name, value):
-    with pytest.raises(NotImplementedError, match=f"^{name}: only"):
-        tokamax.ragged_dot(jnp.ones((2, 8)), jnp.ones((1, 8, 8)), jnp.array([2]), **{name: value})
