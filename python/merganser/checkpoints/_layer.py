@@ -4,11 +4,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from merganser.ops.shapes import plain_name
+
 Arguments = dict[str, Any]
 
 
 def dtype_of(x: Any) -> str:
-    return str(x.dtype).removeprefix("torch.")
+    return plain_name(x.dtype)
 
 
 def _library(x: Any) -> Any:

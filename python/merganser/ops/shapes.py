@@ -63,13 +63,13 @@ def _statement(operator: str, requests: Any, values: Any) -> _Statement:
 _statement._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _plain_name(value: Any) -> str:
+def plain_name(value: Any) -> str:
     return str(value).removeprefix("torch.")
 
 
 def described(array: Any) -> tuple[str, tuple[int, ...]]:
     """As the library takes a contiguous tensor that does not exist."""
-    return _plain_name(array.dtype), tuple(array.shape)
+    return plain_name(array.dtype), tuple(array.shape)
 
 
 def outputs_of(
@@ -90,13 +90,13 @@ def outputs_of(
         elif field.type == "Tensor":
             first = len(symbols)
             symbols.extend(value.shape)
-            value = (_plain_name(value.dtype), tuple(range(first, len(symbols))))
+            value = (plain_name(value.dtype), tuple(range(first, len(symbols))))
         elif field.type == "int":
             symbols.append(value)
             value = len(symbols) - 1
         values.append(value)
     asked = [
-        (n, _plain_name(arguments[n])) for n in requests if arguments.get(n) not in (None, False)
+        (n, plain_name(arguments[n])) for n in requests if arguments.get(n) not in (None, False)
     ]
     return {
         name: Output(tuple([_evaluate(size, symbols) for size in shape]), dtype)

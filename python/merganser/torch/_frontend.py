@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import register_dataclass
 
 from merganser._quantized_weight import QuantizedWeight
+from merganser.ops.shapes import plain_name
 from merganser.ops.spec import Arguments, Operator, with_merged_rows
 from merganser.torch import _autograd, _library, _limits, _masks, _overwriting
 from merganser.torch._launch import Plan, Planner
@@ -130,7 +131,7 @@ class TorchFrontend:
         return _is_distributed(array)
 
     def dtype_name(self, dtype: Any) -> str:
-        return str(dtype).removeprefix("torch.")
+        return plain_name(dtype)
 
     def reshape(self, array: torch.Tensor, shape: tuple[int, ...]) -> Any:
         return _limits.reshaped(array, shape) if is_costly_to_copy(array) else array.reshape(shape)
