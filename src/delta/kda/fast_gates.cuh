@@ -147,7 +147,9 @@ __device__ IntraChunkAcc prepare_exactly(Chunk& chunk, unsigned first, const Kda
 template <unsigned kCount, typename Chunk>
 class Preparation {
  public:
-  __device__ Preparation(Chunk& chunk, unsigned first) : chunk_(chunk), first_(first) {
+  __device__ Preparation(Chunk& chunk, unsigned first, bool may_be_fast = true)
+      : chunk_(chunk), first_(first) {
+    if (!may_be_fast) return;
     const unsigned vector = lane_index() % kVectors;
     const uint4 gammas =
         reinterpret_cast<const uint4*>(&chunk.gamma[first * kFragmentSize])[vector];
@@ -233,7 +235,7 @@ class Preparation {
 
   Chunk& chunk_;
   unsigned first_;
-  bool has_reset_, has_excess_;
+  bool has_reset_ = false, has_excess_ = false;
 };
 
 }  // namespace merganser::delta::kda

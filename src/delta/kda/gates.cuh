@@ -26,7 +26,7 @@ __device__ void dispatch_gate(Gate gate, Visit&& visit) {
 // The raw gate that means no decay, for rows past the end of a segment.
 __device__ constexpr float neutral_gate(Gate gate) { return gate == Gate::log ? 0.0F : -INFINITY; }
 
-__device__ inline bool stays_above_floor(const KdaProblem& problem) {
+MERGANSER_HOST_DEVICE inline bool stays_above_floor(const KdaProblem& problem) {
   return problem.gate == Gate::bounded && fabsf(problem.lower_bound) * kLog2E <= kFloorBitsPerToken;
 }
 

@@ -104,12 +104,12 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 2)
 
 template <typename L>
 auto streaming_kernel(const LossProblem& p) {
-  return is_plain(p) ? cross_entropy_kernel<L, L::kHasPlainPaths> : cross_entropy_kernel<L, false>;
+  return is_plain(p) ? cross_entropy_kernel<L, kHasPlainLoss<L>> : cross_entropy_kernel<L, false>;
 }
 
 template <typename L>
 auto in_place_kernel(const LossProblem& p) {
-  if constexpr (L::kHasPlainPaths) {
+  if constexpr (kHasPlainLoss<L>) {
     if (is_plain(p)) return cross_entropy_in_place_plain_kernel<L>;
   }
   return cross_entropy_in_place_kernel<L>;

@@ -33,6 +33,11 @@ MERGANSER_HOST_DEVICE inline bool is_plain(const LossInputs& p) {
   return p.softcap == 0 && p.smoothing == 0;
 }
 
+// Short irregular rows are bound by their instructions too.
+template <typename L>
+inline constexpr bool kHasPlainLoss =
+    L::kHasPlainPaths || (sizeof(typename L::Element) == 2 && !L::kRegular);
+
 // NaN for a target out of range.
 __device__ inline float target_weight(const LossInputs& p, Label label) {
   if (label.index < 0) return NAN;
@@ -129,7 +134,7 @@ __device__ inline void store_row_loss(const LogitStats& stats, float target_logi
     const float one_hot = one_hot_weight(p, label);
     // In this order, a loss near zero keeps its digits.
     loss = one_hot == 0 ? 0 : one_hot * (stats.softmax.max - z + logf(stats.softmax.sum));
-    loss += stats.smoothing_loss(uniform_weight(p));
+    if (p.smoothing != 0) loss += stats.smoothing_loss(uniform_weight(p));
   }
   row_scalar(p.log_sum_exp, at) = log_sum_exp;
   row_scalar(p.row_weight, at) = row_weight;
@@ -159,7 +164,7 @@ class LogitGradient {
   template <typename L>
   __device__ void write(const Elements<L>& logits, const Rows& grad_logits,
                         const ThreadSlice<L>& slice) const {
-    if (L::kHasPlainPaths && is_plain(p_) && label_.counts)
+    if (kHasPlainLoss<L> && is_plain(p_) && label_.counts)
       return store<Access::anchor>(unsmoothed(logits, slice), grad_logits, slice);
     slice.for_each_part([&](const auto& part) {
       store<Access::anchor>(at(logits.get(part), part), grad_logits, part);

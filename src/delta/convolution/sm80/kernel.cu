@@ -190,8 +190,15 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks<kChannels>)
 #pragma unroll kHistory  // so that the windows turn without moving registers
     for (; row < stop; ++row, grad_x += p.grad_x.stride[1]) store_vector(step(true), grad_x);
 
-    if (row > segment.begin && row == first_row + sequence.length)
+    if (row <= segment.begin || row != first_row + sequence.length) continue;
+    if (p.grad_final_state || sequence.length < kHistory) {
       finish(p, sequence, segment.channel, pending);
+      continue;
+    }
+    // `finish` is long and in no cache, so the few warps that ran it would end well after the rest.
+#pragma unroll
+    for (int entry = 0; entry < kHistory; ++entry)
+      store_vector(pending.entries[entry], grad_x + entry * p.grad_x.stride[1]);
   }
   filter_gradient.store(partials, segment, p.channels);
 

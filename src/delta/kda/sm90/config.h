@@ -20,12 +20,13 @@ inline constexpr int kProducerWarps = 4;
 inline constexpr int kThreads = (kConsumerWarps + kPrepareWarps + kProducerWarps) * kWarpSize;
 
 inline constexpr int kRegistersAtLaunch = 128;
-template <Rule kRule>
-inline constexpr int kConsumerRegisters = kRule == Rule::kda ? 152 : 168;
-template <Rule kRule>
-inline constexpr int kProducerRegisters = kRule == Rule::kda ? 64 : 56;
-template <Rule kRule>
-inline constexpr int kPrepareRegisters =
-    4 * kRegistersAtLaunch - 2 * kConsumerRegisters<kRule> - kProducerRegisters<kRule>;
+// kFastGates says that KDA's gates may pass the floor. The code for those takes registers from the
+// consumers, whose chain a short sequence waits for.
+template <Rule kRule, bool kFastGates>
+struct Registers {
+  static constexpr int kConsumer = kRule != Rule::kda ? 168 : kFastGates ? 152 : 160;
+  static constexpr int kProducer = kFastGates ? 64 : 56;
+  static constexpr int kPrepare = 4 * kRegistersAtLaunch - 2 * kConsumer - kProducer;
+};
 
 }  // namespace merganser::delta::kda::sm90

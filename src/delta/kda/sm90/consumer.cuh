@@ -45,7 +45,7 @@ struct ValuePairs {
 };
 
 // Advances the state by one chunk. `out` points at this lane's values in its first token's row.
-template <typename T, Pass kPass, typename Chunk>
+template <typename T, Pass kPass, bool kFastGates, typename Chunk>
 __device__ void advance_state(AccFragment (&state)[kSlices], Chunk& chunk, int warp, int tokens,
                               int value_tokens, char* out, unsigned out_row_bytes,
                               const ChunkState& chunk_state, bool saves_state) {
@@ -54,9 +54,9 @@ __device__ void advance_state(AccFragment (&state)[kSlices], Chunk& chunk, int w
   // Nothing is running, but ptxas cannot see that across the loop and would serialise everything.
   wgmma::wait<0>(state);
 
-  // One product reads the state for keys and queries alike: (K+ S)^T, then (Q+ S)^T. KDA leaves
-  // this role too few registers for all of it, so the last slices take those of the first.
-  constexpr int kLate = kPass == Pass::output && std::is_same_v<Chunk, ChannelChunk> ? 3 : 0;
+  // One product reads the state for keys and queries alike: (K+ S)^T, then (Q+ S)^T. Fast gates
+  // leave this role too few registers for all of it, so the last slices take those of the first.
+  constexpr int kLate = kPass == Pass::output && kFastGates ? 3 : 0;
   constexpr int kEarly = kSlices - kLate;
   OperandFragment<bf16> rounded[kEarly];
   AccFragment read[kReadTiles];
@@ -249,7 +249,7 @@ __device__ bool saves_state(const Stage<kRule>& stage) {
 }
 
 // Checkpoints cost the loop registers, so calls that have some get a kernel of their own.
-template <typename T, Pass kPass, bool kCheckpoints, Rule kRule>
+template <typename T, Pass kPass, bool kCheckpoints, bool kFastGates, Rule kRule>
 __device__ void consumer_role(const Parameters& parameters, Shared<kRule>& shared, int warp) {
   const KdaProblem& problem = parameters.problem;
   const int first_value = warp * kFragmentSize;
@@ -275,9 +275,9 @@ __device__ void consumer_role(const Parameters& parameters, Shared<kRule>& share
         advance_state_gradient<T>(state, stage->chunk, warp, stage->rest.length, chunk_state,
                                   saves_state<kPass>(*stage));
       } else {
-        advance_state<T, kPass>(state, stage->chunk, warp, remaining, with_values ? remaining : 0,
-                                out, parameters.out_row_bytes, chunk_state,
-                                saves_state<kPass>(*stage));
+        advance_state<T, kPass, kFastGates>(
+            state, stage->chunk, warp, remaining, with_values ? remaining : 0, out,
+            parameters.out_row_bytes, chunk_state, saves_state<kPass>(*stage));
       }
       if constexpr (kCheckpoints)
         store_checkpoint(state, problem, stage->work, stage->rest, first_value);

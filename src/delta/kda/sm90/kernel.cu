@@ -10,10 +10,10 @@ namespace {
 
 using namespace sm90;
 
-template <typename T, Rule kRule, Pass kPass>
+template <typename T, Rule kRule, Pass kPass, bool kFastGates>
 __global__ void __launch_bounds__(kThreads, 1)
     kda_sm90_kernel(const __grid_constant__ Parameters parameters) {
-  run_roles<T, kRule, kPass>(parameters);
+  run_roles<T, kRule, kPass, false, kFastGates>(parameters);
 }
 
 template <typename T, Rule kRule>
@@ -27,9 +27,13 @@ void launch_pass(const KdaProblem& problem, const Schedule& schedule, Pass pass,
   const Parameters parameters = make_parameters(problem, schedule);
   blocks = std::min(2 * blocks, device_info(context.device).multiprocessors);
   dispatch_kernel(problem, [&]<typename T, Rule kRule> {
-    const auto output = problem.checkpoints.count > 0 ? kda_sm90_checkpoints_kernel<T, kRule>
-                                                      : kda_sm90_kernel<T, kRule, Pass::output>;
-    launch(pass == Pass::output ? output : kda_sm90_kernel<T, kRule, Pass::summary>,
+    const auto kernel_for = [&]<bool kFastGates> {
+      if (pass == Pass::summary) return kda_sm90_kernel<T, kRule, Pass::summary, kFastGates>;
+      return problem.checkpoints.count > 0 ? kda_sm90_checkpoints_kernel<T, kRule>
+                                           : kda_sm90_kernel<T, kRule, Pass::output, kFastGates>;
+    };
+    launch(stays_above_floor(problem) ? kernel_for.template operator()<false>()
+                                      : kernel_for.template operator()<kRule == Rule::kda>(),
            {.blocks = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared<kRule>)},
            context, parameters);
   });

@@ -46,12 +46,12 @@ __device__ bool begin_chunk(auto& chunk, int tokens) {
   return true;
 }
 
-template <typename T, Pass kPass>
+template <typename T, Pass kPass, bool kFastGates>
 __device__ bool prepare(const Parameters& parameters, Stage<Rule::kda>& stage) {
   constexpr bool kWithQueries = uses_queries(kPass);
   ChannelChunk& chunk = stage.chunk;
   const StageHeader before = StageHeader::of(stage);
-  const Preparation<kSlices, ChannelChunk> preparation(chunk, 0);
+  const Preparation<kSlices, ChannelChunk> preparation(chunk, 0, kFastGates);
   if (!begin_chunk(chunk, before.rest.length)) return false;
   const std::uint32_t beta = load_beta(parameters.problem, before.rest, before.head);
   const IntraChunkAcc acc =
@@ -94,7 +94,7 @@ __device__ IntraChunkAcc multiply_tokens(HeadChunk& chunk) {
   return acc;
 }
 
-template <typename T, Pass kPass>
+template <typename T, Pass kPass, bool /*kFastGates*/>
 __device__ bool prepare(const Parameters& parameters, Stage<Rule::gated_delta>& stage) {
   constexpr bool kWithQueries = uses_queries(kPass);
   HeadChunk& chunk = stage.chunk;
@@ -122,13 +122,13 @@ __device__ bool prepare(const Parameters& parameters, Stage<Rule::gated_delta>& 
   return true;
 }
 
-template <typename T, Pass kPass, Rule kRule>
+template <typename T, Pass kPass, bool kFastGates, Rule kRule>
 __device__ void prepare_role(const Parameters& parameters, Shared<kRule>& shared, int warp) {
   for (PipelineState stage(shared.stages, warp);; stage.advance(kPrepareWarps)) {
     // Another warp prepared this stage's last phase, so first make sure that phase is over.
     stage.producer_acquire();
     stage.consumer_wait();
-    if (!prepare<T, kPass>(parameters, *stage)) return;
+    if (!prepare<T, kPass, kFastGates>(parameters, *stage)) return;
     stage->prepared.arrive();
   }
 }

@@ -184,13 +184,13 @@ __device__ void produce_round_robin(const Parameters& parameters, Shared<Rule::g
 template <Rule kRule>
 inline constexpr int kProducersPerStage = kRule == Rule::kda ? kProducerWarps : 1;
 
-template <Pass kPass, Rule kRule>
+template <Pass kPass, bool kFastGates, Rule kRule>
 __device__ void producer_role(const Parameters& parameters, Shared<kRule>& shared, int warp) {
   if constexpr (kRule == Rule::gated_delta) {
     produce_round_robin<kPass>(parameters, shared, warp);
   } else {
     dispatch_float(parameters.problem.g.dtype, [&]<typename G>(std::type_identity<G>) {
-      if (stays_above_floor(parameters.problem))
+      if (!kFastGates || stays_above_floor(parameters.problem))
         return produce_by_channel<G, Gate::bounded, false, kPass>(parameters, shared, warp);
       dispatch_gate(parameters.problem.gate, [&](auto gate) {
         produce_by_channel<G, gate(), true, kPass>(parameters, shared, warp);

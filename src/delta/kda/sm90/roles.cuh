@@ -10,8 +10,10 @@
 // Only the last role is serial. docs/kda-kernel.md explains the design.
 namespace merganser::delta::kda::sm90 {
 
-template <typename T, Rule kRule, Pass kPass, bool kCheckpoints = false>
+template <typename T, Rule kRule, Pass kPass, bool kCheckpoints = false,
+          bool kFastGates = kRule == Rule::kda>
 __device__ __forceinline__ void run_roles(const Parameters& parameters) {
+  using Own = Registers<kRule, kFastGates>;
   auto& shared = shared_storage<Shared<kRule>>();
   const TileScheduler scheduler(parameters.problem, parameters.schedule, kPass);
   // With blocks to spare, two share each work tile. Both prepare every chunk, but each keeps only
@@ -29,15 +31,15 @@ __device__ __forceinline__ void run_roles(const Parameters& parameters) {
 
   const int warp = warp_index();
   if (warp < kConsumerWarps) {
-    device::set_max_registers<kConsumerRegisters<kRule>, kRegistersAtLaunch>();
+    device::set_max_registers<Own::kConsumer, kRegistersAtLaunch>();
     if (!paired || warp / kWarpgroupWarps == blockIdx.x % 2)
-      consumer_role<T, kPass, kCheckpoints>(parameters, shared, warp);
+      consumer_role<T, kPass, kCheckpoints, kFastGates>(parameters, shared, warp);
   } else if (warp < kConsumerWarps + kPrepareWarps) {
-    device::set_max_registers<kPrepareRegisters<kRule>, kRegistersAtLaunch>();
-    prepare_role<T, kPass>(parameters, shared, warp - kConsumerWarps);
+    device::set_max_registers<Own::kPrepare, kRegistersAtLaunch>();
+    prepare_role<T, kPass, kFastGates>(parameters, shared, warp - kConsumerWarps);
   } else {
-    device::set_max_registers<kProducerRegisters<kRule>, kRegistersAtLaunch>();
-    producer_role<kPass>(parameters, shared, warp - kConsumerWarps - kPrepareWarps);
+    device::set_max_registers<Own::kProducer, kRegistersAtLaunch>();
+    producer_role<kPass, kFastGates>(parameters, shared, warp - kConsumerWarps - kPrepareWarps);
   }
 }
 

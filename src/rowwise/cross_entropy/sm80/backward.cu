@@ -28,7 +28,7 @@ __device__ OnlineSoftmax recompute_softmax(RowGroup<L>& group, const GroupRow& r
 // side by side. They take the rows from `first_row` on. The rare row whose log-sum-exp is too large
 // to keep its digits goes to its first block alone, which recomputes its max and sum.
 template <typename L>
-__global__ void __launch_bounds__(kSmallBlockThreads, 4)
+__global__ void __launch_bounds__(kSmallBlockThreads, L::kVectors == 1 ? 5 : 4)
     cross_entropy_backward_kernel(const __grid_constant__ LossBackwardProblem p,
                                   const __grid_constant__ RowConfig config, unsigned first_row) {
   RowGroup<L> group(config, p.shape);
