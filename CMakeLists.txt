@@ -101,7 +101,7 @@ target_compile_options(epilogues INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-rel
 target_include_directories(epilogues INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src> $<INSTALL_INTERFACE:include/merganser/internal>)
 install(DIRECTORY src/core src/device src/gemm DESTINATION include/merganser/internal
-        FILES_MATCHING PATTERN *.h PATTERN *.cuh REGEX "/(dense|scaled|grouped|quantized|loss|sm120)$" EXCLUDE)
+        FILES_MATCHING PATTERN *.h PATTERN *.cuh REGEX "/(dense|scaled|grouped|formats|gemv|quantized|loss|sm120)$" EXCLUDE)
 
 install(TARGETS merganser epilogues EXPORT merganser DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)

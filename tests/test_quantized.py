@@ -12,7 +12,7 @@ import merganser.jax as mj
 import merganser.torch as mg
 from cases import moe, quantized
 from cases.fp8 import E4M3
-from cases.layers import mlp_inputs, mlp_reference
+from cases.layers import layer_inputs, mlp_inputs, mlp_reference
 from cases.packed import FORMATS, UINT8, VALUES, as_stored, dequantized, packed, random_weight
 from cases.quantized import KINDS, bytes_of, checkpoint_of
 from cases.record import assert_close, assert_same_bits, gradients_of, moved
@@ -77,6 +77,27 @@ def test_every_code_multiplies_exactly(format, dtype, implementation):
     rows[0] &= implementation != "xla"  # It flushes the least of uint8's scales.
     assert rows.sum() >= (230 if dtype == BF16 or format in ("int4", "nvfp4") else 12)
     assert_same_values(got.T[rows], wanted[rows])
+
+
+@pytest.mark.gpu
+@each_format
+@each_dtype
+def test_every_code_multiplies_exactly_by_a_few_rows(format, dtype):
+    weight, identity = packed(**every_code(format)), torch.eye(256, dtype=dtype, device="cuda")
+    got = torch.cat([mg.linear(rows, weight.to("cuda")) for rows in identity.split(7)]).cpu()
+    wanted = dequantized(weight)
+    rows = is_normal_in(dtype, wanted).all(1)
+    assert_same_values(got.T[rows], wanted[rows])
+
+
+@each_implementation
+def test_every_code_multiplies_exactly_in_float8(implementation):
+    """With every zero point that a checkpoint can have."""
+    zeros = (torch.arange(256)[:, None] + torch.arange(2)).remainder(17).byte()
+    weight = packed(every_code("int4")["codes"], 2.0 ** (zeros % 5 - 2.0), "int4", zeros)
+    arguments = {"x": 448 * torch.eye(256, dtype=FP16), "weight": weight, "precision": "fp8"}
+    [got] = run("linear", implementation, arguments)
+    assert_same_values(got.T, 448 * dequantized(weight))
 
 
 @each_format
@@ -185,6 +206,13 @@ def test_names_the_mistake(record, mistake):
             function(**given)
 
 
+@pytest.mark.parametrize("name", ["linear", "gated_linear", "mlp", "moe"])
+def test_float8_precision_needs_packed_weights(name):
+    inputs = {"mlp": mlp_inputs, "moe": moe.moe_inputs}.get(name, layer_inputs)
+    with pytest.raises(ValueError, match=rf"\[{name}\] .*expected .*int4"):
+        getattr(mg, name)(**inputs(), precision="fp8")
+
+
 def test_names_other_mistakes():
     x, weight, sizes = torch.ones(2, 96), random_weight((1, 8, 96), "mxfp4"), torch.tensor([2])
     for call, message in (
@@ -224,6 +252,7 @@ CALLS = {
     "gated_linear": ("gated_linear", lambda: as_gated_linear(sample_named("limited"))),
     "grouped_gemm": ("grouped_gemm", partial(sample_named, "gathered_gated")),
     "to_float32": ("grouped_gemm", partial(sample_named, "to_float32")),
+    "float8": ("linear", partial(sample_named, "float8")),
     "mlp": ("mlp", partial(packed_mlp, up=("nvfp4",), down=("int8",))),
     "mlp_up": ("mlp", partial(packed_mlp, up=("mxfp4",))),
     "mlp_down": ("mlp", partial(packed_mlp, down=("int4", 32))),

@@ -6,6 +6,7 @@ import subprocess
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -16,8 +17,8 @@ import torch
 import merganser
 import merganser.jax as mj
 import merganser.torch as mg
-from cases import RECORDS
-from cases.record import assert_close
+from cases import RECORDS, layers, moe
+from cases.record import assert_close, moved
 from harness import Call, variants
 from merganser import Tuning, _native, autotune, cli
 from merganser.tuning import Entry
@@ -203,6 +204,30 @@ def test_an_entry_sets_the_variant_and_the_tiling():
         assert torch.equal(results[-1], mg.gemm(a, b, out_dtype=torch.float32, **choice))
     # Or the test could not tell one choice from another.
     assert not any(map(torch.equal, results, results[1:]))
+
+
+LAYERS = {
+    "linear": partial(layers.layer_inputs, (64,), 128, 8192),
+    "gated_linear": partial(layers.layer_inputs, (64,), 128, 8192),
+    "mlp": partial(layers.mlp_inputs, (64,), 4096, 128, 4096),
+    "moe": partial(moe.moe_inputs, (2, 4), 8, 2048, 512),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_entry_sets_the_tilings_of_a_layer(name):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    layer = partial(getattr(mg, name), **moved(LAYERS[name](), "cuda"))
+    (entry,) = autotune(layer)
+    tiling = "64x64" if name == "moe" else "64x64:1x1x3"
+    options = ("tiling", "down_tiling") if name in ("mlp", "moe") else ("tiling",)
+    choice = {"implementation": "sm90"} | dict.fromkeys(options, tiling)
+    with Tuning([replace(entry, choice=choice)]):
+        tuned = layer()
+    assert torch.equal(tuned, layer(**choice))
+    assert not torch.equal(tuned, layer())  # Or the test could not tell.
 
 
 @pytest.mark.gpu

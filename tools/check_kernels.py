@@ -65,8 +65,10 @@ RULES = (
         )
     ),
     *(Rule(f"fp8_{name}_kernel", ("LDG.E.128",)) for name in ("amax", "tiles", "rows")),
+    Rule("round_rows_kernel", ("LDG.E.128", "STG.E.128"), tuned=True),
     Rule("weight_sweep_kernel", ("LDG.E", "STG.E")),
     # The first rule that matches counts. The widest tile is the one that large products take.
+    Rule("Float8Mainloop", ("QGMMA", "VABSDIFF4", "UTMALDG", "UTMASTG", "LDSM"), SM90),
     Rule("QuantizedTile", ("HGMMA", "UTMALDG", "UTMASTG", "LDSM"), SM90),
     Rule("FormatFloat8", ("QGMMA", "UTMALDG", "UTMASTG", "LDGSTS"), SM90, tuned=True),
     Rule("RowTileILi128ELi256E", ("HGMMA.64x256x16", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
@@ -95,7 +97,8 @@ RULES = (
     ),
     *(Rule(f"mask_{name}_kernel", ("VOTE",)) for name in ("bitmaps", "lists", "schedule")),
     Rule("moe_gate_gradient_kernel", ("LDG.E", "STG.E", "SHFL"), tuned=True),
-    Rule("moe_few_slots_kernel", ("HMMA.16816.F32", "LDG.E", "ACQBULK"), SM90),
+    Rule("moe_shared_slots_kernel", ()),
+    Rule("gemv_kernel", ("HMMA.16816.F32", "LDG.E", "LDGSTS", "ACQBULK"), SM90),
     Rule("conv_forward_kernel", ("STG.E",), tuned=True),
     Rule("conv_backward_kernel", ("STG.E",), tuned=True),
     Rule("conv_decode_kernel", ("STG.E",), tuned=True),

@@ -133,6 +133,12 @@ struct MoeCommon {
   std::optional<Tensor> gate_up_zeros{}, down_zeros{};
   std::optional<Tensor> gate_up_tensor_scale{}, down_tensor_scale{};
   std::optional<std::int64_t> gate_up_padding{}, down_padding{};
+
+  /// For each of the forward pass's two products, as in GemmArgs.
+  std::optional<std::string_view> tiling{}, down_tiling{};
+
+  /// [..., S], of any floating dtype. Every token then also takes the last S experts, with these.
+  std::optional<Tensor> shared_weights{};
 };
 
 /// out[t] = the sum over j of weights[t, j] times the gated MLP of expert_ids[t, j] at x[t].
@@ -141,6 +147,7 @@ struct MoeArgs : MoeCommon {
   /// [S, 2I] in x's dtype, for the backward pass: a row for each of the S slots, in the order of
   /// sort_by_expert.
   std::optional<Tensor> pre_activation{};
+  std::optional<Precision> precision{};  ///< of x and the hidden layer, for two quantised weights
 };
 
 MERGANSER_API std::size_t moe_workspace_size(const MoeArgs& args);
@@ -169,6 +176,7 @@ struct MoeBackwardArgs : MoeCommon {
   std::optional<Tensor> grad_weights{};
   std::optional<Tensor> grad_gate_up_bias{};
   std::optional<Tensor> grad_down_bias{};
+  std::optional<Tensor> grad_shared_weights{};
 };
 
 MERGANSER_API std::size_t moe_backward_workspace_size(const MoeBackwardArgs& args);

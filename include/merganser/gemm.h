@@ -127,6 +127,7 @@ struct LinearArgs {
 
   std::optional<Activation> activation{};
   std::optional<std::string_view> implementation{};
+  std::optional<std::string_view> tiling{};  ///< as in GemmArgs
 };
 
 /// out = activation(gate) up, where x weight^T + bias holds the gates and the ups.
@@ -141,7 +142,8 @@ struct GatedLinearArgs {
   Activation activation = Activation::silu;
   GateLayout layout = GateLayout::concat;
   std::optional<std::string_view> implementation{};
-  std::optional<double> gate_limit{};  ///< as in GemmArgs
+  std::optional<double> gate_limit{};        ///< as in GemmArgs
+  std::optional<std::string_view> tiling{};  ///< likewise
 };
 
 /// Neither needs a workspace.
@@ -162,7 +164,8 @@ struct MlpArgs {
   Activation activation = Activation::silu;
   std::optional<GateLayout> layout{};
   std::optional<std::string_view> implementation{};
-  std::optional<double> gate_limit{};  ///< as in GemmArgs
+  std::optional<double> gate_limit{};                       ///< as in GemmArgs
+  std::optional<std::string_view> tiling{}, down_tiling{};  ///< likewise, for each product
 };
 
 /// Only the gradients that are given are computed. Leading axes come as the rows of one matrix.

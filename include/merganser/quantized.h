@@ -23,6 +23,11 @@ enum class WeightFormat : std::uint8_t {
   fp8,    ///< float8_e4m3fn, with scales as for int8
 };
 
+/// What a product with a quantised weight rounds its activations to.
+enum class Precision : std::uint8_t {
+  fp8,  ///< as `quantize_fp8` does by rows. It needs int4 with groups of a multiple of 128.
+};
+
 /// A weight of [..., N, K], as pack_weight or quantize_weight wrote it. The order of the codes may
 /// change between releases. P is K rounded up to a multiple of 32.
 struct QuantizedWeight {
@@ -93,6 +98,7 @@ struct QuantizedGemmArgs : QuantizedGemmCommon {
   Tensor out;                                ///< [..., N], or with a gate [..., N / 2]
   std::optional<Tensor> pre_activation{};    ///< [..., N], for the backward pass
   std::optional<std::string_view> tiling{};  ///< as in GemmArgs
+  std::optional<Precision> precision{};
 };
 
 /// Only the gradients that are given are computed. After a call with row_indices, grad_x is that of

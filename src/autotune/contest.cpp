@@ -36,46 +36,63 @@ struct Contender {
   void launch(const Context& context) const { call->launch(variant, context); }
 };
 
-// Each setting of the tunable options, among them the one that sets none.
-std::vector<Choice> settings_of(const Operator& op) {
-  std::vector<Choice> settings(1);
-  for (const tuning::Tunable& tunable : tuning::tunables_of(op)) {
-    const std::vector<Choice> without = settings;
-    for (const std::string& value : tunable.values()) {
-      for (const Choice& setting : without)
-        settings.emplace_back(setting).emplace(tunable.option, value);
+// The heuristics' own comes first. Tunable options are for different kernels of a call, so each is
+// tried alone.
+class Contenders {
+ public:
+  Contenders(const dispatch::Request& request, const Context& context)
+      : request_(request), device_(device_info(context.device)), all_(1) {
+    const Operator& op = request.op();
+    untuned().call = request.checked(untuned().choice);
+    untuned().variant = untuned().call->select(device_);
+    for (std::size_t variant = 0; variant < op.variants.size(); ++variant) {
+      const auto& [name, tier, summary] = op.variants[variant];
+      if (untuned().call->refusal(variant, device_)) continue;
+      if (is_opt_in(tier) && !tuning::is_enabled(op, name, device_)) continue;
+      if (variant != untuned().variant) add(variant, {});
+      for (const tuning::Tunable& tunable : tuning::tunables_of(op)) {
+        for (const std::string& value : tunable.values())
+          add(variant, {{std::string(tunable.option), value}});
+      }
     }
   }
-  return settings;
-}
 
-// The heuristics' own comes first.
-std::list<Contender> find_contenders(const dispatch::Request& request, const Context& context) {
-  const Operator& op = request.op();
-  const DeviceInfo& device = device_info(context.device);
-  std::list<Contender> all(1);
-  Contender& untuned = all.front();
-  untuned.call = request.checked(untuned.choice);
-  untuned.variant = untuned.call->select(device);
+  std::list<Contender>& all() { return all_; }
+  Contender& untuned() { return all_.front(); }
 
-  const std::vector<Choice> settings = settings_of(op);
-  for (std::size_t variant = 0; variant < op.variants.size(); ++variant) {
-    const auto& [name, tier, summary] = op.variants[variant];
-    if (untuned.call->refusal(variant, device)) continue;
-    if (is_opt_in(tier) && !tuning::is_enabled(op, name, device)) continue;
-    for (const Choice& setting : settings) {
-      if (variant == untuned.variant && setting.empty()) continue;
-      Contender& contender = all.emplace_back(Contender{.choice = setting, .variant = variant});
-      contender.choice.emplace(dispatch::kImplementation, name);
-      contender.call = request.checked(contender.choice);
-      // A caller sizes the workspace without knowing of the choice.
-      if (contender.call->refusal(variant, device) ||
-          contender.call->workspace_size() > untuned.call->workspace_size())
-        all.pop_back();
+  // For each variant that has several options to gain from, the best value of each together.
+  std::vector<Contender*> add_combinations(std::span<Contender* const> ranked) {
+    std::map<std::size_t, Choice> best;
+    for (const Contender* each : ranked) {
+      if (each == &untuned()) break;
+      best[each->variant].insert(each->choice.begin(), each->choice.end());
     }
+    std::vector<Contender*> added;
+    for (const auto& [variant, choice] : best) {
+      if (choice.size() <= 2) continue;  // One of those is the implementation.
+      if (Contender* contender = add(variant, choice)) added.push_back(contender);
+    }
+    return added;
   }
-  return all;
-}
+
+ private:
+  Contender* add(std::size_t variant, Choice choice) {
+    choice.emplace(dispatch::kImplementation, request_.op().variants[variant].name);
+    Contender& contender =
+        all_.emplace_back(Contender{.choice = std::move(choice), .variant = variant});
+    contender.call = request_.checked(contender.choice);
+    // A caller sizes the workspace without knowing of the choice.
+    if (!contender.call->refusal(variant, device_) &&
+        contender.call->workspace_size() <= untuned().call->workspace_size())
+      return &contender;
+    all_.pop_back();
+    return nullptr;
+  }
+
+  const dispatch::Request& request_;
+  const DeviceInfo& device_;
+  std::list<Contender> all_;
+};
 
 // The operands that a call writes, and what those held that it also reads.
 class Written {
@@ -135,15 +152,17 @@ class Contest {
   Contest(const Context& context, const Stopwatch& stopwatch, const Written& written)
       : context_(context), stopwatch_(stopwatch), written_(written) {}
 
-  Outcome hold(std::list<Contender>& contenders) const {
-    Contender& untuned = contenders.front();
+  Outcome hold(Contenders& contenders) const {
+    Contender& untuned = contenders.untuned();
     std::vector<Contender*> field;
-    for (Contender& each : contenders) {
+    for (Contender& each : contenders.all()) {
       each.launch(context_);  // The first launch of a kernel loads it.
       field.push_back(&each);
     }
     race(field, kFirstHeat);
+    const std::vector<Contender*> combinations = contenders.add_combinations(field);
     field.resize(std::min(field.size(), kFinalists));
+    field.insert(field.end(), combinations.begin(), combinations.end());
     if (std::ranges::count(field, &untuned) == 0) field.push_back(&untuned);
     race(field, kSecondHeat);
 
@@ -207,8 +226,8 @@ class Contest {
 
 Outcome hold_contest(const dispatch::Request& request, const Context& context,
                      const Stopwatch& stopwatch) {
-  std::list<Contender> contenders = find_contenders(request, context);
-  if (contenders.size() == 1) return {};
+  Contenders contenders(request, context);
+  if (contenders.all().size() == 1) return {};
   const gpu::DeviceGuard guard(context.device);
   const Written written(request, context);
   try {

@@ -191,6 +191,14 @@ def quantizer_reference(x, granularity="row"):
     return (x / divisors).float().to(E4M3).double(), scales
 
 
+def rounded_to(precision, x):
+    """As a product takes its rows. Their gradient passes straight through."""
+    if precision is None:
+        return x
+    values, scales = quantizer_reference(x.detach())
+    return x.double() + (values * scales - x.detach().double())
+
+
 def quantizer_sample(name, *arguments, small=True, change=None, **options):
     make = partial(quantizer_inputs, *arguments, **options)
     return Sample(name, changed(make, x=change) if change else make, 0, small)

@@ -9,6 +9,8 @@ from cases.record import WITH_TMA, Mistake, Record, changed, transposed
 from cases.rowwise import BF16, FP16, FP32, normal
 from merganser.ops import linear
 
+_ALL_BUT_HOPPER = ("sm100", "sm120", "sm80", "cpu")
+
 
 def layer_inputs(rows=(3, 8), n=48, k=64, dtype=BF16, *, bias=FP32, **options):
     weight = (normal((n, k), FP32, 1) / max(k, 1) ** 0.5).to(dtype)
@@ -16,7 +18,7 @@ def layer_inputs(rows=(3, 8), n=48, k=64, dtype=BF16, *, bias=FP32, **options):
     return {"x": normal((*rows, k), dtype, 0), "weight": weight, **biases, **options}
 
 
-def layer_reference(x, weight, bias=None, activation=None, layout=None, gate_limit=None):
+def layer_reference(x, weight, bias=None, activation=None, layout=None, gate_limit=None, **_):
     return reference(
         a=x,
         b=weight,
@@ -37,6 +39,7 @@ def layer_samples(**options):
         each("unmerged_rows", (4, 3, 5), changes={"x": transposed(0, 2)}),
         each("no_rows", (0, 3)),
         each("no_depth", (5,), 16, 0),
+        each("tiled", (70,), changes={"tiling": "64x64:1x1x2"}, k=256).outside(*_ALL_BUT_HOPPER),
     ]
 
 
@@ -52,7 +55,7 @@ def mlp_inputs(rows=(3, 8), hidden=32, n=40, k=64, dtype=BF16, *, biases=True, *
 
 
 def mlp_reference(
-    x, up, down, up_bias=None, down_bias=None, activation="silu", layout=None, gate_limit=None
+    x, up, down, up_bias=None, down_bias=None, activation="silu", layout=None, gate_limit=None, **_
 ):
     [z] = layer_reference(x, up, up_bias)
     return *layer_reference(activate(z, activation, layout, gate_limit), down, down_bias), z

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from cases.fp8 import BLOCK, E4M3, blocks_in
+from cases.fp8 import BLOCK, E4M3, blocks_in, rounded_to
 from cases.gemm import LIMITED, activate, stored
 from cases.grouped import (
     backward_reference,
@@ -35,9 +35,21 @@ def moe_reference(
     down_bias=None,
     gate_layout="concat",
     rounded=lambda x: x,
+    shared_weights=None,
+    precision=None,
+    **_,
 ):
     """The result, and then what the forward pass saves. `rounded` takes each product's rows."""
+    if precision:
+
+        def rounded(rows):
+            return rounded_to(precision, rows.to(x.dtype))
+
     gate_up, down = dequantized(gate_up), dequantized(down)
+    if shared_weights is not None:
+        last = torch.arange(len(gate_up) - shared_weights.shape[-1], len(gate_up))
+        expert_ids = torch.cat([expert_ids, last.expand(shared_weights.shape)], -1)
+        weights = torch.cat([weights.double(), shared_weights.double()], -1)
     slots, ids = named(expert_ids, len(gate_up))
     ids, order = ids.sort(stable=True)
     slots = slots[order]
@@ -78,6 +90,9 @@ def moe_inputs(slots=(13, 3), count=6, d=40, i=24, dtype=BF16, *, weights=FP32, 
     ids = draw(slots, count, options.pop("index_dtype", INT32), options.pop("choices", None))
     tokens = sort_reference(ids, count)[0]
     x = nan_except(normal((ids.shape[:-1].numel(), d), dtype, 0), tokens[tokens >= 0])
+    if shared := options.pop("shared", 0):
+        x = normal(x.shape, dtype, 0)
+        options["shared_weights"] = normal((*slots[:-1], shared), BF16, 5)
     factors = nan_except(normal((ids.numel(), 1), weights, 3), named(ids, count)[0])
     return {
         "x": x.view(*slots[:-1], d),
@@ -121,6 +136,9 @@ def routed_samples(one):
         one("padded", choices=(0, 5, -6, -(2**31))),
         one("limited", **LIMITED),
         one("all_dropped", choices=(-1,)),
+        one("shared", (2, 7, 2), shared=2, choices=(0, 1, 3, -1)),
+        one("shared_one_token", (3,), shared=1),
+        one("only_shared", (5, 0), shared=1),
         one("several_tiles", (400, 4), 5, 272, 384, small=False),
         one("no_tokens", (0, 4)),
         one("no_slots", (3, 0)),
@@ -168,9 +186,22 @@ def moe_samples(make):
         one("gpt_oss", **GPT_OSS),
         one("float32_biases", biases=(FP32, FP32), index_dtype=INT64, weights=BF16),
         one("biases_odd", d=35, i=21, biases=(FP32, FP16)).outside(*WITH_TMA),
+        one("shared_biases", (600, 2), shared=1, **GPT_OSS),
         one("biases_no_tokens", (0, 4), **GPT_OSS),
         one("gpt_oss_eighth", (70, 4), 3, 136, 360, small=False, **GPT_OSS),
         *packed_samples(make),
+    ]
+
+
+def forward_samples():
+    int4 = {"gate_up": ("int4", 128, BF16, True), "down": ("int4", None, FP32)}
+    # The tolerance is that of moe_scaled_samples, and for its reason.
+    float8 = partial(sample, moe_inputs, 5, d=256, i=128, packed=int4, precision="fp8")
+    tilings = {"tiling": "64x128", "down_tiling": "128x256"}
+    return [
+        float8("float8", (60, 3), 4, choices=(0, 1, 3, -1), **GPT_OSS),
+        float8("float8_few_tokens", (3, 2)),
+        sample(moe_inputs, 2, "tiled", changes=tilings).outside("sm80", "cpu"),
     ]
 
 
@@ -205,7 +236,7 @@ MOE = Record(
     "moe",
     experts.MOE,
     moe_reference,
-    moe_samples(moe_inputs),
+    [*moe_samples(moe_inputs), *forward_samples()],
     [
         *mistakes(
             moe_inputs,
@@ -220,6 +251,9 @@ MOE = Record(
             ("gate_up_bias", torch.zeros(6, 24), r"shape \[E, 2I\] = \[6, 48\]"),
             ("down_bias", torch.zeros(40), r"shape \[E, D\]"),
             ("gate_layout", "stacked", "one of concat"),
+            ("shared_weights", torch.ones(12, 1), r"shape \[..., S\] = \[13, 1\]"),
+            ("shared_weights", torch.ones(13, 7), "at most E = 6 shared experts"),
+            ("down_tiling", "large", "a form such as 128x256"),
             ("down", random_weight((6, 40, 25), "int8"), r"shape \[E, D, I\] = \[6, 40, 24\]"),
         ),
         Mistake("experts", partial(moe_inputs, count=4097, i=1), "gate_up: expected at most 4096"),
@@ -230,11 +264,12 @@ MOE = Record(
 MOE_BACKWARD = Record(
     "moe",
     experts.MOE_BACKWARD,
-    backward_reference(moe_reference, MOE_INPUTS + MOE_BIASES),
+    backward_reference(moe_reference, (*MOE_INPUTS, *MOE_BIASES, "shared_weights")),
     [
         *moe_samples(moe_backward_inputs),
         *(sample(moe_backward_inputs, 2, f"only_{name}", wanted=name) for name in MOE_INPUTS),
         *(sample(moe_backward_inputs, 2, f"only_{x}", wanted=x, **GPT_OSS) for x in MOE_BIASES),
+        sample(moe_backward_inputs, 2, "only_shared_weights", wanted="shared_weights", shared=2),
     ],
     [],
     lowered=with_flat_weights,

@@ -1,5 +1,7 @@
 """The weight formats and their packed layout, stated apart from the library."""
 
+from functools import cache
+
 import torch
 
 from cases.fp8 import E4M3
@@ -35,6 +37,22 @@ def _places(format, columns):
     return column // 16 * 16 + 4 * word + column % 16 // 8 * 2 + second
 
 
+@cache
+def _bit_order(packs):
+    """In each 16 bits of e2m1, bit i of the four nibbles lies at places[i]."""
+    places = torch.tensor([6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 14, 10, 11, 13])
+    bits = (torch.arange(1 << 16)[:, None] >> torch.arange(16)) & 1
+    return (bits << (places if packs else places.argsort())).sum(1)
+
+
+def _reordered_bits(codes, format, *, packs):
+    if VALUES[format] is not E2M1:
+        return codes
+    table = _bit_order(packs).to(codes.device)
+    halves = table[codes[..., ::2].long() + 256 * codes[..., 1::2].long()]
+    return torch.stack([halves % 256, halves // 256], -1).flatten(-2).byte()
+
+
 def _joined(codes, format):
     return codes[..., ::2] | codes[..., 1::2] << 4 if has_nibbles(format) else codes
 
@@ -56,7 +74,8 @@ def packed(codes, scales, format, zeros=None, tensor_scale=None):
     placed = codes.new_zeros(*codes.shape[:-1], columns + padding)
     placed[..., _places(format, columns)] = codes
     scales, zeros = (x if x is None else x.mT.contiguous() for x in (scales, zeros))
-    return QuantizedWeight(format, _joined(placed, format), scales, zeros, tensor_scale, padding)
+    codes = _reordered_bits(_joined(placed, format), format, packs=True)
+    return QuantizedWeight(format, codes, scales, zeros, tensor_scale, padding)
 
 
 def scale_values(scales):
@@ -74,7 +93,7 @@ def dequantized(weight):
     if not isinstance(weight, QuantizedWeight):
         return weight
     (codes, scales, zeros, tensor_scale), format = weight._arrays(), weight.format
-    columns = weight.shape[-1]
+    columns, codes = weight.shape[-1], _reordered_bits(codes, format, packs=False)
     values = VALUES[format][_apart(codes, format)[..., _places(format, columns)].long()]
     if format == "int4":
         values = values - (8 if zeros is None else for_columns(zeros.mT, columns))

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from cases.fp8 import E4M3
+from cases.fp8 import E4M3, rounded_to
 from cases.gemm import LIMITED, stored, through_activation
 from cases.grouped import (
     GATED,
@@ -148,8 +148,8 @@ def product_inputs(kind="int4_g128", rows=(3, 8), n=48, dtype=BF16, *, bias=FP32
     return {"x": normal((*rows, weight.shape[-1]), dtype, 0), "weight": weight, **biases, **options}
 
 
-def product_reference(x, weight, gate_layout=None, tiling=None, **rest):
-    weight = dequantized(weight)
+def product_reference(x, weight, gate_layout=None, tiling=None, precision=None, **rest):
+    x, weight = rounded_to(precision, x), dequantized(weight)
     if "group_sizes" in rest:
         return grouped_reference(x, weight.mT, gate_layout=gate_layout, **rest)
     return layer_reference(x, weight, layout=gate_layout, **rest)
@@ -227,6 +227,50 @@ def product_samples(make):
         around_tiles("around_tiles", "nvfp4", n=272),
         around_tiles("around_tiles_gathered", "int4_by_row", n=544, sources=200, **GATED),
         large("many_groups", "fp8_g32_exponents", (1050,), 16, sizes=(0, 1, 2) * 350),
+    ]
+
+
+def few_rows_samples():
+    """Hopper has a kernel for up to eight."""
+    one = partial(sample, product_inputs, 2)
+    options = (
+        {"activation": "gelu"},
+        GATED,
+        {"gate_layout": "interleaved", "activation": "swiglu_oai", "dtype": FP16, "bias": FP16},
+        {"bias": None, "out_dtype": "float32"},
+    )
+    return [
+        *(
+            one(f"few_rows_{kind}", kind, (i % 8 + 1,), 96, **options[i % len(options)])
+            for i, kind in enumerate(KINDS)
+        ),
+        one("few_rows_limited", "mxfp4", (2,), 288, gate_layout="concat", **LIMITED),
+        one("few_rows_ragged", "int4_g64_float32_zeros", (7,), 48, dtype=FP16),
+        one("few_rows_part_of_a_tile", "int8_by_row", (3,), 20),
+        one("few_rows_odd_depth", (37, "int8", None, FP32), (), 40, **GATED),
+        one("few_rows_deep", (9216, "int4", 128, BF16), (8,), 80, small=False),
+        one("few_rows_tall", (544, "nvfp4"), (2,), 70016, small=False, **GATED),
+    ]
+
+
+def float8_samples():
+    one = partial(sample, product_inputs, 2, precision="fp8")
+    zeros, by_row = (640, "int4", 128, BF16, True), (256, "int4", None, FP32)
+    grouped = {"rows": (330,), "sizes": (63, 0, 130, 1, 65, 40), "n": 288}
+    return [
+        one("float8", "int4_g128", (150,), 272, activation="gelu"),
+        one("float8_gated", zeros, (2, 30), 96, dtype=FP16, **GATED),
+        one("float8_by_row", by_row, (129,), bias=None, out_dtype="float32"),
+        one("float8_few_rows", zeros, (5,)),
+        one("float8_no_rows", rows=(0,)),
+        one("float8_grouped", zeros, **grouped),
+        one("float8_gathered", by_row, sources=50, **grouped, **GATED),
+        one("float8_few_gathered", rows=(24,), sizes=SIZES, sources=11, choices=PADDED),
+        one("float8_deep", (8192, "int4", 128, FP16), (260,), 528, small=False),
+        one("float8_split", zeros, (70,), changes={"tiling": "128x256:1x1x3"}).outside(
+            "sm80", "cpu"
+        ),
+        one("float8_misaligned", changes={"x": misaligned}).outside(*EVERY_GPU),
     ]
 
 
@@ -354,6 +398,8 @@ QUANTIZED_GEMM = Record(
         sample(product_inputs, 2, "misaligned", changes={"x": misaligned}).outside("sm90"),
         sample(product_inputs, 2, "no_depth", (0, "mxfp4")).outside("sm90"),
         sample(product_inputs, 2, "to_float32", rows=(24,), sizes=SIZES, out_dtype="float32"),
+        *few_rows_samples(),
+        *float8_samples(),
         *tiled_samples(),
     ],
     [
@@ -364,6 +410,14 @@ QUANTIZED_GEMM = Record(
             ("x", lambda x: x.to(E4M3), "dtype bfloat16"),
             ("bias", lambda x: x[1:], r"shape \[N\] = \[48\]"),
             ("activation", "situ", "one that needs no gate"),
+        ),
+        *(
+            Mistake(
+                f"float8_{kind}",
+                partial(product_inputs, kind, precision="fp8"),
+                f"weight: expected int4 with groups of a multiple of 128 columns .* got {got}",
+            )
+            for kind, got in (("mxfp4", "mxfp4"), ("int4_by_row", "groups of 200"))
         ),
         Mistake(
             "grouped_matrix",

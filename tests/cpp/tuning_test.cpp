@@ -30,6 +30,7 @@ struct ToyArgs {
   double alpha = 1;
   bool batch_invariant = false;
   std::optional<std::string_view> unroll{};
+  std::optional<std::string_view> depth{};
   std::optional<std::string_view> implementation{};
 };
 
@@ -54,7 +55,7 @@ void run_toy(const ToyArgs& args, std::string_view name, double microseconds, Fl
 }
 
 Refusal without_unrolling(const ToyProblem& args) {
-  return args.unroll ? Refusal("takes no unroll") : Refusal();
+  return args.unroll || args.depth ? Refusal("takes no unroll") : Refusal();
 }
 
 struct Toy {
@@ -68,6 +69,7 @@ struct Toy {
       field(Role::option, "alpha", &Args::alpha),
       field(Role::option, "batch_invariant", &Args::batch_invariant),
       field(Role::option, "unroll", &Args::unroll),
+      field(Role::option, "depth", &Args::depth),
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "out", &Args::out),
   };
@@ -82,7 +84,8 @@ struct Toy {
        [](const Problem& a) { return a.x.numel() % 2 != 0 ? "needs an even size" : Refusal(); },
        [](const Problem& a, const Context&) {
          const bool gains = a.unroll == "4" && a.x.numel() > 2;
-         run_toy(a, "even", gains ? 50 : 99, Flaw::none);
+         run_toy(a, "even", (gains ? 50 : 99) - (a.depth == "3" && a.x.numel() == 16 ? 20 : 0),
+                 Flaw::none);
        }},
   });
 
@@ -95,9 +98,11 @@ struct Toy {
 };
 
 std::vector<std::string> unrollings() { return {"2", "4", "8"}; }
+std::vector<std::string> depths() { return {"1", "3"}; }
 
 const Registration kToy(Contract<Toy>::describe);
 const tuning::TunableRegistration kUnroll({"unroll", unrollings});
+const tuning::TunableRegistration kDepth({"depth", depths});
 
 Tensor view_of(std::vector<float>& values) {
   return {values.data(), DType::float32, Device::cpu(), {std::ssize(values)}};
@@ -161,6 +166,14 @@ TEST_F(Tuning, FindsTheFastestRightChoiceAndUpdatesTheStateOnce) {
                                 HasSubstr("'implementation=hasty', whose state is off by"))));
   apply(found.entries);
   EXPECT_EQ(call.run(), "even4");
+}
+
+TEST_F(Tuning, CombinesTheBestValuesOfSeveralOptions) {
+  const autotune::Findings found = autotuned([] { std::ignore = ToyCall(16).run(); });
+  ASSERT_EQ(found.entries.size(), 1);
+  EXPECT_THAT(found.entries[0].choice,
+              ElementsAre(Pair("depth", "3"), Pair("implementation", "even"), Pair("unroll", "4")));
+  EXPECT_EQ(found.entries[0].microseconds, 30);
 }
 
 TEST_F(Tuning, KeepsTheHeuristicsAgainstAGainWithinNoise) {

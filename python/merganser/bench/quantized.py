@@ -5,7 +5,7 @@ A format is <name>[_g<group size>]. A product's shape is <format>_<M>x<N>x<K>, o
 where the model is a name or [gpt_oss_]D<hidden>_E<experts>_K<k>_I<width>. gpt-oss has biases and
 its own gate. There, a bare "fp8" has blocks of scales and float8 activations.
 
-The peer is PyTorch in bfloat16.
+The families that end in _fp8 have precision="fp8". The peer is PyTorch in bfloat16.
 """
 
 import re
@@ -28,6 +28,7 @@ from merganser.bench.experts import (
     expected_product,
     unscaled,
 )
+from merganser.ops.quantized import Precision
 
 _FORMAT = r"(int4|mxfp4|nvfp4|int8|fp8)(?:_g([1-9]\d*))?"
 _MODELS = {
@@ -61,33 +62,52 @@ def _family(
     return Family(name, shapes, (on_cpu,), parse_all)
 
 
+def _rounded(x: torch.Tensor, precision: Precision | None) -> torch.Tensor:
+    if precision is None:
+        return x.float()
+    values, scales = mg.quantize_fp8(x)
+    return values.float() * scales
+
+
+def _flops(precision: Precision | None) -> int:
+    """Of a multiplication and an addition. Tensor cores take float8 at twice the rate."""
+    return 1 if precision else 2
+
+
 def _linear(
     quantize: Quantize,
     sizes: Sequence[int],
     device: torch.device,
     implementation: str | None,
     trains: bool = False,
+    precision: Precision | None = None,
 ) -> Workload:
     (m, n, k), source = sizes, Source(device)
     x, packed = source.normal(m, k), quantize(source.weight(1, n, k)[0])
     upstream = source.normal(m, n) if trains else None
     weight, passes = mg.dequantize_weight(packed), 2 if trains else 1
     exact = mg.dequantize_weight(packed, torch.float32)
-    ours = partial(mg.linear, weight=packed, implementation=implementation)
+    ours = partial(mg.linear, weight=packed, implementation=implementation, precision=precision)
     return Workload(
         ours=partial(step, ours, upstream, x),
         peers={"torch": lambda: partial(step, lambda x: x @ weight.T, upstream, x)},
         expected=step(
-            lambda x: x @ exact.T, None if upstream is None else upstream.float(), x.float()
+            lambda x: x @ exact.T,
+            None if upstream is None else upstream.float(),
+            _rounded(x, precision),
         ),
         tolerance=2 * ROUNDING,
         least_bytes=passes * (x.nbytes + 2 * m * n + packed.nbytes),
-        flops=passes * 2 * m * n * k,
+        flops=passes * _flops(precision) * m * n * k,
     )
 
 
 def _grouped(
-    quantize: Quantize, case: Product, device: torch.device, implementation: str | None
+    quantize: Quantize,
+    case: Product,
+    device: torch.device,
+    implementation: str | None,
+    precision: Precision | None = None,
 ) -> Workload:
     source = Source(device)
     sizes = source.group_sizes(case.experts, case.m, case.skewed)
@@ -95,12 +115,16 @@ def _grouped(
     weight, ends = mg.dequantize_weight(packed), sizes.cumsum(0).int()
     weight_bytes = int(sizes.count_nonzero()) * packed.nbytes // case.experts
     return Workload(
-        ours=lambda: (mg.grouped_gemm(x, packed, sizes, implementation=implementation),),
+        ours=lambda: (
+            mg.grouped_gemm(x, packed, sizes, implementation=implementation, precision=precision),
+        ),
         peers={"torch": lambda: lambda: (torch._grouped_mm(x, weight.mT, ends),)},
-        expected=expected_product(x, mg.dequantize_weight(packed, torch.float32), sizes, None),
+        expected=expected_product(
+            _rounded(x, precision), mg.dequantize_weight(packed, torch.float32), sizes, None
+        ),
         tolerance=2 * ROUNDING,
         least_bytes=x.nbytes + 2 * case.m * case.n + weight_bytes,
-        flops=2 * case.m * case.n * case.k,
+        flops=_flops(precision) * case.m * case.n * case.k,
     )
 
 
@@ -280,6 +304,21 @@ FAMILIES = [
         "int4_g128_E128_K2048_N1536_M512",
         "int4_g128_E128_K2048_N1536_M65536",
         on_cpu="mxfp4_E8_K128_N128_M64",
+    ),
+    _family(
+        "quant_linear_fp8",
+        partial(_linear, precision="fp8"),
+        _parse_product,
+        "int4_g128_128x28672x8192",
+        "int4_g128_4096x8192x8192",
+        on_cpu="int4_g128_64x256x256",
+    ),
+    _family(
+        "quant_grouped_fp8",
+        partial(_grouped, precision="fp8"),
+        Product.parse,
+        "int4_g128_E128_K2048_N1536_M65536",
+        on_cpu="int4_g128_E8_K128_N128_M64",
     ),
     _family(
         "quant_round_trip",

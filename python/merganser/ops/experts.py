@@ -6,6 +6,7 @@ from merganser._quantized_weight import QuantizedWeight
 from merganser.ops import quantized
 from merganser.ops.activations import Activation, optional_activation, required_activation
 from merganser.ops.gemm import GateLayout, is_activated
+from merganser.ops.quantized import Precision
 from merganser.ops.spec import (
     Arguments,
     Array,
@@ -18,9 +19,10 @@ from merganser.ops.spec import (
 )
 from merganser.ops.splits import along, by_rows
 
-_MOE_INPUTS = ("x", "gate_up", "down", "weights", "gate_up_bias", "down_bias")
+_MOE_INPUTS = ("x", "gate_up", "down", "weights", "gate_up_bias", "down_bias", "shared_weights")
 _MOE_SCALES = ("gate_up_scales", "gate_up_tensor_scale", "down_scales", "down_tensor_scale")
-_PER_TOKEN = ("x", "expert_ids", "weights")  # All their leading axes must merge into one.
+# All their leading axes must merge into one.
+_PER_TOKEN = ("x", "expert_ids", "weights", "shared_weights")
 
 
 def _cast(frontend: Frontend[Any], array: Any, dtype: Any) -> Any:
@@ -142,6 +144,7 @@ def grouped_gemm(
     out_dtype: Any = None,
     tiling: str | None = None,
     implementation: str | None = None,
+    precision: Precision | None = None,
 ) -> Array:
     """activation(x[rows] @ weight[e] + bias[e]) for the rows of each group e.
 
@@ -163,6 +166,7 @@ def grouped_gemm(
         out_dtype: bfloat16, float16 or float32. By default x's, and for float8 bfloat16.
         tiling: a tile in place of the kernel's own choice, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+        precision: as in `linear`.
 
     Example:
         >>> x, weight = torch.ones(4, 1), torch.tensor([[[2.0]], [[3.0]]])
@@ -189,7 +193,8 @@ def grouped_gemm(
             raise ValueError(
                 "[grouped_gemm] weight: a quantised one takes no x_scale or weight_scale"
             )
-        return quantized.product(frontend, weight, **arguments)
+        return quantized.product(frontend, weight, **arguments, precision=precision)
+    quantized.refuse_precision("grouped_gemm", precision)
     arguments |= {"weight": weight, "transpose_weight": transpose_weight}
     if not is_scaled:
         return frontend.call(GROUPED_GEMM, **arguments)[0]
@@ -320,6 +325,10 @@ def moe(
     gate_up_bias: Array | None = None,
     down_bias: Array | None = None,
     gate_layout: GateLayout = "concat",
+    shared_weights: Array | None = None,
+    precision: Precision | None = None,
+    tiling: str | None = None,
+    down_tiling: str | None = None,
 ) -> Array:
     """For each token, the weighted sum of its experts' gated MLPs.
 
@@ -341,6 +350,10 @@ def moe(
             multiply down_bias too.
         gate_layout: gate_up has I gate rows and then I up rows ("concat"), or each in turn
             ("interleaved").
+        shared_weights: [..., S]. Every token then also takes the last S experts, with these
+            weights.
+        precision: as in `linear`, for both products.
+        tiling, down_tiling: as in `grouped_gemm`, for each product.
 
     Example:
         >>> x, gate_up, down = torch.randn(3, 8), torch.randn(4, 32, 8), torch.randn(4, 8, 16)
@@ -354,16 +367,20 @@ def moe(
         "x": x,
         "expert_ids": expert_ids,
         "weights": weights,
+        "shared_weights": shared_weights,
         "gate_up_bias": gate_up_bias,
         "down_bias": down_bias,
         "activation": required_activation(activation),
         "gate_layout": gate_layout,
         "gate_limit": gate_limit,
         "implementation": implementation,
+        "tiling": tiling,
+        "down_tiling": down_tiling,
     }
     if gate_up_scale is None and down_scale is None:
         arguments |= quantized.operands_of(gate_up, "gate_up") | quantized.operands_of(down, "down")
-        return frontend.call(MOE, **arguments)[0]
+        return frontend.call(MOE, **arguments, precision=precision)[0]
+    quantized.refuse_precision("moe", precision)
     arguments |= {"gate_up": gate_up, "down": down}
     return frontend.call(
         MOE_SCALED, **arguments, gate_up_scale=gate_up_scale, down_scale=down_scale

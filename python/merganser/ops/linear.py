@@ -11,6 +11,7 @@ from merganser.ops.activations import (
     required_activation,
 )
 from merganser.ops.gemm import GateLayout
+from merganser.ops.quantized import Precision
 from merganser.ops.spec import Arguments, Array, Frontend, Gradient, Operator, Split, wants
 from merganser.ops.splits import along, by_rows
 
@@ -121,6 +122,8 @@ def linear(
     *,
     activation: PlainActivation | None = None,
     implementation: str | None = None,
+    precision: Precision | None = None,
+    tiling: str | None = None,
 ) -> Array:
     """activation(x @ weight.T + bias), in one kernel.
 
@@ -129,6 +132,9 @@ def linear(
             weight may also be quantised, and then has no gradient.
         bias: [N], in any of those dtypes.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+        precision: "fp8" rounds x as `quantize_fp8` does, and multiplies in float8. It is for an
+            int4 weight whose groups are a multiple of 128.
+        tiling: a tile in place of the kernel's own choice, as in `gemm`.
 
     Example:
         >>> x, weight, bias = torch.randn(3, 8), torch.randn(16, 8), torch.randn(16)
@@ -137,14 +143,17 @@ def linear(
 
     See docs/gemm.md#layers.
     """
-    name = optional_activation(activation)
+    arguments = {
+        "x": x,
+        "bias": bias,
+        "activation": optional_activation(activation),
+        "implementation": implementation,
+        "tiling": tiling,
+    }
     if isinstance(weight, QuantizedWeight):
-        return quantized.product(
-            frontend, weight, x=x, bias=bias, activation=name, implementation=implementation
-        )
-    return frontend.call(
-        LINEAR, x=x, weight=weight, bias=bias, activation=name, implementation=implementation
-    )[0]
+        return quantized.product(frontend, weight, **arguments, precision=precision)
+    quantized.refuse_precision("linear", precision)
+    return frontend.call(LINEAR, **arguments, weight=weight)[0]
 
 
 def gated_linear(
@@ -158,11 +167,14 @@ def gated_linear(
     layout: GateLayout = "concat",
     gate_limit: float | None = None,
     implementation: str | None = None,
+    precision: Precision | None = None,
+    tiling: str | None = None,
 ) -> Array:
     """activation(gate) * up, where x @ weight.T + bias holds the gates and the ups, in one kernel.
 
     Args:
-        x, weight, bias: as in `linear`, with a weight of [2N, K] and a bias of [2N].
+        x, weight, bias, precision, tiling: as in `linear`, with a weight of [2N, K] and a bias of
+            [2N].
         activation: None is the identity.
         layout: the weight has N gate rows and then N up rows ("concat"), or each in turn
             ("interleaved").
@@ -181,10 +193,14 @@ def gated_linear(
         "activation": required_activation(activation),
         "gate_limit": gate_limit,
         "implementation": implementation,
+        "tiling": tiling,
     }
     if isinstance(weight, QuantizedWeight):
         # To that operator, None would mean no gate.
-        return quantized.product(frontend, weight, **arguments, gate_layout=str(layout))
+        return quantized.product(
+            frontend, weight, **arguments, gate_layout=str(layout), precision=precision
+        )
+    quantized.refuse_precision("gated_linear", precision)
     return frontend.call(GATED_LINEAR, **arguments, weight=weight, layout=layout)[0]
 
 
@@ -201,6 +217,9 @@ def mlp(
     layout: GateLayout | None = None,
     gate_limit: float | None = None,
     implementation: str | None = None,
+    precision: Precision | None = None,
+    tiling: str | None = None,
+    down_tiling: str | None = None,
 ) -> Array:
     """`linear` with `up`, or given a layout `gated_linear`, and then `linear` with `down`.
 
@@ -213,6 +232,8 @@ def mlp(
         down: [N, H]. If either weight is quantised, the two layers run and train apart.
         gate_limit: clamps the gates and the ups, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+        precision: as in `linear`, for both products.
+        tiling, down_tiling: as in `linear`, for each product.
 
     Example:
         >>> x, up, down = torch.randn(3, 8), torch.randn(32, 8), torch.randn(8, 16)
@@ -222,7 +243,8 @@ def mlp(
     See docs/gemm.md#layers.
     """
     if isinstance(up, QuantizedWeight) or isinstance(down, QuantizedWeight):
-        options: dict[str, Any] = {"activation": activation, "implementation": implementation}
+        both: dict[str, Any] = {"implementation": implementation, "precision": precision}
+        options = both | {"activation": activation, "tiling": tiling}
         if layout is not None:
             hidden = gated_linear(
                 frontend, x, up, up_bias, **options, layout=layout, gate_limit=gate_limit
@@ -231,7 +253,8 @@ def mlp(
             hidden = linear(frontend, x, up, up_bias, **options)
         else:
             raise ValueError(f"[mlp] gate_limit: expected none without a layout, got {gate_limit}")
-        return linear(frontend, hidden, down, down_bias, implementation=implementation)
+        return linear(frontend, hidden, down, down_bias, **both, tiling=down_tiling)
+    quantized.refuse_precision("mlp", precision)
     return frontend.call(
         MLP,
         x=x,
@@ -243,4 +266,6 @@ def mlp(
         layout=layout,
         gate_limit=gate_limit,
         implementation=implementation,
+        tiling=tiling,
+        down_tiling=down_tiling,
     )[0]

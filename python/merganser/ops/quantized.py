@@ -19,6 +19,7 @@ from merganser.ops.spec import (
 from merganser.ops.splits import along, by_rows
 
 WeightFormat = Literal["int4", "mxfp4", "nvfp4", "int8", "fp8"]
+Precision = Literal["fp8"]
 
 _ROW_CODES = 32  # A packed row has a multiple of so many.
 _PARTS = ("codes", "scales", "zeros", "tensor_scale", "format", "padding")
@@ -115,7 +116,7 @@ def _product_splits(call: Arguments) -> list[Split]:
     if call["gate_layout"] != "concat":
         splits.append(_packed_rows() | along(-1, "bias", "out", "pre_activation"))
     is_linear = call["bias"] is None and not is_activated(call["activation"], call["gate_layout"])
-    if is_linear or backward:
+    if (is_linear and not call.get("precision")) or backward:  # A row is rounded as a whole.
         splits += _packed_columns(call, {"x": -1, "grad_bias": None})
     return splits
 
@@ -179,6 +180,15 @@ _UNSET = dict.fromkeys(QUANTIZED_GEMM.names)
 
 def product(frontend: Frontend[Array], weight: QuantizedWeight, /, **arguments: Any) -> Array:
     return frontend.call(QUANTIZED_GEMM, **{**_UNSET, **operands_of(weight), **arguments})[0]
+
+
+def refuse_precision(operator: str, precision: Precision | None) -> None:
+    """For a weight that is not packed."""
+    if precision is not None:
+        raise ValueError(
+            f"[{operator}] precision: expected none unless the weights are packed int4, "
+            f"got {precision!r}"
+        )
 
 
 def pack_weight(

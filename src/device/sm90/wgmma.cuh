@@ -89,9 +89,12 @@ __device__ void wait(AccFragment (&acc)[kFragments]) {
         MERGANSER_FRAGMENTS_##n(MERGANSER_NUMBERS) "}, " operands "; }"            \
         : MERGANSER_ACC(0) MERGANSER_FRAGMENTS_##n(MERGANSER_NEXT_ACC) __VA_ARGS__); \
   }
-#define MERGANSER_FROM_REGISTERS(n, a0, a1, a2, a3, b_, keep, transposed, types)               \
+#define MERGANSER_MAJOR_true(transposed) ", %" #transposed
+#define MERGANSER_MAJOR_false(transposed)
+#define MERGANSER_FROM_REGISTERS(n, a0, a1, a2, a3, b_, keep, transposed, types, has_major)    \
   MERGANSER_WGMMA(n, types, keep,                                                              \
-      "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_ ", keep, 1, 1, %" #transposed,         \
+      "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_ ", keep, 1, 1"                         \
+      MERGANSER_MAJOR_##has_major(transposed),                                                 \
       : "r"(a.x[0]), "r"(a.x[1]), "r"(a.x[2]), "r"(a.x[3]), "l"(b.bits), "r"(int{accumulate}), \
         "n"(int{kTransposedB}))
 #define MERGANSER_MAJORS_true(ta, tb) ", %" #ta ", %" #tb
@@ -108,10 +111,13 @@ template <typename T, int kN, bool kTransposedB, typename Acc>
 __device__ __forceinline__ void mma(Acc&& acc, const OperandFragment<T>& a,
                                     SmemDescriptor<kTransposedB> b, bool accumulate) {
   static_assert(kN % kFragmentSize == 0 && kN <= 256);
-  if constexpr (std::is_same_v<T, bf16>) {
-    MERGANSER_ANY_WIDTH(MERGANSER_FROM_REGISTERS, "k16.f32.bf16.bf16")
+  if constexpr (std::is_same_v<T, e4m3>) {
+    static_assert(!kTransposedB);
+    MERGANSER_ANY_WIDTH(MERGANSER_FROM_REGISTERS, "k32.f32.e4m3.e4m3", false)
+  } else if constexpr (std::is_same_v<T, bf16>) {
+    MERGANSER_ANY_WIDTH(MERGANSER_FROM_REGISTERS, "k16.f32.bf16.bf16", true)
   } else {
-    MERGANSER_ANY_WIDTH(MERGANSER_FROM_REGISTERS, "k16.f32.f16.f16")
+    MERGANSER_ANY_WIDTH(MERGANSER_FROM_REGISTERS, "k16.f32.f16.f16", true)
   }
 }
 

@@ -1,6 +1,7 @@
 // The operators whose weights are [N, K]: linear, gated_linear and mlp.
 #include "gemm/common/options.h"
 #include "gemm/dense/plan.h"
+#include "gemm/mainloop/sm90/config.h"
 
 namespace merganser {
 namespace matmul {
@@ -29,7 +30,8 @@ void lower_layer(const Check& check, const Args& args, Activation activation,
                            .activation = activation,
                            .gating = gating,
                            .gate_limit = check_gate_limit(check, gate_limit, activation,
-                                                          gating.has_value(), "gated_linear")}));
+                                                          gating.has_value(), "gated_linear"),
+                           .tiling = sm90::parse_tiling(check, args.tiling)}));
 }
 
 struct Linear : DenseDefinition<Linear, LinearArgs> {
@@ -40,6 +42,7 @@ struct Linear : DenseDefinition<Linear, LinearArgs> {
       field(Role::input, "bias", &Args::bias),
       field(Role::option, "activation", &Args::activation),
       field(Role::option, "implementation", &Args::implementation),
+      field(Role::option, "tiling", &Args::tiling),
       field(Role::output, "out", &Args::out),
       field(Role::output, "pre_activation", &Args::pre_activation),
   };
@@ -62,6 +65,7 @@ struct GatedLinear : DenseDefinition<GatedLinear, GatedLinearArgs> {
       field(Role::option, "layout", &Args::layout),
       field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "implementation", &Args::implementation),
+      field(Role::option, "tiling", &Args::tiling),
       field(Role::output, "out", &Args::out),
       field(Role::output, "pre_activation", &Args::pre_activation),
   };
@@ -102,6 +106,8 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
       field(Role::option, "layout", &Args::layout),
       field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "implementation", &Args::implementation),
+      field(Role::option, "tiling", &Args::tiling),
+      field(Role::option, "down_tiling", &Args::down_tiling),
       field(Role::output, "out", &Args::out),
       field(Role::output, "pre_activation", &Args::pre_activation),
   };
@@ -130,9 +136,14 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
                              .out = hidden,
                              .activation = args.activation,
                              .gating = args.layout,
-                             .gate_limit = gate_limit}));
+                             .gate_limit = gate_limit,
+                             .tiling = sm90::parse_tiling(check, args.tiling)}));
     plan.add(
-        Multiplication({.a = hidden, .b = args.down, .bias = args.down_bias, .out = args.out}));
+        Multiplication({.a = hidden,
+                        .b = args.down,
+                        .bias = args.down_bias,
+                        .out = args.out,
+                        .tiling = sm90::parse_tiling(check, args.down_tiling, "down_tiling")}));
   }
 };
 

@@ -97,7 +97,7 @@ struct Gemm : DenseDefinition<Gemm, GemmArgs> {
          .gating = args.gate_layout,
          .gate_limit = check_gate_limit(check, args.gate_limit, activation,
                                         args.gate_layout.has_value(), "a gate_layout"),
-         .tiling = args.tiling ? sm90::parse_tiling(check, *args.tiling) : Tiling{}}));
+         .tiling = sm90::parse_tiling(check, args.tiling)}));
   }
 };
 

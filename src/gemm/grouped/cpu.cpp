@@ -110,10 +110,9 @@ void multiply_each(const GroupedProduct& grouped, const Fusion& fusion,
     Fusion f = fusion;
     (ragged_m ? p.m : p.k) = starts[group + 1] - first;
     if (ragged_m) {
-      for (Matrix* rows : {&p.a, &p.a_block_scale, &f.out, &f.pre_activation})
+      for (Matrix* rows : {&p.a, &p.a_block_scale, &f.affine.row_scale, &f.out, &f.pre_activation})
         advance(*rows, kRowAxis, first);
-      for (Matrix* own :
-           {&p.b, &p.b_block_scale, &f.affine.bias, &f.affine.row_scale, &f.affine.column_scale})
+      for (Matrix* own : {&p.b, &p.b_block_scale, &f.affine.bias, &f.affine.column_scale})
         advance(*own, kGroupAxis, group);
     } else {
       for (Matrix* operand : {&p.a, &p.b}) advance(*operand, kColumnAxis, first);

@@ -73,8 +73,9 @@ Multiplication& Multiplication::scaled(const Tensor& row_scales, const Tensor& w
   return *this;
 }
 
-Multiplication& Multiplication::tiled(const Check& check, std::optional<std::string_view> tiling) {
-  if (tiling) grouped.product.tiling = matmul::sm90::parse_tiling(check, *tiling);
+Multiplication& Multiplication::tiled(const Check& check, std::optional<std::string_view> tiling,
+                                      std::string_view name) {
+  grouped.product.tiling = matmul::sm90::parse_tiling(check, tiling, name);
   return *this;
 }
 

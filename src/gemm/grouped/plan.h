@@ -37,7 +37,8 @@ struct Multiplication {
   Multiplication& leaving_tail_rows(bool leaves = true);
   // [rows, K / 128] and [E, N / 128, K / 128], for ragged_m in float8.
   Multiplication& scaled(const Tensor& row_scales, const Tensor& weight_scales);
-  Multiplication& tiled(const Check& check, std::optional<std::string_view> tiling);
+  Multiplication& tiled(const Check& check, std::optional<std::string_view> tiling,
+                        std::string_view name = "tiling");
 
   [[nodiscard]] static std::size_t workspace_size() { return kMultiplyWorkspace; }
 

@@ -11,6 +11,8 @@ namespace merganser {
 template <>
 inline constexpr auto kEnumNames<WeightFormat> =
     std::to_array<std::string_view>({"int4", "mxfp4", "nvfp4", "int8", "fp8"});
+template <>
+inline constexpr auto kEnumNames<Precision> = std::to_array<std::string_view>({"fp8"});
 
 }  // namespace merganser
 

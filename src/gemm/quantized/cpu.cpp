@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
+#include "gemm/formats/elements.h"
 #include "gemm/grouped/cpu.h"
-#include "gemm/quantized/elements.h"
+#include "gemm/quantized/problem.h"
 
 // The CPU's grouped product, whose main loop decodes the weight as it packs its panels.
 namespace merganser::matmul::quantized {

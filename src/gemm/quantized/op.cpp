@@ -71,6 +71,7 @@ struct QuantizedGemm : GroupedDefinition<QuantizedGemm, QuantizedGemmArgs, Plan>
                                 field(Role::input, "row_indices", &Args::row_indices)},
                      kCommonFields,
                      std::tuple{field(Role::option, "tiling", &Args::tiling),
+                                field(Role::option, "precision", &Args::precision),
                                 field(Role::output, "out", &Args::out),
                                 field(Role::output, "pre_activation", &Args::pre_activation)});
 
@@ -98,6 +99,7 @@ struct QuantizedGemm : GroupedDefinition<QuantizedGemm, QuantizedGemmArgs, Plan>
                         layer.fusion(args.bias, as_matrix(check, "out", args.out),
                                      as_matrix(check, "pre_activation", args.pre_activation)));
     step->tiled(check, args.tiling);
+    step.round_to(check, "weight", args.precision, plan);
     plan.add(step);
   }
 };

@@ -2,7 +2,7 @@
 
 #include <variant>
 
-#include "gemm/quantized/elements.h"
+#include "gemm/formats/elements.h"
 
 // The passes that convert weights. Each is a function of an Index, which every tier runs.
 namespace merganser::matmul::quantized {
@@ -11,12 +11,12 @@ namespace merganser::matmul::quantized {
 template <int kBits, typename CodeOf>
 MERGANSER_HOST_DEVICE void write_piece(const PackedWeight& to, Index piece, const CodeOf& code_of) {
   struct alignas(16) Piece {
-    std::uint8_t bytes[kRowCodes * kBits / 8];
+    std::uint16_t halves[kRowCodes * kBits / 16];
   } packed{};
   const int first = piece.column * kRowCodes;
   for (int i = 0; i < kRowCodes && first + i < to.columns; ++i) {
-    const CodePlace place = CodePlace::of(kBits, i);
-    packed.bytes[place.byte] |= code_of(piece.at_column(first + i)) << place.shift;
+    const CodePlace place(to.format, i);
+    packed.halves[place.half()] |= place.deposit(code_of(piece.at_column(first + i)));
   }
   *reinterpret_cast<Piece*>(piece.at_column(piece.column * sizeof(Piece)).in(to.codes)) = packed;
 }

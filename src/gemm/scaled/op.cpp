@@ -108,7 +108,7 @@ struct ScaledGemm {
                       .bias = args.bias,
                       .out = args.out,
                       .activation = activation,
-                      .tiling = args.tiling ? sm90::parse_tiling(check, *args.tiling) : Tiling{}};
+                      .tiling = sm90::parse_tiling(check, args.tiling)};
     if (a.covers != Covers::block && b.covers != Covers::block) {
       operands.row_scale = a.tensor;
       operands.column_scale = transposed(b.tensor, b.covers == Covers::row);

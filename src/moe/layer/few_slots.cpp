@@ -1,36 +1,21 @@
 #include "moe/layer/few_slots.h"
 
-#include <algorithm>
-#include <cmath>
-
 namespace merganser::moe_layer {
-namespace {
-
-bool is_taken(const SlotProduct& p) {
-  constexpr std::size_t kMaxSharedBytes = 108 << 10;  // for two blocks on a multiprocessor
-  constexpr int kMaxRows = 1 << 18;                   // for the grid's second axis
-  const int vector = p.storage == Storage::block_float8 ? 16 : 8;
-  return p.weight.rows > 0 && p.weight.rows <= kMaxRows && p.weight.columns > 0 &&
-         p.weight.columns % vector == 0 && p.weight.codes.rows_aligned(16) &&
-         p.in.rows_aligned(16) && p.in.dtype != DType::float32 &&
-         p.shared_bytes() <= kMaxSharedBytes;
-}
-
-}  // namespace
 
 bool FewSlots::pays() const {
-  const SlotProduct& first = products[0];
-  const std::int64_t slots = std::int64_t{tokens} * first.k;
-  if (slots == 0 || first.experts == 0 || first.k > kWarpSize ||
-      !std::ranges::all_of(products, is_taken))
-    return false;
-  // Each slot reads its expert for itself, and a tenth slower than a grouped product does. That
-  // must cost less than the four launches that it saves, which take as long as these bytes.
-  constexpr double kSavedBytes = 70e6;
-  const double share = static_cast<double>(slots) / first.experts;
-  const double extra_reads = first.experts * (1.1 * share + std::expm1(-share));
-  const double expert_bytes = products[0].bytes() + products[1].bytes();
-  return (tokens == 1 || share <= 1.25) && extra_reads * expert_bytes <= kSavedBytes;
+  if (!gate_up.fits() || !down.fits()) return false;
+  // In bytes that could be read meanwhile. Sorting takes four more launches, and its float8 tiles
+  // are slow to start.
+  constexpr double kLaunchBytes = 100e6;
+  constexpr double kTileRowBytes = 230;
+  const double experts = down.expected_experts();
+  const bool is_float8 = down.storage == matmul::gemv::Storage::block_float8;
+  const double saved = kLaunchBytes + (is_float8 ? experts * down.weight.rows * kTileRowBytes : 0);
+  // Here the weights come slower, and in the second product each slot reads its own.
+  const double slower = gate_up.bits() == 4 ? 0.2 : 0.1;
+  return slower * experts * (gate_up.bytes() + down.bytes()) +
+             (down.slots - experts) * down.bytes() <=
+         saved;
 }
 
 }  // namespace merganser::moe_layer

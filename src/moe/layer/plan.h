@@ -6,6 +6,7 @@
 #include "gemm/scaled/quantize.h"
 #include "moe/layer/few_slots.h"
 #include "moe/layer/gate_gradient.h"
+#include "moe/layer/shared_slots.h"
 #include "moe/routing/problem.h"
 
 // The steps of the operators that join grouped products with routing.
@@ -54,7 +55,7 @@ struct Routing {
 };
 
 struct Plan : StepPlan<Multiplication, quantized::Multiplication, quantized::Sweep, Summation,
-                       Quantization, GateGradient, matmul::GradientPass,
+                       Quantization, GateGradient, SharedSlots, matmul::GradientPass,
                        Routing<routing::ExpertSortProblem>, Routing<routing::CombineProblem>,
                        Routing<routing::ScatterProblem>, Routing<routing::CombineBackwardProblem>> {
   using StepPlan::StepPlan;
@@ -64,7 +65,10 @@ struct Plan : StepPlan<Multiplication, quantized::Multiplication, quantized::Swe
   template <Tier kTier>
   void run(const Context& context) const {
     if constexpr (kTier == Tier::sm90) {
-      if (few_slots && few_slots->pays()) return few_slots->run(context);
+      if (few_slots && few_slots->pays()) {
+        matmul::gemv::run(few_slots->gate_up, context);
+        return matmul::gemv::run(few_slots->down, context);
+      }
     }
     StepPlan::run<kTier>(context);
   }

@@ -52,8 +52,8 @@ quantized::Multiplication WeightScales::applied_to(quantized::Multiplication ste
   return step;
 }
 
-void WeightScales::apply_to(SlotProduct& product) const {
-  product.storage = Storage::block_float8;
+void WeightScales::apply_to(matmul::gemv::Gemv& product) const {
+  product.storage = matmul::gemv::Storage::block_float8;
   if (of_channels_) {
     product.affine.column_scale = matrix_of(transposed(given_));
   } else {

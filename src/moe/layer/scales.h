@@ -13,7 +13,7 @@ class WeightScales {
 
   [[nodiscard]] quantized::Multiplication applied_to(quantized::Multiplication step,
                                                      const Tensor& row_scales) const;
-  void apply_to(SlotProduct& product) const;
+  void apply_to(matmul::gemv::Gemv& product) const;
 
  private:
   Tensor given_;

@@ -42,7 +42,7 @@ class SlotChecker {
  private:
   Check check_;
   std::string_view name_;
-  const Tensor& indices_;
+  Tensor indices_;
   int token_axes_;
   int tokens_ = 0;
   int k_ = 1;

@@ -117,13 +117,18 @@ def gemm_w4a8(
     split_k: int | None = None,
     wformat: str = "int4sm",
 ) -> Tensor:
-    """act_scale * act @ W.T * chan_scale. The codes of act are widened to bfloat16, exactly."""
+    """act_scale * act @ W.T * chan_scale. "int4sm" with an act of 16 bits multiplies in float8. In
+    other calls the codes of act are widened to bfloat16, exactly."""
     format, group = _format(wformat, _W4A8)
     if (chan_scale is None) != (wformat == "int4sm"):
         raise ValueError('chan_scale: expected one for "int4smf", and for no other format')
     if (act_scale is None) == (act.dtype == _E4M3):
         raise ValueError("act_scale: expected one for act in float8_e4m3fn, and for no other")
     with torch.no_grad():
+        if act_scale is None and chan_scale is None and act.element_size() == 2:
+            weight = _weight(act, blob, sf, format, group)
+            sums = product(FRONTEND, weight, x=act, out_dtype=torch.bfloat16, precision="fp8")
+            return _fill("out", out, sums[:, :n_out])
         if act_scale is None:
             act, act_scale = quantize_act_per_token_fp8(act)
         _check("act", act, _E4M3, len(act), act.shape[-1])

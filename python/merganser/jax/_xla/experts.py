@@ -83,8 +83,15 @@ def _grouped_gemm(
     return {"out": out, "pre_activation": z}
 
 
-def _quantized_gemm(x: Array, bias: Array | None, **call: Any) -> Results:
+def _rounded(x: Array, precision: str | None) -> Array:
+    return x if precision is None else _unscaled(**quantize_fp8(x, "row"))
+
+
+def _quantized_gemm(
+    x: Array, bias: Array | None, precision: str | None = None, **call: Any
+) -> Results:
     weight, activation = weight_in(call), activation_of(call)
+    dtype, x = x.dtype, _rounded(x, precision)
     if call["group_sizes"] is None:
         z = by_blocks(partial(dot, "...k,nk->...n"), x, weight)
         z = z if bias is None else z + wide(bias)
@@ -92,7 +99,7 @@ def _quantized_gemm(x: Array, bias: Array | None, **call: Any) -> Results:
     else:
         product = _checked(_grouped_gemm)
         out, z = product(x=x, weight=weight, bias=bias, transpose_weight=True, **call).values()
-    return {"out": out, "pre_activation": activation.to_store(z, x.dtype)}
+    return {"out": out, "pre_activation": activation.to_store(z, dtype)}
 
 
 def _quantized_gemm_backward(grad_out: Array, pre_activation: Array | None, **call: Any) -> Results:
@@ -148,10 +155,16 @@ def _moe(
     x: Array,
     expert_ids: Array,
     weights: Array,
-    as_operand: Callable[[Array], Array] = lambda rows: rows,
+    as_operand: Callable[[Array], Array] | None = None,
     **call: Any,
 ) -> Results:
+    as_operand = as_operand or partial(_rounded, precision=call.get("precision"))
     gate_up, down = weight_in(call, "gate_up"), weight_in(call, "down")
+    if (shared := call["shared_weights"]) is not None:
+        last = jnp.arange(gate_up.shape[0] - shared.shape[-1], gate_up.shape[0])
+        ids = zeros_beside(expert_ids, shared.shape).astype(jnp.int32) + last
+        expert_ids = jnp.concatenate([expert_ids, ids.astype(expert_ids.dtype)], -1)
+        weights = jnp.concatenate([wide(weights), wide(shared)], -1)
     tokens = as_operand(jax.lax.collapse(x[None], 0, x.ndim))
     order = sort_by_expert(expert_ids, gate_up.shape[0])
     sizes, sources = order["group_sizes"], order["token_of_row"]
@@ -185,7 +198,7 @@ LOWERINGS: dict[str, Lowering] = {
     "quantized_gemm_backward": _quantized_gemm_backward,
     "moe": _moe,
     "moe_backward": backward_of(
-        _moe, "x", "gate_up", "down", "weights", "gate_up_bias", "down_bias"
+        _moe, "x", "gate_up", "down", "weights", "gate_up_bias", "down_bias", "shared_weights"
     ),
     "moe_scaled": _moe_scaled,
 }

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from math import prod
+from operator import or_
 from typing import Any
 
 import jax
@@ -19,6 +21,8 @@ _LEAST_BLOCK_ROWS = 128
 
 # A run of columns as axes, and their order in a packed row.
 _RUNS = {2: ((2, 2, 4, 2), (2, 3, 0, 1)), 1: ((2, 4, 2), (1, 0, 2))}
+# Where the bits of four e2m1 codes lie in their two bytes.
+_E2M1_PLACES = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 14, 10, 11, 13)
 
 
 def _reordered(codes: Array, format: str, *, packs: bool) -> Array:
@@ -31,6 +35,14 @@ def _reordered(codes: Array, format: str, *, packs: bool) -> Array:
     return runs.transpose(*range(codes.ndim), *within).reshape(codes.shape)
 
 
+def _reordered_bits(codes: Array, format: str, *, packs: bool) -> Array:
+    if format not in ("mxfp4", "nvfp4"):
+        return codes
+    halves = codes.view(jnp.uint16)
+    moves = (move if packs else move[::-1] for move in enumerate(_E2M1_PLACES))
+    return reduce(or_, ((halves >> old & 1) << new for old, new in moves)).view(jnp.uint8)
+
+
 def _one_to_a_byte(codes: Array, format: str) -> Array:
     if codes_per_byte(format) == 1:
         return codes.view(jnp.uint8)
@@ -41,7 +53,9 @@ def _packed(codes: Array, format: str) -> Array:
     """From one to a byte."""
     codes = jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % 32)])
     codes = _reordered(codes, format, packs=True)
-    return codes if codes_per_byte(format) == 1 else codes[..., ::2] | codes[..., 1::2] << 4
+    if codes_per_byte(format) == 1:
+        return codes
+    return _reordered_bits(codes[..., ::2] | codes[..., 1::2] << 4, format, packs=True)
 
 
 def scale_values(scales: Array) -> Array:
@@ -61,7 +75,8 @@ def _for_matrices(tensor_scale: Array) -> Array:
 
 def _decoded(weight: QuantizedWeight) -> Array:
     format, columns = weight.format, weight.shape[-1]
-    codes = _reordered(_one_to_a_byte(weight._codes, format), format, packs=False)[..., :columns]
+    codes = _one_to_a_byte(_reordered_bits(weight._codes, format, packs=False), format)
+    codes = _reordered(codes, format, packs=False)[..., :columns]
     if format == "int4":
         zeros = 8 if weight._zeros is None else _for_columns(wide(weight._zeros.mT), columns)
         values = wide(codes) - zeros

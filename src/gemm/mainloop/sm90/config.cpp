@@ -48,11 +48,13 @@ Tiling cheapest(const Product& product, std::span<const TileShape> tiles, int mu
   return best;
 }
 
-// What the autotuner tries for `tiling`, in dense and in grouped products. The dense Hopper kernel
-// has every tile and cluster that any other has.
+// What the autotuner tries, in every product. The dense Hopper kernel has every tile and cluster
+// that any other has, but for the short tile of quantised weights.
 std::vector<std::string> tilings() {
   std::vector<std::string> all;
-  for (const auto& [rows, columns] : kAllTiles) {
+  std::vector<TileShape> tiles(kAllTiles.begin(), kAllTiles.end());
+  tiles.push_back({32, 256});
+  for (const auto& [rows, columns] : tiles) {
     for (const auto& [down, across] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
       for (const int splits : {1, 2, 3, 4, 6, 8}) {
         const int blocks = down * across * splits;
@@ -66,22 +68,25 @@ std::vector<std::string> tilings() {
 }
 
 const tuning::TunableRegistration kTiling({"tiling", tilings});
+const tuning::TunableRegistration kDownTiling({"down_tiling", tilings});
 
 }  // namespace
 
-Tiling parse_tiling(const Check& check, std::string_view text) {
+Tiling parse_tiling(const Check& check, std::optional<std::string_view> option,
+                    std::string_view name) {
+  if (!option) return {};
+  const std::string_view text = *option;
   static const std::regex kForm(R"((\d{1,3})x(\d{1,3})(?::([12])x([12])x([1-8]))?)");
   std::match_results<std::string_view::const_iterator> match;
-  check.that(text.size() < 16 && std::regex_match(text.begin(), text.end(), match, kForm), "tiling",
+  check.that(text.size() < 16 && std::regex_match(text.begin(), text.end(), match, kForm), name,
              "expected a form such as 128x256 or 128x256:2x1x1, got '", text, "'");
   const auto number = [&](int group) { return match[group].matched ? std::stoi(match[group]) : 1; };
   const Tiling tiling{number(1), number(2), number(3), number(4), number(5)};
   check.that(
       tiling.rows > 0 && tiling.multicast_blocks() <= 2 &&
           tiling.cluster_blocks() <= kMaxClusterBlocks,
-      "tiling",
-      "expected a tile, and a cluster of at most 8 blocks with at most 2 side by side, got '", text,
-      "'");
+      name, "expected a tile, and a cluster of at most 8 blocks with at most 2 side by side, got '",
+      text, "'");
   return tiling;
 }
 

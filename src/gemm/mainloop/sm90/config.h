@@ -36,7 +36,9 @@ inline constexpr auto kBackwardTiles =
 inline constexpr int kMaxClusterBlocks = 8;
 
 // From "<rows>x<columns>", which ":<blocks along M>x<along N>x<along K>" may follow for a cluster.
-Tiling parse_tiling(const Check& check, std::string_view text);
+// `name` is the option's.
+Tiling parse_tiling(const Check& check, std::optional<std::string_view> option,
+                    std::string_view name = "tiling");
 
 // Why a kernel that is built for `tiles` cannot follow product.tiling, if that is set.
 MERGANSER_API Refusal tiling_refusal(const Product& product, std::span<const TileShape> tiles);

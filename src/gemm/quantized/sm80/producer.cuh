@@ -1,12 +1,59 @@
 #pragma once
 
 #include "device/global_memory.cuh"
+#include "gemm/formats/decode.cuh"
 #include "gemm/mainloop/sm80/producer.cuh"
-#include "gemm/quantized/formats.cuh"
 
 namespace merganser::matmul::quantized::sm80 {
 
 using namespace matmul::sm80;
+
+// The scales and the zero point of 32 columns of one row. They stay
+// bits until `decoder`, since converting them would wait for the loads.
+class GroupBits {
+ public:
+  GroupBits() = default;
+
+  __device__ __forceinline__ GroupBits(const PackedWeight& weight, const Divisor& by_group_size,
+                                       int expert, int row, int column) {
+    const WeightFormat format = weight.format;
+    const unsigned group = by_group_size.quotient(column);
+    const auto byte = [&](const Matrix& matrix, unsigned of_group) -> std::uint32_t {
+      return __ldg(matrix.at<std::uint8_t>(0, expert, of_group, row));
+    };
+    const bool is_fp4 = format == WeightFormat::mxfp4 || format == WeightFormat::nvfp4;
+    scales_[0] = is_fp4 || weight.scales.dtype == DType::uint8
+                     ? byte(weight.scales, group)
+                     : device::load_bits(weight.scales, 0, expert, group, row);
+    if (format == WeightFormat::nvfp4 && column + Nvfp4::kGroupSize < weight.columns)
+      scales_[1] = byte(weight.scales, group + 1);
+    if (format == WeightFormat::int4)
+      zero_ = weight.zeros ? byte(weight.zeros, group) : kDefaultZero;
+  }
+
+  // A function that gives the weights of a pair of a word, among those columns.
+  template <typename Format, typename T>
+  __device__ __forceinline__ auto decoder(DType scale_type) const {
+    constexpr bool kTwoScales = std::is_same_v<Format, Nvfp4>;
+    Two<T> scales;
+    with_scale_type<Format>(scale_type, [&]<DType kType>(std::integral_constant<DType, kType>) {
+      scales = two_scales<Format, T, kType>(kTwoScales ? scales_[0] | scales_[1] << 8 : scales_[0]);
+    });
+    Two<T> zeros{};
+    if constexpr (kHasZeros<Format>) zeros = both(Format::template zeros<T>(zero_, 0), 0);
+    return [=](std::uint32_t word, int pair) {
+      const Two<T> weights = __hmul2_rn(Format::template decode<T>(word, pair, zeros),
+                                        both(scales, kTwoScales ? pair / 2 : 0));
+      if constexpr (kTwoScales)
+        return bits_in(__hmul2_rn(weights, two_powers<T, Nvfp4::kSumShift>()));
+      return bits_in(weights);
+    };
+  }
+
+ private:
+  std::uint32_t scales_[2]{};
+  std::uint32_t zero_ = 0;
+};
 
 // Decodes a tile's weights on their way to shared memory. Whichever way the product runs, a line
 // there is 64 neighbouring columns of one of the weight's rows, and a thread takes half of one.
@@ -53,7 +100,7 @@ class DecodingLoader {
     device::prefetch_to_l2(codes + kAheadBytes,
                            !transposed && byte + kAheadBytes < weight_.row_bytes());
 
-    group_ = {weight_, weight_.format, by_group_size_, expert, row, column};
+    group_ = {weight_, by_group_size_, expert, row, column};
   }
 
   template <typename Format, typename T>

@@ -22,7 +22,8 @@ double cost_of(const QuantizedProduct& product, const Tiling& tiling, int multip
   const double tiles = 1.0 * ceil_div(p.m, tiling.rows) * ceil_div(p.n, kTileColumns);
   const double waves = std::ceil(tiles / resident_clusters(tiling.splits, multiprocessors));
   const int tokens = std::min(p.m, tiling.rows) <= tiling.rows / 2 ? tiling.rows / 2 : tiling.rows;
-  const double k_tile = kDecoding + kMma * tokens * tile_k_of(bits_of(product.weight.format));
+  const double k_tile = kDecoding + kMma * tokens * size_of(p.a.dtype) / 2 *
+                                        tile_k_of(bits_of(product.weight.format));
   const double compute = waves * ceil_div(k_tiles_of(product), tiling.splits) * k_tile;
   const double splitting = tiling.splits > 1 ? kSplit * tiling.splits + kSplitToken * tokens : 0;
   return std::max(compute, kByte * product.weight.rows * product.weight.row_bytes()) +
@@ -56,6 +57,14 @@ Refusal weight_refusal(const PackedWeight& weight, bool halves) {
 
 }  // namespace
 
+bool has_few_tokens(const QuantizedProduct& product) {
+  constexpr int kMostMeanRows = 28;
+  const Product& p = product.grouped.product;
+  if (p.tiling.rows != 0) return p.tiling.rows == kFewTokens;
+  return product.is_dense() ? p.m <= kFewTokens
+                            : p.m / kMostMeanRows <= product.grouped.groups.count;
+}
+
 Tiling choose_tiling(const QuantizedProduct& product, int multiprocessors, int max_cluster_blocks) {
   const Product& p = product.grouped.product;
   if (p.tiling.splits > max_cluster_blocks) {
@@ -63,17 +72,13 @@ Tiling choose_tiling(const QuantizedProduct& product, int multiprocessors, int m
                              " blocks here, and the tiling needs ", p.tiling.splits));
   }
   if (p.tiling.rows != 0) return p.tiling;
-  if (!product.is_dense()) {
-    // The host cannot see the groups, so it goes by their mean size.
-    constexpr int kMostMeanRowsOfShortTiles = 28;
-    const bool few =
-        !product.transposed && p.m / kMostMeanRowsOfShortTiles <= product.grouped.groups.count;
-    return {few ? kFewTokens : kManyTokens, kTileColumns};
-  }
+  const bool only_tall = product.transposed || p.a.dtype == DType::float8_e4m3fn;
+  if (!product.is_dense())
+    return {!only_tall && has_few_tokens(product) ? kFewTokens : kManyTokens, kTileColumns};
   Tiling best;
   double least = std::numeric_limits<double>::infinity();
   for (const int rows : {kFewTokens, kManyTokens}) {
-    if (product.transposed && rows == kFewTokens) continue;
+    if (only_tall && rows == kFewTokens) continue;
     for (const int splits : {1, 2, 3, 4, 6, 8}) {
       if (splits > std::min(max_cluster_blocks, k_tiles_of(product))) break;
       const Tiling tiling{.rows = rows, .columns = kTileColumns, .splits = splits};
@@ -92,7 +97,7 @@ template <>
 Refusal refusal<Tier::sm90>(const QuantizedProduct& product, const Fusion& fusion) {
   const grouped::GroupedProduct& grouped = product.grouped;
   const Product& p = grouped.product;
-  if (Refusal refusal = dtype_refusal(p)) return refusal;
+  if (p.a.dtype == DType::float32) return dtype_refusal(p);
   if (Refusal refusal = sm90::tiling_refusal(product)) return refusal;
   if (p.empty()) return {};
   if (p.k == 0) return "needs K to be above 0";

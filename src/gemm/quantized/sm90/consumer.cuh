@@ -35,14 +35,16 @@ struct alignas(128) Slab {
 // wgmma's operand in registers, where it is decoded, and the tokens are its N. Each warp has 32 of
 // the product's columns and all of the tokens. Two neighbours then swap theirs for the epilogue's
 // Patches, 32 tokens at a time.
-template <int kTokens, bool kTransposed>
+template <typename Loop>
 struct QuantizedTile {
+  static constexpr int kTokens = Loop::kTokens;
+  static constexpr bool kTransposed = Loop::kTransposed;
   static constexpr int kRows = kTokens;
   static constexpr int kColumns = kTileColumns;
   static constexpr int kConsumerWarps = kColumns / Strip::kColumns;
   static constexpr int kStrips = kTokens / kFragmentSize;  // two for each 32 tokens
 
-  using Stage = QuantizedStage<kTokens>;
+  using Stage = Loop::Stage;
   struct StageScales {};
 
   struct Staging {
@@ -53,17 +55,13 @@ struct QuantizedTile {
 
   int columns;  // of the product, or of each half
   bool pairs_halves;
-  WeightFormat format;
-  DType dtype;
-  ScaleLayout scales;
+  Loop mainloop;
   ForwardEpilogue epilogue;
 
-  QuantizedTile(const Product& p, const PackedWeight& weight, const Fusion& fusion)
+  QuantizedTile(const Product& p, const Loop& loop, const Fusion& fusion)
       : columns(p.pairs_halves ? p.n / 2 : p.n),
         pairs_halves(p.pairs_halves),
-        format(weight.format),
-        dtype(p.a.dtype),
-        scales{weight.scales.dtype, Divisor(weight.group_size)},
+        mainloop(loop),
         epilogue(p, fusion, Tier::sm90) {}
 
   template <typename Block>
@@ -82,18 +80,10 @@ struct QuantizedTile {
                                         PipelineConsumer<QuantizedTile>& pipeline) {
       const Place tile = cursor.output();
       const int tokens = min(device::uniform(tile.rows), kTokens);
-      const Mainloop<kTokens, kTransposed> mainloop{block_.shared.stages, tile_.scales,
-                                                    columns_in(tile), cursor.work().first_k_tile,
-                                                    cursor.k_tiles()};
       Strip acc[kStrips]{};
-      with_format(tile_.format, tile_.dtype, [&]<typename Format, typename T>(Format, T) {
-        // Gradients seldom have so few tokens that it pays.
-        if constexpr (!kTransposed) {
-          if (tokens <= kTokens / 2)
-            return mainloop.template run<Format, T, kTokens / 2>(acc, pipeline);
-        }
-        mainloop.template run<Format, T, kTokens>(acc, pipeline);
-      });
+      tile_.mainloop.run(acc, block_.shared.stages,
+                         {columns_in(tile), tokens, cursor.work().first_k_tile, cursor.k_tiles()},
+                         pipeline);
 
       // To split-K, each 32 tokens are a patch of 64 columns.
       Place own{.rows = 1, .columns = 2 * tokens};
@@ -153,7 +143,7 @@ struct QuantizedTile {
 
     // A lane's four columns are the two rows of each strip, whose columns are tokens.
     __device__ __forceinline__ void put(Slab& slab, const Strip& first, const Strip& second) const {
-      const int bits = bits_of(tile_.format);
+      const int bits = bits_of(tile_.mainloop.format);
       const Slab::Lane lane(slab, device::fragment_column(0),
                             kTransposed ? transposed_column(bits) : 4 * device::fragment_row(0));
 #pragma unroll

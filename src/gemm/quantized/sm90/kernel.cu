@@ -1,6 +1,7 @@
 #include "device/cluster_limit.h"
 #include "gemm/mainloop/sm90/kernel.cuh"
 #include "gemm/quantized/sm90/consumer.cuh"
+#include "gemm/quantized/sm90/float8_mainloop.cuh"
 #include "gemm/quantized/sm90/producer.cuh"
 
 // The GEMM kernel, with a tile and a producer for quantised weights. See docs/quantized-kernel.md.
@@ -21,14 +22,17 @@ void multiply<Tier::sm90>(const QuantizedProduct& product, const Fusion& fusion,
   const int k_tiles = k_tiles_of(product);
 
   const auto run = [&](const auto& scheduler) {
-    const auto with = [&]<typename Tile>(std::type_identity<Tile>) {
-      launch_kernel(tiling, Tile(p, product.weight, fusion), scheduler,
+    const auto with = [&](const auto& mainloop) {
+      launch_kernel(tiling, QuantizedTile(p, mainloop, fusion), scheduler,
                     QuantizedProducer(product, p), context);
     };
-    if (product.transposed) return with(std::type_identity<QuantizedTile<kManyTokens, true>>{});
+    const PackedWeight& w = product.weight;
+    const ScaleLayout scales(w);
+    if (p.a.dtype == DType::float8_e4m3fn) return with(Float8Mainloop{w.scales.dtype});
+    if (product.transposed) return with(Mainloop<kManyTokens, true>{w.format, p.a.dtype, scales});
     if (tiling.rows == kFewTokens)
-      return with(std::type_identity<QuantizedTile<kFewTokens, false>>{});
-    with(std::type_identity<QuantizedTile<kManyTokens, false>>{});
+      return with(Mainloop<kFewTokens, false>{w.format, p.a.dtype, scales});
+    with(Mainloop<kManyTokens, false>{w.format, p.a.dtype, scales});
   };
   if (product.is_dense()) return run(StaticScheduler(p, tiling, k_tiles, multiprocessors));
   run(grouped::sm90::GroupedScheduler(grouped, fusion, tiling, k_tiles, context));

@@ -13,6 +13,7 @@ class QuantizedProducer {
  public:
   QuantizedProducer(const QuantizedProduct& product, const Product& p)
       : tile_k_(tile_k_of(bits_of(product.weight.format))),
+        x_bytes_(tile_k_ * size_of(p.a.dtype)),
         second_half_(p.pairs_halves ? p.n / 2 : kHalfColumns),
         box_rows_(std::min(kBoxRows, ceil_div(p.m, 8) * 8)),
         has_zeros_(product.weight.zeros),
@@ -32,8 +33,8 @@ class QuantizedProducer {
     if (product.grouped.groups.count == 0) return;
     if (gather_.operand == Gathered::neither) {
       maps_[kX] = gpu::make_tensor_map(as_stored(p.a, Major::k), {1, 1, p.m, p.k},
-                                       {1, 1, box_rows_, kPanelK}, gpu::Swizzle::rows_of_128_bytes,
-                                       gpu::Fetch::bytes_256);
+                                       {1, 1, box_rows_, kTileKBytes / size_of(p.a.dtype)},
+                                       gpu::Swizzle::rows_of_128_bytes, gpu::Fetch::bytes_256);
     }
     maps_[kCodes] = transposed_ ? map_for_columns(w, experts) : map_for_rows(w, experts);
     const auto by_groups = [&](const Matrix& matrix) {
@@ -67,7 +68,7 @@ class QuantizedProducer {
   enum Map : std::uint8_t { kX, kCodes, kScales, kZeros };
   static constexpr int kBoxRows = 32;
 
-  // See RowCodes.
+  // See row_address.
   static CUtensorMap map_for_rows(const PackedWeight& w, int experts) {
     Matrix by_fours = w.codes;
     by_fours.stride[0] = w.codes.stride[grouped::kGroupAxis];
@@ -87,7 +88,7 @@ class QuantizedProducer {
         gpu::Fetch::bytes_256);
   }
 
-  [[nodiscard]] __device__ int panels() const { return tile_k_ / kPanelK; }
+  [[nodiscard]] __device__ int panels() const { return x_bytes_ / kTileKBytes; }
   template <typename Block>
   [[nodiscard]] __device__ bool gathers() const {
     return Block::Scheduler::kRagged && gather_.operand != Gathered::neither;
@@ -127,7 +128,7 @@ class QuantizedProducer {
     block.produce(cursor, cursor.work(), [&](const auto& work) {
       const Place tile = cursor.output();
       const int rows = gathers<Block>() ? 0 : min(tile.rows, Block::Tile::kRows);
-      const int bytes = weight_bytes_ + ceil_div(rows, kBoxRows) * box_rows_ * 2 * tile_k_;
+      const int bytes = weight_bytes_ + ceil_div(rows, kBoxRows) * box_rows_ * x_bytes_;
       return [=, this, &block, &work](const Block::State& state, int k_tile, bool /*loads*/) {
         auto& stage = block.shared.stages[state.index()];
         const std::uint32_t barrier = state.producer_commit(bytes);
@@ -142,8 +143,8 @@ class QuantizedProducer {
         for (int row = 0; row < rows; row += kBoxRows) {
 #pragma unroll 1
           for (int panel = 0; panel < panels(); ++panel) {
-            tma::load(stage.x[panel][row], maps_[kX], {{0, 0, tile.row + row, k + panel * kPanelK}},
-                      barrier);
+            tma::load(stage.x[panel][row], maps_[kX],
+                      {{0, 0, tile.row + row, k + panel * kTileKBytes / 2}}, barrier);
           }
         }
         block.shared.scheduler.pace(k_tile, work.k_tiles);
@@ -168,7 +169,7 @@ class QuantizedProducer {
         for (int box = 0; box < kBoxes; ++box) {
           if (box * kWarpSize >= tile.rows) break;
           gather_.copy<1>(block.shared.stages[state.index()].x[panel] + box * kWarpSize, 0,
-                          sources[box], 2 * k_tile * tile_k_ + panel * kTileKBytes);
+                          sources[box], k_tile * x_bytes_ + panel * kTileKBytes);
         }
         state->full.arrive_after_cp_async();
       };
@@ -177,6 +178,7 @@ class QuantizedProducer {
   }
 
   int tile_k_;
+  int x_bytes_;       // of a row in a stage
   int second_half_;   // how far its columns are from the first half's
   int box_rows_;      // of x
   int weight_bytes_;  // of a stage

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/smem_tile.cuh"
-#include "gemm/quantized/formats.cuh"
+#include "gemm/formats/decode.cuh"
 #include "gemm/quantized/sm90/config.h"
 
 // A stage of the pipeline, and how a lane decodes its part of the MMAs' operands from one.
@@ -11,7 +11,6 @@ using device::kFragmentSize;
 
 // The tile's two halves are loaded apart, for gates and ups lie apart.
 inline constexpr int kHalfColumns = kTileColumns / 2;
-inline constexpr int kPanelK = kTileKBytes / 2;
 
 // The weights of each half of a tile, as TMA leaves them. RowCodes and ColumnCodes say how they
 // lie.
@@ -22,23 +21,42 @@ struct WeightStage {
 };
 
 // A K tile: 128 wide with 4-bit codes, and 64 with 8-bit ones, which leave half of `x` unused.
-template <int kTokens>
+template <int kTokens, int kElementBytes>
 struct alignas(1024) QuantizedStage {
-  char x[tile_k_of(4) / kPanelK][kTokens][kTileKBytes];
+  char x[tile_k_of(4) * kElementBytes / kTileKBytes][kTokens][kTileKBytes];
   WeightStage weights;
 };
 
 struct ScaleLayout {
   DType dtype;
   Divisor by_group_size;
+  int group_shift;  // for int4, whose groups are powers of two or whole rows
+
+  explicit ScaleLayout(const PackedWeight& weight)
+      : dtype(weight.scales.dtype),
+        by_group_size(weight.group_size),
+        group_shift(std::bit_width(weight.group_size - 1U)) {}
 
   // The group of the column `offset` past `first`, counted from that of `first`.
   template <typename Format>
   [[nodiscard]] __device__ unsigned group(unsigned first, unsigned offset) const {
     if constexpr (requires { Format::kGroupSize; }) return offset / Format::kGroupSize;
+    if constexpr (std::is_same_v<Format, Int4>) return offset >> group_shift;
     return by_group_size.quotient(first + offset) - by_group_size.quotient(first);
   }
 };
+
+// For RowCodes of mxfp4. It looks at both halves, so that a warpgroup's warps agree.
+__device__ inline bool has_small_scales(const WeightStage& stage) {
+  static_assert(tile_k_of(4) / Mxfp4::kGroupSize * kHalfColumns == kWarpSize * sizeof(uint4));
+  std::uint32_t bits = 0;
+#pragma unroll
+  for (const auto& half : stage.scales) {
+    const uint4 own = reinterpret_cast<const uint4*>(half)[device::lane_index()];
+    bits |= own.x | own.y | own.z | own.w;
+  }
+  return __all_sync(device::kAllLanes, (bits & SmallMxfp4::kLargeScales) == 0) != 0;
+}
 
 // Where a warp is: its 32 columns of the product are those from `offset` of a tile's half.
 struct WarpColumns {
@@ -62,9 +80,18 @@ __device__ __forceinline__ void load_scales(Two<T> (&to)[kPairs], const char* sc
     to[i] = two_scales<Format, T, kType>(bits.of[i][0], bits.of[i][kPairBytes / 8]);
 }
 
-// For x W^T, where a lane has four of the weight's rows. Row 4 r + i of a half is line 32 i + r of
-// the codes, so that ldmatrix makes those four neighbours, whose scales are then one load. Scales
-// and zeros are [group][row].
+// In x W^T, a lane has four of the weight's rows. Row 4 r + i of a half is line 32 i + r of the
+// codes, so that ldmatrix makes those four neighbours, whose scales are then one load. This is
+// where a lane points for 16 bytes of one of the four.
+__device__ inline std::uint32_t row_address(const WeightStage& stage, WarpColumns warp,
+                                            unsigned row, unsigned vector) {
+  const unsigned lane = device::lane_index();
+  const unsigned line = row * (kHalfColumns / 4) + warp.offset / 4 + lane % 8;
+  return device::shared_address(stage.codes[warp.half]) + line * kStageCodeBytes +
+         (vector ^ lane / 2 % 4) * 16;
+}
+
+// For x W^T. Scales and zeros are [group][row].
 template <typename Format, typename T>
 class RowCodes {
   static constexpr int kWords = kStageCodeBytes / 16;
@@ -76,11 +103,9 @@ class RowCodes {
   __device__ __forceinline__ RowCodes(const WeightStage& stage, const ScaleLayout& layout,
                                       WarpColumns warp, int first_k) {
     const unsigned lane = device::lane_index();
-    const unsigned line = lane / 8 * (kHalfColumns / 4) + warp.offset / 4 + lane % 8;
-    const std::uint32_t own =
-        device::shared_address(stage.codes[warp.half]) + line * kStageCodeBytes;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words_[i] = device::ldmatrix<T>(own + (i ^ lane / 2 % 4) * 16);
+    for (int i = 0; i < kWords; ++i)
+      words_[i] = device::ldmatrix<T>(row_address(stage, warp, lane / 8, i));
 
     const auto entry = [&](int i) {
       return layout.group<Format>(first_k, i * kScaleK) * kHalfColumns + warp.offset + lane / 4 * 4;

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "device/convert.cuh"
-#include "gemm/quantized/problem.h"
+#include "gemm/formats/packed_weight.h"
 
 // The weight formats, as every GPU tier decodes them: two codes at a time, into a register of two
 // T. A format has:
@@ -17,7 +17,8 @@
 //   decode<T>(word, pair, zeros)   a pair of a packed word, exactly, times 2^-kShift<T>
 //
 // The scale makes up for kShift. It is then about as large as its group's largest weight, and so
-// keeps its digits in float16 wherever they do.
+// keeps its digits in float16 wherever they do. What is too much for the scale is left to the sum:
+// see kSumFactor.
 namespace merganser::matmul::quantized {
 
 using device::bf16;
@@ -44,6 +45,12 @@ __device__ Pair both(Pair pair, int half) {
 }
 
 inline constexpr std::uint32_t kBothHalves = 0x00010001;
+
+// 2^kExponent in both halves.
+template <typename T, int kExponent>
+__device__ Two<T> two_powers() {
+  return two_of<T>((kIsHalf<T> ? (15 + kExponent) << 10 : (127 + kExponent) << 7) * kBothHalves);
+}
 
 // (bits & mask) ^ flip. With two constants, the compiler would take two instructions.
 __device__ inline std::uint32_t mask_and_flip(std::uint32_t bits, std::uint32_t mask,
@@ -88,37 +95,63 @@ struct Int4 {
 };
 
 // A code's sign goes to T's, and its other bits to the low end of the exponent and the high end of
-// the mantissa. One multiplication copies it to both places, and a second mends the exponent's
-// bias.
+// the mantissa. That is its value but for the exponent's bias.
 struct E2m1 {
   static constexpr int kBits = 4;
+  template <typename T>
+  static constexpr int kBias = kIsHalf<T> ? 14 : 126;
+
+  template <typename T>
+  __device__ static Two<T> biased(std::uint32_t word, int pair) {
+    const std::uint32_t bits = align_e2m1(word, pair);
+    if constexpr (kIsHalf<T>)
+      return two_of<T>((bits & 0x8000 * kBothHalves) | (bits << 3 & 0x0e00 * kBothHalves));
+    return two_of<T>(bits & 0x81c0 * kBothHalves);
+  }
+};
+
+// Its scales take all of T's range, so the bias needs a multiplication of its own.
+struct Mxfp4 : E2m1 {
+  static constexpr auto kFormat = WeightFormat::mxfp4;
+  static constexpr int kGroupSize = 32;
+  static constexpr DType kScaleType = DType::uint8;
   template <typename T>
   static constexpr int kShift = 0;
 
   template <typename T>
   __device__ static Two<T> decode(std::uint32_t word, int pair, Two<T> /*zeros*/) {
-    const std::uint32_t codes = word >> 4 * pair & 0xf * kBothHalves;
-    if constexpr (kIsHalf<T>) {
-      // Here the two copies would overlap.
-      const std::uint32_t bits = (codes + (codes & 8 * kBothHalves) * 7) << 9;
-      return __hmul2_rn(two_of<T>(bits), two_of<T>(0x7400 * kBothHalves));  // 2^14
-    } else {
-      const std::uint32_t bits = codes * (1 << 12 | 1 << 6) & 0x81c0 * kBothHalves;
-      return __hmul2_rn(two_of<T>(bits), two_of<T>(0x7e80 * kBothHalves));  // 2^126
-    }
+    return __hmul2_rn(biased<T>(word, pair), two_powers<T, kBias<T>>());
   }
 };
 
-struct Mxfp4 : E2m1 {
-  static constexpr auto kFormat = WeightFormat::mxfp4;
-  static constexpr int kGroupSize = 32;
-  static constexpr DType kScaleType = DType::uint8;
+// Mxfp4 where every scale is below 2, as nearly all are. In bfloat16 they then have room for the
+// bias.
+struct SmallMxfp4 : Mxfp4 {
+  template <typename T>
+  static constexpr int kShift = kBias<T>;
+  static constexpr std::uint32_t kLargeScales = 0x80808080;  // as a mask of four
+
+  template <typename T>
+  __device__ static Two<T> decode(std::uint32_t word, int pair, Two<T> /*zeros*/) {
+    return biased<T>(word, pair);
+  }
 };
+
+template <typename Format, typename T>
+inline constexpr bool kMayBeSmall = std::is_same_v<Format, Mxfp4> && !kIsHalf<T>;
 
 struct Nvfp4 : E2m1 {
   static constexpr auto kFormat = WeightFormat::nvfp4;
   static constexpr int kGroupSize = 16;
   static constexpr DType kScaleType = DType::float8_e4m3fn;
+  static constexpr int kSumShift = 8;  // since a scale may be 448
+  template <typename T>
+  static constexpr int kShift = kBias<T> - kSumShift;
+
+  template <typename T>
+  __device__ static Two<T> decode(std::uint32_t word, int pair, Two<T> /*zeros*/) {
+    return biased<T>(word, pair);
+  }
 };
 
 struct Int8 {
@@ -150,7 +183,7 @@ struct Fp8 {
   template <typename T>
   __device__ static Two<T> decode(std::uint32_t word, int pair, Two<T> /*zeros*/) {
     const Two<T> values = from_e4m3<T>(word >> 16 * pair);
-    if constexpr (kIsHalf<T>) return __hmul2_rn(values, two_of<T>(0x1c00 * kBothHalves));  // 2^-8
+    if constexpr (kIsHalf<T>) return __hmul2_rn(values, two_powers<T, -kShift<T>>());
     return values;
   }
 };
@@ -158,16 +191,22 @@ struct Fp8 {
 template <typename Format>
 inline constexpr bool kHasZeros = std::is_same_v<Format, Int4>;
 
+// What the products of decoded codes and their scales still lack.
+template <typename Format>
+inline constexpr float kSumFactor = std::is_same_v<Format, Nvfp4> ? 1 << Nvfp4::kSumShift : 1;
+
 // Two scales that are stored as kType, from the low end of `low`; float32's second is `high`.
 template <typename Format, typename T, DType kType>
 __device__ Two<T> two_scales(std::uint32_t low, std::uint32_t high = 0) {
-  constexpr float kFactor = 1 << Format::template kShift<T>;
+  constexpr int kShift = Format::template kShift<T>;
   const auto rounded = [](float2 scales) {
+    constexpr float kFactor = std::bit_cast<float>((127 + kShift) << 23);
     return two_of<T>(device::pack<T>(scales.x * kFactor, scales.y * kFactor));
   };
   if constexpr (kType == DType::float8_e4m3fn) {
-    static_assert(kFactor == 1);
-    return from_e4m3<T>(low);
+    return __hmul2_rn(from_e4m3<T>(low), two_powers<T, kShift>());
+  } else if constexpr (std::is_same_v<Format, SmallMxfp4>) {
+    return two_of<T>((__byte_perm(low, 0, 0x4140) + kShift * kBothHalves) << 7);
   } else if constexpr (kType == DType::uint8) {
     // The exponent of a bfloat16, but that 0 is a subnormal, and 255 no infinity: inf * 0 is NaN.
     const Two<bf16> powers =
@@ -198,51 +237,6 @@ __device__ __forceinline__ void with_scale_type(DType dtype, Visit&& visit) {
     visit(std::integral_constant<DType, DType::uint8>{});
   }
 }
-
-// The scales and the zero point of 32 columns of one row, for a thread that loads them itself. They
-// stay bits until `decoder`, since converting them would wait for the loads.
-class GroupBits {
- public:
-  GroupBits() = default;
-
-  // A caller that knows the format passes it as a constant.
-  __device__ __forceinline__ GroupBits(const PackedWeight& weight, WeightFormat format,
-                                       const Divisor& by_group_size, int expert, int row,
-                                       int column) {
-    const unsigned group = by_group_size.quotient(column);
-    const auto byte = [&](const Matrix& matrix, unsigned of_group) -> std::uint32_t {
-      return __ldg(matrix.at<std::uint8_t>(0, expert, of_group, row));
-    };
-    const bool is_fp4 = format == WeightFormat::mxfp4 || format == WeightFormat::nvfp4;
-    scales_[0] = is_fp4 || weight.scales.dtype == DType::uint8
-                     ? byte(weight.scales, group)
-                     : device::load_bits(weight.scales, 0, expert, group, row);
-    if (format == WeightFormat::nvfp4 && column + Nvfp4::kGroupSize < weight.columns)
-      scales_[1] = byte(weight.scales, group + 1);
-    if (format == WeightFormat::int4)
-      zero_ = weight.zeros ? byte(weight.zeros, group) : kDefaultZero;
-  }
-
-  // A function that gives the weights of a pair of a word, among those columns.
-  template <typename Format, typename T>
-  __device__ __forceinline__ auto decoder(DType scale_type) const {
-    constexpr bool kTwoScales = std::is_same_v<Format, Nvfp4>;
-    Two<T> scales;
-    with_scale_type<Format>(scale_type, [&]<DType kType>(std::integral_constant<DType, kType>) {
-      scales = two_scales<Format, T, kType>(kTwoScales ? scales_[0] | scales_[1] << 8 : scales_[0]);
-    });
-    Two<T> zeros{};
-    if constexpr (kHasZeros<Format>) zeros = both(Format::template zeros<T>(zero_, 0), 0);
-    return [=](std::uint32_t word, int pair) {
-      return bits_in(__hmul2_rn(Format::template decode<T>(word, pair, zeros),
-                                both(scales, kTwoScales ? pair / 2 : 0)));
-    };
-  }
-
- private:
-  std::uint32_t scales_[2]{};
-  std::uint32_t zero_ = 0;
-};
 
 // Calls visit(Format{}, T{}). A kernel may choose, so that all formats share its epilogue.
 #pragma nv_exec_check_disable

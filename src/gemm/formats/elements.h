@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "gemm/quantized/problem.h"
+#include "gemm/formats/packed_weight.h"
 #include "gemm/scaled/quantizer.h"
 #ifdef __CUDA_ARCH__
 #include "device/convert.cuh"
@@ -116,10 +116,9 @@ class ScaleGroup {
 
   // Without the tensor's own scale.
   MERGANSER_HOST_DEVICE float operator[](Index element) const {
-    const int bits = bits_of(weight_.format);
-    const CodePlace place = CodePlace::of(bits, element.column);
-    const int code = *element.at_column(place.byte).in(weight_.codes) >> place.shift;
-    return (value_of(weight_.format, code & ((1 << bits) - 1)) - zero_) * scale_;
+    const CodePlace place(weight_.format, element.column);
+    const std::uint8_t* half = element.at_column(2 * place.half()).in(weight_.codes);
+    return (value_of(weight_.format, place.extract(half[0] | half[1] << 8)) - zero_) * scale_;
   }
 
  private:
