@@ -30,6 +30,10 @@ def in_torch(x: Tensor, flag: bool, maybe: Tensor | None) -> None:
     assert_type(mt.gemm(x, x, return_pre_activation=True), Tensors)
     assert_type(mt.rms_norm(x, x), Tensor)
     assert_type(mt.rms_norm(x, residual=x), Tensors)
+    assert_type(mt.rms_norm(x, residual=maybe), Tensor | Tensors)
+    assert_type(mt.rms_norm(x, quantize="row"), Tensors)
+    assert_type(mt.rms_norm(x, residual=x, quantize="row"), tuple[Tensor, Tensor, Tensor])
+    assert_type(mt.gated_activation(x, x, quantize="group"), Tensors)
     assert_type(mt.layer_norm(x, residual=maybe), Tensor | Tensors)
 
     assert_type(mt.causal_conv1d_decode(x, x, None, x), Tensor)

@@ -100,7 +100,8 @@ def test_the_worked_example_names_every_file_and_quotes_it_truly():
         for path in (families.ROOT / folder).rglob("*")
         if path.is_file() and path.suffix != ".pyc" and b"rotary" in path.read_bytes()
     }
-    assert touched == linked.keys()
+    # Those of the fused form are other operators', which build on the example.
+    assert {name for name in touched if "qk_rotary" not in name} == linked.keys()
 
     def words(text):
         return " ".join(text.split())

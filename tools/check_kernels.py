@@ -101,7 +101,17 @@ RULES = (
     Rule("conv_decode_kernel", ("STG.E",), tuned=True),
     Rule("conv_filter_sum_kernel", ()),
     Rule("rotary_vector_kernel", ("LDG.E", "STG.E.128"), tuned=True),
+    Rule("rotary_slice_kernel", ("LDG.E", "STG.E.128"), tuned=True),
     Rule("rotary_scalar_kernel", ()),
+    Rule("qk_rotary_kernel", ("LDG.E", "STG.E.128", "SHFL")),
+    Rule("quantized_rms_kernel", ("LDG.E", ".128")),
+    *(Rule(f"{name}_kernel", ("MUFU.TANH",)) for name in ("gate", "gate_backward")),
+    *(Rule(f"residual_{name}_kernel", ("MUFU.EX2", "SHFL")) for name in ("mix", "gradients")),
+    Rule("hyper_read_sm90_kernel", ("HMMA.16816.F32.BF16", "STAS.128"), SM90, tuned=True),
+    *(
+        Rule(f"hyper_{name}_kernel", ("LDG.E", "FFMA"))
+        for name in ("sums", "finish", "factors", "gradients", "write", "write_backward")
+    ),
     Rule("gather_rows_kernel", ("LDG.E", "STG.E.EF"), tuned=True),
     Rule("sum_rows_kernel", ("LDG.E", "SHFL"), tuned=True),
     Rule("combine_backward_kernel", ("LDG.E", "SHFL"), tuned=True),
@@ -121,7 +131,10 @@ RULES = (
     Rule("top_k_finish_kernel", ()),
     Rule("top_k_backward_kernel", ("STG.E.128",)),
     Rule("route_kernel", ("REDUX", "MUFU.EX2"), tuned=True),
-    Rule("route_backward_kernel", ("MUFU.EX2",)),
+    *(
+        Rule(f"route_{name}_kernel", ("MUFU.EX2",))
+        for name in ("backward", "by_table", "general_backward")
+    ),
     Rule("paged_attention_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS")),
     Rule("mla_sm90_kernel", ("HGMMA", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
     Rule("paged_sm90_kernel", ("HGMMA", "LDGSTS", "USETMAXREG"), SM90, tuned=True),

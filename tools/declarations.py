@@ -102,17 +102,22 @@ def parameters(function: ast.FunctionDef) -> list[Parameter]:
     return found[1:] if found and found[0].name == "/" else found
 
 
-def results(function: ast.FunctionDef, frontend: str) -> tuple[str | None, list[str]]:
-    """The argument that decides the result's type, if any, and the type without it and with it."""
+def _members_of(union: ast.expr) -> list[str]:
+    if isinstance(union, ast.BinOp):
+        return [*_members_of(union.left), text(union.right)]
+    return [text(union)]
+
+
+def results(function: ast.FunctionDef, frontend: str) -> tuple[list[str], list[str]]:
+    """The arguments that decide the result's type, and the type by how many of them are given."""
     match function.returns:
         case ast.Subscript(ast.Name("TorchOrJax"), ast.Tuple(each)):
-            return None, [text(each[FRONTENDS.index(frontend)])]
+            return [], [text(each[FRONTENDS.index(frontend)])]
         case ast.Subscript(
-            ast.Name("Annotated"),
-            ast.Tuple([ast.BinOp(one, _, pair), ast.Call(ast.Name("PairIf"), [argument])]),
+            ast.Name("Annotated"), ast.Tuple([union, ast.Call(ast.Name("PairIf"), arguments)])
         ):
-            return ast.literal_eval(argument), [text(one), text(pair)]
-    return None, [text(function.returns) if function.returns else "Any"]
+            return list(map(ast.literal_eval, arguments)), _members_of(union)
+    return [], [text(function.returns) if function.returns else "Any"]
 
 
 def signature(start: str, given: list[Parameter], end: str) -> str:

@@ -33,11 +33,12 @@ MOST_LINES = 499
 # Each page's title, and its modules of merganser.ops.
 OPERATORS = {
     "delta": ("The delta rule and its convolution", "kda prefill decode convolution"),
-    "attention": ("Attention and its caches", "attention paged rotary"),
+    "attention": ("Attention and its caches", "attention paged rotary qk_rotary"),
     "gemm": ("Matrix products", "gemm linear fp8 linear_cross_entropy"),
     "quantized": ("Quantised weights", "quantized"),
     "experts": ("Top-k, routing and experts", "select routing experts"),
-    "rows": ("Norms, softmax and cross entropy", "norm softmax cross_entropy"),
+    "rows": ("Norms, gates, softmax and cross entropy", "norm gate softmax cross_entropy"),
+    "streams": ("Residual streams", "streams"),
 }
 # Each page's title, and its public modules.
 MODULES = {
@@ -53,11 +54,12 @@ MODULES = {
 CPP = {
     "cpp-core": ("C++: tensors, contexts and errors", "tensor.h context.h error.h"),
     "cpp-delta": ("C++: the delta rule and its convolution", "delta.h decode.h convolution.h"),
-    "cpp-attention": ("C++: attention", "attention.h paged.h rotary.h"),
+    "cpp-attention": ("C++: attention", "attention.h paged.h rotary.h qk_rotary.h"),
     "cpp-gemm": ("C++: matrix products", "gemm.h fp8.h linear_cross_entropy.h epilogue.cuh"),
     "cpp-quantized": ("C++: quantised weights", "quantized.h"),
     "cpp-experts": ("C++: top-k, routing and experts", "select.h routing.h experts.h"),
-    "cpp-rows": ("C++: norms, softmax and cross entropy", "rowwise.h"),
+    "cpp-rows": ("C++: norms, gates, softmax and cross entropy", "rowwise.h gate.h"),
+    "cpp-streams": ("C++: residual streams", "streams.h"),
 }
 _DECLARE_NOTHING = {"export.h", "merganser.h"}
 

@@ -6,8 +6,10 @@ each its own result. So a stub states every function again, with the framework's
 
 import ast
 import re
+import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from declarations import FRONTENDS, Parameter, imports, parameters, public, results, signature
@@ -27,16 +29,17 @@ _KNOWN = {"Any", "Array", "Literal", "None"}
 _EXPORTED = {"QuantizedWeight"}
 
 
-def _cases(decider: Parameter, one: str, pair: str) -> list[tuple[Parameter, str]]:
-    """The last is for a value that is known only at run time."""
+def _cases(decider: Parameter) -> list[tuple[Parameter, tuple[int, ...]]]:
+    """Each with the results that it may add. The last is for a value known only at run time."""
+    assert decider.annotation
     if decider.annotation == "bool":
         off, on = "Literal[False]", "Literal[True]"
     else:
-        off, on = "None", "Array"
+        off, on = "None", decider.annotation.removesuffix(" | None")
     return [
-        (replace(decider, annotation=off), one),
-        (replace(decider, annotation=on, default=None), pair),
-        (decider, f"{one} | {pair}"),
+        (replace(decider, annotation=off), (0,)),
+        (replace(decider, annotation=on, default=None), (1,)),
+        (decider, (0, 1)),
     ]
 
 
@@ -51,13 +54,15 @@ def _definitions(function: ast.FunctionDef, frontend: str) -> Iterator[str]:
         end = f" -> {result.replace('Array', returned)}: ..."
         return signature(f"def {function.name}", list(map(typed, given)), end)
 
-    given, (name, types) = parameters(function), results(function, frontend)
-    if name is None:
-        yield definition(given, *types)
-        return
-    [decider] = [x for x in given if x.name == name]
-    for case, result in _cases(decider, *types):
-        yield "@overload\n" + definition([case if x is decider else x for x in given], result)
+    given, (names, types) = parameters(function), results(function, frontend)
+    for cases in product(*(_cases(x) for x in given if x.name in names)):
+        if len({len(added) for _, added in cases}) > 1:
+            continue  # Partly known ones would overlap, and the last overload takes them.
+        chosen = {case.name: case for case, _ in cases}
+        counts = sorted({sum(added) for added in product(*(added for _, added in cases))})
+        result = " | ".join(types[count] for count in counts)
+        stated = definition([chosen.get(x.name, x) for x in given], result)
+        yield f"@overload\n{stated}" if names else stated
 
 
 def _aliases(frontend: str) -> list[str]:
@@ -86,9 +91,10 @@ def _stub(frontend: str) -> str:
     names = []
     for declaration in public(frontend):
         assert isinstance(declaration.node, ast.FunctionDef)
-        names.append(f'    "{declaration.node.name}",')
+        names.append(f'"{declaration.node.name}",')
         lines += _definitions(declaration.node, frontend)
-    return "\n".join([*lines, "", "__all__ = [", *sorted(names), "]", ""])
+    exported = textwrap.indent(textwrap.fill(" ".join(sorted(names)), 96), "    ")
+    return "\n".join([*lines, "", "__all__ = [", exported, "]", ""])
 
 
 def files() -> dict[Path, str]:

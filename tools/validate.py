@@ -34,7 +34,7 @@ BENCH_PREFIXES = {
     "delta": ["kda", "gdn", "conv"],
     "gemm": ["gemm", "linear", "grouped_gemm/*", "grouped_gemm_fp8", "grouped_outer", "quant_"],
     "moe": ["top", "route", "moe", "small_moe", "grouped_gemm_train", "grouped_dsilu"],
-    "rowwise": ["rms", "layer", "softmax", "cross"],
+    "rowwise": ["rms", "layer", "softmax", "cross", "gated", "hyper", "residual"],
 }
 # The weights of real layers, as outputs x inputs.
 LAYERS = {

@@ -81,11 +81,18 @@ struct AppendToCacheArgs {
   double k_scale = 1;  ///< the cache gets k / k_scale, which in float8 saturates at 448
   double v_scale = 1;
   std::optional<std::string_view> implementation{};
+
+  /// [B, Tq]: each token's page * page_size + offset. The three tables are then left unset.
+  std::optional<Tensor> slot_mapping{};
+  /// One float32 each, in place of the number. If it is not positive and finite, NaN is written.
+  std::optional<Tensor> device_k_scale{};
+  std::optional<Tensor> device_v_scale{};
 };
 
 /// Writes the new tokens where paged_attention, with the same tables, expects them. A token whose
-/// place is outside the page table, or whose page is outside the cache, is dropped. Of several
-/// tokens with one slot, the last is written. With bad boundaries, what is written is NaN.
+/// place is outside the page table, or whose page or slot is outside the cache, is dropped. Of
+/// several tokens with one slot, the last is written. With bad boundaries, what is written is NaN.
+/// The two caches may be the halves of one last axis.
 MERGANSER_API void append_to_cache(const AppendToCacheArgs& args, const Context& context);
 
 struct AppendToLatentCacheArgs {
@@ -95,9 +102,14 @@ struct AppendToLatentCacheArgs {
   Tensor kv_lens;
   std::optional<Tensor> cu_seqlens_q{};
   std::optional<std::string_view> implementation{};
+
+  std::optional<Tensor> slot_mapping{};
+  std::optional<Tensor> device_scale{};
+  double scale = 1;
 };
 
-/// The same for one cache whose slots are plain rows, as that of mla_attention.
+/// The same for one cache whose slots are plain rows, as that of mla_attention. With D = 576 it may
+/// also be uint8 rows of 656 bytes: 512 float8_e4m3fn, a float32 scale for each 128, 64 bfloat16.
 MERGANSER_API void append_to_latent_cache(const AppendToLatentCacheArgs& args,
                                           const Context& context);
 

@@ -80,6 +80,37 @@ struct NormBackwardArgs {
 MERGANSER_API void rms_norm(const NormArgs& args, const Context& context);
 MERGANSER_API void layer_norm(const NormArgs& args, const Context& context);
 
+/// What shares a scale.
+enum class ScaleScope : std::uint8_t { row, group };
+
+/// What quantize_fp8 would make of an operator's result, [..., N] in the dtype of its first input.
+struct QuantizedResult {
+  Tensor values;  ///< [..., N], float8_e4m3fn
+  Tensor scales;  ///< float32: [..., 1], or for groups [..., ceil(N / 128)]
+  ScaleScope quantize = ScaleScope::row;
+  bool power_of_two_scales = false;  ///< each scale is first rounded up to a power of two
+};
+
+/// The other members are as in NormArgs.
+struct QuantizedNormArgs : QuantizedResult {
+  Tensor x;
+  std::optional<Tensor> weight{};
+  std::optional<Tensor> bias{};
+  std::optional<Tensor> residual{};
+  std::optional<Tensor> gate{};
+  std::optional<Tensor> residual_out{};
+
+  double eps = 1e-6;
+  double weight_offset = 0;
+  GateActivation gate_activation = GateActivation::silu;
+  std::optional<std::string_view> implementation{};
+};
+
+/// On a GPU, an N that is a multiple of 8, up to 16384, takes one launch and no workspace. Its rows
+/// must then be aligned to 16 bytes.
+MERGANSER_API void rms_norm_quantized(const QuantizedNormArgs& args, const Context& context);
+MERGANSER_API std::size_t rms_norm_quantized_workspace_size(const QuantizedNormArgs& args);
+
 MERGANSER_API void rms_norm_backward(const NormBackwardArgs& args, const Context& context);
 MERGANSER_API void layer_norm_backward(const NormBackwardArgs& args, const Context& context);
 /// Bytes of workspace that either backward pass needs on a GPU.

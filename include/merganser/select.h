@@ -39,7 +39,7 @@ struct TopKBackwardArgs {
 MERGANSER_API void top_k(const TopKArgs& args, const Context& context);
 MERGANSER_API void top_k_backward(const TopKBackwardArgs& args, const Context& context);
 
-enum class Scoring : std::uint8_t { softmax, sigmoid };
+enum class Scoring : std::uint8_t { softmax, sigmoid, sqrt_softplus };
 
 /// Chooses each token's k experts by score + bias, best first, and weights them by score.
 struct RouteArgs {
@@ -57,6 +57,11 @@ struct RouteArgs {
   bool renormalize = true;  ///< divides by the chosen scores' sum + 1e-20
   double scale = 1;
   std::optional<std::string_view> implementation{};
+
+  /// Both or neither, and then no bias or groups. A token's experts are its row of the table. With
+  /// an id outside the table, or an entry that is no expert, it gets expert E and NaN weights.
+  std::optional<Tensor> table{};      ///< [V, k]
+  std::optional<Tensor> token_ids{};  ///< [...]
 };
 
 struct RouteBackwardArgs {
@@ -69,6 +74,7 @@ struct RouteBackwardArgs {
   bool renormalize = true;
   double scale = 1;
   std::optional<std::string_view> implementation{};
+  bool repeats = false;  ///< a row of expert_ids may name an expert twice, as a table's may
 };
 
 MERGANSER_API void route(const RouteArgs& args, const Context& context);

@@ -37,16 +37,27 @@ ByteRange bytes_spanned(const Tensor& tensor) {
   return range;
 }
 
-// Two pools may share pages: the same stride between slots, and a part of each page apiece.
-bool interleave(Tensor a, Tensor b) {
-  if (a.rank == 0 || b.rank == 0) return false;
-  const std::int64_t page = a.strides[0] * size_of(a.dtype);
-  if (page != b.strides[0] * size_of(b.dtype)) return false;
-  a.shape[0] = b.shape[0] = 1;
+// Whether, of every `period` bytes, each has a part that the other lacks.
+bool alternate(Tensor a, Tensor b, std::int64_t period) {
+  for (Tensor* tensor : {&a, &b}) {
+    for (int axis = 0; axis < tensor->rank; ++axis) {
+      if (tensor->strides[axis] * size_of(tensor->dtype) % period == 0) tensor->shape[axis] = 1;
+    }
+  }
   ByteRange low = bytes_spanned(a);
   ByteRange high = bytes_spanned(b);
   if (high.begin < low.begin) std::swap(low, high);
-  return low.end <= high.begin && high.end - low.begin <= page;
+  return low.end <= high.begin && high.end - low.begin <= period;
+}
+
+// Two pools may each have a part of every page, and keys and values a part of every row.
+bool interleave(const Tensor& a, const Tensor& b) {
+  for (int axis = 0; axis < std::min(a.rank, b.rank); ++axis) {
+    const std::int64_t period = a.strides[axis] * size_of(a.dtype);
+    if (period > 0 && period == b.strides[axis] * size_of(b.dtype) && alternate(a, b, period))
+      return true;
+  }
+  return false;
 }
 
 bool is_broadcast(const Tensor& tensor) {

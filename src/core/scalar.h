@@ -63,4 +63,10 @@ void store(float value, const View<kRank>& view, Index... index) {
   }
 }
 
+// What storing it in a floating dtype would leave.
+inline float rounded(float value, DType dtype) {
+  if (dtype == DType::bfloat16) return from_bfloat16(to_bfloat16(value));
+  return dtype == DType::float16 ? static_cast<float>(static_cast<Half>(value)) : value;
+}
+
 }  // namespace merganser::cpu

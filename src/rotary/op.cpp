@@ -11,14 +11,12 @@ namespace {
 
 Refusal vector_refusal(const Problem& problem) {
   constexpr int kBytes = 16;
-  if (problem.pairs % kVectorWidth != 0) {
-    return concat("needs a head size that is a multiple of ", 2 * kVectorWidth, ", got ",
-                  2 * problem.pairs);
-  }
-  if (!problem.x.rows_aligned(kBytes) || !problem.out.rows_aligned(kBytes) ||
-      !problem.cos.rows_aligned(kBytes) || !problem.sin.rows_aligned(kBytes)) {
+  constexpr double kMaxElements = 0x1p34;  // so that an int counts the threads
+  if (Refusal refusal = slice_refusal(problem.rotation)) return refusal;
+  if (!problem.x.rows_aligned(kBytes) || !problem.out.rows_aligned(kBytes))
     return concat("needs contiguous rows that are aligned to ", kBytes, " bytes");
-  }
+  if (1.0 * problem.rows() * problem.rotation.size > kMaxElements)
+    return "needs at most 2^34 elements";
   return {};
 }
 
@@ -32,6 +30,9 @@ struct RotaryEmbedding {
       field(Role::input, "x", &Args::x),
       field(Role::input, "cos", &Args::cos),
       field(Role::input, "sin", &Args::sin),
+      field(Role::input, "positions", &Args::positions),
+      field(Role::option, "interleaved", &Args::interleaved),
+      field(Role::option, "offset", &Args::offset),
       field(Role::option, "inverse", &Args::inverse),
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "out", &Args::out),
@@ -58,24 +59,18 @@ struct RotaryEmbedding {
   static void outputs(const Args& args, Outputs& out) { out.like("out", args.x); }
 
   static Problem check(const Check& check, const Args& args) {
-    check.rank("x", args.x, 4, "B, T, H, D");
-    check.dtype("x", args.x, kFloatTypes);
-    const auto& shape = args.x.shape;
-    check.that(shape[3] % 2 == 0, "x", "expected an even head size, got ", shape[3]);
-    const auto table = [&](std::string_view name, const Tensor& tensor) {
-      check.shape(name, tensor, {shape[1], shape[3] / 2}, "T, D / 2");
-      check.dtype(name, tensor, DType::float32);
-      return View<2>(tensor);
-    };
+    Rotation rotation = check_rotation(check, "x", args.x, RotationArgs::of(args));
+    rotation.direction = args.inverse ? -1.0F : 1.0F;
     return {.x = View<4>(args.x),
             .out = View<4>(args.out),
-            .cos = table("cos", args.cos),
-            .sin = table("sin", args.sin),
-            .batches = shape[0],
-            .tokens = shape[1],
-            .heads = shape[2],
-            .pairs = shape[3] / 2,
-            .direction = args.inverse ? -1.0F : 1.0F};
+            .rotation = rotation,
+            .batches = args.x.shape[0],
+            .tokens = args.x.shape[1],
+            .heads = args.x.shape[2]};
+  }
+
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_positions(check, RotationArgs::of(args), context);
   }
 };
 

@@ -4,15 +4,15 @@
 
 #include "core/view.h"
 #include "merganser/context.h"
+#include "rotary/rotation.h"
 
 namespace merganser::rotary {
 
 // A checked call. Kernels take it by value.
 struct Problem {
-  View<4> x, out;    // [B, T, H, D]
-  View<2> cos, sin;  // [T, D / 2]
-  std::int64_t batches, tokens, heads, pairs;
-  float direction;  // 1, or -1 for the inverse
+  View<4> x, out;  // [B, T, H, D]
+  Rotation rotation;
+  std::int64_t batches, tokens, heads;
 
   struct Row {
     std::int64_t batch, token, head;

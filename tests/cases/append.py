@@ -1,7 +1,10 @@
 """Appending tokens to a paged cache."""
 
+from functools import partial
+
 import torch
 
+from cases.fp8 import quantizer_reference
 from cases.paged import (
     CACHES,
     E4M3,
@@ -18,17 +21,32 @@ from cases.paged import (
     with_gaps,
     within_wider_rows,
 )
-from cases.record import EVERY_GPU, Mistake, Record, changed
+from cases.record import EVERY_GPU, Mistake, Record, Sample, changed
 from merganser.ops.paged import (
     APPEND_TO_CACHE,
     APPEND_TO_LATENT_CACHE,
+    scale_arguments,
 )
 
 
-def appended(tokens, cache, scale, page_table, kv_lens, cu_seqlens_q=None):
+def scaled_rows(latents):
+    values, scales = quantizer_reference(latents[..., :512], "group")
+    parts = values.float().to(E4M3), scales.float(), latents[..., 512:].bfloat16()
+    return torch.cat([x.contiguous().view(torch.uint8) for x in parts], -1)
+
+
+def appended(
+    tokens, cache, scale=1.0, page_table=None, kv_lens=None, cu_seqlens_q=None, slot_mapping=None
+):
     result, page_size = cache.double(), cache.shape[1]
-    stored = tokens.float() / torch.tensor(scale)
+    stored = tokens.float() / torch.as_tensor(scale)
+    stored = scaled_rows(stored) if cache.dtype == torch.uint8 else stored
     stored = (stored.clamp(-448, 448) if cache.dtype == E4M3 else stored).to(cache.dtype).double()
+    if slot_mapping is not None:
+        for slot, row in zip(slot_mapping.flatten().tolist(), stored.flatten(0, 1), strict=True):
+            if 0 <= slot < len(cache) * page_size:
+                result[divmod(slot, page_size)] = row
+        return result
     for request, (batch, own) in enumerate(tokens_of(tokens, cu_seqlens_q)):
         rows = stored[batch, own]
         for key, row in enumerate(rows, int(kv_lens[request]) - len(rows)):
@@ -56,6 +74,71 @@ def latent_append_inputs(lengths=(70, 30, 5), queries=2, size=576, **options):
     arguments = append_inputs(lengths, queries, 1, size, **options)
     k, _, cache, _ = (arguments.pop(name) for name in ("k", "v", *CACHES))
     return {"latent": k[:, :, 0], "cache": cache[:, :, 0]} | arguments
+
+
+def slots_for(tokens, count, shared=None):
+    """Shuffled, with a negative one. If `shared`, they are among so many, and some too large."""
+    generator = torch.Generator().manual_seed(0)
+    if shared:
+        slots = torch.randint(-2, shared, tokens.shape[:2], generator=generator)
+        return slots.where(slots != 7, count).int()
+    slots = torch.randperm(count, generator=generator)[: tokens.shape[:2].numel()]
+    slots[1:2] = -1
+    return slots.view(tokens.shape[:2])
+
+
+def mapped(base, *sizes, shared=None, **options):
+    """With a slot mapping in place of the tables."""
+
+    def make():
+        given = base(*sizes, **options)
+        del given["page_table"], given["kv_lens"]
+        tokens, cache = (
+            (given["k"], given["k_cache"]) if "k" in given else (given["latent"], given["cache"])
+        )
+        return given | {"slot_mapping": slots_for(tokens, cache.shape[:2].numel(), shared)}
+
+    return make
+
+
+def in_joint_cache(make):
+    """As vLLM has it: [pages, HK, page_size, 2 D]."""
+    given = make()
+    joint = torch.cat([given[name] for name in CACHES], -1).transpose(1, 2).contiguous()
+    return given | dict(zip(CACHES, joint.transpose(1, 2).chunk(2, -1), strict=True))
+
+
+def with_device_scales(arguments):
+    scales = {name: x for name, x in arguments.items() if name.endswith("scale")}
+    return arguments | scale_arguments((torch.Tensor,), **scales)
+
+
+def mapped_samples(base):
+    return [
+        Sample("slots", mapped(base), 0),
+        Sample("shared_slots", mapped(base, (900, 900), 700, size=8, shared=500, dtype=FP16), 0),
+        Sample("no_slots", mapped(base, queries=0), 0),
+        Sample("many_slots", mapped(base, (3000,), 2900, size=136, dtype=FP32), 0, small=False),
+    ]
+
+
+def mapping_mistakes(base):
+    return [
+        Mistake(
+            "slots", changed(mapped(base), slot_mapping=torch.t), "slot_mapping: expected shape"
+        ),
+        Mistake("no_places", changed(base, page_table=None), "page_table: expected it or a slot"),
+        Mistake("no_lengths", changed(base, kv_lens=None), "kv_lens: expected it beside"),
+        Mistake(
+            "both_places",
+            changed(base, slot_mapping=torch.zeros(3, 2, dtype=torch.int32)),
+            "page_table: expected none beside slot_mapping",
+        ),
+    ]
+
+
+def scaled_cache(cache):
+    return torch.ones(*cache.shape[:2], 656, dtype=torch.uint8)
 
 
 def in_two_pages(table):
@@ -111,13 +194,34 @@ APPEND = Record(
         _append("e4m3", size=72, value_size=136, heads=9, **FLOAT8),
         _append("e4m3_extremes", cache_dtype=E4M3, k_scale=0.003, v_scale=100.0),
         _append("scales_in_16_bits", k_scale=0.3, v_scale=2.0),
+        *mapped_samples(append_inputs),
+        Sample("joint_cache", partial(in_joint_cache, mapped(append_inputs)), 0),
+        *(
+            Sample(
+                f"device_scales_{name}",
+                changed(make, k_scale=torch.tensor(0.3), v_scale=torch.tensor([7.0])),
+                0,
+                differentiable=False,
+            )
+            for name, make in (
+                ("by_tables", partial(append_inputs, **MIXED)),
+                ("by_slots", mapped(append_inputs, cache_dtype=E4M3)),
+            )
+        ),
     ],
     mistakes=[
         *common_mistakes(append_inputs, "k", "k_cache"),
         Mistake("heads", changed(append_inputs, k=lambda x: x[:, :, :1]), "k: expected shape"),
         Mistake("values", changed(append_inputs, v=lambda x: x[:, :1]), "v: expected shape"),
         Mistake("v_scale", changed(append_inputs, v_scale=-1.0), "v_scale: expected a positive"),
+        Mistake(
+            "scales",
+            changed(append_inputs, k_scale=torch.ones(2)),
+            "device_k_scale: .* one element",
+        ),
+        *mapping_mistakes(append_inputs),
     ],
+    lowered=with_device_scales,
 )
 
 _append_latent = sampler(latent_append_inputs, EXACT)
@@ -125,12 +229,30 @@ _append_latent = sampler(latent_append_inputs, EXACT)
 APPEND_LATENT = Record(
     family="attention",
     operator=APPEND_TO_LATENT_CACHE,
-    reference=lambda latent, cache, **tables: (appended(latent, cache, 1.0, **tables),),
+    reference=lambda latent, cache, **tables: (appended(latent, cache, **tables),),
     samples=[
         *append_samples(_append_latent, ("latent",), ("cache",)),
         _append_latent("e4m3", cache_dtype=E4M3),
+        _append_latent("scale", cache_dtype=E4M3, scale=0.3),
+        _append_latent("device_scale", cache_dtype=E4M3, scale=torch.tensor(0.3)),
+        *mapped_samples(latent_append_inputs),
+        _append_latent("scaled_rows", **MIXED, changes={"cache": scaled_cache}),
+        Sample(
+            "scaled_rows_by_slots",
+            changed(mapped(latent_append_inputs, queries=13, dtype=FP32), cache=scaled_cache),
+            0,
+        ),
     ],
-    mistakes=common_mistakes(latent_append_inputs, "latent", "cache"),
+    mistakes=[
+        *common_mistakes(latent_append_inputs, "latent", "cache"),
+        *mapping_mistakes(latent_append_inputs),
+        Mistake(
+            "two_scales",
+            changed(latent_append_inputs, cache=scaled_cache, scale=2.0),
+            "scale: expected 1",
+        ),
+    ],
+    lowered=with_device_scales,
 )
 
 RECORDS = [APPEND, APPEND_LATENT]

@@ -21,7 +21,7 @@ def device_of(variant):
 
 def with_defaults(record, arguments):
     """A backward operator has the defaults of its forward one."""
-    public = re.sub("(_(backward|in_place|into|scaled))+$", "", record.name)
+    public = re.sub("(_(backward|in_place|into|scaled|quantized))+$", "", record.name)
     signature = inspect.signature(getattr(mg, public, lambda: None))
     defaults = {
         name: p.default for name, p in signature.parameters.items() if p.default is not p.empty

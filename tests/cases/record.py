@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -85,6 +86,31 @@ class Record:
     @property
     def name(self):
         return self.operator.name
+
+
+def backward_record(forward, leaves, outputs, kept=()):
+    """For a backward operator that takes the forward one's arguments, the gradients of its
+    `outputs`, and the float32 outputs that follow those and are `kept`."""
+    [operator] = forward.operator.gradient.operators
+
+    def make(sample):
+        arguments, generator = sample.make(), torch.Generator().manual_seed(9)
+        stated = forward.operator.outputs(dict.fromkeys(forward.operator.names) | arguments)
+        for name in outputs:
+            noise = torch.randn(stated[name].shape, generator=generator)
+            arguments[f"grad_{name}"] = noise.to(getattr(torch, stated[name].dtype))
+        saved = forward.reference(**sample.make())[len(outputs) :] if kept else ()
+        return arguments | {name: x.float() for name, x in zip(kept, saved, strict=True)}
+
+    def reference(**arguments):
+        upstream = [arguments.pop(f"grad_{name}") for name in outputs]
+        wide = {name: arguments[name].double().requires_grad_() for name in leaves}
+        given = {name: x for name, x in arguments.items() if name not in kept}
+        results = forward.reference(**given | wide)[: len(outputs)]
+        return gradients_of(results, list(wide.values()), upstream)
+
+    samples = [replace(sample, make=partial(make, sample)) for sample in forward.samples]
+    return Record(forward.family, operator, reference, samples, [])
 
 
 def changed(base, **changes):

@@ -129,6 +129,8 @@ TOP_K_BACKWARD_SAMPLES = [
 
 
 def scores_of(logits, scoring):
+    if scoring == "sqrt_softplus":
+        return logits.double().exp().log1p().sqrt()
     return logits.double().softmax(-1) if scoring == "softmax" else logits.double().sigmoid()
 
 
@@ -138,6 +140,9 @@ def weights_of(logits, ids, scoring="softmax", renormalize=True, scale=1.0):
 
 
 def route_reference(logits, k, *, scoring="softmax", bias=None, groups=1, top_groups=1, **rest):
+    if "table" in rest:
+        ids = rest.pop("table")[rest.pop("token_ids").long()]
+        return weights_of(logits, ids, scoring, **rest), ids
     merits = scores_of(logits, scoring) + (0 if bias is None else bias.double())
     merits = merits.unflatten(-1, (groups, merits.shape[-1] // groups))
     of_groups = merits.gather(-1, largest(merits, 2)).sum(-1)
@@ -149,6 +154,14 @@ def route_reference(logits, k, *, scoring="softmax", bias=None, groups=1, top_gr
 def route_inputs(shape=(3, 4, 64), k=6, dtype=FP32, *, bias=None, **options):
     given = {"bias": normal(shape[-1:], bias, 1) / 16} if bias else {}
     return {"logits": normal(shape, dtype, 0), "k": k, **given, **options}
+
+
+def table_inputs(shape=(4, 3, 64), k=6, dtype=FP32, **options):
+    """Some rows name an expert twice."""
+    generator = torch.Generator().manual_seed(0)
+    table = torch.randint(shape[-1], (20, k), generator=generator)
+    token_ids = torch.randint(20, shape[:-1], generator=generator, dtype=torch.int32)
+    return route_inputs(shape, k, dtype, table=table, token_ids=token_ids, **options)
 
 
 DEEPSEEK = {"scoring": "sigmoid", "bias": FP32, "groups": 8, "top_groups": 4, "scale": 2.5}
@@ -167,6 +180,11 @@ ROUTERS = {
     ),
     "padded": changed(route_inputs, logits=padded),
     "misaligned": changed(partial(route_inputs, **DEEPSEEK), logits=misaligned, bias=misaligned),
+    "deepseek_v4": partial(route_inputs, (9, 384), 6, BF16, scoring="sqrt_softplus", bias=FP32),
+    "plain_root": partial(route_inputs, (9, 61), 4, scoring="sqrt_softplus", renormalize=False),
+    "table": partial(table_inputs, scoring="sqrt_softplus", scale=1.5),
+    "table_softmax": partial(table_inputs, (5, 70), 40, FP16, renormalize=False),
+    "table_sigmoid": partial(table_inputs, (5, 8), 4, scoring="sigmoid"),
     "k0": partial(route_inputs, k=0),
     "no_tokens": partial(route_inputs, (0, 64)),
 }
@@ -185,6 +203,9 @@ ROUTE_MISTAKES = [
     route_mistake("top_groups", "top_groups: expected a number from 1 to 1, got 2", top_groups=2),
     route_mistake("small_groups", "k: expected at most the 4 experts of top_groups", groups=16),
     route_mistake("scale", "scale: expected a finite number", scale=torch.inf),
+    Mistake("no_ids", changed(table_inputs, token_ids=None), "token_ids: expected it exactly when"),
+    Mistake("table_width", changed(table_inputs, k=5), r"table: expected shape \[V, k\]"),
+    Mistake("table_bias", partial(table_inputs, bias=FP32), "bias: expected none beside a table"),
 ]
 
 
@@ -193,10 +214,14 @@ def route_backward_inputs(make):
     weights, ids = route_reference(**arguments)
     kept = {name: x for name, x in arguments.items() if name in ROUTE_BACKWARD.names}
     upstream = normal(weights.shape, FP32, 2)
-    return kept | {"expert_ids": ids.int().contiguous(), "grad_weights": upstream}
+    return kept | {
+        "expert_ids": ids.int().contiguous(),
+        "grad_weights": upstream,
+        "repeats": "table" in arguments,
+    }
 
 
-def route_backward_reference(logits, expert_ids, grad_weights, **options):
+def route_backward_reference(logits, expert_ids, grad_weights, repeats, **options):
     logits = logits.double().requires_grad_()
     weights = weights_of(logits, expert_ids, **options)
     return torch.autograd.grad(weights, logits, grad_weights.double())

@@ -14,7 +14,12 @@ _HEAD_SIZE, _KEY_HEADS, _LATENT_SIZE = 128, 8, 576
 
 
 def _append(
-    latent: bool, device: torch.device, implementation: str | None, requests: int, tokens: int
+    latent: bool,
+    device: torch.device,
+    implementation: str | None,
+    requests: int,
+    tokens: int,
+    mapped: bool = False,
 ) -> Workload:
     """Each request fills shuffled pages from their start."""
     slot = (_LATENT_SIZE,) if latent else (_KEY_HEADS, _HEAD_SIZE)
@@ -28,7 +33,8 @@ def _append(
     caches = tuple(x.new_zeros(requests * pages, _PAGE_SIZE, *slot) for x in new)
     append = partial(
         mg.append_to_latent_cache if latent else mg.append_to_cache,
-        *(*new, *caches, table, lengths),
+        *(*new, *caches, *(() if mapped else (table, lengths))),
+        slot_mapping=places[0] * _PAGE_SIZE + places[1] if mapped else None,
         implementation=implementation,
     )
 
@@ -91,6 +97,14 @@ def _mask(device: torch.device, implementation: str | None, queries: int, keys: 
 _REQUESTS = "<requests>x<tokens>"
 FAMILIES = [
     sized_family("paged_append", _REQUESTS, partial(_append, False), "8x4096", on_cpu="2x20"),
+    sized_family(
+        "paged_append_slots",
+        _REQUESTS,
+        partial(_append, False, mapped=True),
+        "1x1",
+        "8x4096",
+        on_cpu="2x20",
+    ),
     sized_family("mla_append", _REQUESTS, partial(_append, True), "8x4096", on_cpu="2x20"),
     sized_family("attention_merge", "<tokens>x<heads>", _merge, "8192x32", on_cpu="20x3"),
     sized_family("attention_mask", "<queries>x<keys>", _mask, "8192x8192", on_cpu="200x300"),

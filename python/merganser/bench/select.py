@@ -1,7 +1,8 @@
 """Cases of top_k and route: <rows>x<columns>_k<k>, in float32 unless _bf16 follows.
 
 top_k is unsorted unless _sorted. route is Qwen3-Next's, or with _groups DeepSeek-V3's. The _train
-cases are the values or weights, and their gradient."""
+cases are the values or weights, and their gradient. route_sqrt is DeepSeek-V4's, with _table that
+of its first layers."""
 
 import re
 from collections.abc import Callable
@@ -81,6 +82,23 @@ def _route_training(x: torch.Tensor, k: int, _: bool, implementation: str | None
     )
 
 
+def _route_by_root(
+    logits: torch.Tensor, k: int, by_table: bool, implementation: str | None
+) -> Workload:
+    ids = torch.arange(len(logits), device=logits.device)
+    table = logits.flip(0).topk(k).indices
+
+    def plain(logits: torch.Tensor) -> torch.Tensor:
+        scores = torch.nn.functional.softplus(logits.float()).sqrt()
+        weights = scores.gather(-1, table[ids]) if by_table else scores.topk(k).values
+        return weights / weights.sum(-1, keepdim=True)
+
+    ours = partial(mg.route, k=k, scoring="sqrt_softplus", implementation=implementation)
+    if by_table:
+        ours = partial(ours, table=table, token_ids=ids)
+    return against(plain, lambda logits: ours(logits)[0], logits)
+
+
 def _family(
     name: str,
     make: Callable[[torch.Tensor, int, bool, str | None], Workload],
@@ -117,6 +135,7 @@ FAMILIES = [
         "groups",
         ("64x512_k10", "8192x512_k10", "64x256_k8_groups", "8192x256_k8_groups"),
     ),
+    _family("route_sqrt", _route_by_root, "table", ("8192x256_k6", "8192x256_k6_table")),
     _family("top_k_train", _top_k_training, None, ("16384x256_k8",)),
     _family("route_train", _route_training, None, ("8192x512_k10",)),
 ]

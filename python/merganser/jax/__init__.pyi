@@ -14,13 +14,17 @@ from merganser.ops.quantized import WeightFormat
 _Operand: TypeAlias = Array | NDArray[Any]
 
 def append_to_cache(
-    k: _Operand, v: _Operand, k_cache: _Operand, v_cache: _Operand, page_table: _Operand,
-    kv_lens: _Operand, *, cu_seqlens_q: _Operand | None = None, k_scale: float = 1.0,
-    v_scale: float = 1.0, implementation: str | None = None,
+    k: _Operand, v: _Operand, k_cache: _Operand, v_cache: _Operand,
+    page_table: _Operand | None = None, kv_lens: _Operand | None = None, *,
+    slot_mapping: _Operand | None = None, cu_seqlens_q: _Operand | None = None,
+    k_scale: float | _Operand = 1.0, v_scale: float | _Operand = 1.0,
+    implementation: str | None = None,
 ) -> tuple[Array, Array]: ...
 def append_to_latent_cache(
-    latent: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *,
-    cu_seqlens_q: _Operand | None = None, implementation: str | None = None,
+    latent: _Operand, cache: _Operand, page_table: _Operand | None = None,
+    kv_lens: _Operand | None = None, *, slot_mapping: _Operand | None = None,
+    cu_seqlens_q: _Operand | None = None, scale: float | _Operand = 1.0,
+    implementation: str | None = None,
 ) -> Array: ...
 @overload
 def attention(
@@ -50,6 +54,9 @@ def attention(
     bias: _Operand | None = None, softcap: float | None = None, sinks: _Operand | None = None,
     return_lse: bool = False, deterministic: bool = False, implementation: str | None = None,
 ) -> Array | tuple[Array, Array]: ...
+def attention_residual(
+    sources: _Operand, weight: _Operand, *, eps: float = 1e-06, implementation: str | None = None,
+) -> Array: ...
 def causal_conv1d(
     x: _Operand, weight: _Operand, bias: _Operand | None = None, *,
     activation: ConvActivation | None = None, initial_state: _Operand | None = None,
@@ -74,6 +81,24 @@ def cross_entropy(
 def dequantize_weight(
     packed: QuantizedWeight, dtype: Any = "bfloat16", *, implementation: str | None = None,
 ) -> Array: ...
+@overload
+def gated_activation(
+    gate: _Operand, up: _Operand, *, activation: Activation | None = "silu",
+    gate_limit: float | None = None, quantize: None = None, power_of_two_scales: bool = False,
+    implementation: str | None = None,
+) -> Array: ...
+@overload
+def gated_activation(
+    gate: _Operand, up: _Operand, *, activation: Activation | None = "silu",
+    gate_limit: float | None = None, quantize: Literal["row", "group"],
+    power_of_two_scales: bool = False, implementation: str | None = None,
+) -> tuple[Array, Array]: ...
+@overload
+def gated_activation(
+    gate: _Operand, up: _Operand, *, activation: Activation | None = "silu",
+    gate_limit: float | None = None, quantize: Literal["row", "group"] | None = None,
+    power_of_two_scales: bool = False, implementation: str | None = None,
+) -> Array | tuple[Array, Array]: ...
 def gated_delta_rule(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, *,
     scale: float | None = None, gate: Literal["log", "softplus", "bounded"] = "log",
@@ -171,6 +196,14 @@ def grouped_gemm_activation_gradient(
 def grouped_outer(
     x: _Operand, y: _Operand, group_sizes: _Operand, *, row_indices: _Operand | None = None,
     out_dtype: Any = None, tiling: str | None = None, implementation: str | None = None,
+) -> Array: ...
+def hyper_connection_read(
+    streams: _Operand, weight: _Operand, scale: _Operand, bias: _Operand, *, eps: float = 1e-06,
+    iterations: int = 20, norm_eps: float | None = None, implementation: str | None = None,
+) -> tuple[Array, Array, Array]: ...
+def hyper_connection_write(
+    streams: _Operand, y: _Operand, post: _Operand, mix: _Operand, *,
+    implementation: str | None = None,
 ) -> Array: ...
 def kda(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, *,
@@ -319,30 +352,66 @@ def rms_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, quantize: None = None, power_of_two_scales: bool = False,
+    implementation: str | None = None,
 ) -> Array: ...
+@overload
+def rms_norm(
+    x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
+    eps: float = 1e-06, weight_offset: float = 0.0, residual: None = None,
+    gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
+    residual_dtype: Any = None, quantize: Literal["row", "group"],
+    power_of_two_scales: bool = False, implementation: str | None = None,
+) -> tuple[Array, Array]: ...
 @overload
 def rms_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, quantize: None = None, power_of_two_scales: bool = False,
+    implementation: str | None = None,
 ) -> tuple[Array, Array]: ...
+@overload
+def rms_norm(
+    x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
+    eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand,
+    gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
+    residual_dtype: Any = None, quantize: Literal["row", "group"],
+    power_of_two_scales: bool = False, implementation: str | None = None,
+) -> tuple[Array, Array, Array]: ...
 @overload
 def rms_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand | None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
-) -> Array | tuple[Array, Array]: ...
+    residual_dtype: Any = None, quantize: Literal["row", "group"] | None = None,
+    power_of_two_scales: bool = False, implementation: str | None = None,
+) -> Array | tuple[Array, Array] | tuple[Array, Array, Array]: ...
 def rotary_embedding(
-    x: _Operand, cos: _Operand, sin: _Operand, *, inverse: bool = False,
+    x: _Operand, cos: _Operand, sin: _Operand, *, positions: _Operand | None = None,
+    interleaved: bool = False, offset: int = 0, inverse: bool = False,
     implementation: str | None = None,
 ) -> Array: ...
+def rotary_embedding_append(
+    q: _Operand, k: _Operand, v: _Operand, cos: _Operand, sin: _Operand, k_cache: _Operand,
+    v_cache: _Operand, slot_mapping: _Operand, *, positions: _Operand | None = None,
+    interleaved: bool = False, offset: int = 0, q_weight: _Operand | None = None,
+    k_weight: _Operand | None = None, eps: float = 1e-06, weight_offset: float = 0.0,
+    k_scale: float | _Operand = 1.0, v_scale: float | _Operand = 1.0,
+    implementation: str | None = None,
+) -> tuple[Array, Array, Array]: ...
+def rotary_embedding_qk(
+    q: _Operand, k: _Operand, cos: _Operand, sin: _Operand, *, positions: _Operand | None = None,
+    interleaved: bool = False, offset: int = 0, q_weight: _Operand | None = None,
+    k_weight: _Operand | None = None, eps: float = 1e-06, weight_offset: float = 0.0,
+    implementation: str | None = None,
+) -> tuple[Array, Array]: ...
 def route(
-    logits: _Operand, k: int, *, scoring: Literal["softmax", "sigmoid"] = "softmax",
+    logits: _Operand, k: int, *,
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax",
     bias: _Operand | None = None, groups: int = 1, top_groups: int = 1, renormalize: bool = True,
-    scale: float = 1.0, implementation: str | None = None,
+    scale: float = 1.0, table: _Operand | None = None, token_ids: _Operand | None = None,
+    implementation: str | None = None,
 ) -> tuple[Array, Array]: ...
 def scaled_gemm(
     a: _Operand, b: _Operand, a_scale: _Operand, b_scale: _Operand, *, out_dtype: Any = None,
@@ -362,46 +431,15 @@ def top_k(
 ) -> tuple[Array, Array]: ...
 
 __all__ = [
-    "append_to_cache",
-    "append_to_latent_cache",
-    "attention",
-    "causal_conv1d",
-    "causal_conv1d_decode",
-    "combine_rows",
-    "cross_entropy",
-    "dequantize_weight",
-    "gated_delta_rule",
-    "gated_delta_rule_decode",
-    "gated_delta_rule_decode_step",
-    "gated_delta_rule_prefill",
-    "gated_linear",
-    "gather_rows",
-    "gemm",
-    "gemm_activation_gradient",
-    "grouped_gemm",
-    "grouped_gemm_activation_gradient",
-    "grouped_outer",
-    "kda",
-    "kda_decode",
-    "kda_decode_step",
-    "kda_prefill",
-    "layer_norm",
-    "linear",
-    "linear_cross_entropy",
-    "merge_attention",
-    "mla_attention",
-    "mlp",
-    "moe",
-    "pack_weight",
-    "paged_attention",
-    "quantize_fp8",
-    "quantize_weight",
-    "rms_norm",
-    "rotary_embedding",
-    "route",
-    "scaled_gemm",
-    "scatter_rows",
-    "softmax",
-    "sort_by_expert",
+    "append_to_cache", "append_to_latent_cache", "attention", "attention_residual", "causal_conv1d",
+    "causal_conv1d_decode", "combine_rows", "cross_entropy", "dequantize_weight",
+    "gated_activation", "gated_delta_rule", "gated_delta_rule_decode",
+    "gated_delta_rule_decode_step", "gated_delta_rule_prefill", "gated_linear", "gather_rows",
+    "gemm", "gemm_activation_gradient", "grouped_gemm", "grouped_gemm_activation_gradient",
+    "grouped_outer", "hyper_connection_read", "hyper_connection_write", "kda", "kda_decode",
+    "kda_decode_step", "kda_prefill", "layer_norm", "linear", "linear_cross_entropy",
+    "merge_attention", "mla_attention", "mlp", "moe", "pack_weight", "paged_attention",
+    "quantize_fp8", "quantize_weight", "rms_norm", "rotary_embedding", "rotary_embedding_append",
+    "rotary_embedding_qk", "route", "scaled_gemm", "scatter_rows", "softmax", "sort_by_expert",
     "top_k",
 ]

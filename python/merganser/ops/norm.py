@@ -1,6 +1,6 @@
 """RMSNorm and LayerNorm."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from merganser.ops.activations import GateActivation, norm_gate_activation
 from merganser.ops.spec import (
@@ -17,6 +17,10 @@ from merganser.ops.spec import (
 from merganser.ops.splits import along, by_rows
 
 _SHARED = ("weight", "bias", "gate", "eps", "weight_offset", "gate_activation", "implementation")
+_ROWS = (
+    *("x", "residual", "gate", "out", "residual_out"),
+    *("mean", "inverse_deviation", "values", "scales"),
+)
 
 
 def _save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
@@ -33,8 +37,7 @@ def _save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
 
 
 def _splits(call: Arguments) -> list[Split]:
-    rows = ("x", "residual", "gate", "out", "residual_out", "mean", "inverse_deviation")
-    splits = by_rows(*rows)(call)
+    splits = by_rows(*_ROWS)(call)
     per_head = [name for name in ("weight", "bias") if len(shape_of(call[name])) == 2]
     return [*splits[:-1], *({**heads, **along(0, *per_head)} for heads in splits[-1:])]
 
@@ -66,13 +69,21 @@ def _define(name: str) -> Operator:
         dtype_options=("out_dtype", "residual_dtype", "statistics_dtype"),
         dense_rows=("x", "residual", "gate"),
         dense=("weight", "bias"),
-        rowwise=("x", "residual", "gate", "out", "residual_out", "mean", "inverse_deviation"),
+        rowwise=_ROWS,
         splits=_splits,
     )
 
 
 RMS_NORM = _define("rms_norm")
 LAYER_NORM = _define("layer_norm")
+RMS_NORM_QUANTIZED = Operator(
+    "rms_norm_quantized",
+    dtype_options=("residual_dtype",),
+    dense_rows=("x", "residual", "gate"),
+    aligned_rows=("x", "residual", "gate", "weight", "bias"),
+    rowwise=_ROWS,
+    splits=_splits,
+)
 
 
 def rms_norm(
@@ -89,8 +100,12 @@ def rms_norm(
     gate_activation: GateActivation = "silu",
     out_dtype: Any = None,
     residual_dtype: Any = None,
+    quantize: Literal["row", "group"] | None = None,
+    power_of_two_scales: bool = False,
     implementation: str | None = None,
-) -> Annotated[Array | tuple[Array, Array], PairIf("residual")]:
+) -> Annotated[
+    Array | tuple[Array, Array] | tuple[Array, Array, Array], PairIf("residual", "quantize")
+]:
     """RMSNorm over the last axis, computed in float32. With y = x + residual:
 
         out = (y * rsqrt(mean(y^2) + eps) * (weight + weight_offset) + bias) * activation(gate)
@@ -102,10 +117,14 @@ def rms_norm(
         weight, bias: [N], or [H, N] for an x of [..., H, N].
         out_dtype: that of x by default.
         residual_dtype: what y is rounded to before it is normalised; the residual's by default.
+        quantize: in place of out, return the values and scales that `quantize_fp8` with this
+            granularity would make of it. There is then no `out_dtype`, and no gradient.
+        power_of_two_scales: round each scale up to a power of two first.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
 
     Returns:
-        out, or (out, y) if a residual is given.
+        out, or (out, y) if a residual is given. With `quantize`, (values, scales) or
+        (values, scales, y).
 
     Example:
         >>> x = torch.tensor([[3.0, 4.0]])
@@ -119,21 +138,28 @@ def rms_norm(
     """
     if residual is None and residual_dtype is not None:
         raise ValueError("[rms_norm] residual_dtype: expected none with no residual")
-    results = frontend.call(
-        RMS_NORM,
-        x=x,
-        weight=weight,
-        bias=bias,
-        eps=eps,
-        weight_offset=weight_offset,
-        residual=residual,
-        gate=gate,
-        gate_activation=norm_gate_activation(gate_activation),
-        out_dtype=out_dtype,
-        residual_dtype=residual_dtype,
-        statistics_dtype=None,
-        implementation=implementation,
-    )
+    call = {
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "eps": eps,
+        "weight_offset": weight_offset,
+        "residual": residual,
+        "gate": gate,
+        "gate_activation": norm_gate_activation(gate_activation),
+        "residual_dtype": residual_dtype,
+        "implementation": implementation,
+    }
+    if quantize is not None:
+        if out_dtype is not None:
+            raise ValueError("[rms_norm] out_dtype: expected none beside quantize")
+        values, scales, *y = frontend.call(
+            RMS_NORM_QUANTIZED, **call, quantize=quantize, power_of_two_scales=power_of_two_scales
+        )
+        return (values, scales, y[0]) if y else (values, scales)
+    if power_of_two_scales:
+        raise ValueError("[rms_norm] power_of_two_scales: expected it only to quantize")
+    results = frontend.call(RMS_NORM, **call, out_dtype=out_dtype, statistics_dtype=None)
     return results[0] if residual is None else (results[0], results[1])
 
 

@@ -56,6 +56,24 @@ MERGE_ATTENTION = Operator(
 )
 
 
+def scale_arguments(array_types: tuple[type, ...], **scales: Any) -> dict[str, Any]:
+    """A scale is an option if it is a number, and otherwise an operand."""
+    arguments = {}
+    for name, scale in scales.items():
+        on_device = isinstance(scale, array_types)
+        arguments[name] = 1.0 if on_device else scale
+        arguments[f"device_{name}"] = scale if on_device else None
+    return arguments
+
+
+def in_one_batch(frontend: Frontend[Any], flat: bool, **operands: Any) -> dict[str, Any]:
+    """With a first axis of 1, if they are `flat`: a list of tokens with no axis for batches."""
+    return {
+        name: frontend.reshape(x, (1, *shape_of(x))) if flat and shape_of(x) else x
+        for name, x in operands.items()
+    }
+
+
 def _window_sides(window: Any) -> dict[str, Any]:
     if not isinstance(window, tuple | list):
         return {"window": window, "window_right": None}
@@ -203,12 +221,13 @@ def append_to_cache(
     v: Array,
     k_cache: Array,
     v_cache: Array,
-    page_table: Array,
-    kv_lens: Array,
+    page_table: Array | None = None,
+    kv_lens: Array | None = None,
     *,
+    slot_mapping: Array | None = None,
     cu_seqlens_q: Array | None = None,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Array = 1.0,
+    v_scale: float | Array = 1.0,
     implementation: str | None = None,
 ) -> TorchOrJax[None, tuple[Array, Array]]:
     """Writes new keys and values where `paged_attention`, with the same tables, expects them.
@@ -219,9 +238,13 @@ def append_to_cache(
     Args:
         k: [B, Tq, HK, D], or [1, total, HK, D] with `cu_seqlens_q`.
         v: [B, Tq, HK, DV] in the same dtype.
-        k_scale, v_scale: the caches get k / k_scale and v / v_scale. Float8 saturates at 448.
+        slot_mapping: [B, Tq], each token's page * page_size + offset, in place of the three
+            tables. A negative slot is skipped. It, k and v may all go without the axis B.
+        k_scale, v_scale: the caches get k / k_scale and v / v_scale. Float8 saturates at 448. Each
+            is a number, or one float32 on the device.
         k_cache, v_cache, page_table, kv_lens, cu_seqlens_q, implementation: as in
-            `paged_attention`. So `kv_lens` already counts the new tokens.
+            `paged_attention`. So `kv_lens` already counts the new tokens. In PyTorch the caches
+            may be the two halves of one last axis.
 
     Returns:
         PyTorch updates the caches in place and returns None. JAX returns (k_cache, v_cache).
@@ -236,17 +259,16 @@ def append_to_cache(
 
     See docs/paged-attention.md.
     """
+    flat = len(shape_of(slot_mapping)) == 1 and len(shape_of(k)) == 3
     results = frontend.call(
         APPEND_TO_CACHE,
-        k=k,
-        v=v,
+        **in_one_batch(frontend, flat, k=k, v=v, slot_mapping=slot_mapping),
         k_cache=k_cache,
         v_cache=v_cache,
         page_table=page_table,
         kv_lens=kv_lens,
         cu_seqlens_q=cu_seqlens_q,
-        k_scale=k_scale,
-        v_scale=v_scale,
+        **scale_arguments(frontend.array_types, k_scale=k_scale, v_scale=v_scale),
         implementation=implementation,
     )
     return (results[0], results[1]) if frontend.returns_updated else None
@@ -257,15 +279,20 @@ def append_to_latent_cache(
     /,
     latent: Array,
     cache: Array,
-    page_table: Array,
-    kv_lens: Array,
+    page_table: Array | None = None,
+    kv_lens: Array | None = None,
     *,
+    slot_mapping: Array | None = None,
     cu_seqlens_q: Array | None = None,
+    scale: float | Array = 1.0,
     implementation: str | None = None,
 ) -> TorchOrJax[None, Array]:
     """As `append_to_cache`, for one cache whose slots are plain rows, as that of `mla_attention`.
 
-    latent is [B, Tq, D] and cache [pages, page_size, D]. JAX returns the cache.
+    latent is [B, Tq, D] and cache [pages, page_size, D], in its dtype or float8_e4m3fn. With
+    D = 576 the cache may also be [pages, page_size, 656] in uint8. Each row is then the values and
+    scales that `quantize_fp8` makes of the first 512 channels in groups, and the other 64 in
+    bfloat16, and `scale` is 1. JAX returns the cache.
 
     Example:
         >>> latent, cache = torch.ones(1, 1, 576), torch.zeros(3, 16, 576)
@@ -276,9 +303,11 @@ def append_to_latent_cache(
 
     See docs/paged-attention.md.
     """
+    flat = len(shape_of(slot_mapping)) == 1 and len(shape_of(latent)) == 2
     results = frontend.call(
         APPEND_TO_LATENT_CACHE,
-        latent=latent,
+        **in_one_batch(frontend, flat, latent=latent, slot_mapping=slot_mapping),
+        **scale_arguments(frontend.array_types, scale=scale),
         cache=cache,
         page_table=page_table,
         kv_lens=kv_lens,

@@ -40,13 +40,18 @@ ROUTE_BACKWARD = Operator(
 )
 
 
+def _save_route(_: Frontend[Any], call: Arguments) -> dict[str, Any]:
+    kept = ("logits", "expert_ids", "scoring", "renormalize", "scale", "implementation")
+    return {name: call[name] for name in kept} | {"repeats": call["table"] is not None}
+
+
 ROUTE = Operator(
     "route",
-    gradient=Gradient.of(ROUTE_BACKWARD),
+    gradient=Gradient.of(ROUTE_BACKWARD, _save_route),
     dense_rows=("logits",),
-    dense=("bias",),
-    rowwise=("logits", "weights", "expert_ids"),
-    splits=by_rows("logits", "weights", "expert_ids"),
+    dense=("bias", "token_ids"),
+    rowwise=("logits", "token_ids", "weights", "expert_ids"),
+    splits=by_rows("logits", "token_ids", "weights", "expert_ids"),
 )
 
 
@@ -89,12 +94,14 @@ def route(
     logits: Array,
     k: int,
     *,
-    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax",
     bias: Array | None = None,
     groups: int = 1,
     top_groups: int = 1,
     renormalize: bool = True,
     scale: float = 1.0,
+    table: Array | None = None,
+    token_ids: Array | None = None,
     implementation: str | None = None,
 ) -> tuple[Array, Array]:
     """The float32 weights and int32 ids of each token's k experts, best first.
@@ -109,6 +116,8 @@ def route(
         top_groups: experts are chosen from this many groups.
         renormalize: divide by the sum of the chosen scores, plus 1e-20.
         scale: multiplies the weights.
+        table, token_ids: [V, k] and [...]. A token's experts are then its row of the table, in that
+            order, as in DeepSeek-V4's first layers. There is no bias, and there are no groups.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
 
     Example:
@@ -121,6 +130,8 @@ def route(
         ROUTE,
         logits=logits,
         bias=bias,
+        table=table,
+        token_ids=token_ids,
         k=k,
         scoring=scoring,
         groups=groups,

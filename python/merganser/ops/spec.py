@@ -45,9 +45,10 @@ _OPTION_TYPES: dict[str, tuple[tuple[type, ...], type]] = {
 
 class PairIf(NamedTuple):
     """Annotates a result that is a pair if this argument is true or given, and otherwise one array.
-    tools/stubs.py makes overloads of it."""
+    A second argument may add one more. tools/stubs.py makes overloads of it."""
 
     argument: str
+    second: str | None = None
 
 
 @dataclass(frozen=True)

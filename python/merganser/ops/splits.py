@@ -13,6 +13,7 @@ WEIGHTS = frozenset(
         *("b_scale", "column_scale", "gate_up_scale", "down_scale", "class_weight"),
         *("a_log", "dt_bias", "sinks", "conv_weight", "conv_bias", "norm_weight"),
         *("codes", "scales", "zeros", "tensor_scale", "gate_up_bias"),
+        *("scale", "q_weight", "k_weight"),
         *(
             f"{x}_{part}"
             for x in ("gate_up", "down")

@@ -11,13 +11,15 @@ from merganser.ops.gemm import GateLayout
 from merganser.ops.quantized import WeightFormat
 
 def append_to_cache(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor, *,
-    cu_seqlens_q: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
-    implementation: str | None = None,
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor | None = None,
+    kv_lens: Tensor | None = None, *, slot_mapping: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None, k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0, implementation: str | None = None,
 ) -> None: ...
 def append_to_latent_cache(
-    latent: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *,
-    cu_seqlens_q: Tensor | None = None, implementation: str | None = None,
+    latent: Tensor, cache: Tensor, page_table: Tensor | None = None, kv_lens: Tensor | None = None,
+    *, slot_mapping: Tensor | None = None, cu_seqlens_q: Tensor | None = None,
+    scale: float | Tensor = 1.0, implementation: str | None = None,
 ) -> None: ...
 @overload
 def attention(
@@ -46,6 +48,9 @@ def attention(
     sinks: Tensor | None = None, return_lse: bool = False, deterministic: bool = False,
     implementation: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+def attention_residual(
+    sources: Tensor, weight: Tensor, *, eps: float = 1e-06, implementation: str | None = None,
+) -> Tensor: ...
 def causal_conv1d(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
     activation: ConvActivation | None = None, initial_state: Tensor | None = None,
@@ -70,6 +75,24 @@ def cross_entropy(
 def dequantize_weight(
     packed: QuantizedWeight, dtype: Any = "bfloat16", *, implementation: str | None = None,
 ) -> Tensor: ...
+@overload
+def gated_activation(
+    gate: Tensor, up: Tensor, *, activation: Activation | None = "silu",
+    gate_limit: float | None = None, quantize: None = None, power_of_two_scales: bool = False,
+    implementation: str | None = None,
+) -> Tensor: ...
+@overload
+def gated_activation(
+    gate: Tensor, up: Tensor, *, activation: Activation | None = "silu",
+    gate_limit: float | None = None, quantize: Literal["row", "group"],
+    power_of_two_scales: bool = False, implementation: str | None = None,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def gated_activation(
+    gate: Tensor, up: Tensor, *, activation: Activation | None = "silu",
+    gate_limit: float | None = None, quantize: Literal["row", "group"] | None = None,
+    power_of_two_scales: bool = False, implementation: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, scale: float | None = None,
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: Tensor | None = None,
@@ -164,6 +187,13 @@ def grouped_gemm_activation_gradient(
 def grouped_outer(
     x: Tensor, y: Tensor, group_sizes: Tensor, *, row_indices: Tensor | None = None,
     out_dtype: Any = None, tiling: str | None = None, implementation: str | None = None,
+) -> Tensor: ...
+def hyper_connection_read(
+    streams: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, *, eps: float = 1e-06,
+    iterations: int = 20, norm_eps: float | None = None, implementation: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+def hyper_connection_write(
+    streams: Tensor, y: Tensor, post: Tensor, mix: Tensor, *, implementation: str | None = None,
 ) -> Tensor: ...
 def kda(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, scale: float | None = None,
@@ -312,30 +342,62 @@ def rms_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    quantize: None = None, power_of_two_scales: bool = False, implementation: str | None = None,
 ) -> Tensor: ...
 @overload
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
-    weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
+    weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
+    quantize: Literal["row", "group"], power_of_two_scales: bool = False,
     implementation: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
+    weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
+    gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
+    quantize: None = None, power_of_two_scales: bool = False, implementation: str | None = None,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
+    weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
+    gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
+    quantize: Literal["row", "group"], power_of_two_scales: bool = False,
+    implementation: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor | None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
+    quantize: Literal["row", "group"] | None = None, power_of_two_scales: bool = False,
     implementation: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor]: ...
+) -> Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor]: ...
 def rotary_embedding(
-    x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False,
+    x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None = None,
+    interleaved: bool = False, offset: int = 0, inverse: bool = False,
     implementation: str | None = None,
 ) -> Tensor: ...
+def rotary_embedding_append(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, k_cache: Tensor, v_cache: Tensor,
+    slot_mapping: Tensor, *, positions: Tensor | None = None, interleaved: bool = False,
+    offset: int = 0, q_weight: Tensor | None = None, k_weight: Tensor | None = None,
+    eps: float = 1e-06, weight_offset: float = 0.0, k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0, implementation: str | None = None,
+) -> Tensor: ...
+def rotary_embedding_qk(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None = None,
+    interleaved: bool = False, offset: int = 0, q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None, eps: float = 1e-06, weight_offset: float = 0.0,
+    implementation: str | None = None,
+) -> tuple[Tensor, Tensor]: ...
 def route(
-    logits: Tensor, k: int, *, scoring: Literal["softmax", "sigmoid"] = "softmax",
+    logits: Tensor, k: int, *, scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax",
     bias: Tensor | None = None, groups: int = 1, top_groups: int = 1, renormalize: bool = True,
-    scale: float = 1.0, implementation: str | None = None,
+    scale: float = 1.0, table: Tensor | None = None, token_ids: Tensor | None = None,
+    implementation: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def scaled_gemm(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *, out_dtype: Any = None,
@@ -355,46 +417,15 @@ def top_k(
 ) -> tuple[Tensor, Tensor]: ...
 
 __all__ = [
-    "append_to_cache",
-    "append_to_latent_cache",
-    "attention",
-    "causal_conv1d",
-    "causal_conv1d_decode",
-    "combine_rows",
-    "cross_entropy",
-    "dequantize_weight",
-    "gated_delta_rule",
-    "gated_delta_rule_decode",
-    "gated_delta_rule_decode_step",
-    "gated_delta_rule_prefill",
-    "gated_linear",
-    "gather_rows",
-    "gemm",
-    "gemm_activation_gradient",
-    "grouped_gemm",
-    "grouped_gemm_activation_gradient",
-    "grouped_outer",
-    "kda",
-    "kda_decode",
-    "kda_decode_step",
-    "kda_prefill",
-    "layer_norm",
-    "linear",
-    "linear_cross_entropy",
-    "merge_attention",
-    "mla_attention",
-    "mlp",
-    "moe",
-    "pack_weight",
-    "paged_attention",
-    "quantize_fp8",
-    "quantize_weight",
-    "rms_norm",
-    "rotary_embedding",
-    "route",
-    "scaled_gemm",
-    "scatter_rows",
-    "softmax",
-    "sort_by_expert",
+    "append_to_cache", "append_to_latent_cache", "attention", "attention_residual", "causal_conv1d",
+    "causal_conv1d_decode", "combine_rows", "cross_entropy", "dequantize_weight",
+    "gated_activation", "gated_delta_rule", "gated_delta_rule_decode",
+    "gated_delta_rule_decode_step", "gated_delta_rule_prefill", "gated_linear", "gather_rows",
+    "gemm", "gemm_activation_gradient", "grouped_gemm", "grouped_gemm_activation_gradient",
+    "grouped_outer", "hyper_connection_read", "hyper_connection_write", "kda", "kda_decode",
+    "kda_decode_step", "kda_prefill", "layer_norm", "linear", "linear_cross_entropy",
+    "merge_attention", "mla_attention", "mlp", "moe", "pack_weight", "paged_attention",
+    "quantize_fp8", "quantize_weight", "rms_norm", "rotary_embedding", "rotary_embedding_append",
+    "rotary_embedding_qk", "route", "scaled_gemm", "scatter_rows", "softmax", "sort_by_expert",
     "top_k",
 ]

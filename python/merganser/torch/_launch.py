@@ -45,8 +45,8 @@ def _must_copy(operator: Operator, name: str, x: torch.Tensor | Deferred) -> boo
     if x.is_contiguous():
         return False
     *strides, last = x.stride()
-    if needs_alignment:
-        return last != 1 or any(stride * x.itemsize % 16 for stride in strides)
+    if needs_alignment and (last != 1 or any(stride * x.itemsize % 16 for stride in strides)):
+        return True
     if name in operator.dense_rows:
         return last != 1 or (operator.merges_leading_axes and not _leading_axes_merge(x))
     return name in operator.dense

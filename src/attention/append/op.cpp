@@ -1,7 +1,7 @@
 #include <array>
 #include <tuple>
 
-#include "attention/append/problem.h"
+#include "attention/append/checks.h"
 #include "attention/common/checks.h"
 #include "core/operator.h"
 #include "merganser/paged.h"
@@ -12,22 +12,16 @@ namespace attention::append {
 namespace {
 
 Refusal transfer_refusal(const Transfer& transfer) {
-  const auto vector_bytes = [](const View<4>& view) {
-    return std::min(kVectorWidth * size_of(view.dtype), 16);
-  };
-  if (transfer.size % kVectorWidth != 0)
-    return concat("needs head sizes that are multiples of ", kVectorWidth, ", got ", transfer.size);
-  const auto& [tokens, cache, size, scale] = transfer;
-  Refusal refusal = row_refusal("the new tokens", tokens, size, vector_bytes(tokens));
-  return refusal ? refusal : row_refusal("the cache", cache, size, vector_bytes(cache));
+  Refusal refusal = vector_refusal("the new tokens", transfer.tokens, transfer.size);
+  return refusal ? refusal : vector_refusal("the cache", transfer.cache, transfer.size);
 }
 
-constexpr auto kAppendVariants = std::to_array<Variant<AppendProblem>>({
+constexpr auto kAppendVariants = std::to_array<Variant<GeneralProblem>>({
     {.name = "sm80",
      .tier = Tier::sm80,
      .summary = "a thread block for a few tokens; head sizes that are multiples of 8",
      .refusal =
-         [](const AppendProblem& problem) {
+         [](const GeneralProblem& problem) {
            Refusal refusal = transfer_refusal(problem.keys);
            return refusal ? refusal : transfer_refusal(problem.values);
          },
@@ -39,13 +33,61 @@ constexpr auto kAppendVariants = std::to_array<Variant<AppendProblem>>({
      .launch = run_on_cpu},
 });
 
-Transfer transfer(const Tensor& tokens, const Tensor& cache, float scale) {
-  return {View<4>(tokens), View<4>(cache), static_cast<int>(cache.shape[3]), scale};
+// In the public structs, a table that is left out is a Tensor that was never set.
+template <typename Public>
+struct WithOptionalTables : Public {
+  std::optional<Tensor> table{}, lengths{};
+
+  static WithOptionalTables of(const Public& args) {
+    const auto if_set = [](const Tensor& tensor) {
+      return tensor.rank == 0 && tensor.data == nullptr ? std::nullopt : std::optional(tensor);
+    };
+    return {args, if_set(args.page_table), if_set(args.kv_lens)};
+  }
+};
+
+// Where the tokens go. `tokens` is [B, Tq, heads, size].
+GeneralProblem check_places(const Check& check, const auto& args, const Operand& tokens,
+                            const Operand& cache) {
+  const auto& shape = tokens.tensor->shape;
+  const auto heads = static_cast<int>(shape[2]);
+  if (!args.slot_mapping) {
+    if (!args.table) check.fail("page_table", "expected it or a slot_mapping, got neither");
+    if (!args.lengths) check.fail("kv_lens", "expected it beside page_table, got none");
+    const Tables tables{*args.table, *args.lengths, args.cu_seqlens_q};
+    return {check_batch(check, tokens, cache, tables), heads};
+  }
+  check.that(!args.table, "page_table", "expected none beside slot_mapping");
+  check.that(!args.lengths, "kv_lens", "expected none beside slot_mapping");
+  check.that(!args.cu_seqlens_q, "cu_seqlens_q", "expected none beside slot_mapping");
+  const SlotMapping mapping = check_slot_mapping(check, *args.slot_mapping, tokens, cache);
+  return GeneralProblem({.page_table = View<2>(),
+                         .kv_lens = View<1>(),
+                         .cu_seqlens_q = View<1>(),
+                         .requests = static_cast<int>(shape[0]),
+                         .tokens = static_cast<int>(shape[1]),
+                         .pages = static_cast<int>(cache.tensor->shape[0]),
+                         .page_size = static_cast<int>(cache.tensor->shape[1]),
+                         .max_keys = 0,
+                         .by_page_size = mapping.by_page_size,
+                         .packed = false},
+                        heads, mapping);
+}
+
+void check_slots(const Check& check, const auto& args, const Batch& batch, const Tensor& cache,
+                 const Context& context) {
+  if (args.slot_mapping) return check_mapped_slots(check, *args.slot_mapping, cache, context);
+  if (args.table && args.lengths)
+    check_appended_slots(check, batch, {*args.table, *args.lengths, args.cu_seqlens_q}, context);
+}
+
+Transfer transfer(const Tensor& tokens, const Tensor& cache, const Scale& scale) {
+  return {View<4>(tokens), View<4>(cache), static_cast<int>(tokens.shape[3]), scale.fixed};
 }
 
 struct AppendToCache {
-  using Args = AppendToCacheArgs;
-  using Problem = AppendProblem;
+  using Args = WithOptionalTables<AppendToCacheArgs>;
+  using Problem = GeneralProblem;
 
   static constexpr std::string_view kName = "append_to_cache";
   static constexpr auto kVariants = kAppendVariants;
@@ -55,38 +97,36 @@ struct AppendToCache {
       field(Role::input, "v", &Args::v),
       field(Role::updated, "k_cache", &Args::k_cache),
       field(Role::updated, "v_cache", &Args::v_cache),
-      field(Role::input, "page_table", &Args::page_table),
-      field(Role::input, "kv_lens", &Args::kv_lens),
+      field(Role::input, "page_table", &Args::table),
+      field(Role::input, "kv_lens", &Args::lengths),
       field(Role::input, "cu_seqlens_q", &Args::cu_seqlens_q),
+      field(Role::input, "slot_mapping", &Args::slot_mapping),
+      field(Role::input, "device_k_scale", &Args::device_k_scale),
+      field(Role::input, "device_v_scale", &Args::device_v_scale),
       field(Role::option, "k_scale", &Args::k_scale),
       field(Role::option, "v_scale", &Args::v_scale),
       field(Role::option, "implementation", &Args::implementation),
   };
 
   static Problem check(const Check& check, const Args& args) {
-    check.rank("k", args.k, 4, "B, Tq, HK, D");
-    check.dtype("k", args.k, kFloatTypes);
-    const auto& shape = args.k.shape;
-    check_caches(check, args.k_cache, args.v_cache, args.k.dtype, shape[3]);
-    const std::int64_t heads = args.k_cache.shape[2];
-    check.shape("k", args.k, {shape[0], shape[1], heads, shape[3]}, "B, Tq, HK, D");
-    check.shape("v", args.v, {shape[0], shape[1], heads, args.v_cache.shape[3]}, "B, Tq, HK, DV");
-    check.dtype("v", args.v, args.k.dtype);
-    return {check_batch(check, {"k", &args.k, false}, {"k_cache", &args.k_cache, true},
-                        Tables::of(args)),
-            transfer(args.k, args.k_cache, check_positive(check, "k_scale", args.k_scale)),
-            transfer(args.v, args.v_cache, check_positive(check, "v_scale", args.v_scale)),
-            static_cast<int>(heads)};
+    check_keys_and_values(check, args.k, args.v, args.k_cache, args.v_cache);
+    Problem problem =
+        check_places(check, args, {"k", &args.k, false}, {"k_cache", &args.k_cache, true});
+    problem.scales[0] = check_scale(check, "k_scale", args.k_scale, args.device_k_scale);
+    problem.scales[1] = check_scale(check, "v_scale", args.v_scale, args.device_v_scale);
+    problem.keys = transfer(args.k, args.k_cache, problem.scales[0]);
+    problem.values = transfer(args.v, args.v_cache, problem.scales[1]);
+    return problem;
   }
 
   static void check_contents(const Check& check, const Args& args, const Context& context) {
-    check_appended_slots(check, AppendToCache::check(check, args), Tables::of(args), context);
+    check_slots(check, args, AppendToCache::check(check, args), args.k_cache, context);
   }
 };
 
 struct AppendToLatentCache {
-  using Args = AppendToLatentCacheArgs;
-  using Problem = AppendProblem;
+  using Args = WithOptionalTables<AppendToLatentCacheArgs>;
+  using Problem = GeneralProblem;
 
   static constexpr std::string_view kName = "append_to_latent_cache";
   static constexpr auto kVariants = kAppendVariants;
@@ -94,33 +134,62 @@ struct AppendToLatentCache {
   static constexpr std::tuple kFields{
       field(Role::input, "latent", &Args::latent),
       field(Role::updated, "cache", &Args::cache),
-      field(Role::input, "page_table", &Args::page_table),
-      field(Role::input, "kv_lens", &Args::kv_lens),
+      field(Role::input, "page_table", &Args::table),
+      field(Role::input, "kv_lens", &Args::lengths),
       field(Role::input, "cu_seqlens_q", &Args::cu_seqlens_q),
+      field(Role::input, "slot_mapping", &Args::slot_mapping),
+      field(Role::input, "device_scale", &Args::device_scale),
+      field(Role::option, "scale", &Args::scale),
       field(Role::option, "implementation", &Args::implementation),
   };
+
+  static void check_cache(const Check& check, const Args& args) {
+    const Tensor& cache = args.cache;
+    const auto& shape = args.latent.shape;
+    if (cache.dtype == DType::uint8 && cache.rank == 3 && cache.shape[2] == ScaledRow::kBytes) {
+      check.shape("latent", args.latent, {shape[0], shape[1], ScaledRow::kChannels}, "B, Tq, D");
+      check.that(args.scale == 1 && !args.device_scale, "scale",
+                 "expected 1 for a cache whose rows hold their own scales");
+      return;
+    }
+    check.that(cache.dtype == args.latent.dtype || cache.dtype == DType::float8_e4m3fn, "cache",
+               "expected dtype ", args.latent.dtype, " or float8_e4m3fn, or rows of ",
+               ScaledRow::kBytes, " uint8, got ", cache.dtype);
+    check_latent_cache(check, cache, shape[2]);
+  }
 
   static Problem check(const Check& check, const Args& args) {
     check.rank("latent", args.latent, 3, "B, Tq, D");
     check.dtype("latent", args.latent, kFloatTypes);
-    check_latent_cache(check, args.cache, args.latent.shape[2]);
-    check.dtype("cache", args.cache, std::array{args.latent.dtype, DType::float8_e4m3fn});
+    check_cache(check, args);
     const Tensor latent = with_one_head(args.latent);
     const Tensor cache = with_one_head(args.cache);
-    return {
-        check_batch(check, {"latent", &latent, false}, {"cache", &cache, true}, Tables::of(args)),
-        transfer(latent, cache, 1), Transfer(), 1};
+    Problem problem =
+        check_places(check, args, {"latent", &latent, false}, {"cache", &cache, true});
+    problem.scales[0] = check_scale(check, "scale", args.scale, args.device_scale);
+    problem.keys = transfer(latent, cache, problem.scales[0]);
+    return problem;
   }
 
   static void check_contents(const Check& check, const Args& args, const Context& context) {
-    check_appended_slots(check, AppendToLatentCache::check(check, args), Tables::of(args), context);
+    check_slots(check, args, AppendToLatentCache::check(check, args), args.cache, context);
   }
 };
+
+const Registration kAppendToCache(Contract<AppendToCache>::describe);
+const Registration kAppendToLatentCache(Contract<AppendToLatentCache>::describe);
 
 }  // namespace
 }  // namespace attention::append
 
-MERGANSER_OPERATOR(append_to_cache, attention::append::AppendToCache);
-MERGANSER_OPERATOR(append_to_latent_cache, attention::append::AppendToLatentCache);
+void append_to_cache(const AppendToCacheArgs& args, const Context& context) {
+  using Definition = attention::append::AppendToCache;
+  Contract<Definition>::run(Definition::Args::of(args), context);
+}
+
+void append_to_latent_cache(const AppendToLatentCacheArgs& args, const Context& context) {
+  using Definition = attention::append::AppendToLatentCache;
+  Contract<Definition>::run(Definition::Args::of(args), context);
+}
 
 }  // namespace merganser

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
+#include "attention/append/slot_mapping.h"
 #include "attention/common/band.h"
 #include "attention/common/batch.h"
 #include "gemm/scaled/quantizer.h"
@@ -17,11 +19,39 @@ struct Transfer {
   View<4> cache;   // [pages, page_size, heads, size]
   int size = 0;    // 0 for the values of latent attention
   float scale = 1;
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE bool has_scaled_rows() const {
+    return cache.dtype == DType::uint8;
+  }
 };
 
-struct Slot {
-  int page;  // negative for a token that is dropped
-  int offset;
+// A latent that holds its own scales: float8 values, a float32 for each group of them, and the last
+// channels in bfloat16.
+struct ScaledRow {
+  static constexpr int kChannels = 576;
+  static constexpr int kQuantized = 512;
+  static constexpr int kGroup = 128;
+  static constexpr int kBytes = 656;
+
+  MERGANSER_HOST_DEVICE static constexpr int scale_byte(int channel) {
+    return kQuantized + channel / kGroup * 4;
+  }
+  MERGANSER_HOST_DEVICE static constexpr int wide_byte(int channel) {
+    return scale_byte(kQuantized) + (channel - kQuantized) * 2;
+  }
+};
+static_assert(ScaledRow::wide_byte(ScaledRow::kChannels) == ScaledRow::kBytes);
+
+// What a cache's elements are divided by.
+struct Scale {
+  float fixed = 1;
+  const float* on_device = nullptr;
+
+  // Float8 would hide a zero, by saturating.
+  [[nodiscard]] MERGANSER_HOST_DEVICE float value() const {
+    if (on_device == nullptr) return fixed;
+    return *on_device >= FLT_MIN && *on_device <= FLT_MAX ? *on_device : NAN;
+  }
 };
 
 // The new tokens of a request that share an entry of the page table. Tokens are numbered through
@@ -121,6 +151,21 @@ struct AppendProblem : Batch {
   }
 };
 
+// With a slot mapping, its Batch has no tables.
+struct GeneralProblem : AppendProblem {
+  SlotMapping mapping;
+  Scale scales[2];  // of the keys and the values
+
+  GeneralProblem(const Batch& batch, int heads, const SlotMapping& mapping = SlotMapping())
+      : AppendProblem{batch, Transfer(), Transfer(), heads}, mapping(mapping) {}
+
+  // Whether the AppendProblem says it all.
+  [[nodiscard]] bool is_plain() const {
+    return !mapping.slots && scales[0].on_device == nullptr && scales[1].on_device == nullptr &&
+           !keys.has_scaled_rows();
+  }
+};
+
 MERGANSER_HOST_DEVICE inline std::uint8_t saturated_e4m3(float x) {
   constexpr float kLargest = 448;
   constexpr std::uint8_t kNan = 0x7f;
@@ -129,10 +174,11 @@ MERGANSER_HOST_DEVICE inline std::uint8_t saturated_e4m3(float x) {
   return (std::signbit(x) ? kSign : 0) | fp8::round_to_e4m3(fminf(fabsf(x), kLargest));
 }
 
-void run_on_cpu(const AppendProblem& problem, const Context& context);
+void store_on_cpu(float x, const View<4>& cache, Slot slot, int head, int channel);
+void run_on_cpu(const GeneralProblem& problem, const Context& context);
 
 namespace sm80 {
-void run(const AppendProblem& problem, const Context& context);
+void run(const GeneralProblem& problem, const Context& context);
 }  // namespace sm80
 
 }  // namespace merganser::attention::append

@@ -56,9 +56,20 @@ Row softmax_of(Row row) {
   return row;
 }
 
+double sqrt_softplus(double x) {
+  return std::sqrt(std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))));
+}
+
+// Of a score by its own logit. A softmax has a term for the others too.
+double slope_of(double logit, double score, Scoring scoring) {
+  if (scoring == Scoring::sqrt_softplus) return score == 0 ? 0 : cpu::sigmoid(logit) / (2 * score);
+  return score * (scoring == Scoring::softmax ? 1 : cpu::sigmoid(-logit));
+}
+
 Row scores_of(Row logits, Scoring scoring) {
   if (scoring == Scoring::softmax) return softmax_of(std::move(logits));
-  std::ranges::transform(logits, logits.begin(), cpu::sigmoid<double>);
+  std::ranges::transform(logits, logits.begin(),
+                         scoring == Scoring::sigmoid ? cpu::sigmoid<double> : sqrt_softplus);
   return logits;
 }
 
@@ -78,6 +89,15 @@ Row merits_of(const Row& scores, const RouteProblem& p) {
   for (const int group : best(of_groups, p.top_groups))
     std::ranges::copy(members(merits, group), members(kept, group).begin());
   return kept;
+}
+
+// An id may be one past the experts.
+std::vector<int> experts_of(int row, const Row& logits, const Row& scores, const RouteProblem& p) {
+  if (!p.table.token_ids) return best(p.chooses_by_logits() ? logits : merits_of(scores, p), p.k);
+  std::vector<int> ids(p.k);
+  for (int slot = 0; slot < p.k; ++slot)
+    ids[slot] = p.table.expert(p.logits.shape.index(row), slot, p.logits.shape.columns);
+  return ids;
 }
 
 // Calls visit(slot, column) for each index of a row that is in range.
@@ -124,9 +144,11 @@ void run_on_cpu(const TopKBackwardProblem& p, const Context& /*context*/) {
 void run_on_cpu(const RouteProblem& p, const Context& /*context*/) {
   for_each_row(p.logits, [&](int row) {
     const Row logits = load(p.logits, row);
-    const Row scores = scores_of(logits, p.weighting.scoring);
-    const std::vector<int> ids = best(p.chooses_by_logits() ? logits : merits_of(scores, p), p.k);
-    const double factor = p.weighting.factor(sum_of(pick(scores, ids)));
+    Row scores = scores_of(logits, p.weighting.scoring);
+    const std::vector<int> ids = experts_of(row, logits, scores, p);
+    const bool lost = std::ranges::count(ids, p.logits.shape.columns) > 0;
+    scores.push_back(NAN);
+    const double factor = lost ? NAN : p.weighting.factor(sum_of(pick(scores, ids)));
     for (int slot = 0; slot < p.k; ++slot) {
       *p.weights.at<float>(row, slot) = static_cast<float>(factor * scores[ids[slot]]);
       *p.expert_ids.at<int>(row, slot) = ids[slot];
@@ -151,7 +173,7 @@ void run_on_cpu(const RouteBackwardProblem& p, const Context& /*context*/) {
     for (int id = 0; softmax && id < shape.columns; ++id)
       grad[id] = -scores[id] * back.through_softmax;
     for_each_chosen(p.expert_ids, row, p.k, shape.columns, [&](int slot, int id) {
-      const double slope = scores[id] * (softmax ? 1 : cpu::sigmoid(-logits[id]));
+      const double slope = slope_of(logits[id], scores[id], p.weighting.scoring);
       grad[id] += slope * back.factor * (*p.grad_weights.at<float>(row, slot) - back.mean);
     });
     rowwise::store_row(grad, p.grad_logits.view, shape.index(row));

@@ -1,6 +1,8 @@
 #include <cmath>
 
+#include "core/contents.h"
 #include "core/operator.h"
+#include "core/row_index.h"
 #include "device/cluster_limit.h"
 #include "merganser/select.h"
 #include "moe/top_k/checker.h"
@@ -9,7 +11,8 @@
 namespace merganser {
 
 template <>
-inline constexpr auto kEnumNames<Scoring> = std::to_array<std::string_view>({"softmax", "sigmoid"});
+inline constexpr auto kEnumNames<Scoring> =
+    std::to_array<std::string_view>({"softmax", "sigmoid", "sqrt_softplus"});
 
 namespace topk {
 namespace {
@@ -123,6 +126,21 @@ Weighting weighting_of(const Check& check, const auto& args) {
   return {.scoring = args.scoring, .renormalize = args.renormalize, .scale = scale};
 }
 
+ExpertTable check_table(const Check& check, const RouteArgs& args) {
+  check.that(args.table.has_value() == args.token_ids.has_value(), "token_ids",
+             "expected it exactly when table is given");
+  if (!args.table || !args.token_ids) return {};
+  check.that(!args.bias, "bias", "expected none beside a table");
+  check.that(args.groups == 1, "groups", "expected 1 beside a table, got ", args.groups);
+  check.rank("table", *args.table, 2, "V, k");
+  const std::int64_t rows = args.table->shape[0];
+  check.operand("table", args.table, {rows, args.k}, "V, k", kIndexTypes);
+  const rowwise::RowChecker tokens(check, "logits", args.logits);
+  return {.entries = View<2>(args.table),
+          .token_ids = tokens.per_row("token_ids", *args.token_ids, kIndexTypes),
+          .rows = rows};
+}
+
 struct Route {
   using Args = RouteArgs;
   using Problem = RouteProblem;
@@ -131,6 +149,8 @@ struct Route {
   static constexpr std::tuple kFields{
       field(Role::input, "logits", &Args::logits),
       field(Role::input, "bias", &Args::bias),
+      field(Role::input, "table", &Args::table),
+      field(Role::input, "token_ids", &Args::token_ids),
       field(Role::option, "k", &Args::k),
       field(Role::option, "scoring", &Args::scoring),
       field(Role::option, "groups", &Args::groups),
@@ -179,7 +199,24 @@ struct Route {
             .groups = static_cast<int>(args.groups),
             .top_groups = static_cast<int>(args.top_groups),
             .group_size = static_cast<int>(group_size),
-            .weighting = weighting_of(check, args)};
+            .weighting = weighting_of(check, args),
+            .table = check_table(check, args)};
+  }
+
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    if (!args.table || !args.token_ids) return;
+    const std::vector<std::int64_t> ids = entries_to_check(*args.token_ids, context);
+    const std::vector<std::int64_t> entries = entries_to_check(*args.table, context);
+    const std::int64_t rows = args.table->shape[0];
+    const std::int64_t experts = last_size(args.logits);
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      check.that(ids[i] >= 0 && ids[i] < rows, "token_ids", "expected entry ", i, " in [0, ", rows,
+                 "), got ", ids[i]);
+      for (const std::int64_t entry : std::span(entries).subspan(ids[i] * args.k, args.k)) {
+        check.that(entry >= 0 && entry < experts, "table", "expected entries in [0, ", experts,
+                   "), got ", entry, " in row ", ids[i]);
+      }
+    }
   }
 };
 
@@ -195,6 +232,7 @@ struct RouteBackward {
       field(Role::option, "scoring", &Args::scoring),
       field(Role::option, "renormalize", &Args::renormalize),
       field(Role::option, "scale", &Args::scale),
+      field(Role::option, "repeats", &Args::repeats),
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "grad_logits", &Args::grad_logits),
   };
@@ -217,10 +255,13 @@ struct RouteBackward {
             .expert_ids = checker.slots("expert_ids", args.expert_ids, DType::int32),
             .grad_weights = checker.slots("grad_weights", args.grad_weights, DType::float32),
             .k = checker.k(),
-            .weighting = weighting_of(check, args)};
+            .weighting = weighting_of(check, args),
+            .repeats = args.repeats};
   }
 
   static void check_contents(const Check& check, const Args& args, const Context& context) {
+    if (args.repeats)
+      return check_below(check, "expert_ids", args.expert_ids, last_size(args.logits), context);
     check_chosen(check, "expert_ids", args.expert_ids, last_size(args.logits), context);
   }
 };

@@ -106,12 +106,28 @@ struct Weighting {
   }
 };
 
+// Each token's experts, by its id.
+struct ExpertTable {
+  View<2> entries;  // [rows, k]
+  rowwise::Rows token_ids;
+  std::int64_t rows = 0;
+
+  // `experts` for one that is not there.
+  [[nodiscard]] MERGANSER_HOST_DEVICE int expert(rowwise::RowIndex token, int slot,
+                                                 int experts) const {
+    const std::int64_t row = load_index(token_ids, token.outer, token.head);
+    const std::int64_t entry = row >= 0 && row < rows ? load_index(entries, row, slot) : -1;
+    return entry >= 0 && entry < experts ? static_cast<int>(entry) : experts;
+  }
+};
+
 struct RouteProblem {
   Matrix logits, bias;
   SlotMatrix weights, expert_ids;
   int k, groups, top_groups, group_size;
   Weighting weighting;
   Divisor by_group_size = Divisor(group_size);
+  ExpertTable table{};  // without token_ids, the best experts are chosen
 
   // Scores rise with logits, but rounding can make them equal.
   [[nodiscard]] MERGANSER_HOST_DEVICE bool chooses_by_logits() const {
@@ -124,6 +140,7 @@ struct RouteBackwardProblem {
   SlotMatrix expert_ids, grad_weights;
   int k;
   Weighting weighting;
+  bool repeats;
 };
 
 void run_on_cpu(const TopKProblem& problem, const Context& context);
@@ -140,6 +157,9 @@ void launch_long_rows(const TopKProblem& problem, const LongRowConfig& config,
                       const Context& context);
 void launch_finish(const TopKProblem& problem, const Context& context);
 void launch_route(const RouteProblem& problem, const Context& context);
+void launch_table_route(const RouteProblem& problem, const Context& context);
+// For every scoring, and experts that repeat.
+void launch_general_route_backward(const RouteBackwardProblem& problem, const Context& context);
 void launch_top_k_backward(const TopKBackwardProblem& problem, const Context& context);
 void launch_route_backward(const RouteBackwardProblem& problem, const Context& context);
 

@@ -1,7 +1,10 @@
 #include <cmath>
+#include <vector>
 
 #include "core/activation.h"
 #include "rowwise/common/variants.h"
+#include "rowwise/gate/definition.h"
+#include "rowwise/norm/quantized.h"
 #include "rowwise/norm/splits.h"
 
 namespace merganser {
@@ -11,7 +14,7 @@ namespace {
 
 template <typename Args>
 NormInputs check_inputs(const Check& check, const RowChecker& checker, const Args& args,
-                        bool centred) {
+                        const std::optional<Tensor>& inverse_deviation, bool centred) {
   check.that(args.eps >= 0 && std::isfinite(args.eps), "eps",
              "expected a finite number of at least 0, got ", args.eps);
   check.that(std::isfinite(args.weight_offset), "weight_offset", "expected a finite number, got ",
@@ -23,7 +26,7 @@ NormInputs check_inputs(const Check& check, const RowChecker& checker, const Arg
           .weight = checker.weights("weight", args.weight),
           .bias = checker.weights("bias", args.bias),
           .gate = checker.rows("gate", args.gate),
-          .inverse_deviation = checker.per_row("inverse_deviation", args.inverse_deviation),
+          .inverse_deviation = checker.per_row("inverse_deviation", inverse_deviation),
           .eps = static_cast<float>(args.eps),
           .weight_offset = static_cast<float>(args.weight_offset),
           .activation = args.gate_activation,
@@ -70,7 +73,7 @@ struct Norm {
 
   static Problem check(const Check& check, const Args& args) {
     const RowChecker checker(check, "x", args.x);
-    Problem problem{check_inputs(check, checker, args, kCentred),
+    Problem problem{check_inputs(check, checker, args, args.inverse_deviation, kCentred),
                     checker.rows("residual", args.residual), checker.view("out", args.out),
                     checker.view("residual_out", args.residual_out),
                     checker.per_row("mean", args.mean)};
@@ -79,6 +82,81 @@ struct Norm {
     check.that(!args.mean || problem.shape.columns > 0, "mean",
                "expected none for rows with no elements");
     return problem;
+  }
+};
+
+struct QuantizedNorm {
+  using Args = QuantizedNormArgs;
+  using Problem = QuantizedNormProblem;
+
+  static constexpr std::string_view kName = "rms_norm_quantized";
+  static constexpr auto kFields = std::tuple_cat(
+      std::tuple{
+          field(Role::input, "x", &Args::x),
+          field(Role::input, "weight", &Args::weight),
+          field(Role::input, "bias", &Args::bias),
+          field(Role::input, "residual", &Args::residual),
+          field(Role::input, "gate", &Args::gate),
+      },
+      kOptions<Args>, kQuantizedFields,
+      std::tuple{field(Role::output, "residual_out", &Args::residual_out)});
+
+  static Refusal refusal(const Problem& p) {
+    if (Refusal strided = gpu_refusal(p)) return strided;
+    if (p.shape.empty() || !p.is_fused() ||
+        config_for(p, {.multiprocessors = 1, .cluster_blocks = 1}).regular)
+      return {};
+    return "needs rows that are aligned to 16 bytes";
+  }
+
+  template <Tier kTier>
+  static void launch(const Problem& p, const Context& context) {
+    if (p.shape.empty()) return;
+    if (p.is_fused()) {
+      const int multiprocessors = device_info(context.device).multiprocessors;
+      return launch_fused(
+          p, config_for(p, {.multiprocessors = multiprocessors, .cluster_blocks = 1}), context);
+    }
+    const NormProblem norm = p.normalizing_into(context.workspace);
+    run_on_gpu<kTier>(norm, context);
+    gate_on_gpu(p.quantizing(norm), context);
+  }
+
+  static void launch_on_cpu(const Problem& p, const Context& context) {
+    std::vector<std::byte> buffer(p.buffer_bytes());
+    const NormProblem norm = p.normalizing_into(buffer.data());
+    run_on_cpu(norm);
+    gate_on_cpu(p.quantizing(norm), context);
+  }
+
+  static constexpr auto kVariants = std::to_array<Variant<Problem>>({
+      {"sm90", Tier::sm90, "up to 16 blocks to a row", refusal,
+       MERGANSER_IF_SM90(launch<Tier::sm90>)},
+      {"sm80", Tier::sm80, "up to one block to a row", refusal,
+       MERGANSER_IF_SM80(launch<Tier::sm80>)},
+      {"cpu", Tier::cpu, "the norm, and then the quantiser", nullptr, launch_on_cpu},
+  });
+
+  static void outputs(const Args& args, Outputs& out) {
+    const Sizes x = out.of(args.x);
+    state_quantized(x, args, out);
+    if (args.residual)
+      out.add("residual_out", x, out.any_float(args.residual->dtype, "residual_dtype"));
+  }
+
+  static Problem check(const Check& check, const Args& args) {
+    const RowChecker checker(check, "x", args.x);
+    const NormInputs inputs = check_inputs(check, checker, args, {}, false);
+    return {{inputs,
+             checker.rows("residual", args.residual),
+             inputs.x,
+             checker.view("residual_out", args.residual_out),
+             {}},
+            check_quantized(check, checker, "x", args)};
+  }
+
+  static std::size_t workspace_size(const Problem& p) {
+    return p.is_fused() ? 0 : p.buffer_bytes();
   }
 };
 
@@ -122,7 +200,7 @@ struct NormBackward {
 
   static Problem check(const Check& check, const Args& args) {
     const RowChecker checker(check, "x", args.x);
-    const NormInputs inputs = check_inputs(check, checker, args, kCentred);
+    const NormInputs inputs = check_inputs(check, checker, args, args.inverse_deviation, kCentred);
     const auto rows_of = [&](const std::optional<Tensor>& weights) {
       if (!weights) return 0;
       return weights->rank == 1 ? 1 : inputs.shape.heads;
@@ -146,6 +224,7 @@ struct NormBackward {
 }  // namespace rowwise
 
 MERGANSER_OPERATOR(rms_norm, rowwise::Norm<false>);
+MERGANSER_OPERATOR_WITH_WORKSPACE(rms_norm_quantized, rowwise::QuantizedNorm);
 MERGANSER_OPERATOR(layer_norm, rowwise::Norm<true>);
 MERGANSER_OPERATOR(rms_norm_backward, rowwise::NormBackward<false>);
 MERGANSER_OPERATOR(layer_norm_backward, rowwise::NormBackward<true>);

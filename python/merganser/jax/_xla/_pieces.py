@@ -16,6 +16,12 @@ def wide(x: Array) -> Array:
     return x.astype(jnp.float32)
 
 
+def rounded(x: Array, dtype: Any) -> Array:
+    """A compiler may otherwise skip the rounding, if the result is widened again."""
+    narrow: Array = jax.lax.optimization_barrier(x.astype(dtype))
+    return narrow
+
+
 def zeros_beside(x: Array, shape: tuple[int, ...]) -> Array:
     """In float32. Inside shard_map they vary as x does, or their gradient would be summed over the
     devices."""

@@ -1,5 +1,6 @@
 """Attention on caches of pages."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,11 +22,13 @@ from merganser.jax._xla._pieces import (
     take,
     wide,
 )
+from merganser.jax._xla.gemm import quantize_fp8
 
 _PACKED_QUERIES = 16  # In a chunk: few, since a request that decodes has one to itself.
 _QUERIES = 128
 _INVARIANT_KEYS = 512  # In a block.
 _ELEMENTS_AT_ONCE = 1 << 27  # Of keys and logits.
+_TABLES = ("slot_mapping", "page_table", "kv_lens", "cu_seqlens_q")
 
 
 class _Partial(NamedTuple):
@@ -158,36 +161,52 @@ def _last_of_each(slots: Array) -> Array:
     return jnp.where(overwritten, -1, slots)
 
 
-def _appended(
+def _slots(
     new: Array,
     cache: Array,
-    scale: float,
+    slot_mapping: Array | None,
     page_table: Array,
     kv_lens: Array,
     cu_seqlens_q: Array | None,
-    **_: Any,
-) -> Array:
-    tokens, boundaries = jax.lax.collapse(new, 0, 2), _boundaries(new, cu_seqlens_q)
+) -> tuple[Array, Array | bool]:
+    """Each token's, and whether the boundaries are in order."""
+    if slot_mapping is not None:
+        return slot_mapping.ravel(), True
+    tokens, boundaries = new.shape[0] * new.shape[1], _boundaries(new, cu_seqlens_q)
     (pages, page_size), width = cache.shape[:2], page_table.shape[1]
-    request = sequence_of(boundaries, len(tokens))
-    key = take(kv_lens, request) - take(boundaries[1:], request) + jnp.arange(len(tokens))
+    request = sequence_of(boundaries, tokens)
+    key = take(kv_lens, request) - take(boundaries[1:], request) + jnp.arange(tokens)
     page = take(page_table.ravel(), request * width + key // page_size)
     placed = (request >= 0) & names_a_row(key, width * page_size) & names_a_row(page, pages)
-    stored = jnp.where(_in_order(boundaries, len(tokens)), divided(wide(tokens), scale), jnp.nan)
+    return jnp.where(placed, page * page_size + key % page_size, -1), _in_order(boundaries, tokens)
+
+
+def _scaled_rows(latents: Array) -> Array:
+    """The bytes of each one's float8 values, their scales, and its last channels in bfloat16."""
+    quantized = quantize_fp8(latents[:, :512], "group")
+    parts = quantized["values"], quantized["scales"], latents[:, 512:].astype(jnp.bfloat16)
+    as_bytes = [jax.lax.collapse(jax.lax.bitcast_convert_type(x, jnp.uint8), 1) for x in parts]
+    return jnp.concat(as_bytes, axis=-1)
+
+
+def _appended(new: Array, cache: Array, scale_name: str, call: Mapping[str, Any]) -> Array:
+    scale = call[scale_name]
+    if (given := call[f"device_{scale_name}"]) is not None:
+        scale = jnp.where((given >= 2.0**-126) & (given < jnp.inf), given, jnp.nan).reshape(())
+    tables: dict[str, Any] = {name: call.get(name) for name in _TABLES}
+    slots, in_order = _slots(new, cache, **tables)
+    stored = jnp.where(in_order, divided(wide(jax.lax.collapse(new, 0, 2)), scale), jnp.nan)
     stored = jnp.clip(stored, -448, 448) if cache.dtype == jnp.float8_e4m3fn else stored
-    slot = jnp.where(placed, page * page_size + key % page_size, -1)
-    return put(jax.lax.collapse(cache, 0, 2), _last_of_each(slot), stored).reshape(cache.shape)
+    stored = _scaled_rows(stored) if cache.dtype == jnp.uint8 else stored
+    return put(jax.lax.collapse(cache, 0, 2), _last_of_each(slots), stored).reshape(cache.shape)
 
 
-def _append_to_cache(**call: Any) -> Results:
-    return {
-        f"{x}_cache": _appended(call[x], call[f"{x}_cache"], call[f"{x}_scale"], **call)
-        for x in "kv"
-    }
+def append_to_cache(**call: Any) -> Results:
+    return {f"{x}_cache": _appended(call[x], call[f"{x}_cache"], f"{x}_scale", call) for x in "kv"}
 
 
-def _append_to_latent_cache(latent: Array, cache: Array, **tables: Any) -> Results:
-    return {"cache": _appended(latent, cache, 1.0, **tables)}
+def _append_to_latent_cache(latent: Array, cache: Array, **call: Any) -> Results:
+    return {"cache": _appended(latent, cache, "scale", call)}
 
 
 def _merge_attention(out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, **_: Any) -> Results:
@@ -202,7 +221,7 @@ def _merge_attention(out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, **_
 LOWERINGS: dict[str, Lowering] = {
     "paged_attention": _paged_attention,
     "mla_attention": _mla_attention,
-    "append_to_cache": _append_to_cache,
+    "append_to_cache": append_to_cache,
     "append_to_latent_cache": _append_to_latent_cache,
     "merge_attention": _merge_attention,
 }

@@ -11,6 +11,7 @@ from merganser.jax._xla._pieces import (
     Lowering,
     Results,
     backward_of,
+    names_a_row,
     or_past,
     take,
     wide,
@@ -45,7 +46,16 @@ def _top_k_backward(
     return {"grad_x": jnp.put_along_axis(zeros, indices, gradient, -1, inplace=False)}
 
 
+def _sqrt_softplus(x: Array) -> Array:
+    """In the tail softplus(x) is exp(x), which would underflow long before its root."""
+    in_tail = x < -20
+    tail = jnp.exp(jnp.where(in_tail, x, 0) / 2)
+    return jnp.where(in_tail, tail, jnp.sqrt(jax.nn.softplus(jnp.where(in_tail, 0, x))))
+
+
 def _scores(logits: Array, scoring: str) -> Array:
+    if scoring == "sqrt_softplus":
+        return _sqrt_softplus(wide(logits))
     return jax.nn.softmax(wide(logits)) if scoring == "softmax" else jax.nn.sigmoid(wide(logits))
 
 
@@ -58,9 +68,20 @@ def _weights(
     return {"weights": scale * weights, "expert_ids": expert_ids}
 
 
+def _route_by_table(logits: Array, table: Array, token_ids: Array, **options: Any) -> Results:
+    experts = logits.shape[-1]
+    known = names_a_row(token_ids, len(table))[..., None]
+    ids = jnp.where(known, or_past(take(table, token_ids), experts), experts)
+    lost = (ids == experts).any(-1, keepdims=True)
+    weights = _weights(logits, ids, **options)["weights"]
+    return {"weights": jnp.where(lost, jnp.nan, weights), "expert_ids": ids}
+
+
 def _route(
     logits: Array, bias: Array | None, k: int, groups: int, top_groups: int, **options: Any
 ) -> Results:
+    if options["table"] is not None:
+        return _route_by_table(logits, **options)
     if bias is None and top_groups == groups:  # Scores rise with logits, but may round to ties.
         return _weights(logits, _largest(logits, k), **options)
     merits = _scores(logits, options["scoring"]) + (0 if bias is None else wide(bias))

@@ -33,14 +33,14 @@ def normalized(
     return y if gate is None else y * getattr(jax.nn, gate_activation)(wide(gate))
 
 
-def _norm(x: Array, residual: Array | None = None, **options: Any) -> Results:
+def norm(x: Array, residual: Array | None = None, **options: Any) -> Results:
     if residual is not None:
         x = (wide(x) + wide(residual)).astype(options["residual_dtype"] or residual.dtype)
     return {"out": normalized(x, **options), "residual_out": x}
 
 
 def _norm_backward(x: Array, **arguments: Any) -> Results:
-    gradients = backward_of(_norm, "x", "weight", "bias", "gate")(x=wide(x), **arguments)
+    gradients = backward_of(norm, "x", "weight", "bias", "gate")(x=wide(x), **arguments)
     return gradients | {"grad_residual": gradients["grad_x"]}
 
 
@@ -58,9 +58,9 @@ def _softmax_backward(out: Array, grad_out: Array, **_: Any) -> Results:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    "rms_norm": _norm,
+    "rms_norm": norm,
     "rms_norm_backward": _norm_backward,
-    "layer_norm": partial(_norm, centred=True),
+    "layer_norm": partial(norm, centred=True),
     "layer_norm_backward": partial(_norm_backward, centred=True),
     "softmax": _softmax,
     "softmax_backward": _softmax_backward,

@@ -125,6 +125,8 @@ void launch_top_k_backward(const TopKBackwardProblem& p, const Context& context)
 
 void launch_route_backward(const RouteBackwardProblem& p, const Context& context) {
   if (p.logits.shape.empty()) return;
+  if (p.repeats || p.weighting.scoring == Scoring::sqrt_softplus)
+    return launch_general_route_backward(p, context);
   const auto blocks = ceil_div<unsigned>(p.logits.shape.rows, kWarps);
   device::launch(route_backward_kernel, {.blocks = blocks, .threads = kWarps * kWarpSize}, context,
                  p);

@@ -17,4 +17,20 @@ struct ScoreFunction {
   }
 };
 
+struct SqrtSoftplus {
+  // Below this, softplus(x) is exp(x) in float32, and would underflow long before its root.
+  static constexpr float kTail = -20;
+
+  __device__ float operator()(float logit) const {
+    const bool in_tail = logit < kTail;
+    const float power = expf(in_tail ? logit / 2 : -fabsf(logit));
+    return in_tail ? power : sqrtf(fmaxf(logit, 0) + log1pf(power));
+  }
+
+  [[nodiscard]] __device__ float slope(float logit) const {
+    const float score = (*this)(logit);
+    return logit < kTail ? score / 2 : 1 / (2 * score * (1 + expf(-logit)));
+  }
+};
+
 }  // namespace merganser::topk

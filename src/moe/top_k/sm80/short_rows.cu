@@ -1,3 +1,5 @@
+#include <type_traits>
+
 #include "device/launch.cuh"
 #include "moe/top_k/sm80/score_function.cuh"
 #include "moe/top_k/sm80/warp_top_k.cuh"
@@ -76,7 +78,7 @@ __device__ unsigned best_groups(const WarpTopK<kLoads>& merits, const RouteProbl
 // Turns logits into what experts are chosen by: score + bias in the best groups, or else
 // -inf.
 template <int kLoads>
-__device__ void to_merits(WarpTopK<kLoads>& row, const ScoreFunction& score_of,
+__device__ void to_merits(WarpTopK<kLoads>& row, const auto& score_of,
                           const LaneSlice<kLoads>& bias, const RouteProblem& p) {
 #pragma unroll
   for (int i = 0; i < row.kSize; ++i)
@@ -92,7 +94,7 @@ __device__ void to_merits(WarpTopK<kLoads>& row, const ScoreFunction& score_of,
   }
 }
 
-template <int kLoads, bool kAligned>
+template <int kLoads, bool kAligned, bool kSqrtSoftplus>
 __global__ void __launch_bounds__(kShortRowWarps* kWarpSize)
     route_kernel(const __grid_constant__ RouteProblem p) {
   __shared__ typename WarpTopK<kLoads>::Storage storage[kShortRowWarps];
@@ -105,7 +107,8 @@ __global__ void __launch_bounds__(kShortRowWarps* kWarpSize)
   LaneSlice<kLoads> bias(0, row.columns);
   row.template load<kAligned>(logits);
   if (p.bias.view) bias.template load<kAligned>(p.bias.row(0));
-  const ScoreFunction score_of = make_score_function(row, p.weighting.scoring);
+  std::conditional_t<kSqrtSoftplus, SqrtSoftplus, ScoreFunction> score_of{};
+  if constexpr (!kSqrtSoftplus) score_of = make_score_function(row, p.weighting.scoring);
   if (!p.chooses_by_logits()) to_merits(row, score_of, bias, p);
   row.select(p.k);
 
@@ -135,10 +138,13 @@ void launch_short_rows(const TopKProblem& p, const Context& context) {
 
 void launch_route(const RouteProblem& p, const Context& context) {
   if (p.logits.shape.empty() || p.k == 0) return;
+  if (p.table.token_ids) return launch_table_route(p, context);
   const auto blocks = ceil_div<unsigned>(p.logits.shape.rows, kShortRowWarps);
   const bool aligned = p.logits.aligned && (!p.bias.view || p.bias.aligned);
   dispatch_short_row(p.logits.shape.columns, aligned, [&]<int kLoads, bool kAligned>() {
-    device::launch(route_kernel<kLoads, kAligned>,
+    device::launch(p.weighting.scoring == Scoring::sqrt_softplus
+                       ? route_kernel<kLoads, kAligned, true>
+                       : route_kernel<kLoads, kAligned, false>,
                    {.blocks = blocks, .threads = kShortRowWarps * kWarpSize}, context, p);
   });
 }
