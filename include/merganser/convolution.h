@@ -56,6 +56,23 @@ MERGANSER_API void causal_conv1d_backward(const CausalConv1dBackwardArgs& args,
 MERGANSER_API std::size_t causal_conv1d_backward_workspace_size(
     const CausalConv1dBackwardArgs& args);
 
+/// Slots are named as in PrefillArgs, and a state is the first W - 1 columns of one.
+struct CausalConv1dPrefillArgs : CausalConv1dCommon {
+  Tensor state;                           ///< [slots, W - 1 + drafts, D], any strides; updated
+  std::optional<Tensor> cu_seqlens{};     ///< [N + 1] boundaries of packed sequences; B must be 1
+  std::optional<Tensor> state_indices{};  ///< [N], where each sequence starts; slot n if absent
+  std::optional<Tensor> write_indices{};  ///< [N], for its last state; state_indices if absent
+  /// [N] each: the slot for the state after so many of a sequence's tokens, if it has as many.
+  std::optional<Tensor> checkpoint_indices{}, checkpoint_offsets{};
+  std::optional<std::int64_t> null_slot{};
+
+  Tensor out;  ///< like x
+};
+
+/// `causal_conv1d` for a server, with its bits, on a pool of states that is updated in place.
+MERGANSER_API void causal_conv1d_prefill(const CausalConv1dPrefillArgs& args,
+                                         const Context& context);
+
 struct CausalConv1dDecodeArgs : CausalConv1dCommon {
   Tensor state;  ///< [slots, W - 1 + drafts, D], updated in place
   /// [B] distinct slots; row b has slot b if absent. A row whose index is outside the pool, or is
@@ -71,6 +88,10 @@ struct CausalConv1dDecodeArgs : CausalConv1dCommon {
   /// stores it less its first column, and then all T inputs. If absent, the state is the first
   /// W - 1 columns.
   std::optional<Tensor> num_accepted{};
+  /// [N + 1] boundaries of rows of different lengths, packed along T; B must be 1, and the indices
+  /// and counts are then [N]. An empty row is padding, and tokens of no row give zeros. A row with
+  /// more tokens than the pool has room for gives NaN.
+  std::optional<Tensor> cu_seqlens{};
 };
 
 /// Continues each row's sequence by a few tokens, with the bits that `causal_conv1d` gives.

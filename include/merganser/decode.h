@@ -38,6 +38,11 @@ struct DecodeCommon {
   StateLayout state_layout = StateLayout::kv;
   std::optional<std::int64_t> null_slot{};
   std::optional<std::string_view> implementation{};  ///< a variant's name; the fastest if absent
+
+  /// [R + 1] boundaries of R rows of different lengths, packed along T. B must be 1, and indices
+  /// and counts then have R rows. An empty row is padding, and tokens of no row give zeros. A row
+  /// with more tokens than its table of slots or the convolution's pool has room for gives NaN.
+  std::optional<Tensor> cu_seqlens{};
 };
 
 /// For speculative decoding, state_indices may be a table [B, S] with S >= T: row b starts from

@@ -88,6 +88,10 @@ struct PrefillArgs {
   StateLayout state_layout = StateLayout::kv;
   std::optional<std::string_view> implementation{};
   bool batch_invariant = false;
+
+  /// [N], in place of an interval. checkpoint_indices is then [N], and takes the state after so
+  /// many of a sequence's tokens, if it has as many.
+  std::optional<Tensor> checkpoint_offsets{};
 };
 
 MERGANSER_API void kda_prefill(const PrefillArgs& args, const Context& context);

@@ -119,6 +119,47 @@ int check_history(const Check& check, std::string_view name, const Tensor& pool,
   return static_cast<int>(columns);
 }
 
+Packing check_packing(const Check& check, const std::optional<Tensor>& cu_seqlens, int batches,
+                      int tokens) {
+  if (!cu_seqlens) return {.cu_seqlens = {}, .packed = false, .rows = batches, .tokens = tokens};
+  check.rank("cu_seqlens", *cu_seqlens, 1, "N + 1");
+  check.dtype("cu_seqlens", *cu_seqlens, kIndexTypes);
+  const auto entries = cu_seqlens->shape[0];
+  check.that(entries > 0 && entries <= kMaxCount, "cu_seqlens",
+             "expected from 1 to 2^30 entries, got ", entries);
+  check.that(batches == 1, "cu_seqlens", "expected a batch of 1 beside it, got ", batches);
+  return {.cu_seqlens = View<1>(cu_seqlens),
+          .packed = true,
+          .rows = static_cast<int>(entries - 1),
+          .tokens = tokens};
+}
+
+Slots check_prefill_slots(const Check& check, const std::optional<Tensor>& state_indices,
+                          const std::optional<Tensor>& write_indices,
+                          std::optional<std::int64_t> null_slot, int sequences,
+                          std::int64_t count) {
+  check.that(state_indices || count >= sequences, "state", "expected a slot for each of ",
+             sequences, " sequences, or state_indices, got ", count);
+  check.operand("state_indices", state_indices, {sequences}, "N", kIndexTypes);
+  check.operand("write_indices", write_indices, {sequences}, "N", kIndexTypes);
+  Slots slots{};
+  slots.read = broadcast_view<2>(state_indices);
+  slots.write = broadcast_view<2>(write_indices);
+  slots.count = count;
+  slots.null_slot = null_slot.value_or(kNoSlot);
+  slots.writes_where_it_reads = !write_indices;
+  return slots;
+}
+
+OffsetCheckpoints check_offset_checkpoints(const Check& check, const std::optional<Tensor>& indices,
+                                           const std::optional<Tensor>& offsets, int sequences) {
+  check.that(indices.has_value() == offsets.has_value(), "checkpoint_indices",
+             "expected it exactly when checkpoint_offsets is given");
+  check.operand("checkpoint_indices", indices, {sequences}, "N", kIndexTypes);
+  check.operand("checkpoint_offsets", offsets, {sequences}, "N", kIndexTypes);
+  return {.indices = View<1>(indices), .offsets = View<1>(offsets), .wanted = offsets.has_value()};
+}
+
 std::optional<Tensor> SlotCheck::fetch(const std::optional<Tensor>& tensor) {
   if (!tensor) return {};
   std::vector<std::int64_t> entries = entries_to_check(*tensor, context_);
@@ -140,9 +181,12 @@ std::optional<Tensor> SlotCheck::fetch_slots(std::string_view name,
   return fetch(indices);
 }
 
-void SlotCheck::counts(const Slots& slots) const {
+void SlotCheck::counts(const RaggedSlots& slots) const {
   for (int row = 0; row < slots.rows; ++row) {
     if (!has_bad_count(slots, row)) continue;
+    check_.that(slots.length(row) <= slots.tokens, "cu_seqlens", "expected row ", row,
+                " to have at most the ", slots.tokens, " tokens that its slots have room for, got ",
+                slots.length(row));
     check_.fail("num_accepted", "expected entry ", row, " in [1, ", slots.most_accepted, "], got ",
                 load_index(slots.accepted, row));
   }

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "core/operator.h"
+#include "delta/common/prefill_slots.h"
+#include "delta/common/ragged.h"
 #include "delta/common/slot_faults.h"
 #include "delta/common/tokens.h"
 
@@ -80,6 +82,17 @@ View<4> view_of_states(const std::optional<Tensor>& states, StateLayout layout);
 int check_history(const Check& check, std::string_view name, const Tensor& pool, std::int64_t slots,
                   std::int64_t taps, std::int64_t channels, std::int64_t drafts);
 
+// Of `batches` rows of `tokens`, or with cu_seqlens of the rows that it packs into one of them.
+Packing check_packing(const Check& check, const std::optional<Tensor>& cu_seqlens, int batches,
+                      int tokens);
+
+// Of a prefill with `sequences`, on a pool of `count` slots.
+Slots check_prefill_slots(const Check& check, const std::optional<Tensor>& state_indices,
+                          const std::optional<Tensor>& write_indices,
+                          std::optional<std::int64_t> null_slot, int sequences, std::int64_t count);
+OffsetCheckpoints check_offset_checkpoints(const Check& check, const std::optional<Tensor>& indices,
+                                           const std::optional<Tensor>& offsets, int sequences);
+
 // A view with further axes of stride zero, up to kRank.
 template <int kRank>
 View<kRank> broadcast_view(std::optional<Tensor> tensor) {
@@ -101,7 +114,7 @@ class SlotCheck {
   [[nodiscard]] bool has_contents() const { return !copies_.empty(); }
 
   // These take views of fetched tensors. `row` is the operator's word for one.
-  void counts(const Slots& slots) const;
+  void counts(const RaggedSlots& slots) const;
   void conflicts(const SlotUses auto& uses, std::string_view name, std::string_view row) const {
     const std::vector<Conflict> found = find_conflicts(uses);
     if (!found.empty()) fail(found.front(), name, row);
@@ -115,6 +128,29 @@ class SlotCheck {
   const Context& context_;
   std::vector<std::vector<std::int64_t>> copies_;
 };
+
+// Under MERGANSER_CHECK=1, the contents of a prefill's indices. `uses_of` gives the PrefillSlots
+// of the checked call.
+void check_prefill_contents(const Check& check, const auto& args, const Context& context,
+                            const auto& uses_of) {
+  SlotCheck contents(check, context);
+  const auto fetch = [&](std::string_view name, const std::optional<Tensor>& indices) {
+    return contents.fetch_slots(name, indices, args.state.shape[0], args.null_slot);
+  };
+  const View<2> read = broadcast_view<2>(fetch("state_indices", args.state_indices));
+  const View<2> write = broadcast_view<2>(fetch("write_indices", args.write_indices));
+  const View<1> checkpoints(fetch("checkpoint_indices", args.checkpoint_indices));
+  if (!contents.has_contents()) return;
+
+  PrefillSlots uses = uses_of();
+  uses.slots.read = read;
+  uses.slots.write = write;
+  uses.checkpoints.indices = checkpoints;
+  uses.checkpoints.offsets = View<1>(contents.fetch(args.checkpoint_offsets));
+  uses.packing.cu_seqlens = View<1>(contents.fetch(args.cu_seqlens));
+  const std::string_view last = args.write_indices ? "write_indices" : "state_indices";
+  contents.conflicts(uses, concat(last, checkpoints ? " and checkpoint_indices" : ""), "sequence");
+}
 
 }  // namespace delta
 }  // namespace merganser

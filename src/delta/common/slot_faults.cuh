@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "core/divisor.h"
+#include "delta/common/ragged.h"
 #include "delta/common/slot_faults.h"
 #include "device/launch.cuh"
 #include "device/sm80/cp_async.cuh"
@@ -94,8 +96,10 @@ class TableScan {
     device::cp_async::wait_all();
     __syncthreads();
     if (!__syncthreads_or(is_suspect(entries, columns, null_slot))) return;
-    if (__syncthreads_or(has_fault(entries, columns, problem.slots, work_.row)))
-      problem.poison(work_.row, work_.part, whole_block());
+    const bool found = kIsRagged<std::remove_cvref_t<decltype(problem)>>
+                           ? has_fault(entries, columns, problem.slot_uses(), work_.row)
+                           : has_fault(entries, columns, problem.slots, work_.row);
+    if (__syncthreads_or(found)) problem.poison(work_.row, work_.part, whole_block());
   }
 
   [[nodiscard]] __device__ bool is_suspect(int entries, int columns, int null_slot) const {
@@ -113,8 +117,10 @@ class TableScan {
     return found;
   }
 
-  [[nodiscard]] __device__ static bool has_fault(int entries, int columns, const Slots& slots,
+  [[nodiscard]] __device__ static bool has_fault(int entries, int columns, const auto& slots,
                                                  int row) {
+    int own_columns = columns;
+    if constexpr (requires { slots.length(row); }) own_columns = min(columns, slots.length(row));
     bool found = !slots.accepted_in_range(row);
     const std::int64_t source = slots.source(row);
 #pragma unroll 1
@@ -124,7 +130,7 @@ class TableScan {
       if (other == row || slot == kNoSlot) continue;
       found |= slot == source;
 #pragma unroll 1
-      for (int column = 0; column < columns; ++column)
+      for (int column = 0; column < own_columns; ++column)
         found |= slot == load_index(slots.write, row, column);
     }
     return found;

@@ -16,6 +16,12 @@ struct Accepted {
   bool in_range = true;
 };
 
+// Where a row's tokens lie: its index along the batch axis, and how many it has.
+struct RowSpan {
+  int origin;
+  int length;
+};
+
 // Which slot of the pool each row reads and writes. Indices of [B] have a stride of 0 over columns.
 // It is a SlotUses; see slot_faults.h.
 struct Slots {

@@ -41,15 +41,20 @@ class Signal {
   std::vector<float> values_;  // the initial state, and then the tokens
 };
 
-// The final state takes all of the signal but the first `dropped` positions.
-void convolve(const Inputs& p, const Sequence& sequence, int channel, const View<3>& out,
-              const View<3>& final_state, int dropped) {
-  const Signal signal(p, sequence, channel);
+void store_outputs(const Inputs& p, const Signal& signal, const Sequence& sequence, int channel,
+                   const View<3>& out) {
   for (int position = 0; position < sequence.length; ++position) {
     const float sum = signal.filtered(position);
     store(p.silu ? sum * sigmoid(sum) : sum, out, sequence.batch, sequence.first_token + position,
           channel);
   }
+}
+
+// The final state takes all of the signal but the first `dropped` positions.
+void convolve(const Inputs& p, const Sequence& sequence, int channel, const View<3>& out,
+              const View<3>& final_state, int dropped) {
+  const Signal signal(p, sequence, channel);
+  store_outputs(p, signal, sequence, channel, out);
   for (int entry = 0; entry < p.taps - 1 + sequence.length - dropped; ++entry)
     store(signal.under(entry, dropped), final_state, sequence.slot, entry, channel);
 }
@@ -133,17 +138,50 @@ void run_cpu(const BackwardProblem& p, const Context& /*context*/) {
   });
 }
 
-void run_cpu(const DecodeProblem& p, const Context& /*context*/) {
-  if (p.tokens == 0 || p.channels == 0) return;
+void run_cpu(const PrefillProblem& p, const Context& /*context*/) {
+  const ForwardProblem whole = p.from_zero();
+  if (whole.has_bad_boundary()) {
+    fill_all_nan({}, p.out, 1, p.tokens, p.channels);
+    for (int index = 0; index < whole.sequences; ++index) p.poison(index, {0, p.channels}, {});
+    return;
+  }
+  const std::vector<bool> faulty = poison_faulty_rows(p);
+  for_each_channel(p, [&](int channel) {
+    zero_padding(whole, p.out, channel);
+    Inputs inputs = static_cast<const Inputs&>(p);
+    for (int index = 0; index < whole.sequences; ++index) {
+      if (faulty[index]) continue;
+      const Sequence sequence = p.sequence(index);
+      inputs.initial_state = p.history(sequence);
+      const Signal signal(inputs, sequence, channel);
+      const auto keep = [&](std::int64_t slot, int position) {
+        for (int entry = 0; slot != kNoSlot && entry < p.taps - 1; ++entry)
+          store(signal.under(entry, position), p.initial_state, slot, entry, channel);
+      };
+      store_outputs(p, signal, sequence, channel, p.out);
+      if (p.slots.checkpoints.wanted) keep(p.slots.checkpoint(index), p.slots.offset(index));
+      keep(p.slots.last(index), sequence.length);
+    }
+  });
+}
+
+void run_cpu(const Ragged<DecodeProblem>& p, const Context& /*context*/) {
+  const auto fill = [&](int token, bool is_nan) {
+    for (int channel = 0; channel < p.channels; ++channel)
+      store(is_nan ? std::numeric_limits<float>::quiet_NaN() : 0, p.out, 0, token, channel);
+  };
+  if (p.empty() || !begin_rows(p, fill)) return;
   const std::vector<bool> faulty = poison_faulty_rows(p);
   for_each_channel(p, [&](int channel) {
     Inputs inputs = static_cast<const Inputs&>(p);
-    for (int batch = 0; batch < p.batches; ++batch) {
-      if (const Sequence sequence = p.sequence(batch); sequence.is_padding()) {
-        zero_tokens(p.out, batch, 0, p.tokens, channel);
-      } else if (!faulty[batch]) {
-        inputs.initial_state = p.states_from(p.slots.last_accepted(batch).column);
-        convolve(inputs, sequence, channel, p.out, p.initial_state, p.speculative ? 1 : p.tokens);
+    for (int row = 0; row < p.batches; ++row) {
+      const Sequence sequence = p.sequence(row, p.span(row));
+      if (sequence.is_padding()) {
+        zero_tokens(p.out, sequence.batch, 0, sequence.length, channel);
+      } else if (sequence.length > 0 && !faulty[row]) {
+        inputs.initial_state = p.states_from(p.slots.last_accepted(row).column);
+        convolve(inputs, sequence, channel, p.out, p.initial_state,
+                 p.speculative ? 1 : sequence.length);
       }
     }
   });

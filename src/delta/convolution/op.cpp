@@ -87,19 +87,9 @@ Inputs check_inputs(const Check& check, const Common& args) {
           .silu = args.activation.has_value()};
 }
 
-int count_packed(const Check& check, const Tensor& cu_seqlens, int batches) {
-  check.rank("cu_seqlens", cu_seqlens, 1, "N + 1");
-  check.dtype("cu_seqlens", cu_seqlens, kIndexTypes);
-  const auto entries = cu_seqlens.shape[0];
-  check.that(entries > 0 && entries <= kMaxCount, "cu_seqlens",
-             "expected from 1 to 2^30 entries, got ", entries);
-  check.that(batches == 1, "cu_seqlens", "expected a batch of 1 beside it, got ", batches);
-  return static_cast<int>(entries - 1);
-}
-
 WholeSequences check_sequences(const Check& check, const auto& args) {
   WholeSequences p{check_inputs(check, args), View<1>(args.cu_seqlens), 0};
-  p.sequences = args.cu_seqlens ? count_packed(check, *args.cu_seqlens, p.batches) : p.batches;
+  p.sequences = check_packing(check, args.cu_seqlens, p.batches, p.tokens).rows;
   p.initial_state = check_states(check, "initial_state", args.initial_state, p);
   return p;
 }
@@ -174,9 +164,59 @@ struct Backward {
   static std::size_t workspace_size(const Problem& problem) { return partials_bytes(problem); }
 };
 
+// Gives the pool's columns, of which the call needs so many for drafts.
+int check_pool(const Check& check, const Tensor& state, const Inputs& p, int drafts) {
+  check.rank("state", state, 3, "slots, W - 1, D");
+  const auto slots = state.shape[0];
+  check.that(slots <= kMaxCount, "state", "expected at most 2^30 slots, got ", slots);
+  const int columns = check_history(check, "state", state, slots, p.taps, p.channels, drafts);
+  check.dtype("state", state, kFloatTypes);
+  return columns;
+}
+
+struct Prefill {
+  using Args = CausalConv1dPrefillArgs;
+  using Problem = PrefillProblem;
+
+  static constexpr std::string_view kName = "causal_conv1d_prefill";
+  static constexpr auto kFields = with_common_fields(
+      field(Role::updated, "state", &Args::state),
+      field(Role::input, "cu_seqlens", &Args::cu_seqlens),
+      field(Role::input, "state_indices", &Args::state_indices),
+      field(Role::input, "write_indices", &Args::write_indices),
+      field(Role::input, "checkpoint_indices", &Args::checkpoint_indices),
+      field(Role::input, "checkpoint_offsets", &Args::checkpoint_offsets),
+      field(Role::output, "out", &Args::out), field(Role::option, "null_slot", &Args::null_slot));
+  static constexpr auto kVariants = variants<Problem>();
+
+  static void outputs(const Args& args, Outputs& out) { out.like("out", args.x); }
+
+  static Problem check(const Check& check, const Args& args) {
+    Inputs p = check_inputs(check, args);
+    const Packing packing = check_packing(check, args.cu_seqlens, p.batches, p.tokens);
+    check_pool(check, args.state, p, 0);
+    p.initial_state = View<3>(args.state);
+    const auto count = args.state.shape[0];
+    return {p,
+            View<3>(args.out),
+            {.slots = check_prefill_slots(check, args.state_indices, args.write_indices,
+                                          args.null_slot, packing.rows, count),
+             .checkpoints = check_offset_checkpoints(check, args.checkpoint_indices,
+                                                     args.checkpoint_offsets, packing.rows),
+             .packing = packing,
+             .rows = packing.rows,
+             .count = count}};
+  }
+
+  static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_boundaries(check, args, context);
+    check_prefill_contents(check, args, context, [&] { return Prefill::check(check, args).slots; });
+  }
+};
+
 struct Decode {
   using Args = CausalConv1dDecodeArgs;
-  using Problem = DecodeProblem;
+  using Problem = Ragged<DecodeProblem>;
 
   static constexpr std::string_view kName = "causal_conv1d_decode";
   static constexpr auto kFields =
@@ -184,23 +224,30 @@ struct Decode {
                                         field(Role::input, "state_indices", &Args::state_indices),
                                         field(Role::output, "out", &Args::out),
                                         field(Role::option, "null_slot", &Args::null_slot)),
-                     std::tuple{field(Role::input, "num_accepted", &Args::num_accepted)});
+                     std::tuple{field(Role::input, "num_accepted", &Args::num_accepted),
+                                field(Role::input, "cu_seqlens", &Args::cu_seqlens)});
   static constexpr auto kVariants = variants<Problem>();
 
   static void outputs(const Args& args, Outputs& out) { out.like("out", args.x); }
 
   static Problem check(const Check& check, const Args& args) {
     Inputs p = check_inputs(check, args);
-    check.rank("state", args.state, 3, "slots, W - 1, D");
+    View<3> out(args.out);
+    const Packing packing = check_packing(check, args.cu_seqlens, p.batches, p.tokens);
+    const int drafts = args.num_accepted && !packing.packed ? std::max(p.tokens - 1, 0) : 0;
+    const int columns = check_pool(check, args.state, p, drafts);
+    const int most_accepted = columns - p.taps + 2;
     const auto slots = args.state.shape[0];
-    check.that(slots <= kMaxCount, "state", "expected at most 2^30 slots, got ", slots);
-    const int drafts = args.num_accepted ? std::max(p.tokens - 1, 0) : 0;
-    const int columns =
-        check_history(check, "state", args.state, slots, p.taps, p.channels, drafts);
-    check.dtype("state", args.state, kFloatTypes);
     p.initial_state = View<3>(args.state);
-    check.operand("num_accepted", args.num_accepted, {p.batches}, "B", kIndexTypes);
-    check.operand("state_indices", args.state_indices, {p.batches}, "B", kIndexTypes);
+    if (packing.packed) {
+      p.batches = packing.rows;
+      if (args.num_accepted) p.tokens = std::min(p.tokens, most_accepted);
+      overlap_batches(p.x);
+      overlap_batches(out);
+    }
+    const std::string_view rows = packing.packed ? "N" : "B";
+    check.operand("num_accepted", args.num_accepted, {p.batches}, rows, kIndexTypes);
+    check.operand("state_indices", args.state_indices, {p.batches}, rows, kIndexTypes);
     if (!args.state_indices) {
       check.that(slots >= p.batches, "state", "expected a slot for each of ", p.batches,
                  " rows, got ", slots);
@@ -208,33 +255,36 @@ struct Decode {
                  args.null_slot.value_or(0));
     }
     const View<2> indices = broadcast_view<2>(args.state_indices);
-    return {p,
-            View<3>(args.out),
-            {.read = indices,
-             .write = indices,
-             .accepted = View<1>(args.num_accepted),
-             .count = slots,
-             .null_slot = args.null_slot.value_or(kNoSlot),
-             .rows = p.batches,
-             .tokens = p.tokens,
-             .most_accepted = columns - p.taps + 2,
-             .writes_every_token = false,
-             .writes_where_it_reads = true,
-             .needs_first_column = false},
-            columns,
-            args.num_accepted.has_value()};
+    const DecodeProblem dense{p,
+                              out,
+                              {.read = indices,
+                               .write = indices,
+                               .accepted = View<1>(args.num_accepted),
+                               .count = slots,
+                               .null_slot = args.null_slot.value_or(kNoSlot),
+                               .rows = p.batches,
+                               .tokens = p.tokens,
+                               .most_accepted = most_accepted,
+                               .writes_every_token = false,
+                               .writes_where_it_reads = true,
+                               .needs_first_column = false},
+                              columns,
+                              args.num_accepted.has_value()};
+    return {dense, packing};
   }
 
   static void check_contents(const Check& check, const Args& args, const Context& context) {
+    check_boundaries(check, args, context);
     SlotCheck contents(check, context);
     const View<2> indices = broadcast_view<2>(contents.fetch_slots(
         "state_indices", args.state_indices, args.state.shape[0], args.null_slot));
     const View<1> accepted(contents.fetch(args.num_accepted));
     if (!contents.has_contents() || args.x.shape[1] == 0) return;
 
-    Slots slots = Decode::check(check, args).slots;
+    RaggedSlots slots = Decode::check(check, args).slot_uses();
     slots.read = slots.write = indices;
     slots.accepted = accepted;
+    slots.packing.cu_seqlens = View<1>(contents.fetch(args.cu_seqlens));
     contents.counts(slots);
     contents.conflicts(slots, "state_indices", "row");
   }
@@ -245,6 +295,7 @@ struct Decode {
 
 MERGANSER_OPERATOR(causal_conv1d, delta::convolution::Forward);
 MERGANSER_OPERATOR_WITH_WORKSPACE(causal_conv1d_backward, delta::convolution::Backward);
+MERGANSER_OPERATOR(causal_conv1d_prefill, delta::convolution::Prefill);
 MERGANSER_OPERATOR(causal_conv1d_decode, delta::convolution::Decode);
 
 }  // namespace merganser

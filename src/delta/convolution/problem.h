@@ -7,6 +7,8 @@
 #include "core/boundaries.h"
 #include "core/host_device.h"
 #include "core/view.h"
+#include "delta/common/prefill_slots.h"
+#include "delta/common/ragged.h"
 #include "delta/common/slot_faults.h"
 #include "merganser/context.h"
 
@@ -140,15 +142,54 @@ struct BackwardProblem : WholeSequences {
 };
 
 // Its initial states are the pool, which also takes the final ones.
+struct PrefillProblem : Inputs {
+  View<3> out;
+  PrefillSlots slots;
+
+  // Its slot is the one that it starts from, which may be none.
+  [[nodiscard]] MERGANSER_HOST_DEVICE Sequence sequence(int index) const {
+    const auto [begin, end] = slots.tokens(index);
+    return {static_cast<int>(slots.source(index)), slots.packing.packed ? 0 : index, begin,
+            end - begin};
+  }
+
+  // The pool, or for a sequence that starts from zero, nothing.
+  [[nodiscard]] MERGANSER_HOST_DEVICE View<3> history(const Sequence& sequence) const {
+    return sequence.slot == kNoSlot ? View<3>() : initial_state;
+  }
+
+  // The same sequences, with no states.
+  [[nodiscard]] ForwardProblem from_zero() const {
+    Inputs inputs = static_cast<const Inputs&>(*this);
+    inputs.initial_state = {};
+    return {{inputs, slots.packing.cu_seqlens, slots.rows}, out, {}};
+  }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE PrefillSlots slot_uses() const { return slots; }
+  [[nodiscard]] MERGANSER_HOST_DEVICE int width() const { return channels; }
+
+  MERGANSER_HOST_DEVICE void poison(int index, Interval part, Team team) const {
+    fill_nan(team, out, sequence(index).batch, slots.tokens(index), part);
+    for (int column = 0; column < slots.writes_per_row(); ++column) {
+      if (const std::int64_t slot = slots.written(index, column); slot != kNoSlot)
+        fill_nan(team, initial_state, slot, Interval{0, taps - 1}, part);
+    }
+  }
+};
+
+// Likewise.
 struct DecodeProblem : Inputs {
   View<3> out;
   Slots slots;
   int columns;       // of the pool
   bool speculative;  // then a state moves on by one token, and all the new ones follow it
 
-  [[nodiscard]] MERGANSER_HOST_DEVICE Sequence sequence(int batch) const {
+  [[nodiscard]] bool empty() const { return batches == 0 || tokens == 0 || channels == 0; }
+  [[nodiscard]] MERGANSER_HOST_DEVICE RowSpan span(int row) const { return {row, tokens}; }
+
+  [[nodiscard]] MERGANSER_HOST_DEVICE Sequence sequence(int row, RowSpan span) const {
     static_assert(Sequence::kPadding == kNoSlot);
-    return {static_cast<int>(slots.slot(batch)), batch, 0, tokens};
+    return {static_cast<int>(slots.slot(row)), span.origin, 0, span.length};
   }
 
   // The pool, from a column on.
@@ -192,9 +233,11 @@ inline std::size_t partials_bytes(const WholeSequences& problem) {
 
 void run_cpu(const ForwardProblem& problem, const Context& context);
 void run_cpu(const BackwardProblem& problem, const Context& context);
-void run_cpu(const DecodeProblem& problem, const Context& context);
+void run_cpu(const PrefillProblem& problem, const Context& context);
+void run_cpu(const Ragged<DecodeProblem>& problem, const Context& context);
 void run_sm80(const ForwardProblem& problem, const Context& context);
 void run_sm80(const BackwardProblem& problem, const Context& context);
-void run_sm80(const DecodeProblem& problem, const Context& context);
+void run_sm80(const PrefillProblem& problem, const Context& context);
+void run_sm80(const Ragged<DecodeProblem>& problem, const Context& context);
 
 }  // namespace merganser::delta::convolution

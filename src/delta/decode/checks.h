@@ -17,15 +17,19 @@ namespace merganser::delta::decode {
 // The number of slots in `state`.
 std::int64_t check_pool_rank(const Check& check, const DecodeCommon& args);
 
-DecodeProblem check_decode(const Check& check, const DecodeCommon& args, const Tokens& tokens,
-                           const std::optional<Tensor>& write_indices,
-                           const std::optional<Tensor>& num_accepted);
+// Packed rows may have `room` tokens at most, if they write the state after each.
+Ragged<DecodeProblem> check_decode(const Check& check, const DecodeCommon& args, Tokens tokens,
+                                   const std::optional<Tensor>& write_indices,
+                                   const std::optional<Tensor>& num_accepted,
+                                   std::int64_t room = kMaxCount);
 
-// Under MERGANSER_CHECK=1, the contents of the indices. `slots_of` gives those of the checked call.
+// Under MERGANSER_CHECK=1, the contents of the indices. `uses_of` gives those of the checked call.
 void check_slot_contents(const Check& check, const DecodeCommon& args,
                          const std::optional<Tensor>& write_indices,
                          const std::optional<Tensor>& num_accepted, const Context& context,
-                         const auto& slots_of) {
+                         const auto& uses_of) {
+  if (args.cu_seqlens)
+    check.boundaries("cu_seqlens", *args.cu_seqlens, args.beta.shape[1], context);
   SlotCheck contents(check, context);
   const auto fetch = [&](std::string_view name, const std::optional<Tensor>& indices) {
     return broadcast_view<2>(
@@ -35,11 +39,12 @@ void check_slot_contents(const Check& check, const DecodeCommon& args,
   const View<2> write = write_indices ? fetch("write_indices", write_indices) : read;
   if (!contents.has_contents()) return;
 
-  Slots slots = slots_of();
+  RaggedSlots slots = uses_of();
   if (slots.tokens == 0) return;
   slots.read = read;
   slots.write = write;
   slots.accepted = View<1>(contents.fetch(num_accepted));
+  slots.packing.cu_seqlens = View<1>(contents.fetch(args.cu_seqlens));
   contents.counts(slots);
   contents.conflicts(slots, write_indices ? "write_indices" : "state_indices", "row");
 }

@@ -9,7 +9,7 @@ namespace merganser {
 namespace delta::decode {
 namespace {
 
-Refusal sm80_refusal(const DecodeProblem& problem) {
+Refusal sm80_refusal(const Ragged<DecodeProblem>& problem) {
   return first_of({gpu_refusal(problem, kMaxDecodeHeadSize), stride_refusal("q", problem.q),
                    stride_refusal("k", problem.k), stride_refusal("v", problem.v)});
 }
@@ -17,7 +17,7 @@ Refusal sm80_refusal(const DecodeProblem& problem) {
 template <Rule kRule>
 struct Decode {
   using Args = DecodeArgs;
-  using Problem = DecodeProblem;
+  using Problem = Ragged<DecodeProblem>;
 
   static constexpr std::string_view kName =
       kRule == Rule::kda ? "kda_decode" : "gated_delta_rule_decode";
@@ -29,7 +29,9 @@ struct Decode {
                                 field(Role::input, "num_accepted", &Args::num_accepted),
                                 field(Role::input, "write_indices", &Args::write_indices),
                                 field(Role::option, "null_slot", &Args::null_slot)},
-                     kOptionFields<Args>, std::tuple{field(Role::output, "out", &Args::out)});
+                     kOptionFields<Args>,
+                     std::tuple{field(Role::output, "out", &Args::out),
+                                field(Role::input, "cu_seqlens", &Args::cu_seqlens)});
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
       {.name = "sm80",
@@ -53,7 +55,7 @@ struct Decode {
 
   static void check_contents(const Check& check, const Args& args, const Context& context) {
     check_slot_contents(check, args, args.write_indices, args.num_accepted, context,
-                        [&] { return Decode::check(check, args).slots; });
+                        [&] { return Decode::check(check, args).slot_uses(); });
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "delta/common/ragged.h"
 #include "delta/common/slot_faults.h"
 #include "delta/common/tokens.h"
 #include "merganser/context.h"
@@ -28,6 +29,7 @@ struct DecodeProblem : Tokens {
   Slots slots;
 
   [[nodiscard]] bool empty() const { return batches == 0 || tokens == 0 || heads == 0; }
+  [[nodiscard]] MERGANSER_HOST_DEVICE RowSpan span(int row) const { return {row, tokens}; }
 
   [[nodiscard]] MERGANSER_HOST_DEVICE Slots slot_uses() const { return slots; }
   [[nodiscard]] MERGANSER_HOST_DEVICE int width() const { return heads; }
@@ -42,8 +44,11 @@ struct DecodeProblem : Tokens {
   }
 };
 
-void run_cpu(const DecodeProblem& problem, const Context& context);
-void run_sm80(const DecodeProblem& problem, const Context& context);
+// For the CPU tier: zeros or NaN in one packed token's output.
+void fill_token(const DecodeProblem& problem, int token, bool is_nan);
+
+void run_cpu(const Ragged<DecodeProblem>& problem, const Context& context);
+void run_sm80(const Ragged<DecodeProblem>& problem, const Context& context);
 
 inline constexpr int kMaxConvWidth = 4;
 // The norm needs a whole head, and a block's registers hold no larger one.
@@ -82,7 +87,7 @@ struct StepProblem : DecodeProblem {
   }
 };
 
-void run_cpu(const StepProblem& problem, const Context& context);
-void run_sm80(const StepProblem& problem, const Context& context);
+void run_cpu(const Ragged<StepProblem>& problem, const Context& context);
+void run_sm80(const Ragged<StepProblem>& problem, const Context& context);
 
 }  // namespace merganser::delta::decode

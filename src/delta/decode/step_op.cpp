@@ -70,7 +70,7 @@ void check_norm(const Check& check, const DecodeStepArgs& args, const Tokens& p)
              "expected a finite number of at least 0, got ", args.eps);
 }
 
-Refusal sm80_refusal(const StepProblem& problem) {
+Refusal sm80_refusal(const Ragged<StepProblem>& problem) {
   return first_of({gpu_refusal(problem, kMaxStepHeadSize), stride_refusal("qkv", problem.qkv),
                    stride_refusal("conv_weight", problem.conv_weight),
                    stride_refusal("conv_bias", problem.conv_bias),
@@ -82,7 +82,7 @@ Refusal sm80_refusal(const StepProblem& problem) {
 template <Rule kRule>
 struct Step {
   using Args = DecodeStepArgs;
-  using Problem = StepProblem;
+  using Problem = Ragged<StepProblem>;
 
   static constexpr std::string_view kName =
       kRule == Rule::kda ? "kda_decode_step" : "gated_delta_rule_decode_step";
@@ -104,7 +104,8 @@ struct Step {
                  field(Role::option, "eps", &Args::eps)},
       kOptionFields<Args>,
       std::tuple{field(Role::input, "num_accepted", &Args::num_accepted),
-                 field(Role::output, "out", &Args::out)});
+                 field(Role::output, "out", &Args::out),
+                 field(Role::input, "cu_seqlens", &Args::cu_seqlens)});
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
       {.name = "sm80",
@@ -127,29 +128,30 @@ struct Step {
     const Tokens tokens = check_projection(check, args, kRule);
     const int conv_width = check_convolution(check, args);
     check_norm(check, args, tokens);
-    DecodeProblem decode = check_decode(check, args, tokens, {}, args.num_accepted);
+    // The pool's shape is checked below, once the drafts are known.
+    const std::int64_t room = std::max<std::int64_t>(args.conv_state.shape[1] - conv_width + 2, 1);
+    Ragged<DecodeProblem> decode = check_decode(check, args, tokens, {}, args.num_accepted, room);
     Slots& slots = decode.slots;
-    const int drafts = slots.writes_every_token ? std::max(tokens.tokens - 1, 0) : 0;
+    const int drafts = slots.writes_every_token ? std::max(slots.tokens - 1, 0) : 0;
     const int columns = check_history(check, "conv_state", args.conv_state, slots.count, conv_width,
                                       args.qkv.shape[2], drafts);
     slots.most_accepted = std::min(slots.most_accepted, columns - conv_width + 2);
     slots.needs_first_column = true;
-    return {decode,
-            View<3>(args.qkv),
-            View<2>(args.conv_weight),
-            View<1>(args.conv_bias),
-            View<3>(args.conv_state),
-            View<1>(args.norm_weight),
-            View<4>(args.norm_gate),
-            conv_width,
-            columns,
-            static_cast<float>(args.eps),
-            args.gate_activation};
+    Problem p{{static_cast<const DecodeProblem&>(decode), View<3>(args.qkv),
+               View<2>(args.conv_weight), View<1>(args.conv_bias), View<3>(args.conv_state),
+               View<1>(args.norm_weight), View<4>(args.norm_gate), conv_width, columns,
+               static_cast<float>(args.eps), args.gate_activation},
+              decode.packing};
+    if (p.packing.packed) {
+      overlap_batches(p.qkv);
+      overlap_batches(p.norm_gate);
+    }
+    return p;
   }
 
   static void check_contents(const Check& check, const Args& args, const Context& context) {
     check_slot_contents(check, args, {}, args.num_accepted, context,
-                        [&] { return Step::check(check, args).slots; });
+                        [&] { return Step::check(check, args).slot_uses(); });
   }
 };
 

@@ -1,5 +1,6 @@
 // The forward pass on a server's pool of states.
 #include "delta/kda/definition.h"
+#include "delta/kda/halves.h"
 #include "delta/kda/schedule.h"
 #include "delta/kda/slot_uses.h"
 
@@ -7,16 +8,10 @@ namespace merganser {
 namespace delta::kda {
 namespace {
 
-View<2> check_indices(const Check& check, std::string_view name,
-                      const std::optional<Tensor>& indices, int sequences) {
-  if (!indices) return {};
-  check.operand(name, indices, {sequences}, "N", kIndexTypes);
-  return broadcast_view<2>(indices);
-}
-
 Checkpoints check_checkpoints(const Check& check, const PrefillArgs& args, int sequences) {
   check.that(args.checkpoint_indices.has_value() == args.checkpoint_interval.has_value(),
-             "checkpoint_indices", "expected it exactly when checkpoint_interval is given");
+             "checkpoint_indices",
+             "expected it exactly when checkpoint_interval or checkpoint_offsets is given");
   if (!args.checkpoint_indices || !args.checkpoint_interval) return {};
   const Tensor& indices = *args.checkpoint_indices;
   const std::int64_t interval = *args.checkpoint_interval;
@@ -29,10 +24,15 @@ Checkpoints check_checkpoints(const Check& check, const PrefillArgs& args, int s
           .interval = static_cast<int>(interval)};
 }
 
+template <Launcher<KdaProblem> kRun>
+void in_halves(const PrefillProblem& problem, const Context& context) {
+  run_in_halves(problem, kRun, context);
+}
+
 template <Rule kRule>
 struct Prefill {
   using Args = PrefillArgs;
-  using Problem = KdaProblem;
+  using Problem = PrefillProblem;
 
   static constexpr std::string_view kName =
       kRule == Rule::kda ? "kda_prefill" : "gated_delta_rule_prefill";
@@ -47,31 +47,40 @@ struct Prefill {
                  field(Role::option, "null_slot", &Args::null_slot),
                  field(Role::option, "batch_invariant", &Args::batch_invariant),
                  field(Role::output, "out", &Args::out)},
-      kOptionFields<Args>);
-  static constexpr auto kVariants = kForwardVariants;
+      kOptionFields<Args>,
+      std::tuple{field(Role::input, "checkpoint_offsets", &Args::checkpoint_offsets)});
+  static constexpr auto kVariants = sequence_variants<Problem>(
+      [](const Problem& p) { return sm90_refusal(p, {{"out", p.out}}); },
+      MERGANSER_IF_SM90(in_halves<run_sm90>), MERGANSER_IF_SM80(in_halves<run_sm80>), run_cpu);
 
   static void outputs(const Args& args, Outputs& out) { out.like("out", args.v); }
 
   static Problem check(const Check& check, const Args& args) {
-    Problem p = check_sequences(check, args, kRule);
+    Problem p{check_sequences(check, args, kRule), {}};
     p.out = View<4>(args.out);
     const std::int64_t slots = args.state.shape[0];
     p.initial_state = p.final_state =
         check_states(check, "state", args.state, slots, args.state_layout, p);
-    check.that(args.state_indices || slots >= p.sequences, "state", "expected a slot for each of ",
-               p.sequences, " sequences, or state_indices, got ", slots);
-    p.slots.read = check_indices(check, "state_indices", args.state_indices, p.sequences);
-    p.slots.write = check_indices(check, "write_indices", args.write_indices, p.sequences);
-    p.slots.count = slots;
-    p.slots.null_slot = args.null_slot.value_or(kNoSlot);
-    p.slots.writes_where_it_reads = !args.write_indices;
-    p.checkpoints = check_checkpoints(check, args, p.sequences);
+    p.slots = check_prefill_slots(check, args.state_indices, args.write_indices, args.null_slot,
+                                  p.sequences, slots);
     p.batch_invariant = args.batch_invariant;
+    if (args.checkpoint_offsets) {
+      check.that(!args.checkpoint_interval, "checkpoint_interval",
+                 "expected none beside checkpoint_offsets");
+      p.offset_checkpoints = check_offset_checkpoints(check, args.checkpoint_indices,
+                                                      args.checkpoint_offsets, p.sequences);
+    } else {
+      p.checkpoints = check_checkpoints(check, args, p.sequences);
+    }
     return p;
   }
 
   static void check_contents(const Check& check, const Args& args, const Context& context) {
     check_boundaries(check, args, context);
+    if (args.checkpoint_offsets) {
+      return check_prefill_contents(check, args, context,
+                                    [&] { return Prefill::check(check, args).slot_uses(); });
+    }
     SlotCheck contents(check, context);
     const auto fetch = [&](std::string_view name, const std::optional<Tensor>& indices) {
       return broadcast_view<2>(
@@ -82,7 +91,7 @@ struct Prefill {
     const View<2> checkpoints = fetch("checkpoint_indices", args.checkpoint_indices);
     if (!contents.has_contents()) return;
 
-    PrefillOnPool on_host{Prefill::check(check, args)};
+    PrefillOnPool on_host{static_cast<const KdaProblem&>(Prefill::check(check, args))};
     on_host.slots.read = read;
     on_host.slots.write = write;
     on_host.checkpoints.indices = checkpoints;

@@ -30,6 +30,7 @@ struct KdaProblem : Tokens {
   bool packed;  // whether there are cu_seqlens; a workspace query has no pointers to tell by
   int sequences;
   bool batch_invariant;  // then no sequence is cut
+  bool is_half;          // then only the planner knows its sequences' tokens; see halves.h
 
   Slots slots;  // where each sequence's states lie in initial_state and final_state
   Checkpoints checkpoints;

@@ -28,7 +28,7 @@ Schedule carve_plan(const KdaProblem& problem, WorkspaceCarver& carver) {
 
 Schedule carve_workspace(const KdaProblem& problem, WorkspaceCarver& carver) {
   const std::size_t cuts = cut_capacity(problem);
-  if (cuts == 0 && !problem.packed) return {};
+  if (cuts == 0 && !problem.packed && !problem.is_half) return {};
   Schedule schedule = carve_plan(problem, carver);
   schedule.summaries = carver.take<float>(2 * cuts * problem.heads * kSummarySize * kSummarySize);
   return schedule;

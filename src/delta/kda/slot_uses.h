@@ -36,6 +36,18 @@ struct SequenceSlots {
   }
 };
 
+// NaN in a sequence's output, and in the slots that the problem's slot_uses() say it writes.
+MERGANSER_HOST_DEVICE void poison_sequence(const auto& p, int sequence, Interval part, Team team) {
+  const auto [batch, begin, length] = p.range(sequence);
+  const Interval values{0, p.value_size};
+  fill_nan(team, p.out, batch, Interval{begin, begin + length}, part, values);
+  const auto uses = p.slot_uses();
+  for (int column = 0; column < uses.writes_per_row(); ++column) {
+    if (const std::int64_t slot = uses.written(sequence, column); slot != kNoSlot)
+      fill_nan(team, p.final_state, slot, part, values, Interval{0, p.key_size});
+  }
+}
+
 struct PrefillOnPool : KdaProblem {
   [[nodiscard]] MERGANSER_HOST_DEVICE SequenceSlots slot_uses() const {
     return {*this, sequences, slots.count};
@@ -43,14 +55,7 @@ struct PrefillOnPool : KdaProblem {
   [[nodiscard]] MERGANSER_HOST_DEVICE int width() const { return heads; }
 
   MERGANSER_HOST_DEVICE void poison(int sequence, Interval part, Team team) const {
-    const auto [batch, begin, length] = range(sequence);
-    const Interval values{0, value_size};
-    fill_nan(team, out, batch, Interval{begin, begin + length}, part, values);
-    const SequenceSlots uses = slot_uses();
-    for (int column = 0; column < uses.writes_per_row(); ++column) {
-      if (const std::int64_t slot = uses.written(sequence, column); slot != kNoSlot)
-        fill_nan(team, final_state, slot, part, values, Interval{0, key_size});
-    }
+    poison_sequence(*this, sequence, part, team);
   }
 };
 

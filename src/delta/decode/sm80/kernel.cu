@@ -1,6 +1,7 @@
 // The values of a state do not interact, so a block takes one cache line's worth of them. A single
 // row of 32 heads then fills a card, and large batches stream through many small blocks.
 #include "core/divisor.h"
+#include "delta/common/ragged.cuh"
 #include "delta/common/slot_faults.cuh"
 #include "delta/decode/sm80/recurrence.cuh"
 #include "device/launch.cuh"
@@ -42,9 +43,10 @@ __device__ Channel load_channel(const Operands& in, const Tokens& p, int row, in
           .gates = gates.activate(in.gates, p)};
 }
 
-template <typename Tile>
+template <typename Tile, typename Problem>
 __global__ __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile>) void delta_decode_kernel(
-    const __grid_constant__ Operands in, const __grid_constant__ DecodeProblem p) {
+    const __grid_constant__ Operands in, const __grid_constant__ Problem p) {
+  constexpr bool kRagged = kIsRagged<Problem>;
   __shared__ Recurrence<Tile> recurrence;
   __shared__ TableScan<Tile::kThreads> scan;
   const unsigned row_and_head = in.slices.quotient(blockIdx.x);
@@ -53,11 +55,19 @@ __global__ __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile>) void delta_d
   const int slice = in.slices.remainder(blockIdx.x) * Tile::kValues;
   const int value = slice + threadIdx.x;
   const bool has_value = recurrence.has_value() && (Tile::kWhole || value < in.pool.value_size);
+  RowSpan span{row, 0};
+  if constexpr (kRagged) {
+    const auto fill = [&](int token, float with) {
+      in.out.store_if(has_value, with, 0, token, head, value);
+    };
+    if (!begin_row(p, row, {head, head + 1}, fill)) return;
+    span = p.span(row);
+  }
 
   const Accepted accepted = Tile::kWhole ? Accepted{} : p.slots.last_accepted(row);
   const std::int64_t source = p.slots.slot(row, accepted.column);
   if (source == kNoSlot) {
-    if (has_value) zero_output(in.out, row, p.tokens, head, value);
+    if (has_value) zero_output(in.out, span.origin, kRagged ? span.length : p.tokens, head, value);
     return;
   }
 
@@ -69,18 +79,19 @@ __global__ __launch_bounds__(Tile::kThreads, kResidentBlocks<Tile>) void delta_d
   do {
     Channel channel{};
     if (recurrence.has_key())
-      channel = load_channel<Tile>(in, p, row, token, head, value, has_value);
-    const std::int64_t destination = p.slots.destination(row, token, source);
+      channel = load_channel<Tile>(in, p, span.origin, token, head, value, has_value);
+    const std::int64_t destination = kRagged ? p.slot_uses().destination(row, token, source)
+                                             : p.slots.destination(row, token, source);
     if (token == 0) state.widen();
     const float out = recurrence.advance(state, channel, p);
     if (destination != kNoSlot) state.store(in.pool, destination, head, slice);
-    in.out.store_if(has_value, out, row, token, head, value);
-  } while (!Tile::kWhole && ++token < p.tokens);
+    in.out.store_if(has_value, out, span.origin, token, head, value);
+  } while (!Tile::kWhole && ++token < (kRagged ? span.length : p.tokens));
   scan.finish(in.table, p);
 }
 
-template <typename Tile>
-void launch_tiles(const DecodeProblem& p, const Context& context) {
+template <typename Tile, typename Problem>
+void launch_tiles(const Problem& p, const Context& context) {
   const unsigned slices = ceil_div(p.value_size, Tile::kValues);
   const Operands operands{.slices = Divisor(slices),
                           .heads = Divisor(p.heads),
@@ -92,26 +103,35 @@ void launch_tiles(const DecodeProblem& p, const Context& context) {
                           .v = Strided(p.v),
                           .gates = GateOperands(p),
                           .out = Strided(p.out)};
-  launch(delta_decode_kernel<Tile>,
-         {.blocks = slices * p.heads * p.batches, .threads = Tile::kThreads}, context, operands, p);
+  launch(delta_decode_kernel<Tile, Problem>,
+         {.blocks = slices * p.heads * grid_rows(p), .threads = Tile::kThreads}, context, operands,
+         p);
   if (operands.table.needs_second_kernel) launch_slot_faults(p, context);
 }
 
-}  // namespace
-
-void run_sm80(const DecodeProblem& problem, const Context& context) {
-  if (problem.empty()) return;
+template <typename Problem>
+void launch_rows(const Problem& problem, const Context& context) {
   dispatch_pool(problem, [&]<typename Stored, StateLayout kLayout>() {
     constexpr int kValues = sizeof(Stored) == 2 ? 64 : 32;
     if constexpr (!std::is_same_v<Stored, AnyElement>) {
-      if (problem.tokens == 1 && !problem.slots.accepted && problem.key_size == 128 &&
-          problem.value_size % kValues == 0)
-        return launch_tiles<StateTile<Stored, kLayout, 128, kValues, true>>(problem, context);
+      if constexpr (!kIsRagged<Problem>) {
+        if (problem.tokens == 1 && !problem.slots.accepted && problem.key_size == 128 &&
+            problem.value_size % kValues == 0)
+          return launch_tiles<StateTile<Stored, kLayout, 128, kValues, true>>(problem, context);
+      }
       if (problem.key_size <= 128)
         return launch_tiles<StateTile<Stored, kLayout, 128, kValues>>(problem, context);
     }
     launch_tiles<StateTile<Stored, kLayout, kMaxDecodeHeadSize, kValues>>(problem, context);
   });
+}
+
+}  // namespace
+
+void run_sm80(const Ragged<DecodeProblem>& problem, const Context& context) {
+  if (problem.empty()) return;
+  if (problem.packing.packed) return launch_rows(problem, context);
+  launch_rows<DecodeProblem>(problem, context);
 }
 
 }  // namespace merganser::delta::decode

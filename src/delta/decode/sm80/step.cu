@@ -2,6 +2,7 @@
 // whole heads for the norm, and each channel of the convolution belongs to one thread of the grid,
 // which alone reads and writes its history.
 #include "core/divisor.h"
+#include "delta/common/ragged.cuh"
 #include "delta/common/slot_faults.cuh"
 #include "delta/decode/sm80/convolution.cuh"
 #include "delta/decode/sm80/recurrence.cuh"
@@ -81,13 +82,13 @@ struct Shared {
 
 // The tuned kernels take one token with no num_accepted, whole tiles and a group of kGroup heads.
 // With no loop and no edges, two blocks fit on a multiprocessor.
-template <typename Tile, int kGroup>
+template <typename Tile, int kGroup, typename Problem>
 __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_step_kernel(
-    const __grid_constant__ Operands in, const __grid_constant__ StepProblem p) {
+    const __grid_constant__ Operands in, const __grid_constant__ Problem p) {
+  constexpr bool kRagged = kIsRagged<Problem>;
   static_assert(Tile::kThreads == 4 * kSize && Tile::kWhole == (kGroup != kAnyGroup));
   auto& [staging, recurrence, head_storage, scan] = shared_storage<Shared<Tile>>();
   const int group = Tile::kWhole ? kGroup : in.group;
-  const int tokens = Tile::kWhole ? 1 : p.tokens;
   const int row = in.key_heads.quotient(blockIdx.x);
   const int key_head = in.key_heads.remainder(blockIdx.x);
   const int part = threadIdx.x / kSize;
@@ -95,6 +96,16 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
   const bool has_key = Tile::kWhole || i < in.pool.key_size;
   const bool has_value = Tile::kWhole || i < in.pool.value_size;
   const bool writes_output = part == kGates && has_value;
+  if constexpr (kRagged) {
+    const auto fill = [&](int token, float value) {
+#pragma unroll 1
+      for (int member = 0; member < group; ++member)
+        in.out.store_if(writes_output, value, 0, token, key_head * group + member, i);
+    };
+    if (!begin_row(p, row, {key_head * group, (key_head + 1) * group}, fill)) return;
+  }
+  const RowSpan span = p.span(row);
+  const int tokens = Tile::kWhole ? 1 : span.length;
 
   const Accepted accepted = Tile::kWhole ? Accepted{} : p.slots.last_accepted(row);
   const StepConvolution::History history{.slot = p.slots.slot(row),
@@ -105,7 +116,7 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
   if (slot == kNoSlot || history.slot == kNoSlot) {
 #pragma unroll 1
     for (int member = 0; member < group && writes_output; ++member)
-      zero_output(in.out, row, tokens, key_head * group + member, i);
+      zero_output(in.out, span.origin, tokens, key_head * group + member, i);
     return;
   }
 
@@ -123,12 +134,14 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
     for (int token = 0; token < tokens; ++token) {
       Gates gates{};
       if (part == kGates) {
-        const RawGates raw(in.gates, row, token, head, i, has_key);
-        const RawOutputGate raw_output(in, row, token, head, i, has_value);
+        const RawGates raw(in.gates, span.origin, token, head, i, has_key);
+        const RawOutputGate raw_output(in, span.origin, token, head, i, has_value);
         gates = raw.activate(in.gates, p);
         head_storage.output_gate[i] = raw_output.activate(in, p.gate_activation);
         if (i == 0) {
-          head_storage.slot = Tile::kWhole ? slot : p.slots.destination(row, token, slot);
+          head_storage.slot = Tile::kWhole ? slot
+                              : kRagged    ? p.slot_uses().destination(row, token, slot)
+                                           : p.slots.destination(row, token, slot);
           head_storage.head = head;
         }
       } else if (part == kValues || member == 0 || tokens > 1) {  // A lone token's q and k stay.
@@ -136,8 +149,9 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
                               ? p.first_v() + head * p.value_size
                               : (part == kKeys ? p.first_k() : 0) + key_head * p.key_size;
         const bool saves = part == kValues || tokens == 1 || is_last_head;
-        head_storage.of(part, i) = in.convolution.activate(
-            part == kValues ? has_value : has_key, saves, row, history, token, tokens, first + i);
+        head_storage.of(part, i) =
+            in.convolution.activate(part == kValues ? has_value : has_key, saves, span.origin,
+                                    history, token, tokens, first + i);
       }
       if (token == 0) staging.finish(state, in.pool, slot, head);
       __syncthreads();
@@ -153,15 +167,15 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
       const float mean_square = head_storage.sum_of_squares(out) * fast_reciprocal(p.value_size);
       if (writes_output) {
         const float gated = out * rsqrtf(mean_square + p.eps) * head_storage.output_gate[i];
-        in.out.store_if(true, gated, row, token, head, i);
+        in.out.store_if(true, gated, span.origin, token, head, i);
       }
     }
   }
   scan.finish(in.table, p);
 }
 
-template <typename Stored, StateLayout kLayout, int kGroup>
-void launch_heads(const StepProblem& p, const Context& context) {
+template <typename Stored, StateLayout kLayout, int kGroup, typename Problem>
+void launch_heads(const Problem& p, const Context& context) {
   using Tile = StateTile<Stored, kLayout, kSize, kSize, kGroup != kAnyGroup>;
   const Operands operands{.key_heads = Divisor(p.key_heads),
                           .group = p.heads / p.key_heads,
@@ -172,8 +186,8 @@ void launch_heads(const StepProblem& p, const Context& context) {
                           .norm_gate = Strided(p.norm_gate),
                           .norm_weight = Strided(p.norm_weight),
                           .out = Strided(p.out)};
-  launch(delta_step_kernel<Tile, kGroup>,
-         {.blocks = static_cast<unsigned>(p.batches * p.key_heads),
+  launch(delta_step_kernel<Tile, kGroup, Problem>,
+         {.blocks = static_cast<unsigned>(grid_rows(p) * p.key_heads),
           .threads = Tile::kThreads,
           .shared_bytes = sizeof(Shared<Tile>)},
          context, operands, p);
@@ -182,9 +196,11 @@ void launch_heads(const StepProblem& p, const Context& context) {
 
 }  // namespace
 
-void run_sm80(const StepProblem& problem, const Context& context) {
-  if (problem.empty()) return;
+void run_sm80(const Ragged<StepProblem>& call, const Context& context) {
+  if (call.empty()) return;
+  const StepProblem& problem = call;
   dispatch_pool(problem, [&]<typename Stored, StateLayout kLayout>() {
+    if (call.packing.packed) return launch_heads<Stored, kLayout, kAnyGroup>(call, context);
     if constexpr (!std::is_same_v<Stored, AnyElement>) {
       if (problem.tokens == 1 && !problem.slots.accepted && problem.key_size == kSize &&
           problem.value_size == kSize) {

@@ -1,8 +1,10 @@
 // The two small kernels around the passes of both GPU tiers: the planner and the chain. Planning on
 // the device lets a captured graph replay with new boundaries.
 #include <climits>
+#include <type_traits>
 
 #include "delta/common/slot_faults.cuh"
+#include "delta/kda/halves.h"
 #include "delta/kda/schedule.h"
 #include "delta/kda/slot_uses.h"
 #include "delta/kda/unused_rows.cuh"
@@ -45,7 +47,7 @@ __device__ bool has_conflict(const KdaProblem& problem) {
 }
 
 // The longest segment, in chunks, that the fastest cutting allows.
-__device__ int choose_segment_length(const KdaProblem& problem, const CostModel& cost, int max_cuts,
+__device__ int choose_segment_length(const auto& problem, const CostModel& cost, int max_cuts,
                                      Shared& shared) {
   const int thread = static_cast<int>(threadIdx.x);
   for (int sequence = thread; sequence < problem.sequences; sequence += kThreads) {
@@ -88,9 +90,14 @@ struct Segments {
   }
 };
 
+__device__ bool is_idle(const KdaProblem& /*problem*/, int /*sequence*/) { return false; }
+__device__ bool is_idle(const Half& half, int sequence) { return half.is_idle(sequence); }
+
 // Atomics decide where segments and summaries go. That changes who computes what, but no result.
-__device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
-                           const CostModel& cost, int max_cuts) {
+template <typename Problem>
+__device__ void write_plan(const Problem& problem, const Schedule& schedule, const CostModel& cost,
+                           int max_cuts) {
+  constexpr bool kIsHalf = std::is_same_v<Problem, Half>;
   __shared__ Shared shared;
   const int thread = static_cast<int>(threadIdx.x);
   if (thread == 0) {
@@ -98,9 +105,10 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
     shared.longest = shared.cuts = shared.chains = shared.summary_segments = 0;
   }
   if (thread < kBuckets) shared.bucket_offset[thread] = 0;
-  const bool all_faulty = boundaries_are_bad(problem);
+  const bool all_faulty = !kIsHalf && boundaries_are_bad(problem);
+  if constexpr (kIsHalf) __syncthreads();  // in place of that function's
   // The last warp has no boundaries to wait for.
-  const bool compares_slots = planner_compares_slots(problem);
+  const bool compares_slots = !kIsHalf && planner_compares_slots(problem);
   if (compares_slots && thread >= kThreads - kWarpSize)
     shared.faulty[lane_index()] = has_conflict(problem);
   const int segment_chunks = choose_segment_length(problem, cost, max_cuts, shared);
@@ -110,6 +118,7 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
     return kBuckets - 1 - chunks_in(segments[0].length) * (kBuckets - 1U) / segment_chunks;
   };
   for (int sequence = thread; sequence < problem.sequences; sequence += kThreads) {
+    if (is_idle(problem, sequence)) continue;
     const Segments segments(problem.range(sequence), segment_chunks);
     atomicAdd(&shared.bucket_offset[bucket(segments)], segments.count);
   }
@@ -123,6 +132,7 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
   Plan& plan = *schedule.plan;
   const bool in_place = problem.initial_state.data == problem.final_state.data;
   for (int sequence = thread; sequence < problem.sequences; sequence += kThreads) {
+    if (is_idle(problem, sequence)) continue;
     const Segments segments(problem.range(sequence), segment_chunks);
     const int cuts = segments.count - 1;
     Segment* output =
@@ -156,8 +166,11 @@ __device__ void write_plan(const KdaProblem& problem, const Schedule& schedule,
   __syncthreads();
   if (thread == 0) {
     plan.queues[static_cast<int>(Pass::summary)] = {shared.summary_segments, 0};
-    for (const Pass pass : {Pass::output, Pass::forward_scan, Pass::reverse_scan})
-      plan.queues[static_cast<int>(pass)] = {problem.sequences + shared.cuts, 0};
+    // Idle sequences have no segment, so a half's count is where the last bucket ends.
+    for (const Pass pass : {Pass::output, Pass::forward_scan, Pass::reverse_scan}) {
+      plan.queues[static_cast<int>(pass)] = {
+          kIsHalf ? shared.bucket_offset[kBuckets - 1] : problem.sequences + shared.cuts, 0};
+    }
     plan.chain_count = shared.chains;
   }
 }
@@ -171,6 +184,12 @@ __global__ void __launch_bounds__(kThreads)
     UnusedRows(problem, static_cast<int>(blockIdx.x) - 1, static_cast<int>(gridDim.x) - 1)
         .fill(problem.out, problem.heads, problem.value_size);
   }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    kda_plan_half_kernel(const __grid_constant__ Half half, const Schedule schedule,
+                         const CostModel cost, int max_cuts) {
+  write_plan(half, schedule, cost, max_cuts);
 }
 
 // A sum does not care in which order its terms come, nor a product how its columns are numbered.
@@ -264,6 +283,10 @@ __global__ void __launch_bounds__(kTiles* kWarpSize)
 
 void launch_planner(const KdaProblem& problem, const Schedule& schedule, const CostModel& cost,
                     int max_cuts, const Context& context) {
+  if (problem.is_half) {
+    return device::launch(kda_plan_half_kernel, {.blocks = 1, .threads = kThreads}, context,
+                          Half{problem}, schedule, cost, max_cuts);
+  }
   const int zeroing_blocks = problem.packed && problem.out ? 2 * cost.blocks : 0;
   device::launch(kda_plan_kernel, {.blocks = dim3(1 + zeroing_blocks), .threads = kThreads},
                  context, problem, schedule, cost, max_cuts);
