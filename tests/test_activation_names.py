@@ -39,6 +39,7 @@ CONV = {"x": normal(2, 3, 8), "weight": normal(8, 4), "bias": None}
 CALLS = {
     "causal_conv1d": CONV,
     "causal_conv1d_decode": CONV | {"state": normal(2, 3, 8)},
+    "causal_conv1d_prefill": CONV | {"state": normal(2, 3, 8)},
     "gated_delta_rule_decode_step": step(),
     "gated_linear": {"x": X, "weight": W},
     "gemm": {"a": X, "b": W},

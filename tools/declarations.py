@@ -1,6 +1,7 @@
 """Reads the package's public names from its source, so that no built library is needed."""
 
 import ast
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -49,11 +50,25 @@ def _find(module: str, name: str) -> Declaration:
     return _find(*imports(module)[name])
 
 
+@cache
+def _with_out(declaration: Declaration) -> Declaration:
+    """With the keyword that merganser.ops.out adds."""
+    node = copy.deepcopy(declaration.node)
+    assert isinstance(node, ast.FunctionDef)
+    node.args.kwonlyargs.append(ast.arg("out", ast.parse("Array | None", mode="eval").body))
+    node.args.kw_defaults.append(ast.Constant(None))
+    return Declaration(declaration.module, node)
+
+
 def _exported(frontend: str) -> Iterator[Declaration]:
     for value in assignments(frontend).values():
         match value:
             case ast.Call(ast.Name("export"), [_, ast.Attribute(ast.Name(alias), name), *_]):
                 yield _find(".".join(imports(frontend)[alias]), name)
+            case ast.Call(
+                ast.Name("export_with_out"), [_, ast.Attribute(ast.Name(alias), name), *_]
+            ):
+                yield _with_out(_find(".".join(imports(frontend)[alias]), name))
 
 
 def public(module: str) -> list[Declaration]:

@@ -64,7 +64,9 @@ _DECLARE_NOTHING = {"export.h", "merganser.h"}
 _NOTICE = "<!-- Written by `make figures` from docstrings and headers. Do not edit. -->"
 _INTRODUCTION = """\
 The operators are in `merganser.torch` and `merganser.jax`, with the same names and arguments.
-`Array` is a `torch.Tensor` or a `jax.Array`. The examples run on the CPU, after:
+`Array` is a `torch.Tensor` or a `jax.Array`. In PyTorch, a last keyword `out` is
+[where the first result goes](../frameworks.md#writing-into-a-buffer).
+The examples run on the CPU, after:
 
 ```python
 import torch

@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import torch
 
+from cases.decode import row_by_row
 from cases.record import Mistake, Record, Sample, changed, misaligned, transposed
 from cases.rowwise import BF16, FP16, FP32, TOLERANCES, normal
 from merganser.ops.convolution import CAUSAL_CONV1D, CAUSAL_CONV1D_DECODE
@@ -41,6 +42,7 @@ def backward_reference(grad_out, grad_final_state=None, **arguments):
     return torch.autograd.grad((out, state), list(leaves.values()), (grad_out.double(), upstream))
 
 
+@row_by_row("x")
 def decode_reference(
     x, weight, bias, state, *, state_indices=None, num_accepted=None, null_slot=None, **options
 ):
@@ -197,6 +199,8 @@ def sequence_samples(make):
 def decode_samples():
     add = partial(sample, decode_inputs)
     speculative = {"drafts": 3, "accepted": (4, 1, 2)}
+    packed = {"boundaries": [1, 5, 5, 6, 8], "indices": (4, 4, 0, 2)}
+    ragged = packed | {"drafts": 3, "accepted": (2, 0, 4, 1)}
     shuffled = torch.randperm(70000, generator=torch.Generator().manual_seed(0)).tolist()
     return [
         *shared_samples(add, 3, 2, "state"),
@@ -213,6 +217,13 @@ def decode_samples():
         add("speculative_odd", (3, 3, 13), FP32, indices=None, **speculative),
         add("speculative_float32_pool", (3, 3, 24), weight=FP32, **speculative),
         add("speculative_padded", (3, 2, 24), indices=(-1, 3, -1), drafts=1, accepted=(0, 2, 9)),
+        *(add(f"ragged_W{w}", (1, 10, 1032), taps=w, **ragged) for w in (2, 3, 4)),
+        add("ragged_odd", (1, 10, 13), FP32, index_dtype=torch.int64, **ragged),
+        add("ragged_padded", (1, 10, 24), FP16, null_slot=4, **ragged),
+        add("ragged_transposed", (1, 10, 24), changes={"state": transposed(1, 2)}, **ragged),
+        add("ragged_plain", (1, 10, 24), **packed),
+        add("ragged_no_indices", (1, 10, 24), **packed | {"indices": None}),
+        add("ragged_no_rows", (1, 3, 24), boundaries=[1], indices=()),
         add("plain_on_a_wide_pool", (3, 2, 24), drafts=3),
         add("many_rows", (70000, 1, 8), slots=70000, indices=shuffled, small=False),
     ]

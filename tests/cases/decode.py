@@ -1,4 +1,5 @@
-from functools import partial
+from functools import partial, wraps
+from itertools import pairwise
 
 import torch
 
@@ -16,6 +17,37 @@ def is_live(slot, pool, null_slot):
     return 0 <= slot < len(pool) and slot != null_slot
 
 
+def row_by_row(*names):
+    """Lets a reference take `cu_seqlens`, which divides these arguments. Its pools follow its
+    output, and no row may read a slot that an earlier one writes."""
+
+    def decorate(dense):
+        @wraps(dense)
+        def ragged(*given, cu_seqlens=None, **arguments):
+            if cu_seqlens is None:
+                return dense(*given, **arguments)
+            rows = len(cu_seqlens) - 1
+            each = {n: x for n, x in arguments.items() if n.endswith(("_indices", "_accepted"))}
+            each.setdefault("state_indices", torch.arange(rows))
+            # With every row as padding, the output is zero and the pools stay.
+            idle = {n: torch.full((1, *x.shape[1:]), -1) for n, x in each.items()}
+            first = {n: arguments[n][:, :1] for n in names}
+            out, *pools = dense(**arguments | first | idle | {"num_accepted": None})
+            out = out.new_zeros(1, arguments[names[0]].shape[1], *out.shape[2:])
+            for row, (begin, end) in enumerate(pairwise(cu_seqlens.tolist())):
+                if end > begin:
+                    own = {n: arguments[n][:, begin:end] for n in names}
+                    own |= {n: x[row, None] for n, x in each.items()}
+                    own |= zip(("conv_state", "state")[-len(pools) :], pools, strict=True)
+                    out[:, begin:end], *pools = dense(**arguments | own)
+            return out, *pools
+
+        return ragged
+
+    return decorate
+
+
+@row_by_row(*TOKEN_INPUTS)
 def reference(
     q,
     k,
@@ -119,6 +151,43 @@ POOLS = [
 SPECULATIVE = {"batch": 3, "slots": 10, "state_indices": [[4, 0, 7], [1, 9, 2], [8, 3, 5]]}
 
 
+# Rows of 3, 0, 1 and 2 tokens, between tokens of no row. Unused columns name others' slots.
+PACKED = {"batch": 1, "slots": 12, "cu_seqlens": [1, 4, 4, 5, 7]}
+RAGGED = PACKED | {
+    "state_indices": [[4, 0, 7], [1, 4, 2], [8, 3, 0], [10, 11, 6]],
+    "num_accepted": [2, 9, 2, 3],
+}
+
+
+def nan_outside_rows(x):
+    return x.index_fill(1, torch.tensor([0, 7, 8]), torch.nan)
+
+
+def ragged_samples(sample, token_inputs, **room):
+    """`room` is what a speculative call needs besides."""
+    unused = every(nan_outside_rows, *token_inputs)
+    ragged = partial(sample, changes=unused, **RAGGED, **room)
+    lengths = torch.randint(5, (200,), generator=torch.Generator().manual_seed(0))
+    boundaries = [0, *lengths.cumsum(0).tolist()]
+    return [
+        *(ragged(f"ragged_{name}", 9, **pool) for name, pool in POOLS),
+        ragged("ragged_odd_sizes", 9, keys=65, values=33, index_dtype=torch.int64),
+        ragged("ragged_padded", 9, null_slot=8),
+        sample("ragged_plain", 9, **PACKED, state_indices=[5, 5, -1, 0], changes=unused),
+        sample("ragged_no_indices", 9, **PACKED),
+        sample("ragged_no_rows", 3, batch=1, cu_seqlens=[1]),
+        sample("ragged_no_tokens", 0, batch=1, slots=2, cu_seqlens=[0, 0, 0]),
+        sample(
+            "ragged_many_rows",
+            boundaries[-1],
+            **{"batch": 1, "slots": 800, "keys": 8, "values": 8, "small": False},
+            **dict.fromkeys(room, 3),
+            cu_seqlens=boundaries,
+            state_indices=torch.arange(800).view(200, 4).tolist(),
+        ),
+    ]
+
+
 def sampler(base):
     def sample(name, *shape, small=True, changes=None, **options):
         rounds = options.get("dtype", FP32) != FP32 or options.get("state", FP32) != FP32
@@ -138,6 +207,7 @@ def gate_samples(base):
         sample("no_bias", gate="softplus", dt_bias=None),
         sample("grouped_heads", 1, 6, key_heads=2),
         sample("speculative", 3, **SPECULATIVE, num_accepted=[3, 1, 2]),
+        sample("ragged", 9, 4, key_heads=2, dtype=BF16, **RAGGED),
         Sample(
             "one_projection",
             lambda: in_one_projection(base(2, 3, dtype=BF16), TOKEN_INPUTS),
@@ -199,6 +269,9 @@ def pool_samples(base):
         sample("speculative_skipped_write", 3, **SPECULATIVE, null_slot=0),
         sample("speculative_last_only", 3, **SPECULATIVE, write_indices=[6, -1, 8]),
         sample("strided_indices", 3, **SPECULATIVE, changes={"state_indices": transposed(0, 1)}),
+        *ragged_samples(sample, TOKEN_INPUTS),
+        sample("ragged_wide_keys", 9, keys=200, values=72, **RAGGED),
+        sample("ragged_last_only", 9, **RAGGED, write_indices=[5, 5, -1, 9]),
         # Empty work.
         sample("no_tokens", 0),
         sample("no_batch", batch=0, slots=2),
@@ -246,6 +319,12 @@ def mistakes(base, gate_axes):
             "num_accepted: expected shape",
             state_indices=rows[:, None],
             num_accepted=rows[:1],
+        ),
+        mistake("packed_batch", "cu_seqlens: expected a batch of 1", cu_seqlens=rows),
+        Mistake(
+            "packed_index_count",
+            partial(base, 9, **PACKED, state_indices=[0]),
+            r"state_indices: expected shape \[rows\] = \[4\]",
         ),
         mistake("list_indices", "state_indices: expected Tensor", TypeError, state_indices=[0, 1]),
         mistake("float_null_slot", "null_slot: expected int, got float", TypeError, null_slot=0.5),

@@ -13,6 +13,7 @@ F = torch.nn.functional
 SPECULATIVE = decode.SPECULATIVE | {"num_accepted": [3, 1, 2], "drafts": 2}
 
 
+@decode.row_by_row(*TOKEN_INPUTS)
 def reference(
     qkv,
     g,
@@ -100,6 +101,7 @@ def rule_samples(base):
             ROUNDED,
         ),
         sample("speculative", 3, 4, key_heads=2, **SPECULATIVE),
+        sample("ragged", 9, 4, key_heads=2, **decode.RAGGED, drafts=2),
         sample("many_rows", 1, 16, key_heads=8, batch=40, dtype=BF16, small=False),
     ]
 
@@ -131,6 +133,7 @@ def stage_samples(base):
         sample("speculative_skipped_write", 3, **SPECULATIVE, null_slot=0),
         sample("wide_table_from_the_first_column", **decode.SPECULATIVE),
         sample("plain_on_a_wide_pool", 2, drafts=2),
+        *decode.ragged_samples(sample, TOKEN_INPUTS, drafts=2),
         sample("no_bias", bias=False),
         sample("sigmoid_gate", gate_activation="sigmoid", eps=0.01),
         sample("fp16", dtype=FP16),

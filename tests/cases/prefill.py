@@ -12,6 +12,7 @@ from cases.record import Mistake, Record, Sample, changed
 from merganser.ops.prefill import GATED_DELTA_RULE_PREFILL, KDA_PREFILL
 
 TOKENS = ("q", "k", "v", "g", "beta")
+INDICES = ("_indices", "_offsets")
 
 
 def reference(
@@ -21,6 +22,7 @@ def reference(
     write_indices=None,
     checkpoint_indices=None,
     checkpoint_interval=None,
+    checkpoint_offsets=None,
     null_slot=None,
     cu_seqlens=None,
     **rest,
@@ -42,8 +44,13 @@ def reference(
 
     for n, (row, begin, end) in enumerate(spans):
         current = state[reads[n]].double() if exists(reads[n]) else torch.zeros(state.shape[1:])
+        if checkpoint_offsets is not None:
+            offset, slot = int(checkpoint_offsets[n]), int(checkpoint_indices[n])
+            if 0 <= offset <= end - begin and exists(slot):
+                given = {name: x[row, None, begin : begin + offset] for name, x in rows.items()}
+                _, [pool[slot]] = kda.reference(**given, **rest, initial_state=current[None])
         step = checkpoint_interval or max(end - begin, 1)
-        targets = [] if checkpoint_indices is None else checkpoint_indices[n].tolist()
+        targets = [] if checkpoint_interval is None else checkpoint_indices[n].tolist()
         for c, first in enumerate(range(begin, end, step)):
             stretch = (slice(row, row + 1), slice(first, min(first + step, end)))
             given = {name: x[stretch] for name, x in rows.items()}
@@ -57,7 +64,7 @@ def reference(
 
 def inputs(*shape, make=kda.inputs, slots=8, pool_dtype=kda.FP32, **options):
     """Indices are given as lists."""
-    pooled = {name: options.pop(name) for name in list(options) if name.endswith("_indices")}
+    pooled = {name: options.pop(name) for name in list(options) if name.endswith(INDICES)}
     arguments = make(*shape, **options)
     matrices = arguments.pop("initial_state").shape[1:]
     pool = torch.randn(slots, *matrices, generator=torch.Generator().manual_seed(3))
@@ -74,6 +81,7 @@ PACKED = partial(inputs, 200, boundaries=[0, 64, 64, 197], state_indices=[5, 1, 
 CHECKPOINTS = partial(
     PACKED, checkpoint_interval=32, checkpoint_indices=[[0, 2, 4], [4, 4, 4], [6, -1, 7]]
 )
+OFFSETS = partial(PACKED, checkpoint_offsets=[45, 0, 100], checkpoint_indices=[0, 2, 4])
 LONG = partial(inputs, 1500, 1, make=kda.long_memory)
 SAMPLES = [
     Sample("checkpoints", CHECKPOINTS),
@@ -88,6 +96,24 @@ SAMPLES = [
     Sample("no_slots", partial(PACKED, state_indices=[0, 99, -7], null_slot=0)),
     Sample("wide_values", partial(CHECKPOINTS, keys=60, values=200)).outside("sm90"),
     Sample("no_tokens", partial(inputs, 0, state_indices=[2], write_indices=[4])),
+    Sample("offsets", OFFSETS),
+    Sample("offsets_bf16_vk_pool", partial(OFFSETS, pool_dtype=kda.BF16, state_layout="vk")),
+    Sample("offsets_wide_values", partial(OFFSETS, keys=60, values=200)).outside("sm90"),
+    Sample("offsets_out_of_reach", partial(OFFSETS, checkpoint_offsets=[65, 1, -1])),
+    # The first sequence's last state is its checkpoint too, and the last has two slots for it.
+    Sample(
+        "offsets_at_the_end",
+        partial(OFFSETS, checkpoint_offsets=[64, 0, 133], checkpoint_indices=[5, -1, 4]),
+    ),
+    Sample(
+        "offsets_in_new_sequences_and_in_place",
+        partial(OFFSETS, state_indices=[-1, -1, 4], write_indices=[1, 3, -1]),
+    ),
+    Sample(
+        "offsets_in_batches",
+        partial(inputs, 70, batch=2, checkpoint_offsets=[1, 69], checkpoint_indices=[7, 2]),
+    ),
+    Sample("offsets_cut", partial(LONG, checkpoint_offsets=[777], checkpoint_indices=[3])),
     Sample("cut_in_place", partial(LONG, state_indices=[6])),
     Sample(
         "cut_with_checkpoints",
@@ -128,6 +154,16 @@ MISTAKES = [
         "interval",
         partial(CHECKPOINTS, checkpoint_interval=48),
         "checkpoint_interval: expected a multiple of 32",
+    ),
+    Mistake(
+        "interval_and_offsets",
+        partial(OFFSETS, checkpoint_interval=32),
+        "checkpoint_interval: expected none beside checkpoint_offsets",
+    ),
+    Mistake(
+        "offset_count",
+        partial(OFFSETS, checkpoint_offsets=[1]),
+        r"checkpoint_offsets: expected shape \[N\] = \[3\]",
     ),
     Mistake(
         "interval_alone",

@@ -96,6 +96,35 @@ def _backward(inputs: _Inputs, implementation: str | None) -> Workload:
     )
 
 
+def _prefill(inputs: _Inputs, implementation: str | None) -> Workload:
+    """The sequences take the pool's slots in reverse."""
+    batch, _, channels = inputs.x.shape
+    before = inputs.normal(batch * len(inputs.lengths), _TAPS - 1, channels)
+    pool = before.clone()
+    indices = torch.arange(len(pool), device=pool.device).flip(0)
+    sequences = [x for row in inputs.x for x in row.split(list(inputs.lengths))]
+    wholes = [torch.cat(parts).float() for parts in zip(before[indices], sequences, strict=True)]
+    filters = inputs.weight.float(), inputs.bias.float()
+    out = torch.cat([_plain((len(x),), x[None], *filters)[0, _TAPS - 1 :] for x in wholes])
+    run = partial(
+        mg.causal_conv1d_prefill,
+        *inputs.tensors,
+        pool,
+        activation="silu",
+        cu_seqlens=inputs.cu_seqlens,
+        state_indices=indices,
+        implementation=implementation,
+    )
+    return Workload(
+        ours=lambda: (run(), pool),
+        peers={},
+        expected=(out.view_as(inputs.x), torch.stack([x[1 - _TAPS :] for x in wholes])[indices]),
+        tolerance=_TOLERANCE,
+        least_bytes=inputs.nbytes + inputs.x.nbytes + 2 * pool.nbytes,
+        restore=lambda: pool.copy_(before),
+    )
+
+
 def _decode(inputs: _Inputs, implementation: str | None) -> Workload:
     """The rows take the pool's slots in reverse."""
     batch, _, channels = inputs.x.shape
@@ -144,5 +173,6 @@ _PREFILL_SHAPES = ("1x8192x12288", "4x4096x4096", "varlen_12288")
 FAMILIES = [
     _family("conv_fwd", _PREFILL_SHAPES, _forward),
     _family("conv_bwd", _PREFILL_SHAPES, _backward),
+    _family("conv_prefill", ("varlen_12288", "64x32x12288"), _prefill),
     _family("conv_decode", ("1x1x12288", "256x1x12288", "64x4x12288"), _decode),
 ]

@@ -30,7 +30,7 @@ def attention(
     cu_seqlens_q: _Operand | None = None, cu_seqlens_k: _Operand | None = None,
     bias: _Operand | None = None, softcap: float | None = None, sinks: _Operand | None = None,
     return_lse: Literal[False] = False, deterministic: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def attention(
@@ -40,6 +40,7 @@ def attention(
     cu_seqlens_q: _Operand | None = None, cu_seqlens_k: _Operand | None = None,
     bias: _Operand | None = None, softcap: float | None = None, sinks: _Operand | None = None,
     return_lse: Literal[True], deterministic: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
@@ -49,17 +50,28 @@ def attention(
     cu_seqlens_q: _Operand | None = None, cu_seqlens_k: _Operand | None = None,
     bias: _Operand | None = None, softcap: float | None = None, sinks: _Operand | None = None,
     return_lse: bool = False, deterministic: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def causal_conv1d(
     x: _Operand, weight: _Operand, bias: _Operand | None = None, *,
     activation: ConvActivation | None = None, initial_state: _Operand | None = None,
     cu_seqlens: _Operand | None = None, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def causal_conv1d_decode(
     x: _Operand, weight: _Operand, bias: _Operand | None, state: _Operand, *,
     activation: ConvActivation | None = None, state_indices: _Operand | None = None,
     null_slot: int | None = None, implementation: str | None = None,
-    num_accepted: _Operand | None = None,
+    num_accepted: _Operand | None = None, cu_seqlens: _Operand | None = None,
+    out: _Operand | None = None,
+) -> tuple[Array, Array]: ...
+def causal_conv1d_prefill(
+    x: _Operand, weight: _Operand, bias: _Operand | None, state: _Operand, *,
+    activation: ConvActivation | None = None, cu_seqlens: _Operand | None = None,
+    state_indices: _Operand | None = None, write_indices: _Operand | None = None,
+    null_slot: int | None = None, checkpoint_indices: _Operand | None = None,
+    checkpoint_offsets: _Operand | None = None, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def combine_rows(
     y: _Operand, row_of_slot: _Operand, weights: _Operand | None = None, *,
@@ -80,7 +92,7 @@ def gated_delta_rule(
     a_log: _Operand | None = None, dt_bias: _Operand | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, initial_state: _Operand | None = None,
     state_layout: Literal["kv", "vk"] = "kv", cu_seqlens: _Operand | None = None,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def gated_delta_rule_decode(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, state: _Operand, *,
@@ -89,7 +101,8 @@ def gated_delta_rule_decode(
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: _Operand | None = None,
     dt_bias: _Operand | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
-    implementation: str | None = None,
+    implementation: str | None = None, cu_seqlens: _Operand | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def gated_delta_rule_decode_step(
     qkv: _Operand, g: _Operand, beta: _Operand, norm_gate: _Operand, conv_state: _Operand,
@@ -100,6 +113,7 @@ def gated_delta_rule_decode_step(
     dt_bias: _Operand | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None, num_accepted: _Operand | None = None,
+    cu_seqlens: _Operand | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array, Array]: ...
 def gated_delta_rule_prefill(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, state: _Operand, *,
@@ -110,6 +124,7 @@ def gated_delta_rule_prefill(
     a_log: _Operand | None = None, dt_bias: _Operand | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False, implementation: str | None = None,
+    checkpoint_offsets: _Operand | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def gated_linear(
     x: _Operand, weight: _Operand | QuantizedWeight, bias: _Operand | None = None, *,
@@ -178,7 +193,7 @@ def kda(
     a_log: _Operand | None = None, dt_bias: _Operand | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, initial_state: _Operand | None = None,
     state_layout: Literal["kv", "vk"] = "kv", cu_seqlens: _Operand | None = None,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def kda_decode(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, state: _Operand, *,
@@ -187,7 +202,8 @@ def kda_decode(
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: _Operand | None = None,
     dt_bias: _Operand | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
-    implementation: str | None = None,
+    implementation: str | None = None, cu_seqlens: _Operand | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def kda_decode_step(
     qkv: _Operand, g: _Operand, beta: _Operand, norm_gate: _Operand, conv_state: _Operand,
@@ -198,6 +214,7 @@ def kda_decode_step(
     dt_bias: _Operand | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None, num_accepted: _Operand | None = None,
+    cu_seqlens: _Operand | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array, Array]: ...
 def kda_prefill(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, state: _Operand, *,
@@ -208,27 +225,28 @@ def kda_prefill(
     a_log: _Operand | None = None, dt_bias: _Operand | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False, implementation: str | None = None,
+    checkpoint_offsets: _Operand | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def layer_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def layer_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def layer_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand | None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def linear(
     x: _Operand, weight: _Operand | QuantizedWeight, bias: _Operand | None = None, *,
@@ -243,25 +261,25 @@ def linear_cross_entropy(
 ) -> Array: ...
 def merge_attention(
     out_a: _Operand, lse_a: _Operand, out_b: _Operand, lse_b: _Operand, *,
-    implementation: str | None = None,
+    implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def mla_attention(
     q: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: _Operand | None = None, return_lse: Literal[False] = False,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def mla_attention(
     q: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: _Operand | None = None, return_lse: Literal[True],
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def mla_attention(
     q: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: _Operand | None = None, return_lse: bool = False,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def mlp(
     x: _Operand, up: _Operand | QuantizedWeight, down: _Operand | QuantizedWeight, *,
@@ -275,7 +293,7 @@ def moe(
     gate_limit: float | None = None, gate_up_scale: _Operand | None = None,
     down_scale: _Operand | None = None, implementation: str | None = None,
     gate_up_bias: _Operand | None = None, down_bias: _Operand | None = None,
-    gate_layout: GateLayout = "concat",
+    gate_layout: GateLayout = "concat", out: _Operand | None = None,
 ) -> Array: ...
 def pack_weight(
     codes: _Operand, scales: _Operand, *, format: WeightFormat, zeros: _Operand | None = None,
@@ -288,7 +306,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: _Operand | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: Literal[False] = False, batch_invariant: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def paged_attention(
@@ -297,6 +315,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: _Operand | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: Literal[True], batch_invariant: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def paged_attention(
@@ -305,6 +324,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: _Operand | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: bool = False, batch_invariant: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def quantize_fp8(
     x: _Operand, *, granularity: Literal["tensor", "row", "group", "block"] = "row",
@@ -319,21 +339,21 @@ def rms_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def rms_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def rms_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand | None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def rotary_embedding(
     x: _Operand, cos: _Operand, sin: _Operand, *, inverse: bool = False,
@@ -367,6 +387,7 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "causal_conv1d_decode",
+    "causal_conv1d_prefill",
     "combine_rows",
     "cross_entropy",
     "dequantize_weight",

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -124,6 +124,12 @@ class JaxFrontend:
         aligned = (1,) * (array.ndim - len(shape)) + shape
         axes = tuple(axis for axis, size in enumerate(aligned) if size != array.shape[axis])
         return array.sum(axes).reshape(shape).astype(dtype)
+
+    def register_into(self, operator: Operator) -> None:
+        pass
+
+    def writing_into(self, out: jax.Array, first: Any) -> NoReturn:
+        raise NotImplementedError("out: it is for PyTorch. In JAX, XLA decides where a result goes")
 
     def register(self, operator: Operator) -> None:
         if operator in self._runners:

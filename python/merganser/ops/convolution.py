@@ -38,8 +38,9 @@ CAUSAL_CONV1D = Operator(
     dense_rows=("x",),
     merges_leading_axes=False,
 )
-CAUSAL_CONV1D_DECODE = Operator(
-    "causal_conv1d_decode", splits=_splits, dense_rows=("x",), merges_leading_axes=False
+CAUSAL_CONV1D_PREFILL, CAUSAL_CONV1D_DECODE = (
+    Operator(name, splits=_splits, dense_rows=("x",), merges_leading_axes=False)
+    for name in ("causal_conv1d_prefill", "causal_conv1d_decode")
 )
 
 
@@ -108,6 +109,64 @@ def causal_conv1d(
     return out, state
 
 
+def causal_conv1d_prefill(
+    frontend: Frontend[Array],
+    /,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    state: Array,
+    *,
+    activation: ConvActivation | None = None,
+    cu_seqlens: Array | None = None,
+    state_indices: Array | None = None,
+    write_indices: Array | None = None,
+    null_slot: int | None = None,
+    checkpoint_indices: Array | None = None,
+    checkpoint_offsets: Array | None = None,
+    implementation: str | None = None,
+) -> TorchOrJax[Array, tuple[Array, Array]]:
+    """`causal_conv1d`, with its bits, reading and writing slots of a pool. It has no gradient.
+
+    Args:
+        x, weight, bias, activation, cu_seqlens, implementation: as for `causal_conv1d`, with one
+            batch axis.
+        state: the pool, [slots, W - 1 + drafts, D] with any strides. A state is the first W - 1
+            columns of a slot.
+        state_indices, write_indices, null_slot, checkpoint_indices, checkpoint_offsets: as in
+            `kda_prefill`, whose rules for slots hold here too.
+
+    Returns:
+        The output, like x. PyTorch updates `state` in place, and JAX returns (out, state).
+
+    Example:
+        >>> x, weight = torch.tensor([[[1.0], [2.0]]]), torch.tensor([[10.0, 1.0]])
+        >>> pool, slots = torch.tensor([[[0.0]], [[3.0]]]), torch.tensor([1])
+        >>> mg.causal_conv1d_prefill(x, weight, None, pool, state_indices=slots).flatten()
+        tensor([31., 12.])
+        >>> pool.flatten()
+        tensor([0., 2.])
+
+    See docs/convolution.md#prefill-for-servers.
+    """
+    results = frontend.call(
+        CAUSAL_CONV1D_PREFILL,
+        x=x,
+        weight=weight,
+        bias=bias,
+        state=state,
+        cu_seqlens=cu_seqlens,
+        state_indices=state_indices,
+        write_indices=write_indices,
+        checkpoint_indices=checkpoint_indices,
+        checkpoint_offsets=checkpoint_offsets,
+        null_slot=null_slot,
+        activation=conv_activation(activation),
+        implementation=implementation,
+    )
+    return served(frontend, results)
+
+
 def causal_conv1d_decode(
     frontend: Frontend[Array],
     /,
@@ -121,6 +180,7 @@ def causal_conv1d_decode(
     null_slot: int | None = None,
     implementation: str | None = None,
     num_accepted: Array | None = None,
+    cu_seqlens: Array | None = None,
 ) -> TorchOrJax[Array, tuple[Array, Array]]:
     """Continues each row's sequence by a few tokens, with the bits that `causal_conv1d` gives.
 
@@ -139,6 +199,7 @@ def causal_conv1d_decode(
         num_accepted: [B], for speculative decoding: how many of the last step's tokens count, from
             1 to drafts + 1, or the row gives NaN. With a of them, the history is columns a - 1 to
             a + W - 3. The call stores it less its first column, and then all T inputs.
+        cu_seqlens: as in `kda_decode`. With `num_accepted`, a row may have drafts + 1 tokens.
 
     Returns:
         The output, like x. In JAX, (output, updated pool).
@@ -160,6 +221,7 @@ def causal_conv1d_decode(
         state=state,
         state_indices=state_indices,
         num_accepted=num_accepted,
+        cu_seqlens=cu_seqlens,
         null_slot=null_slot,
         activation=conv_activation(activation),
         implementation=implementation,

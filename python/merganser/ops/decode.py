@@ -56,6 +56,7 @@ def kda_decode(
     beta_sigmoid: bool = False,
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
+    cu_seqlens: Array | None = None,
 ) -> TorchOrJax[Array, tuple[Array, Array]]:
     """Advances a pool of states by the recurrence of `kda`, in float32. It has no gradient.
 
@@ -78,6 +79,9 @@ def kda_decode(
         null_slot: a further index that means padding.
         scale, gate, a_log, dt_bias, lower_bound, l2norm, beta_sigmoid, state_layout: as in `kda`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+        cu_seqlens: [R + 1] boundaries of R rows of different lengths, packed along T with B = 1.
+            Indices and counts then have R rows. An empty row is padding, tokens of no row give
+            zeros, and a row with more tokens than its table has slots gives NaN.
 
     Returns:
         The output, [B, T, HV, V] in q's dtype. PyTorch updates `state` in place, and JAX returns
@@ -103,6 +107,7 @@ def kda_decode(
         state=state,
         state_indices=state_indices,
         num_accepted=num_accepted,
+        cu_seqlens=cu_seqlens,
         write_indices=write_indices,
         null_slot=null_slot,
         scale=scale,
@@ -141,6 +146,7 @@ def gated_delta_rule_decode(
     beta_sigmoid: bool = False,
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
+    cu_seqlens: Array | None = None,
 ) -> TorchOrJax[Array, tuple[Array, Array]]:
     """As `kda_decode`, with one gate for each head: g is [B, T, HV] and dt_bias is [HV].
 
@@ -164,6 +170,7 @@ def gated_delta_rule_decode(
         state=state,
         state_indices=state_indices,
         num_accepted=num_accepted,
+        cu_seqlens=cu_seqlens,
         write_indices=write_indices,
         null_slot=null_slot,
         scale=scale,
@@ -206,6 +213,7 @@ def kda_decode_step(
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
     num_accepted: Array | None = None,
+    cu_seqlens: Array | None = None,
 ) -> TorchOrJax[Array, tuple[Array, Array, Array]]:
     """All that lies between a layer's input and output projections, in one launch:
 
@@ -227,7 +235,7 @@ def kda_decode_step(
         state_indices: [B], each row's slot in both pools; by default row b has slot b. Or a table
             as in `kda_decode`, whose first column is the convolution's slot.
         num_accepted, null_slot, scale, gate, a_log, dt_bias, lower_bound, l2norm, beta_sigmoid,
-            state_layout, implementation: as in `kda_decode`.
+            state_layout, implementation, cu_seqlens: as in `kda_decode`.
 
     Returns:
         The output, [B, T, HV, V] in the dtype of qkv. PyTorch updates both pools in place, and JAX
@@ -258,6 +266,7 @@ def kda_decode_step(
         eps=eps,
         state_indices=state_indices,
         num_accepted=num_accepted,
+        cu_seqlens=cu_seqlens,
         null_slot=null_slot,
         scale=scale,
         gate=gate,
@@ -299,6 +308,7 @@ def gated_delta_rule_decode_step(
     state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None,
     num_accepted: Array | None = None,
+    cu_seqlens: Array | None = None,
 ) -> TorchOrJax[Array, tuple[Array, Array, Array]]:
     """As `kda_decode_step`, with one gate for each head: g is [B, T, HV] and dt_bias is [HV].
 
@@ -327,6 +337,7 @@ def gated_delta_rule_decode_step(
         eps=eps,
         state_indices=state_indices,
         num_accepted=num_accepted,
+        cu_seqlens=cu_seqlens,
         null_slot=null_slot,
         scale=scale,
         gate=gate,

@@ -46,6 +46,7 @@ def kda_prefill(
     state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False,
     implementation: str | None = None,
+    checkpoint_offsets: Array | None = None,
 ) -> TorchOrJax[Array, tuple[Array, Array]]:
     """`kda`, reading and writing slots of a pool of states directly. It has no gradient.
 
@@ -61,6 +62,8 @@ def kda_prefill(
         checkpoint_indices: [N, C]. Entry [n, c] is the slot for the state after the sequence's
             first (c + 1) * checkpoint_interval tokens, if it has as many.
         checkpoint_interval: a multiple of 32.
+        checkpoint_offsets: [N], in place of an interval. `checkpoint_indices` is then [N], and
+            takes the state after so many of a sequence's tokens, if it has as many.
 
     The other arguments are those of `kda`, with one batch axis.
 
@@ -90,6 +93,7 @@ def kda_prefill(
         write_indices=write_indices,
         checkpoint_indices=checkpoint_indices,
         checkpoint_interval=checkpoint_interval,
+        checkpoint_offsets=checkpoint_offsets,
         null_slot=null_slot,
         scale=scale,
         gate=gate,
@@ -131,6 +135,7 @@ def gated_delta_rule_prefill(
     state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False,
     implementation: str | None = None,
+    checkpoint_offsets: Array | None = None,
 ) -> TorchOrJax[Array, tuple[Array, Array]]:
     """As `kda_prefill`, with one gate for each head: g is [B, T, HV], and dt_bias is [HV].
 
@@ -157,6 +162,7 @@ def gated_delta_rule_prefill(
         write_indices=write_indices,
         checkpoint_indices=checkpoint_indices,
         checkpoint_interval=checkpoint_interval,
+        checkpoint_offsets=checkpoint_offsets,
         null_slot=null_slot,
         scale=scale,
         gate=gate,

@@ -4,7 +4,7 @@ The names and types of its arguments, and its outputs, come from its C++ definit
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from numbers import Integral, Real
 from types import MethodType
@@ -135,7 +135,11 @@ class Operator:
     """Inputs that take the 16-bit dtype under PyTorch's autocast."""
     residuals: tuple[str, ...] = ()
     """Outputs that every call has, but only the backward pass reads."""
+    takes_out: bool = False
+    """Whether the caller brings the output `out`, which is then an updated input. See `into`."""
 
+    key: str = field(init=False)
+    """Its name, told apart from that of the operator whose `into` it is."""
     fields: tuple[_native.Field, ...] = field(init=False)
     parameters: tuple[_native.Field, ...] = field(init=False)
     names: tuple[str, ...] = field(init=False)
@@ -149,6 +153,8 @@ class Operator:
 
     def __post_init__(self) -> None:
         fields = _native.FIELDS[self.name]
+        if self.takes_out:
+            fields = tuple(replace(f, role="updated") if f.name == "out" else f for f in fields)
         texts = self.dtype_options + ("wanted",) * self.selective
         further = (
             *(_native.Field(name, "option", "bool", False) for name in self.switches),
@@ -156,6 +162,7 @@ class Operator:
         )
         parameters = (*(f for f in fields if f.role != "output"), *further)
         derived = {
+            "key": self.name + "_out" * self.takes_out,
             "fields": fields,
             "parameters": parameters,
             "names": tuple(p.name for p in parameters),
@@ -167,11 +174,21 @@ class Operator:
         for name, value in derived.items():
             object.__setattr__(self, name, value)
 
+    def into(self) -> "Operator":
+        """The same call with `out=`. That operand needs the layout that the first input does."""
+        layouts: dict[str, Any] = {
+            kind: (*names, "out")
+            for kind in ("dense_rows", "aligned_rows", "dense")
+            if self.names[0] in (names := getattr(self, kind))
+        }
+        return replace(self, gradient=None, takes_out=True, **layouts)
+
     def by_name(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))
 
     def outputs(self, arguments: Arguments) -> dict[str, Output]:
-        return outputs_of(self.name, self.fields, self.python_options, arguments)
+        outputs = outputs_of(self.name, self.fields, self.python_options, arguments)
+        return {n: x for n, x in outputs.items() if n != "out"} if self.takes_out else outputs
 
     def results(self, arguments: Arguments) -> dict[str, Output]:
         """What a front end's `call` returns: the outputs, and then the updated inputs."""
@@ -251,6 +268,12 @@ class Frontend(Protocol[Array]):
 
     def register(self, operator: Operator) -> None:
         """Operators may share a backward one, so it may come again."""
+
+    def register_into(self, operator: Operator) -> None:
+        """Prepares for calls of it by `writing_into`."""
+
+    def writing_into(self, out: Array, first: Any) -> "Frontend[Array]":
+        """A front end for one call of a public function with `out=`, and this first argument."""
 
 
 def export(

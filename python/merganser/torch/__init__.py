@@ -19,6 +19,7 @@ from merganser.ops import rotary as _rotary
 from merganser.ops import routing as _routing
 from merganser.ops import select as _select
 from merganser.ops import softmax as _softmax
+from merganser.ops.out import export_with_out
 from merganser.ops.spec import export, exported
 from merganser.torch._frontend import FRONTEND as _FRONTEND
 
@@ -26,24 +27,29 @@ append_to_cache = export(_FRONTEND, _paged.append_to_cache, _paged.APPEND_TO_CAC
 append_to_latent_cache = export(
     _FRONTEND, _paged.append_to_latent_cache, _paged.APPEND_TO_LATENT_CACHE
 )
-attention = export(_FRONTEND, _attention.attention, _attention.ATTENTION, _attention.COMPILE_MASK)
-causal_conv1d = export(_FRONTEND, _convolution.causal_conv1d, _convolution.CAUSAL_CONV1D)
-causal_conv1d_decode = export(
+attention = export_with_out(
+    _FRONTEND, _attention.attention, _attention.ATTENTION, _attention.COMPILE_MASK
+)
+causal_conv1d = export_with_out(_FRONTEND, _convolution.causal_conv1d, _convolution.CAUSAL_CONV1D)
+causal_conv1d_decode = export_with_out(
     _FRONTEND, _convolution.causal_conv1d_decode, _convolution.CAUSAL_CONV1D_DECODE
+)
+causal_conv1d_prefill = export_with_out(
+    _FRONTEND, _convolution.causal_conv1d_prefill, _convolution.CAUSAL_CONV1D_PREFILL
 )
 combine_rows = export(_FRONTEND, _routing.combine_rows, _routing.COMBINE_ROWS)
 cross_entropy = export(
     _FRONTEND, _loss.cross_entropy, _loss.CROSS_ENTROPY, _loss.CROSS_ENTROPY_IN_PLACE
 )
 dequantize_weight = export(_FRONTEND, _quantized.dequantize_weight, _quantized.DEQUANTIZE_WEIGHT)
-gated_delta_rule = export(_FRONTEND, _kda.gated_delta_rule, _kda.GATED_DELTA_RULE)
-gated_delta_rule_decode = export(
+gated_delta_rule = export_with_out(_FRONTEND, _kda.gated_delta_rule, _kda.GATED_DELTA_RULE)
+gated_delta_rule_decode = export_with_out(
     _FRONTEND, _decode.gated_delta_rule_decode, _decode.GATED_DELTA_RULE_DECODE
 )
-gated_delta_rule_decode_step = export(
+gated_delta_rule_decode_step = export_with_out(
     _FRONTEND, _decode.gated_delta_rule_decode_step, _decode.GATED_DELTA_RULE_DECODE_STEP
 )
-gated_delta_rule_prefill = export(
+gated_delta_rule_prefill = export_with_out(
     _FRONTEND, _prefill.gated_delta_rule_prefill, _prefill.GATED_DELTA_RULE_PREFILL
 )
 gated_linear = export(_FRONTEND, _linear.gated_linear, _linear.GATED_LINEAR)
@@ -59,24 +65,24 @@ grouped_gemm_activation_gradient = export(
     _FRONTEND, _experts.grouped_gemm_activation_gradient, _experts.GROUPED_GEMM_ACTIVATION_GRADIENT
 )
 grouped_outer = export(_FRONTEND, _experts.grouped_outer, _experts.GROUPED_OUTER)
-kda = export(_FRONTEND, _kda.kda, _kda.KDA)
-kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
-kda_decode_step = export(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
-kda_prefill = export(_FRONTEND, _prefill.kda_prefill, _prefill.KDA_PREFILL)
-layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
+kda = export_with_out(_FRONTEND, _kda.kda, _kda.KDA)
+kda_decode = export_with_out(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
+kda_decode_step = export_with_out(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
+kda_prefill = export_with_out(_FRONTEND, _prefill.kda_prefill, _prefill.KDA_PREFILL)
+layer_norm = export_with_out(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
 linear = export(_FRONTEND, _linear.linear, _linear.LINEAR, _quantized.QUANTIZED_GEMM)
 linear_cross_entropy = export(
     _FRONTEND, _linear_loss.linear_cross_entropy, _linear_loss.LINEAR_CROSS_ENTROPY
 )
-merge_attention = export(_FRONTEND, _paged.merge_attention, _paged.MERGE_ATTENTION)
-mla_attention = export(_FRONTEND, _paged.mla_attention, _paged.MLA_ATTENTION)
+merge_attention = export_with_out(_FRONTEND, _paged.merge_attention, _paged.MERGE_ATTENTION)
+mla_attention = export_with_out(_FRONTEND, _paged.mla_attention, _paged.MLA_ATTENTION)
 mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
-moe = export(_FRONTEND, _experts.moe, _experts.MOE, _experts.MOE_SCALED)
+moe = export_with_out(_FRONTEND, _experts.moe, _experts.MOE, _experts.MOE_SCALED)
 pack_weight = export(_FRONTEND, _quantized.pack_weight, _quantized.PACK_WEIGHT)
-paged_attention = export(_FRONTEND, _paged.paged_attention, _paged.PAGED_ATTENTION)
+paged_attention = export_with_out(_FRONTEND, _paged.paged_attention, _paged.PAGED_ATTENTION)
 quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
 quantize_weight = export(_FRONTEND, _quantized.quantize_weight, _quantized.QUANTIZE_WEIGHT)
-rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
+rms_norm = export_with_out(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM)
 rotary_embedding = export(_FRONTEND, _rotary.rotary_embedding, _rotary.ROTARY_EMBEDDING)
 route = export(_FRONTEND, _select.route, _select.ROUTE)
 scaled_gemm = export(_FRONTEND, _fp8.scaled_gemm, _fp8.SCALED_GEMM)

@@ -26,7 +26,7 @@ def attention(
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None, cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None, bias: Tensor | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, return_lse: Literal[False] = False, deterministic: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def attention(
@@ -35,7 +35,7 @@ def attention(
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None, cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None, bias: Tensor | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, return_lse: Literal[True], deterministic: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
@@ -44,18 +44,26 @@ def attention(
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None, cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None, bias: Tensor | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, return_lse: bool = False, deterministic: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def causal_conv1d(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
     activation: ConvActivation | None = None, initial_state: Tensor | None = None,
-    cu_seqlens: Tensor | None = None, implementation: str | None = None,
+    cu_seqlens: Tensor | None = None, implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def causal_conv1d_decode(
     x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, *,
     activation: ConvActivation | None = None, state_indices: Tensor | None = None,
     null_slot: int | None = None, implementation: str | None = None,
-    num_accepted: Tensor | None = None,
+    num_accepted: Tensor | None = None, cu_seqlens: Tensor | None = None, out: Tensor | None = None,
+) -> Tensor: ...
+def causal_conv1d_prefill(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, *,
+    activation: ConvActivation | None = None, cu_seqlens: Tensor | None = None,
+    state_indices: Tensor | None = None, write_indices: Tensor | None = None,
+    null_slot: int | None = None, checkpoint_indices: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None, implementation: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor: ...
 def combine_rows(
     y: Tensor, row_of_slot: Tensor, weights: Tensor | None = None, *,
@@ -76,7 +84,7 @@ def gated_delta_rule(
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, initial_state: Tensor | None = None,
     state_layout: Literal["kv", "vk"] = "kv", cu_seqlens: Tensor | None = None,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def gated_delta_rule_decode(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *,
@@ -85,7 +93,7 @@ def gated_delta_rule_decode(
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: Tensor | None = None,
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
-    implementation: str | None = None,
+    implementation: str | None = None, cu_seqlens: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def gated_delta_rule_decode_step(
     qkv: Tensor, g: Tensor, beta: Tensor, norm_gate: Tensor, conv_state: Tensor, state: Tensor, *,
@@ -96,6 +104,7 @@ def gated_delta_rule_decode_step(
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None, num_accepted: Tensor | None = None,
+    cu_seqlens: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def gated_delta_rule_prefill(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *,
@@ -106,6 +115,7 @@ def gated_delta_rule_prefill(
     a_log: Tensor | None = None, dt_bias: Tensor | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False, implementation: str | None = None,
+    checkpoint_offsets: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def gated_linear(
     x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, *,
@@ -171,7 +181,7 @@ def kda(
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, initial_state: Tensor | None = None,
     state_layout: Literal["kv", "vk"] = "kv", cu_seqlens: Tensor | None = None,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def kda_decode(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *,
@@ -180,7 +190,7 @@ def kda_decode(
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: Tensor | None = None,
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
-    implementation: str | None = None,
+    implementation: str | None = None, cu_seqlens: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def kda_decode_step(
     qkv: Tensor, g: Tensor, beta: Tensor, norm_gate: Tensor, conv_state: Tensor, state: Tensor, *,
@@ -191,6 +201,7 @@ def kda_decode_step(
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None, num_accepted: Tensor | None = None,
+    cu_seqlens: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def kda_prefill(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *,
@@ -201,27 +212,28 @@ def kda_prefill(
     a_log: Tensor | None = None, dt_bias: Tensor | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False, implementation: str | None = None,
+    checkpoint_offsets: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor | None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def linear(
     x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, *,
@@ -236,25 +248,25 @@ def linear_cross_entropy(
 ) -> Tensor: ...
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def mla_attention(
     q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: Tensor | None = None, return_lse: Literal[False] = False,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def mla_attention(
     q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: Tensor | None = None, return_lse: Literal[True],
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def mla_attention(
     q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: Tensor | None = None, return_lse: bool = False,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def mlp(
     x: Tensor, up: Tensor | QuantizedWeight, down: Tensor | QuantizedWeight, *,
@@ -268,7 +280,7 @@ def moe(
     gate_limit: float | None = None, gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None, implementation: str | None = None,
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
-    gate_layout: GateLayout = "concat",
+    gate_layout: GateLayout = "concat", out: Tensor | None = None,
 ) -> Tensor: ...
 def pack_weight(
     codes: Tensor, scales: Tensor, *, format: WeightFormat, zeros: Tensor | None = None,
@@ -281,7 +293,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: Literal[False] = False, batch_invariant: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def paged_attention(
@@ -290,6 +302,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: Literal[True], batch_invariant: bool = False, implementation: str | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def paged_attention(
@@ -298,6 +311,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: bool = False, batch_invariant: bool = False, implementation: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def quantize_fp8(
     x: Tensor, *, granularity: Literal["tensor", "row", "group", "block"] = "row",
@@ -312,21 +326,21 @@ def rms_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor | None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def rotary_embedding(
     x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False,
@@ -360,6 +374,7 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "causal_conv1d_decode",
+    "causal_conv1d_prefill",
     "combine_rows",
     "cross_entropy",
     "dequantize_weight",

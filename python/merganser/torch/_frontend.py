@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from operator import index
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch.utils._pytree import register_dataclass
 
 from merganser._quantized_weight import QuantizedWeight
 from merganser.ops.shapes import plain_name
-from merganser.ops.spec import Arguments, Operator, with_merged_rows
+from merganser.ops.spec import Arguments, Operator, shape_of, with_merged_rows
 from merganser.torch import _autograd, _library, _limits, _masks, _overwriting
 from merganser.torch._launch import Plan, Planner
 from merganser.torch._limits import PLAIN_TENSORS, Deferred, is_costly_to_copy
@@ -35,6 +36,7 @@ class TorchFrontend:
 
     def __init__(self) -> None:
         self._planners: dict[str, Planner] = {}
+        self.into: dict[str, Operator] = {}
 
     def __reduce__(self) -> str:
         return "FRONTEND"
@@ -53,7 +55,7 @@ class TorchFrontend:
             or forward_ad._current_level >= 0
         ):
             return self._dispatch(operator, arguments, watched=True)
-        planner = self._planners[operator.name]
+        planner = self._planners[operator.key]
         tensors, options = planner.tensors_by_name(arguments), planner.options_by_name(arguments)
         trains = False
         for x in tensors:
@@ -154,9 +156,65 @@ class TorchFrontend:
         return array.sum_to_size(shape).to(getattr(torch, self.dtype_name(dtype)))
 
     def register(self, operator: Operator) -> None:
-        if operator.name not in self._planners:
-            self._planners[operator.name] = Planner(self, operator)
-            _library.define(operator, self._planners[operator.name], self)
+        if operator.key not in self._planners:
+            self._planners[operator.key] = Planner(self, operator)
+            _library.define(operator, self._planners[operator.key], self)
+
+    def register_into(self, operator: Operator) -> None:
+        self.into[operator.name] = operator.into()
+        self.register(self.into[operator.name])
+
+    def writing_into(self, out: torch.Tensor, first: Any) -> "TorchFrontend":
+        return _WritingInto(out, first)
+
+
+class _WritingInto(TorchFrontend):
+    def __init__(self, out: torch.Tensor, first: Any) -> None:
+        self._out, self._first = out, first
+
+    def call(self, operator: Operator, /, **arguments: Any) -> Sequence[torch.Tensor]:
+        if operator.name not in FRONTEND.into:
+            raise NotImplementedError(f"[{operator.name}] out: not supported with these options")
+        into = FRONTEND.into[operator.name]
+        if operator.selective:
+            arguments["wanted"] = ""
+        out = self._checked(operator, arguments)
+        results = list(FRONTEND.call(into, **arguments, out=out))
+        del results[len(results) - len(into.updated) + into.updated.index("out")]
+        return [out, *results]
+
+    def _checked(self, operator: Operator, arguments: Arguments) -> torch.Tensor:
+        """The library checks the rest."""
+        out, start = self._out, f"[{operator.name}] out:"
+        if not isinstance(out, torch.Tensor):
+            raise TypeError(f"{start} expected Tensor, got {type(out).__name__}")
+        if torch.is_grad_enabled():
+            for name, x in (*arguments.items(), ("out", out)):
+                if isinstance(x, torch.Tensor) and x.requires_grad:
+                    raise NotImplementedError(
+                        f"[{operator.name}] {name}: it requires a gradient, which a call that "
+                        "writes into `out` does not give"
+                    )
+        if _is_distributed(out) or _is_distributed(self._first):
+            raise NotImplementedError(f"{start} not supported with DTensors; use their local parts")
+        asked = arguments.get("out_dtype")
+        if asked is not None and plain_name(asked) != plain_name(out.dtype):
+            expected, got = plain_name(asked), plain_name(out.dtype)
+            raise ValueError(f"{start} expected dtype {expected}, as out_dtype says, got {got}")
+
+        # The function may have made one batch axis of its first argument's leading axes.
+        given = shape_of(self._first)
+        lead = given[: len(given) - len(shape_of(arguments[operator.names[0]])) + 1]
+        if len(lead) == 1 or not given:
+            return out
+        if tuple(out.shape[: len(lead)]) != lead:
+            raise ValueError(f"{start} expected leading axes {list(lead)}, got {list(out.shape)}")
+        if not _limits.axes_merge(out, len(lead)):
+            raise ValueError(
+                f"{start} expected its first {len(lead)} axes to merge into one, got strides "
+                f"{list(out.stride())}"
+            )
+        return out.view(prod(lead), *out.shape[len(lead) :])
 
 
 def _wanted(arguments: Arguments) -> str | None:

@@ -9,7 +9,6 @@ that cannot be resized and that `record_stream` ignores.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from math import prod
 from operator import itemgetter
 from typing import Any
@@ -21,18 +20,12 @@ from torch import empty_like
 from merganser import _native
 from merganser.ops.shapes import Output, described
 from merganser.ops.spec import Arguments, Frontend, Operator
-from merganser.torch._limits import LARGE, PLAIN_TENSORS, Deferred
+from merganser.torch._limits import LARGE, PLAIN_TENSORS, Deferred, axes_merge
 
 Tensors = Sequence[Any]
 """A call's, in the order of `Operator.tensor_names`, with None for one that is absent."""
 
 _MOST_PLANS = 4096  # for each operator
-
-
-def _leading_axes_merge(tensor: torch.Tensor) -> bool:
-    """All but the last two."""
-    axes = [axis for axis in zip(tensor.shape[:-2], tensor.stride(), strict=False) if axis[0] != 1]
-    return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
 
 
 def _must_copy(operator: Operator, name: str, x: torch.Tensor | Deferred) -> bool:
@@ -48,7 +41,7 @@ def _must_copy(operator: Operator, name: str, x: torch.Tensor | Deferred) -> boo
     if needs_alignment:
         return last != 1 or any(stride * x.itemsize % 16 for stride in strides)
     if name in operator.dense_rows:
-        return last != 1 or (operator.merges_leading_axes and not _leading_axes_merge(x))
+        return last != 1 or (operator.merges_leading_axes and not axes_merge(x, -2))
     return name in operator.dense
 
 

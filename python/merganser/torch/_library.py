@@ -23,7 +23,7 @@ def _schema(operator: Operator) -> str:
     # torch.compile takes an operator that writes an input only with a fixed number of results.
     fixed = ", ".join("Tensor" for field in operator.fields if field.role == "output")
     results = f"({fixed})" if operator.updated else "Tensor[]"
-    return f"{operator.name}({', '.join(map(declared, operator.parameters))}) -> {results}"
+    return f"{operator.key}({', '.join(map(declared, operator.parameters))}) -> {results}"
 
 
 def _fake(operator: Operator, arguments: dict[str, Any]) -> list[torch.Tensor]:
@@ -56,19 +56,23 @@ def _skip_autograd(operator: Operator, planner: Planner, backend: str) -> None:
 
 
 def define(operator: Operator, planner: Planner, frontend: Frontend[torch.Tensor]) -> None:
-    def as_declared(outputs: list[torch.Tensor]) -> Any:
+    declared = sum(field.role == "output" for field in operator.fields)
+
+    def as_declared(outputs: list[torch.Tensor], first: torch.Tensor) -> Any:
         if not operator.updated:
             return outputs
+        # With `out=`, empty tensors stand for the optional outputs that the call does not have.
+        outputs += [first.new_empty(0) for _ in range(declared - len(outputs))]
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def run(*values: Any) -> Any:
         tensors = planner.tensors_in_order(values)
         plan = planner.find(tensors, planner.options_in_order(values))
         results = (plan or Plan(operator, operator.by_name(values))).run(tensors)
-        return as_declared(results[: len(results) - len(operator.updated)])
+        return as_declared(results[: len(results) - len(operator.updated)], values[0])
 
     def fake(*values: Any) -> Any:
-        return as_declared(_fake(operator, operator.by_name(values)))
+        return as_declared(_fake(operator, operator.by_name(values)), values[0])
 
     def save(ctx: Any, inputs: Any, output: Any) -> None:
         save_step(frontend, operator, ctx, inputs, output)
@@ -76,9 +80,9 @@ def define(operator: Operator, planner: Planner, frontend: Frontend[torch.Tensor
     def backward(ctx: Any, upstream: Any) -> Any:
         return ctx.step.backward(ctx.saved_tensors, upstream)
 
-    name = f"merganser::{operator.name}"
+    name = f"merganser::{operator.key}"
     _LIBRARY.define(_schema(operator), tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(operator.name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(operator.key, run, "CompositeExplicitAutograd")
     torch.library.register_fake(name, fake, lib=_LIBRARY)
     if not operator.updated:
         torch.library.register_autograd(name, backward, setup_context=save, lib=_LIBRARY)
@@ -88,6 +92,8 @@ def define(operator: Operator, planner: Planner, frontend: Frontend[torch.Tensor
 
 def dispatch(operator: Operator, arguments: Arguments) -> list[torch.Tensor]:
     """The results, given the arguments in the order of the operator's parameters."""
-    outputs = getattr(torch.ops.merganser, operator.name).default(*arguments.values())
+    outputs = getattr(torch.ops.merganser, operator.key).default(*arguments.values())
     listed = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs or ())
+    if operator.takes_out:
+        listed = listed[: len(operator.outputs(arguments))]
     return listed + [arguments[name].detach() for name in operator.updated]

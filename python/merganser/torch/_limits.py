@@ -7,6 +7,7 @@ own, when its plan is made.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -41,6 +42,12 @@ def is_costly_to_copy(array: Any) -> bool:
     if is_dynamo_compiling() or type(array) not in PLAIN_TENSORS:
         return isinstance(array, Deferred)
     return bool(array.numel() > LARGE and 0 in array.stride())
+
+
+def axes_merge(tensor: torch.Tensor, end: int) -> bool:
+    """Whether those before `end` have a view as one."""
+    axes = [axis for axis in zip(tensor.shape[:end], tensor.stride(), strict=False) if axis[0] != 1]
+    return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
 
 
 def reshaped(array: torch.Tensor | Deferred, shape: tuple[int, ...]) -> torch.Tensor | Deferred:

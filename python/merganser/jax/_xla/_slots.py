@@ -1,9 +1,19 @@
 """The rules for a pool of states, as src/delta/common/slot_faults.h gives them."""
 
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 
-from merganser.jax._xla._pieces import names_a_row, or_past, rows_where, take
+from merganser.jax._xla._pieces import (
+    are_bad,
+    names_a_row,
+    or_past,
+    rows_where,
+    sequence_of,
+    slots,
+    take,
+)
 
 
 def last_accepted(num_accepted: Array | None, rows: int, most: int) -> tuple[Array, Array]:
@@ -24,3 +34,50 @@ def conflicts(reads: Array, writes: Array, count: int) -> Array:
 
 def spoiled(faulty: Array, x: Array) -> Array:
     return rows_where(~faulty, x, jnp.nan)
+
+
+def as_packed(x: Array, cu_seqlens: Array | None) -> tuple[Array, Array]:
+    """With its batches one after another, and their boundaries."""
+    if cu_seqlens is not None:
+        return x, cu_seqlens
+    batch, tokens = x.shape[:2]
+    return x.reshape(1, batch * tokens, *x.shape[2:]), jnp.arange(batch + 1) * tokens
+
+
+class PrefillSlots(NamedTuple):
+    """As in src/delta/common/prefill_slots.h."""
+
+    boundaries: Array
+    reads: Array
+    writes: Array
+    """[N, columns]: for the last state, and then for any checkpoint."""
+    offsets: Array
+    """Of the checkpoints, and the length of a sequence that has none."""
+    faulty: Array
+
+    @property
+    def columns(self) -> int:
+        return self.writes.shape[1]
+
+    def spoiled_tokens(self, out: Array) -> Array:
+        faulty = take(self.faulty, sequence_of(self.boundaries, out.shape[1]))
+        return spoiled((faulty | are_bad(self.boundaries, out.shape[1]))[None], out)
+
+
+def prefill_slots(
+    boundaries: Array, tokens: int, count: int, null_slot: int | None, **call: Any
+) -> PrefillSlots:
+    """On a pool of `count` slots."""
+    reads, last, checkpoints = (
+        slots(call[f"{name}_indices"], len(boundaries) - 1, null_slot)
+        for name in ("state", "write", "checkpoint")
+    )
+    last = reads if call["write_indices"] is None else last
+    lengths = jnp.maximum(jnp.diff(jnp.clip(boundaries, 0, tokens)), 0)
+    writes, offsets = last[:, None], lengths
+    if (given := call["checkpoint_offsets"]) is not None:
+        is_due = (given >= 0) & ((given < lengths) | ((given == lengths) & (checkpoints != last)))
+        writes = jnp.stack([last, jnp.where(is_due, checkpoints, -1)], 1)
+        offsets = jnp.where(is_due, given, lengths)
+    faulty = conflicts(reads, writes, count) | are_bad(boundaries, tokens)
+    return PrefillSlots(boundaries, reads, writes, offsets, faulty)

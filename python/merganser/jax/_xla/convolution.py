@@ -19,7 +19,8 @@ from merganser.jax._xla._pieces import (
     wide,
     with_checked_boundaries,
 )
-from merganser.jax._xla._slots import conflicts, last_accepted, spoiled
+from merganser.jax._xla._ragged import Ragged
+from merganser.jax._xla._slots import as_packed, conflicts, last_accepted, prefill_slots, spoiled
 
 
 def _taps(x: Array, states: Array) -> tuple[list[Array], Array]:
@@ -28,7 +29,10 @@ def _taps(x: Array, states: Array) -> tuple[list[Array], Array]:
     return [whole[:, w : w + tokens] for w in range(states.shape[1] + 1)], whole[:, tokens:]
 
 
-def _packed_taps(x: Array, states: Array, boundaries: Array) -> tuple[list[Array], Array]:
+def _packed_taps(
+    x: Array, states: Array, boundaries: Array, ends: Array | None = None
+) -> tuple[list[Array], Array]:
+    """With `ends`, [N, ...], the states are those before these tokens."""
     (count, history, channels), [tokens] = states.shape, x
     whole = jnp.concat([tokens, states.reshape(count * history, channels)])
 
@@ -40,7 +44,9 @@ def _packed_taps(x: Array, states: Array, boundaries: Array) -> tuple[list[Array
 
     sequence, rows = sequence_of(boundaries, len(tokens)), jnp.arange(len(tokens))
     taps = [read(sequence, rows - history + w)[None] for w in range(history + 1)]
-    return taps, read(jnp.arange(count)[:, None], boundaries[1:, None] + jnp.arange(-history, 0))
+    ends = boundaries[1:] if ends is None else ends
+    each = jnp.arange(count).reshape(count, *[1] * ends.ndim)
+    return taps, read(each, ends[..., None] + jnp.arange(-history, 0))
 
 
 def _causal_conv1d(
@@ -65,16 +71,46 @@ def _causal_conv1d(
     return {"out": out, "final_state": final}
 
 
-def continued(
-    x: Array, pool: Array, own: Array, first: Array, faulty: Array, speculative: bool, **call: Any
+def causal_conv1d_prefill(
+    x: Array, state: Array, cu_seqlens: Array | None, null_slot: int | None, **call: Any
 ) -> Results:
-    """Decodes rows whose history begins at column `first` of slot `own`."""
+    tokens, boundaries = as_packed(x, cu_seqlens)
+    uses = prefill_slots(boundaries, tokens.shape[1], len(state), null_slot, **call)
+    pool = state[:, : call["weight"].shape[1] - 1]
+    initial = wide(take(pool, uses.reads))
+    out = _causal_conv1d(tokens, initial_state=initial, cu_seqlens=boundaries, **call)["out"]
+    ends = jnp.stack([boundaries[1:], boundaries[:-1] + uses.offsets], 1)[:, : uses.columns]
+    kept = _packed_taps(wide(tokens), initial, boundaries, ends)[1]
+    pool = put(pool, uses.writes, spoiled(uses.faulty, kept))
+    return {
+        "out": uses.spoiled_tokens(out).reshape(x.shape),
+        "state": state.at[:, : pool.shape[1]].set(pool),
+    }
+
+
+def continued(
+    x: Array,
+    lengths: Array,
+    pool: Array,
+    own: Array,
+    first: Array,
+    faulty: Array,
+    speculative: bool,
+    **call: Any,
+) -> Results:
+    """Decodes rows of so many tokens, whose history begins at column `first` of slot `own`."""
     states, history = take(pool, own), call["weight"].shape[1] - 1
-    columns = first[:, None] + jnp.arange(history)
-    before = wide(states[jnp.arange(len(x))[:, None], columns])
+    rows = jnp.arange(len(x))[:, None]
+    before = wide(states[rows, first[:, None] + jnp.arange(history)])
     out = _causal_conv1d(x, initial_state=before, **call)["out"]
-    kept = jnp.hstack([before, wide(x)])[:, 1 if speculative else x.shape[1] :]
-    states = states.at[:, : kept.shape[1]].set(kept.astype(pool.dtype))
+    whole = jnp.hstack([before, wide(x)]).astype(pool.dtype)
+    if speculative:
+        kept = whole[:, 1:]
+        is_new = jnp.arange(kept.shape[1]) < history - 1 + lengths[:, None]
+        kept = rows_where(is_new, kept, states[:, : kept.shape[1]])
+    else:
+        kept = whole[rows, lengths[:, None] + jnp.arange(history)]
+    states = states.at[:, : kept.shape[1]].set(kept)
     return {
         "out": rows_where(names_a_row(own, len(pool)), spoiled(faulty, out)),
         "state": put(pool, own, spoiled(faulty, states)),
@@ -87,15 +123,21 @@ def causal_conv1d_decode(
     state_indices: Array | None,
     num_accepted: Array | None,
     null_slot: int | None,
+    cu_seqlens: Array | None,
     **call: Any,
 ) -> Results:
     if x.size == 0:
         return {"out": x, "state": state}
-    own = slots(state_indices, len(x), null_slot)
-    first, faulty = last_accepted(num_accepted, len(x), most_accepted(state, call["weight"]))
+    speculative, most = num_accepted is not None, most_accepted(state, call["weight"])
+    ragged = Ragged(cu_seqlens, x.shape, most if speculative else x.shape[1])
+    own = jnp.where(ragged.lengths > 0, slots(state_indices, ragged.rows, null_slot), -1)
+    first, faulty = last_accepted(num_accepted, ragged.rows, most)
+    faulty |= ragged.faulty
     if state_indices is not None:
         faulty |= conflicts(own, own[:, None], len(state))
-    return continued(x, state, own, first, faulty, num_accepted is not None, **call)
+    x = ragged.unpacked(x)
+    results = continued(x, ragged.lengths, state, own, first, faulty, speculative, **call)
+    return results | {"out": ragged.packed(results["out"])}
 
 
 def most_accepted(pool: Array, weight: Array) -> int:
@@ -107,5 +149,6 @@ LOWERINGS: dict[str, Lowering] = {
     "causal_conv1d_backward": with_checked_boundaries(
         backward_of(_causal_conv1d, "x", "weight", "bias", "initial_state"), cu_seqlens="x"
     ),
+    "causal_conv1d_prefill": causal_conv1d_prefill,
     "causal_conv1d_decode": causal_conv1d_decode,
 }

@@ -31,11 +31,13 @@ from merganser.jax._xla._pieces import (
     with_checked_boundaries,
     zeros_beside,
 )
-from merganser.jax._xla._slots import conflicts, last_accepted, spoiled
+from merganser.jax._xla._ragged import Ragged
+from merganser.jax._xla._slots import as_packed, conflicts, last_accepted, prefill_slots, spoiled
 from merganser.jax._xla.convolution import continued, most_accepted
 from merganser.jax._xla.rowwise import normalized
 
 _CHUNK = 32  # Every checkpoint is then the end of one.
+_TOKEN_INPUTS = ("q", "k", "v", "g", "beta")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -116,12 +118,15 @@ class _Recurrence(NamedTuple):
     """[chunks, B, HV, K, V]."""
 
 
-def _recur(initial: Array, cu_seqlens: Array | None, **call: Any) -> _Recurrence:
-    """The batches advance together, and packed sequences one after another."""
+def _recur(
+    initial: Array, cu_seqlens: Array | None, continues: Array | None = None, **call: Any
+) -> _Recurrence:
+    """The batches advance together, and packed sequences one after another. Those that `continues`
+    marks go on from the state before them."""
     length, packed = call["q"].shape[1], cu_seqlens is not None
     boundaries = jnp.array([0, length]) if cu_seqlens is None else cu_seqlens
     chunks = chunks_of(boundaries, _CHUNK, most_chunks(length, len(boundaries) - 1, _CHUNK))
-    cut = {name: take(call[name], chunks.rows, 1) for name in ("q", "k", "v", "g", "beta")}
+    cut = {name: take(call[name], chunks.rows, 1) for name in _TOKEN_INPUTS}
     tokens = _tokens(**call | cut)
     tokens = tokens._replace(log_decay=rows_where(chunks.rows[None] >= 0, tokens.log_decay))
     tokens = _Tokens(*(x.transpose(1, 0, 3, 2, 4) for x in tokens))  # [chunks, B, HV, token, .]
@@ -131,6 +136,8 @@ def _recur(initial: Array, cu_seqlens: Array | None, **call: Any) -> _Recurrence
     restarts = None
     if packed:
         begins = jnp.arange(len(chunks.rows)) == take(chunks.first, chunks.sequence)
+        if continues is not None:
+            begins &= ~take(continues, chunks.sequence)
         restarts = begins, take(initial, chunks.sequence)[:, None]
 
     @jax.checkpoint
@@ -167,7 +174,30 @@ def _whole(initial_state: Array | None, state_layout: str, **call: Any) -> Resul
     return {"out": out, "final_state": _turned(final, state_layout)}
 
 
+def _prefill_in_halves(
+    state: Array, state_layout: str, null_slot: int | None, cu_seqlens: Array | None, **call: Any
+) -> Results:
+    """Each sequence becomes two, which meet at its checkpoint."""
+    shape = call["v"].shape
+    for name in _TOKEN_INPUTS:
+        call[name], boundaries = as_packed(call[name], cu_seqlens)
+    uses = prefill_slots(boundaries, call["v"].shape[1], len(state), null_slot, **call)
+    middles = boundaries[:-1] + uses.offsets
+    halves = jnp.append(jnp.stack([boundaries[:-1], middles], 1), boundaries[-1])
+    continues = jnp.stack([jnp.zeros(len(middles), bool), uses.offsets > 0], 1).ravel()
+    initial = _turned(wide(take(state, uses.reads)), state_layout)
+    out, final, *_ = _recur(jnp.repeat(initial, 2, 0), halves, continues, **call)
+    last = rows_where(middles < boundaries[1:], final[1::2], final[::2])
+    kept = spoiled(uses.faulty, jnp.stack([last, final[::2]], 1))
+    return {
+        "out": uses.spoiled_tokens(out).reshape(shape),
+        "state": put(state, uses.writes, _turned(kept, state_layout)),
+    }
+
+
 def _prefill(state: Array, state_layout: str, null_slot: int | None, **call: Any) -> Results:
+    if call["checkpoint_offsets"] is not None:
+        return _prefill_in_halves(state, state_layout, null_slot, **call)
     count = _sequences(**call)
     reads, writes, checkpoints = (
         slots(call[f"{name}_indices"], count, null_slot)
@@ -210,12 +240,19 @@ class _Rows(NamedTuple):
     column: Array
     """Of the last token that was accepted."""
     faulty: Array
+    ragged: Ragged
 
 
 def _rows(history: Array | None = None, **call: Any) -> _Rows:
     """`history` is a fused step's pool for the convolution."""
-    (batch, length), count = call["beta"].shape[:2], len(call["state"])
     given = call["state_indices"], call.get("write_indices")
+    targets = given[0] if given[1] is None else given[1]
+    room = call["beta"].shape[1]
+    if targets is not None and targets.ndim == 2:
+        room = targets.shape[1]
+        room = room if history is None else min(room, most_accepted(history, call["conv_weight"]))
+    ragged = Ragged(call["cu_seqlens"], call["beta"].shape, room)
+    batch, length, count = ragged.rows, ragged.longest, len(call["state"])
     table, writes = (slots(x, batch, call["null_slot"]) for x in given)
     writes = table if given[1] is None else writes
     table = table if table.ndim == 2 else table[:, None]
@@ -225,15 +262,15 @@ def _rows(history: Array | None = None, **call: Any) -> _Rows:
         table = rows_where(names_a_row(table[:, 0], count), table, -1)
     column, faulty = last_accepted(call["num_accepted"], batch, most)
     reads = table[jnp.arange(batch), column]
-    live = names_a_row(reads, count)
+    live, faulty = names_a_row(reads, count) & (ragged.lengths > 0), faulty | ragged.faulty
     reads, writes = jnp.where(live, reads, -1), rows_where(live, writes, -1)
     if writes.ndim == 2:
         # Of tokens that name the same slot, the last is to stay.
-        writes = writes[:, :length]
+        writes = jnp.where(ragged.has_token, writes[:, :length], -1)
         writes = jnp.where(jnp.triu(writes[:, :, None] == writes[:, None], 1).any(-1), -1, writes)
     if any(x is not None for x in given):
         faulty |= conflicts(reads, writes if writes.ndim == 2 else writes[:, None], count)
-    return _Rows(reads, writes, column, faulty)
+    return _Rows(reads, writes, column, faulty, ragged)
 
 
 def _decayed(state: Array, log_decay: Array) -> Array:
@@ -244,16 +281,16 @@ def _decayed(state: Array, log_decay: Array) -> Array:
 
 
 def _advance(rows: _Rows, state: Array, state_layout: str, **call: Any) -> Results:
-    def advance(current: Array, token: _Tokens) -> tuple[Array, Any]:
-        q, k, v, log_decay, beta = token
-        current = _decayed(current, log_decay[..., None])
+    def advance(before: Array, step: tuple[_Tokens, Array]) -> tuple[Array, Any]:
+        (q, k, v, log_decay, beta), has_token = step
+        current = _decayed(before, log_decay[..., None])
         written = beta * (v - (k[..., None] * current).sum(-2))
         current += k[..., None] * written[..., None, :]
-        return current, ((q[..., None] * current).sum(-2), current)
+        return rows_where(has_token, current, before), ((q[..., None] * current).sum(-2), current)
 
     tokens = _Tokens(*(x.swapaxes(0, 1) for x in _tokens(**call)))
     start = spoiled(rows.faulty, _turned(wide(take(state, rows.reads)), state_layout))
-    final, (out, states) = jax.lax.scan(advance, start, tokens)
+    final, (out, states) = jax.lax.scan(advance, start, (tokens, rows.ragged.has_token.T))
     kept = states.swapaxes(0, 1) if rows.writes.ndim == 2 else final
     return {
         "out": rows_where(rows.reads >= 0, out.swapaxes(0, 1)),
@@ -264,19 +301,26 @@ def _advance(rows: _Rows, state: Array, state_layout: str, **call: Any) -> Resul
 def _decode(**call: Any) -> Results:
     if call["q"].shape[1] == 0:
         return {"out": call["v"], "state": call["state"]}
-    return _advance(_rows(**call), **call)
+    rows = _rows(**call)
+    call |= {name: rows.ragged.unpacked(call[name]) for name in _TOKEN_INPUTS}
+    results = _advance(rows, **call)
+    return results | {"out": rows.ragged.packed(results["out"])}
 
 
 def _decode_step(qkv: Array, norm_gate: Array, conv_state: Array, **call: Any) -> Results:
-    batch, length, heads, values = norm_gate.shape
-    if length == 0:
+    if norm_gate.shape[1] == 0:
         return {"out": norm_gate, "conv_state": conv_state, "state": call["state"]}
     keys = _turned(call["state"], call["state_layout"]).shape[2]
     rows = _rows(conv_state, **call)
+    qkv, norm_gate, call["g"], call["beta"] = map(
+        rows.ragged.unpacked, (qkv, norm_gate, call["g"], call["beta"])
+    )
+    batch, length, heads, values = norm_gate.shape
     speculative = rows.writes.ndim == 2
     own = jnp.where(rows.reads >= 0, call["state_indices"][:, 0], -1) if speculative else rows.reads
     convolved = continued(
         qkv,
+        rows.ragged.lengths,
         conv_state,
         own,
         rows.column,
@@ -293,7 +337,8 @@ def _decode_step(qkv: Array, norm_gate: Array, conv_state: Array, **call: Any) -
     out = normalized(
         recalled["out"], call["norm_weight"], norm_gate, call["gate_activation"], call["eps"]
     )
-    return recalled | {"out": rows_where(rows.reads >= 0, out), "conv_state": convolved["state"]}
+    out = rows.ragged.packed(rows_where(rows.reads >= 0, out))
+    return recalled | {"out": out, "conv_state": convolved["state"]}
 
 
 _DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "a_log", "dt_bias", "initial_state")
