@@ -1,5 +1,6 @@
 """The interface of the `tokenspeed-cutedsl-kda` package, on any device that Merganser runs on."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ __all__ = [
 
 DEFAULT_SCALE: float = 128**-0.5
 _LOWER_BOUND = -5.0
+
+# tokenspeed-kernel looks in these for the original's private launcher. It finds none, and so calls
+# `cutedsl_kda_forward`.
+kda_host = ModuleType(f"{__name__}.kda_host")
+kda_wrapper = ModuleType(f"{__name__}.kda_wrapper")
 
 
 class _UnsupportedBoundError(RuntimeError, ValueError):
