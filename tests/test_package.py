@@ -61,8 +61,8 @@ def test_demo(run):
 
 def test_serving_example(run):
     printed = run(sys.executable, EXAMPLES / "serve.py")
+    assert "3 started from the cached prefix" in printed
     assert "match one long prefill" in printed
-    assert "Speculative decoding matches plain decoding" in printed
 
 
 def test_cpp_example_builds_against_the_wheel(run):
