@@ -9,7 +9,7 @@ from merganser._quantized_weight import QuantizedWeight as QuantizedWeight
 from merganser.masks import Mask, Window
 from merganser.ops.activations import Activation, ConvActivation, GateActivation, PlainActivation
 from merganser.ops.gemm import GateLayout
-from merganser.ops.quantized import WeightFormat
+from merganser.ops.quantized import Precision, WeightFormat
 
 _Operand: TypeAlias = Array | NDArray[Any]
 
@@ -34,7 +34,7 @@ def attention(
     cu_seqlens_q: _Operand | None = None, cu_seqlens_k: _Operand | None = None,
     bias: _Operand | None = None, softcap: float | None = None, sinks: _Operand | None = None,
     return_lse: Literal[False] = False, deterministic: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def attention(
@@ -44,6 +44,7 @@ def attention(
     cu_seqlens_q: _Operand | None = None, cu_seqlens_k: _Operand | None = None,
     bias: _Operand | None = None, softcap: float | None = None, sinks: _Operand | None = None,
     return_lse: Literal[True], deterministic: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
@@ -53,6 +54,7 @@ def attention(
     cu_seqlens_q: _Operand | None = None, cu_seqlens_k: _Operand | None = None,
     bias: _Operand | None = None, softcap: float | None = None, sinks: _Operand | None = None,
     return_lse: bool = False, deterministic: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def attention_residual(
     sources: _Operand, weight: _Operand, *, eps: float = 1e-06, implementation: str | None = None,
@@ -61,12 +63,22 @@ def causal_conv1d(
     x: _Operand, weight: _Operand, bias: _Operand | None = None, *,
     activation: ConvActivation | None = None, initial_state: _Operand | None = None,
     cu_seqlens: _Operand | None = None, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def causal_conv1d_decode(
     x: _Operand, weight: _Operand, bias: _Operand | None, state: _Operand, *,
     activation: ConvActivation | None = None, state_indices: _Operand | None = None,
     null_slot: int | None = None, implementation: str | None = None,
-    num_accepted: _Operand | None = None,
+    num_accepted: _Operand | None = None, cu_seqlens: _Operand | None = None,
+    out: _Operand | None = None,
+) -> tuple[Array, Array]: ...
+def causal_conv1d_prefill(
+    x: _Operand, weight: _Operand, bias: _Operand | None, state: _Operand, *,
+    activation: ConvActivation | None = None, cu_seqlens: _Operand | None = None,
+    state_indices: _Operand | None = None, write_indices: _Operand | None = None,
+    null_slot: int | None = None, checkpoint_indices: _Operand | None = None,
+    checkpoint_offsets: _Operand | None = None, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def combine_rows(
     y: _Operand, row_of_slot: _Operand, weights: _Operand | None = None, *,
@@ -105,7 +117,7 @@ def gated_delta_rule(
     a_log: _Operand | None = None, dt_bias: _Operand | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, initial_state: _Operand | None = None,
     state_layout: Literal["kv", "vk"] = "kv", cu_seqlens: _Operand | None = None,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def gated_delta_rule_decode(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, state: _Operand, *,
@@ -114,7 +126,8 @@ def gated_delta_rule_decode(
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: _Operand | None = None,
     dt_bias: _Operand | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
-    implementation: str | None = None,
+    implementation: str | None = None, cu_seqlens: _Operand | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def gated_delta_rule_decode_step(
     qkv: _Operand, g: _Operand, beta: _Operand, norm_gate: _Operand, conv_state: _Operand,
@@ -125,6 +138,7 @@ def gated_delta_rule_decode_step(
     dt_bias: _Operand | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None, num_accepted: _Operand | None = None,
+    cu_seqlens: _Operand | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array, Array]: ...
 def gated_delta_rule_prefill(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, state: _Operand, *,
@@ -135,11 +149,13 @@ def gated_delta_rule_prefill(
     a_log: _Operand | None = None, dt_bias: _Operand | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False, implementation: str | None = None,
+    checkpoint_offsets: _Operand | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def gated_linear(
     x: _Operand, weight: _Operand | QuantizedWeight, bias: _Operand | None = None, *,
     activation: Activation | None = "silu", layout: GateLayout = "concat",
     gate_limit: float | None = None, implementation: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None,
 ) -> Array: ...
 def gather_rows(x: _Operand, indices: _Operand, *, implementation: str | None = None) -> Array: ...
 @overload
@@ -185,6 +201,7 @@ def grouped_gemm(
     gate_limit: float | None = None, transpose_weight: bool = False,
     x_scale: _Operand | None = None, weight_scale: _Operand | None = None, out_dtype: Any = None,
     tiling: str | None = None, implementation: str | None = None,
+    precision: Precision | None = None,
 ) -> Array: ...
 def grouped_gemm_activation_gradient(
     x: _Operand, weight: _Operand, group_sizes: _Operand, pre_activation: _Operand, *,
@@ -211,7 +228,7 @@ def kda(
     a_log: _Operand | None = None, dt_bias: _Operand | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, initial_state: _Operand | None = None,
     state_layout: Literal["kv", "vk"] = "kv", cu_seqlens: _Operand | None = None,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def kda_decode(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, state: _Operand, *,
@@ -220,7 +237,8 @@ def kda_decode(
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: _Operand | None = None,
     dt_bias: _Operand | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
-    implementation: str | None = None,
+    implementation: str | None = None, cu_seqlens: _Operand | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 def kda_decode_step(
     qkv: _Operand, g: _Operand, beta: _Operand, norm_gate: _Operand, conv_state: _Operand,
@@ -231,6 +249,7 @@ def kda_decode_step(
     dt_bias: _Operand | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None, num_accepted: _Operand | None = None,
+    cu_seqlens: _Operand | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array, Array]: ...
 def kda_prefill(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, state: _Operand, *,
@@ -241,31 +260,33 @@ def kda_prefill(
     a_log: _Operand | None = None, dt_bias: _Operand | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False, implementation: str | None = None,
+    checkpoint_offsets: _Operand | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def layer_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def layer_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def layer_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand | None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def linear(
     x: _Operand, weight: _Operand | QuantizedWeight, bias: _Operand | None = None, *,
     activation: PlainActivation | None = None, implementation: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None,
 ) -> Array: ...
 def linear_cross_entropy(
     x: _Operand, weight: _Operand, target: _Operand, *, class_weight: _Operand | None = None,
@@ -276,31 +297,32 @@ def linear_cross_entropy(
 ) -> Array: ...
 def merge_attention(
     out_a: _Operand, lse_a: _Operand, out_b: _Operand, lse_b: _Operand, *,
-    implementation: str | None = None,
+    implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def mla_attention(
     q: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: _Operand | None = None, return_lse: Literal[False] = False,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def mla_attention(
     q: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: _Operand | None = None, return_lse: Literal[True],
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def mla_attention(
     q: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: _Operand | None = None, return_lse: bool = False,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def mlp(
     x: _Operand, up: _Operand | QuantizedWeight, down: _Operand | QuantizedWeight, *,
     up_bias: _Operand | None = None, down_bias: _Operand | None = None,
     activation: Activation | None = "silu", layout: GateLayout | None = None,
     gate_limit: float | None = None, implementation: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None, down_tiling: str | None = None,
 ) -> Array: ...
 def moe(
     x: _Operand, gate_up: _Operand | QuantizedWeight, down: _Operand | QuantizedWeight,
@@ -308,7 +330,9 @@ def moe(
     gate_limit: float | None = None, gate_up_scale: _Operand | None = None,
     down_scale: _Operand | None = None, implementation: str | None = None,
     gate_up_bias: _Operand | None = None, down_bias: _Operand | None = None,
-    gate_layout: GateLayout = "concat",
+    gate_layout: GateLayout = "concat", shared_weights: _Operand | None = None,
+    precision: Precision | None = None, tiling: str | None = None, down_tiling: str | None = None,
+    out: _Operand | None = None,
 ) -> Array: ...
 def pack_weight(
     codes: _Operand, scales: _Operand, *, format: WeightFormat, zeros: _Operand | None = None,
@@ -321,7 +345,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: _Operand | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: Literal[False] = False, batch_invariant: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def paged_attention(
@@ -330,6 +354,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: _Operand | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: Literal[True], batch_invariant: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def paged_attention(
@@ -338,6 +363,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: _Operand | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: bool = False, batch_invariant: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def quantize_fp8(
     x: _Operand, *, granularity: Literal["tensor", "row", "group", "block"] = "row",
@@ -353,7 +379,7 @@ def rms_norm(
     eps: float = 1e-06, weight_offset: float = 0.0, residual: None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: None = None, power_of_two_scales: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def rms_norm(
@@ -362,6 +388,7 @@ def rms_norm(
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: Literal["row", "group"],
     power_of_two_scales: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def rms_norm(
@@ -369,7 +396,7 @@ def rms_norm(
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: None = None, power_of_two_scales: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def rms_norm(
@@ -378,6 +405,7 @@ def rms_norm(
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: Literal["row", "group"],
     power_of_two_scales: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array, Array]: ...
 @overload
 def rms_norm(
@@ -386,6 +414,7 @@ def rms_norm(
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: Literal["row", "group"] | None = None,
     power_of_two_scales: bool = False, implementation: str | None = None,
+    out: _Operand | None = None,
 ) -> Array | tuple[Array, Array] | tuple[Array, Array, Array]: ...
 def rotary_embedding(
     x: _Operand, cos: _Operand, sin: _Operand, *, positions: _Operand | None = None,
@@ -432,8 +461,8 @@ def top_k(
 
 __all__ = [
     "append_to_cache", "append_to_latent_cache", "attention", "attention_residual", "causal_conv1d",
-    "causal_conv1d_decode", "combine_rows", "cross_entropy", "dequantize_weight",
-    "gated_activation", "gated_delta_rule", "gated_delta_rule_decode",
+    "causal_conv1d_decode", "causal_conv1d_prefill", "combine_rows", "cross_entropy",
+    "dequantize_weight", "gated_activation", "gated_delta_rule", "gated_delta_rule_decode",
     "gated_delta_rule_decode_step", "gated_delta_rule_prefill", "gated_linear", "gather_rows",
     "gemm", "gemm_activation_gradient", "grouped_gemm", "grouped_gemm_activation_gradient",
     "grouped_outer", "hyper_connection_read", "hyper_connection_write", "kda", "kda_decode",

@@ -22,6 +22,7 @@ from merganser.ops import routing as _routing
 from merganser.ops import select as _select
 from merganser.ops import softmax as _softmax
 from merganser.ops import streams as _streams
+from merganser.ops.out import export_with_out
 from merganser.ops.spec import export, exported
 from merganser.torch._frontend import FRONTEND as _FRONTEND
 
@@ -29,11 +30,16 @@ append_to_cache = export(_FRONTEND, _paged.append_to_cache, _paged.APPEND_TO_CAC
 append_to_latent_cache = export(
     _FRONTEND, _paged.append_to_latent_cache, _paged.APPEND_TO_LATENT_CACHE
 )
-attention = export(_FRONTEND, _attention.attention, _attention.ATTENTION, _attention.COMPILE_MASK)
+attention = export_with_out(
+    _FRONTEND, _attention.attention, _attention.ATTENTION, _attention.COMPILE_MASK
+)
 attention_residual = export(_FRONTEND, _streams.attention_residual, _streams.ATTENTION_RESIDUAL)
-causal_conv1d = export(_FRONTEND, _convolution.causal_conv1d, _convolution.CAUSAL_CONV1D)
-causal_conv1d_decode = export(
+causal_conv1d = export_with_out(_FRONTEND, _convolution.causal_conv1d, _convolution.CAUSAL_CONV1D)
+causal_conv1d_decode = export_with_out(
     _FRONTEND, _convolution.causal_conv1d_decode, _convolution.CAUSAL_CONV1D_DECODE
+)
+causal_conv1d_prefill = export_with_out(
+    _FRONTEND, _convolution.causal_conv1d_prefill, _convolution.CAUSAL_CONV1D_PREFILL
 )
 combine_rows = export(_FRONTEND, _routing.combine_rows, _routing.COMBINE_ROWS)
 cross_entropy = export(
@@ -43,14 +49,14 @@ dequantize_weight = export(_FRONTEND, _quantized.dequantize_weight, _quantized.D
 gated_activation = export(
     _FRONTEND, _gate.gated_activation, _gate.GATED_ACTIVATION, _gate.GATED_ACTIVATION_QUANTIZED
 )
-gated_delta_rule = export(_FRONTEND, _kda.gated_delta_rule, _kda.GATED_DELTA_RULE)
-gated_delta_rule_decode = export(
+gated_delta_rule = export_with_out(_FRONTEND, _kda.gated_delta_rule, _kda.GATED_DELTA_RULE)
+gated_delta_rule_decode = export_with_out(
     _FRONTEND, _decode.gated_delta_rule_decode, _decode.GATED_DELTA_RULE_DECODE
 )
-gated_delta_rule_decode_step = export(
+gated_delta_rule_decode_step = export_with_out(
     _FRONTEND, _decode.gated_delta_rule_decode_step, _decode.GATED_DELTA_RULE_DECODE_STEP
 )
-gated_delta_rule_prefill = export(
+gated_delta_rule_prefill = export_with_out(
     _FRONTEND, _prefill.gated_delta_rule_prefill, _prefill.GATED_DELTA_RULE_PREFILL
 )
 gated_linear = export(_FRONTEND, _linear.gated_linear, _linear.GATED_LINEAR)
@@ -72,24 +78,24 @@ hyper_connection_read = export(
 hyper_connection_write = export(
     _FRONTEND, _streams.hyper_connection_write, _streams.HYPER_CONNECTION_WRITE
 )
-kda = export(_FRONTEND, _kda.kda, _kda.KDA)
-kda_decode = export(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
-kda_decode_step = export(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
-kda_prefill = export(_FRONTEND, _prefill.kda_prefill, _prefill.KDA_PREFILL)
-layer_norm = export(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
+kda = export_with_out(_FRONTEND, _kda.kda, _kda.KDA)
+kda_decode = export_with_out(_FRONTEND, _decode.kda_decode, _decode.KDA_DECODE)
+kda_decode_step = export_with_out(_FRONTEND, _decode.kda_decode_step, _decode.KDA_DECODE_STEP)
+kda_prefill = export_with_out(_FRONTEND, _prefill.kda_prefill, _prefill.KDA_PREFILL)
+layer_norm = export_with_out(_FRONTEND, _norm.layer_norm, _norm.LAYER_NORM)
 linear = export(_FRONTEND, _linear.linear, _linear.LINEAR, _quantized.QUANTIZED_GEMM)
 linear_cross_entropy = export(
     _FRONTEND, _linear_loss.linear_cross_entropy, _linear_loss.LINEAR_CROSS_ENTROPY
 )
-merge_attention = export(_FRONTEND, _paged.merge_attention, _paged.MERGE_ATTENTION)
-mla_attention = export(_FRONTEND, _paged.mla_attention, _paged.MLA_ATTENTION)
+merge_attention = export_with_out(_FRONTEND, _paged.merge_attention, _paged.MERGE_ATTENTION)
+mla_attention = export_with_out(_FRONTEND, _paged.mla_attention, _paged.MLA_ATTENTION)
 mlp = export(_FRONTEND, _linear.mlp, _linear.MLP)
-moe = export(_FRONTEND, _experts.moe, _experts.MOE, _experts.MOE_SCALED)
+moe = export_with_out(_FRONTEND, _experts.moe, _experts.MOE, _experts.MOE_SCALED)
 pack_weight = export(_FRONTEND, _quantized.pack_weight, _quantized.PACK_WEIGHT)
-paged_attention = export(_FRONTEND, _paged.paged_attention, _paged.PAGED_ATTENTION)
+paged_attention = export_with_out(_FRONTEND, _paged.paged_attention, _paged.PAGED_ATTENTION)
 quantize_fp8 = export(_FRONTEND, _fp8.quantize_fp8, _fp8.QUANTIZE_FP8)
 quantize_weight = export(_FRONTEND, _quantized.quantize_weight, _quantized.QUANTIZE_WEIGHT)
-rms_norm = export(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM, _norm.RMS_NORM_QUANTIZED)
+rms_norm = export_with_out(_FRONTEND, _norm.rms_norm, _norm.RMS_NORM, _norm.RMS_NORM_QUANTIZED)
 rotary_embedding = export(_FRONTEND, _rotary.rotary_embedding, _rotary.ROTARY_EMBEDDING)
 rotary_embedding_append = export(
     _FRONTEND, _qk_rotary.rotary_embedding_append, _qk_rotary.ROTARY_EMBEDDING_APPEND

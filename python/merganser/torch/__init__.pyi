@@ -8,7 +8,7 @@ from merganser._quantized_weight import QuantizedWeight as QuantizedWeight
 from merganser.masks import Mask, Window
 from merganser.ops.activations import Activation, ConvActivation, GateActivation, PlainActivation
 from merganser.ops.gemm import GateLayout
-from merganser.ops.quantized import WeightFormat
+from merganser.ops.quantized import Precision, WeightFormat
 
 def append_to_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor | None = None,
@@ -28,7 +28,7 @@ def attention(
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None, cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None, bias: Tensor | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, return_lse: Literal[False] = False, deterministic: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def attention(
@@ -37,7 +37,7 @@ def attention(
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None, cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None, bias: Tensor | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, return_lse: Literal[True], deterministic: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
@@ -46,7 +46,7 @@ def attention(
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None, cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None, bias: Tensor | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, return_lse: bool = False, deterministic: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention_residual(
     sources: Tensor, weight: Tensor, *, eps: float = 1e-06, implementation: str | None = None,
@@ -54,13 +54,21 @@ def attention_residual(
 def causal_conv1d(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
     activation: ConvActivation | None = None, initial_state: Tensor | None = None,
-    cu_seqlens: Tensor | None = None, implementation: str | None = None,
+    cu_seqlens: Tensor | None = None, implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def causal_conv1d_decode(
     x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, *,
     activation: ConvActivation | None = None, state_indices: Tensor | None = None,
     null_slot: int | None = None, implementation: str | None = None,
-    num_accepted: Tensor | None = None,
+    num_accepted: Tensor | None = None, cu_seqlens: Tensor | None = None, out: Tensor | None = None,
+) -> Tensor: ...
+def causal_conv1d_prefill(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, *,
+    activation: ConvActivation | None = None, cu_seqlens: Tensor | None = None,
+    state_indices: Tensor | None = None, write_indices: Tensor | None = None,
+    null_slot: int | None = None, checkpoint_indices: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None, implementation: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor: ...
 def combine_rows(
     y: Tensor, row_of_slot: Tensor, weights: Tensor | None = None, *,
@@ -99,7 +107,7 @@ def gated_delta_rule(
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, initial_state: Tensor | None = None,
     state_layout: Literal["kv", "vk"] = "kv", cu_seqlens: Tensor | None = None,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def gated_delta_rule_decode(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *,
@@ -108,7 +116,7 @@ def gated_delta_rule_decode(
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: Tensor | None = None,
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
-    implementation: str | None = None,
+    implementation: str | None = None, cu_seqlens: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def gated_delta_rule_decode_step(
     qkv: Tensor, g: Tensor, beta: Tensor, norm_gate: Tensor, conv_state: Tensor, state: Tensor, *,
@@ -119,6 +127,7 @@ def gated_delta_rule_decode_step(
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None, num_accepted: Tensor | None = None,
+    cu_seqlens: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def gated_delta_rule_prefill(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *,
@@ -129,11 +138,13 @@ def gated_delta_rule_prefill(
     a_log: Tensor | None = None, dt_bias: Tensor | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False, implementation: str | None = None,
+    checkpoint_offsets: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def gated_linear(
     x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, *,
     activation: Activation | None = "silu", layout: GateLayout = "concat",
     gate_limit: float | None = None, implementation: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None,
 ) -> Tensor: ...
 def gather_rows(x: Tensor, indices: Tensor, *, implementation: str | None = None) -> Tensor: ...
 @overload
@@ -175,7 +186,7 @@ def grouped_gemm(
     gate_layout: GateLayout | None = None, gate_limit: float | None = None,
     transpose_weight: bool = False, x_scale: Tensor | None = None,
     weight_scale: Tensor | None = None, out_dtype: Any = None, tiling: str | None = None,
-    implementation: str | None = None,
+    implementation: str | None = None, precision: Precision | None = None,
 ) -> Tensor: ...
 def grouped_gemm_activation_gradient(
     x: Tensor, weight: Tensor, group_sizes: Tensor, pre_activation: Tensor, *,
@@ -201,7 +212,7 @@ def kda(
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, initial_state: Tensor | None = None,
     state_layout: Literal["kv", "vk"] = "kv", cu_seqlens: Tensor | None = None,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def kda_decode(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *,
@@ -210,7 +221,7 @@ def kda_decode(
     gate: Literal["log", "softplus", "bounded"] = "log", a_log: Tensor | None = None,
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
-    implementation: str | None = None,
+    implementation: str | None = None, cu_seqlens: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def kda_decode_step(
     qkv: Tensor, g: Tensor, beta: Tensor, norm_gate: Tensor, conv_state: Tensor, state: Tensor, *,
@@ -221,6 +232,7 @@ def kda_decode_step(
     dt_bias: Tensor | None = None, lower_bound: float = -5.0, l2norm: bool = False,
     beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     implementation: str | None = None, num_accepted: Tensor | None = None,
+    cu_seqlens: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 def kda_prefill(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *,
@@ -231,31 +243,33 @@ def kda_prefill(
     a_log: Tensor | None = None, dt_bias: Tensor | None = None, lower_bound: float = -5.0,
     l2norm: bool = False, beta_sigmoid: bool = False, state_layout: Literal["kv", "vk"] = "kv",
     batch_invariant: bool = False, implementation: str | None = None,
+    checkpoint_offsets: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor | None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def linear(
     x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, *,
     activation: PlainActivation | None = None, implementation: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None,
 ) -> Tensor: ...
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, target: Tensor, *, class_weight: Tensor | None = None,
@@ -266,31 +280,32 @@ def linear_cross_entropy(
 ) -> Tensor: ...
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def mla_attention(
     q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: Tensor | None = None, return_lse: Literal[False] = False,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def mla_attention(
     q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: Tensor | None = None, return_lse: Literal[True],
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def mla_attention(
     q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float,
     value_dim: int = 512, cu_seqlens_q: Tensor | None = None, return_lse: bool = False,
-    batch_invariant: bool = False, implementation: str | None = None,
+    batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def mlp(
     x: Tensor, up: Tensor | QuantizedWeight, down: Tensor | QuantizedWeight, *,
     up_bias: Tensor | None = None, down_bias: Tensor | None = None,
     activation: Activation | None = "silu", layout: GateLayout | None = None,
     gate_limit: float | None = None, implementation: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None, down_tiling: str | None = None,
 ) -> Tensor: ...
 def moe(
     x: Tensor, gate_up: Tensor | QuantizedWeight, down: Tensor | QuantizedWeight,
@@ -298,7 +313,9 @@ def moe(
     gate_limit: float | None = None, gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None, implementation: str | None = None,
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
-    gate_layout: GateLayout = "concat",
+    gate_layout: GateLayout = "concat", shared_weights: Tensor | None = None,
+    precision: Precision | None = None, tiling: str | None = None, down_tiling: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor: ...
 def pack_weight(
     codes: Tensor, scales: Tensor, *, format: WeightFormat, zeros: Tensor | None = None,
@@ -311,7 +328,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: Literal[False] = False, batch_invariant: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def paged_attention(
@@ -320,6 +337,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: Literal[True], batch_invariant: bool = False, implementation: str | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def paged_attention(
@@ -328,6 +346,7 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
     sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
     return_lse: bool = False, batch_invariant: bool = False, implementation: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def quantize_fp8(
     x: Tensor, *, granularity: Literal["tensor", "row", "group", "block"] = "row",
@@ -343,6 +362,7 @@ def rms_norm(
     weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
     quantize: None = None, power_of_two_scales: bool = False, implementation: str | None = None,
+    out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def rms_norm(
@@ -350,7 +370,7 @@ def rms_norm(
     weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
     quantize: Literal["row", "group"], power_of_two_scales: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def rms_norm(
@@ -358,6 +378,7 @@ def rms_norm(
     weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
     quantize: None = None, power_of_two_scales: bool = False, implementation: str | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def rms_norm(
@@ -365,7 +386,7 @@ def rms_norm(
     weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
     quantize: Literal["row", "group"], power_of_two_scales: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]: ...
 @overload
 def rms_norm(
@@ -373,7 +394,7 @@ def rms_norm(
     weight_offset: float = 0.0, residual: Tensor | None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
     quantize: Literal["row", "group"] | None = None, power_of_two_scales: bool = False,
-    implementation: str | None = None,
+    implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor]: ...
 def rotary_embedding(
     x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None = None,
@@ -418,8 +439,8 @@ def top_k(
 
 __all__ = [
     "append_to_cache", "append_to_latent_cache", "attention", "attention_residual", "causal_conv1d",
-    "causal_conv1d_decode", "combine_rows", "cross_entropy", "dequantize_weight",
-    "gated_activation", "gated_delta_rule", "gated_delta_rule_decode",
+    "causal_conv1d_decode", "causal_conv1d_prefill", "combine_rows", "cross_entropy",
+    "dequantize_weight", "gated_activation", "gated_delta_rule", "gated_delta_rule_decode",
     "gated_delta_rule_decode_step", "gated_delta_rule_prefill", "gated_linear", "gather_rows",
     "gemm", "gemm_activation_gradient", "grouped_gemm", "grouped_gemm_activation_gradient",
     "grouped_outer", "hyper_connection_read", "hyper_connection_write", "kda", "kda_decode",
