@@ -18,12 +18,19 @@ TUNED = check_kernels.Rule("fast", ("HGMMA", "UTMALDG"), check_kernels.SM90, tun
 GOOD = "UTMALDG.4D [UR8];\nHGMMA R1, gdesc[UR4];\nHGMMA R1, gdesc[UR4], gsb0;\n"
 
 
+def serialised(code):
+    return code.replace("[UR4];", "[UR4], gsb0;").replace(
+        "gsb0;", "gsb0; WARPGROUP.DEPBAR.LE gsb0, 0x0;"
+    )
+
+
 @pytest.mark.parametrize(
     ("code", "fault"),
     [
         (GOOD, None),
         (GOOD + "STL [R1], R2;", "fast_kernel spills registers"),
-        (GOOD.replace("[UR4];", "[UR4], gsb0;"), "fast_kernel has serialised wgmma"),
+        (GOOD.replace("[UR4];", "[UR4], gsb0;"), None),
+        (serialised(GOOD), "fast_kernel has serialised wgmma"),
         (GOOD.replace("UTMALDG", "LDG"), "fast_kernel has no UTMALDG"),
         (GOOD + "Function : other\nEXIT;", "other has no rule in check_kernels.py"),
     ],
@@ -38,8 +45,7 @@ def test_serialised_float8_products_are_found():
     rule = check_kernels.Rule("fast", ("QGMMA",))
     code = GOOD.replace("HGMMA", "QGMMA")
     assert check_kernels.faults_in(code, rule) == []
-    serialised = code.replace("[UR4];", "[UR4], gsb0;")
-    assert check_kernels.faults_in(serialised, rule) == ["has serialised wgmma"]
+    assert check_kernels.faults_in(serialised(code), rule) == ["has serialised wgmma"]
 
 
 @pytest.mark.parametrize(

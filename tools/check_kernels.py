@@ -176,9 +176,10 @@ def faults_in(code: str, rule: Rule) -> list[str]:
     if rule.tuned and re.search(r"\b(STL|LDL)\b", code):
         faults.append("spills registers")
     # This is what ptxas reports, as mere information, under C7510 and its neighbours:
-    # each product then ends a group of its own.
+    # each product then ends a group of its own, which is waited for at once.
     products = re.findall(r"[HQ]GMMA.*", code)
-    if products and all("gsb0" in product for product in products):
+    waits = code.count("WARPGROUP.DEPBAR.LE gsb0, 0x0")
+    if products and all("gsb0" in product for product in products) and waits >= len(products):
         faults.append("has serialised wgmma")
     return faults
 

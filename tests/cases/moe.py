@@ -137,7 +137,7 @@ def routed_samples(one):
         one("limited", **LIMITED),
         one("all_dropped", choices=(-1,)),
         one("shared", (2, 7, 2), shared=2, choices=(0, 1, 3, -1)),
-        one("shared_one_token", (3,), shared=1),
+        one("shared_one_token", (8,), 16, shared=6),
         one("only_shared", (5, 0), shared=1),
         one("several_tiles", (400, 4), 5, 272, 384, small=False),
         one("no_tokens", (0, 4)),

@@ -244,7 +244,7 @@ def mlp(
     """
     if isinstance(up, QuantizedWeight) or isinstance(down, QuantizedWeight):
         both: dict[str, Any] = {"implementation": implementation, "precision": precision}
-        options = both | {"activation": activation, "tiling": tiling}
+        options: dict[str, Any] = both | {"activation": activation, "tiling": tiling}
         if layout is not None:
             hidden = gated_linear(
                 frontend, x, up, up_bias, **options, layout=layout, gate_limit=gate_limit

@@ -30,15 +30,15 @@ int width_for(const Gemv& p, const Config& config) {
   return std::clamp(std::min(fitting, p.slots / p.repeats), 1, kMaxWidth);
 }
 
-// In microseconds, but for what all have. It is fitted to an H100.
+// For ranking, in about microseconds. It is fitted to an H200, at a thousand configurations.
 double cost_of(const Gemv& p, double experts, const Config& c, int multiprocessors) {
-  constexpr double kByte = 3.3e-7;  // from memory
-  constexpr double kWaveLatency = 1.42;
-  constexpr double kStepLatency = 0.41;
+  constexpr double kByte = 1.55e-7;  // from memory
+  constexpr double kWaveLatency = 0.61;
+  constexpr double kStepLatency = 0.6;
   // Of a multiprocessor's time.
-  constexpr double kWarp = 0.031;
-  const double step = p.bits() == 4 ? 0.032 : 0.011;
-  const double vector_column = (p.storage == Storage::block_float8 ? 0.058 : 0.02) / 128;
+  constexpr double kWarp = 0.09;
+  constexpr double kVectorColumn = 1.36e-4;
+  const double step = p.bits() == 4 ? 0.025 : 0.008;
 
   const auto resident = static_cast<double>(
       std::min<std::size_t>(kMaxWarps / c.warps(), kSharedBytes / (c.shared_bytes() + 1280)));
@@ -49,17 +49,20 @@ double cost_of(const Gemv& p, double experts, const Config& c, int multiprocesso
   const double waves = std::ceil(std::ceil(mean) / resident);
   // Blocks that start beside the kernel before crowd into the multiprocessors that it left free.
   const double of_busiest =
-      waves > 1 ? mean + 0.39 : std::lerp(std::ceil(mean), std::min(resident, blocks), 0.19);
+      waves > 1 ? mean + 0.56 : std::lerp(std::ceil(mean), std::min(resident, blocks), 0.43);
   const double of_block = step * c.tiles * c.terms * c.steps + kWarp * c.warps() +
-                          vector_column * p.weight.columns * p.slots / outputs;
+                          kVectorColumn * p.weight.columns * p.slots / outputs;
   const int steps_of_warp = c.tiles / c.teams * ceil_div(c.steps, c.splits);
-  return std::max(kByte * experts * p.bytes(), of_busiest * of_block) +
+  const double memory = kByte * experts * p.bytes();
+  const double work = of_busiest * of_block;
+  return std::sqrt(memory * memory + work * work) +
          waves * (kWaveLatency + kStepLatency * steps_of_warp);
 }
 
 }  // namespace
 
 Config choose_config(const Gemv& p, int multiprocessors) {
+  constexpr int kLeastWarps = 4;
   Config best = smallest_config(p);
   best.width = width_for(p, best);
   double least = std::numeric_limits<double>::infinity();
@@ -68,7 +71,7 @@ Config choose_config(const Gemv& p, int multiprocessors) {
   for (c.splits = 1; c.splits <= c.steps && c.parts() <= kMaxWarps; ++c.splits) {
     // One more split must spare the warps a step.
     if (c.splits > 1 && ceil_div(c.steps, c.splits) == ceil_div(c.steps, c.splits - 1)) continue;
-    for (c.teams = 1; c.warps() <= kMaxWarps; ++c.teams) {
+    for (c.teams = ceil_div(kLeastWarps, c.parts()); c.warps() <= kMaxWarps; ++c.teams) {
       for (c.tiles = c.teams; c.tiles <= std::min(4 * c.teams, tiles_of(p)); c.tiles *= 2) {
         if (const double cost = cost_of(p, experts, c, multiprocessors); cost < least) {
           best = c;

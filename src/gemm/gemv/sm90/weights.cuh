@@ -99,23 +99,22 @@ class StepWeights {
   }
 
   // Pinned, or it would be computed again for each step.
-  __device__ static std::uint64_t start_of(const Matrix& stack, int expert, int element_bytes) {
-    std::uint64_t address =
-        reinterpret_cast<std::uint64_t>(stack.data) + stack.offset(0, expert) * element_bytes;
+  __device__ static const char* start_of(const Matrix& stack, int expert, int element_bytes) {
+    const char* address =
+        static_cast<const char*>(stack.data) + stack.offset(0, expert) * element_bytes;
     asm("" : "+l"(address));
     return address;
   }
 
   template <typename Value>
-  __device__ static Value read(std::uint64_t start, unsigned index) {
+  __device__ static Value read(const char* start, unsigned index) {
     return __ldca(reinterpret_cast<const Value*>(start) + index);
   }
 
   [[nodiscard]] __device__ const char* codes_at(Position at, int row, unsigned byte) const {
     const auto row_bytes =
         static_cast<unsigned>(p_.weight.codes.stride[kRowAxis]) * ceil_div(Format::kBits, 8);
-    return reinterpret_cast<const char*>(codes_start_) +
-           ((at.row + row) * row_bytes + at.step * kStepBytes + byte);
+    return codes_start_ + ((at.row + row) * row_bytes + at.step * kStepBytes + byte);
   }
 
   __device__ static unsigned group_of(const Divisor& by_group_size, unsigned column) {
@@ -145,11 +144,9 @@ class StepWeights {
           read<std::uint16_t>(scales_start_, pair_in(weight.scales, column + Format::kGroupSize));
     }
     if constexpr (quantized::kHasZeros<Format>) {
-      zeros_[run] = weight.zeros
-                        ? read<std::uint16_t>(
-                              reinterpret_cast<std::uint64_t>(weight.zeros.at<char>(0, expert_)),
-                              pair_in(weight.zeros, column))
-                        : quantized::kDefaultZero * 0x0101;
+      zeros_[run] = weight.zeros ? read<std::uint16_t>(weight.zeros.at<char>(0, expert_),
+                                                       pair_in(weight.zeros, column))
+                                 : quantized::kDefaultZero * 0x0101;
     }
   }
 
@@ -222,7 +219,7 @@ class StepWeights {
   }
 
   const Gemv& p_;
-  std::uint64_t codes_start_, scales_start_;  // the expert's
+  const char *codes_start_, *scales_start_;  // the expert's
   int expert_;
   uint4 codes_[2][2];  // by run and row
   uint2 scales_[2]{};

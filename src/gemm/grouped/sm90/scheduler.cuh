@@ -62,12 +62,13 @@ struct GroupedScheduler {
   bool ragged_k;
   int m;
   int k_tiles;             // with ragged M
-  int* claimed = nullptr;  // zero at first; null if there is a cluster for each unit
+  int* claimed = nullptr;  // zero at first; null for a static schedule
   TailRows tail_rows;
 
-  // It clears its counter, in the context's workspace and stream.
+  // It clears its counter, in the context's workspace and stream. Where all units take as long,
+  // `equal_units` spares that, and the clusters stride over them.
   GroupedScheduler(const GroupedProduct& grouped, const Fusion& fusion, const Tiling& tiling,
-                   int k_tiles, const Context& context)
+                   int k_tiles, const Context& context, bool equal_units = false)
       : clusters(device_info(context.device).multiprocessors / tiling.multicast_blocks()),
         groups(grouped.groups),
         tiler(make_tiler(grouped, tiling)),
@@ -77,7 +78,7 @@ struct GroupedScheduler {
         tail_rows(grouped, fusion) {
     if (const std::int64_t units = most_units(grouped, tiling); units <= clusters) {
       clusters = std::max<std::int64_t>(units, 1);
-    } else {
+    } else if (!equal_units) {
       claimed = static_cast<int*>(context.workspace);
       device::clear_counter(claimed, context);
     }

@@ -35,7 +35,9 @@ void multiply<Tier::sm90>(const QuantizedProduct& product, const Fusion& fusion,
     with(Mainloop<kManyTokens, false>{w.format, p.a.dtype, scales});
   };
   if (product.is_dense()) return run(StaticScheduler(p, tiling, k_tiles, multiprocessors));
-  run(grouped::sm90::GroupedScheduler(grouped, fusion, tiling, k_tiles, context));
+  // A short tile takes as long as its weights do, whatever its tokens.
+  run(grouped::sm90::GroupedScheduler(grouped, fusion, tiling, k_tiles, context,
+                                      tiling.rows == kFewTokens));
 }
 
 }  // namespace merganser::matmul::quantized
