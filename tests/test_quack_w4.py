@@ -81,6 +81,16 @@ def test_w4a8(wformat, device):
     assert_same_bits([quack.gemm_w4a8(act, blob, sf, **options)], [out])
 
 
+def test_w4a8_rounds_many_rows_itself(device):
+    codes, scales = stored.integers(0, 16, N, K), stored.integers(33, 65, N, 2).bfloat16()
+    weight = (codes % 8 * (1 - 2 * (codes // 8))) * scales.double().repeat_interleave(128, 1)
+    blob, sf = prepared(stored.pairs(codes), scales, "int4sm", device)
+    act = normal((70, K), BF16, 0)
+    values, act_scale = quack.quantize_act_per_token_fp8(act)
+    out = quack.gemm_w4a8(act.to(device), blob, sf, n_out=N)
+    assert_close([out.cpu()], [values.double() * act_scale[:, None] @ weight.T], TOLERANCES[BF16])
+
+
 def test_compiles_whole():
     _, q, sf = FORMATS["int4awq"]()
 

@@ -14,6 +14,10 @@ from test_slots import assert_named, assert_nan_only_in, each_tier, run, without
 
 RECORD = decode.RECORDS[0]
 SMALL = {"keys": 8, "values": 8}
+# XLA runs none of our kernels, and is kept out of compute-sanitizer's processes.
+each_tier_sanitized = pytest.mark.parametrize(
+    "tier", [pytest.param("library", marks=pytest.mark.sanitize), "xla"]
+)
 
 
 def conv_inputs(boundaries, table, num_accepted):
@@ -64,8 +68,7 @@ def test_a_packed_row_has_the_bits_that_it_has_alone(name, make, reference, devi
         assert_same_bits(*([x[TABLE[row]] for x in each] for each in (pools, after)))
 
 
-@pytest.mark.sanitize
-@each_tier
+@each_tier_sanitized
 @each_decode
 def test_a_row_with_more_tokens_than_slots(name, make, reference, tier, device, monkeypatch):
     arguments = make([0, 1, 5, 9], [*TABLE[:2], [-1] * 3], [1, 1, 1])
@@ -86,8 +89,7 @@ def test_packed_rows_that_share_a_slot(name, make, reference, tier, device, monk
     assert_named(name, arguments, "state_indices: expected distinct", device, monkeypatch)
 
 
-@pytest.mark.sanitize
-@each_tier
+@each_tier_sanitized
 @pytest.mark.parametrize("boundaries", [[-5, 2, 3, 4], [0, 2, 4, 10], [0, 3, 1, 4]])
 @each_decode
 def test_bad_boundaries_in_decoding(name, make, reference, boundaries, tier, device, monkeypatch):
@@ -119,8 +121,7 @@ each_prefill = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.sanitize
-@each_tier
+@each_tier_sanitized
 @pytest.mark.parametrize(
     ("reads", "checkpoints", "faulty", "slots"),
     [
@@ -143,8 +144,7 @@ def test_conflicts_in_prefill(
     assert_named(name, arguments, r"\w+_indices" if faulty else None, device, monkeypatch)
 
 
-@pytest.mark.sanitize
-@each_tier
+@each_tier_sanitized
 @pytest.mark.parametrize("boundaries", [[-5, 64, 104], [0, 64, 105], [0, 64, 9]])
 @each_prefill
 def test_bad_boundaries_in_prefill(name, make, reference, boundaries, tier, device):

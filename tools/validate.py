@@ -170,28 +170,22 @@ class Runner:
 
     def run(self, step: str, *command: str | Path, **variables: str) -> int:
         start = time.monotonic()
-        result = subprocess.run(
-            ["timeout", "--kill-after=5", str(self.options.timeout), *command],
-            cwd=BUNDLE,
-            env=self.environment | variables,
-            text=True,
-            check=False,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        self.logs[step] = result.stdout
+        # With a pipe, a child that outlives the timeout would hold up the whole record.
+        with tempfile.TemporaryFile("w+") as output:
+            status = subprocess.call(
+                ["timeout", "--kill-after=5", str(self.options.timeout), *command],
+                cwd=BUNDLE,
+                env=self.environment | variables,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+            output.seek(0)
+            text = self.logs[step] = output.read()
         with (self.options.out / "log.txt").open("a") as log:
-            log.write(f"==== {step}\n{result.stdout}\n")
-        tail = "\n".join(
-            result.stdout.splitlines()[
-                -(45 if result.returncode or step.endswith("default") else 2) :
-            ]
-        )
-        print(
-            f"{step}: exit {result.returncode} after {time.monotonic() - start:.0f} s\n{tail}",
-            flush=True,
-        )
-        return result.returncode
+            log.write(f"==== {step}\n{text}\n")
+        tail = "\n".join(text.splitlines()[-(45 if status or step.endswith("default") else 2) :])
+        print(f"{step}: exit {status} after {time.monotonic() - start:.0f} s\n{tail}", flush=True)
+        return status
 
     def pytest(self, name: str, families: Sequence[str]) -> list[str]:
         report = f"--junitxml={self.reports / name}.xml"

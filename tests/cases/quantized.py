@@ -248,6 +248,7 @@ def few_rows_samples():
         one("few_rows_ragged", "int4_g64_float32_zeros", (7,), 48, dtype=FP16),
         one("few_rows_part_of_a_tile", "int8_by_row", (3,), 20),
         one("few_rows_odd_depth", (37, "int8", None, FP32), (), 40, **GATED),
+        one("few_rows_part_of_a_run", (40, "int8", None, FP32), (), 40, **GATED),
         one("few_rows_deep", (9216, "int4", 128, BF16), (8,), 80, small=False),
         one("few_rows_tall", (544, "nvfp4"), (2,), 70016, small=False, **GATED),
     ]

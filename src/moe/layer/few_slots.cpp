@@ -9,6 +9,8 @@ bool FewSlots::pays() const {
   constexpr double kLaunchBytes = 100e6;
   constexpr double kTileRowBytes = 230;
   const double experts = down.expected_experts();
+  constexpr int kMostSlotsOfExpert = 16;  // Past two blocks' worth, tiles are the better fit.
+  if (down.slots > kMostSlotsOfExpert * experts) return false;
   const bool is_float8 = down.storage == matmul::gemv::Storage::block_float8;
   const double saved = kLaunchBytes + (is_float8 ? experts * down.weight.rows * kTileRowBytes : 0);
   // Here the weights come slower, and in the second product each slot reads its own.

@@ -20,6 +20,7 @@ __all__ = ["gemm_w4a8", "gemm_w4a16", "prepare_w4_weight", "quantize_act_per_tok
 
 _E4M3, _LARGEST = torch.float8_e4m3fn, 448.0
 _ROWS = 128  # QuACK pads a weight of 4 bits to a multiple of so many, and its result shows that.
+_FEW_ROWS = 32  # They wait for the weight, so float8 gains nothing.
 
 # What each is packed as, and the columns to a scale, or 0 if it has no scales.
 _Formats = dict[str, tuple[WeightFormat, int]]
@@ -117,15 +118,15 @@ def gemm_w4a8(
     split_k: int | None = None,
     wformat: str = "int4sm",
 ) -> Tensor:
-    """act_scale * act @ W.T * chan_scale. "int4sm" with an act of 16 bits multiplies in float8. In
-    other calls the codes of act are widened to bfloat16, exactly."""
+    """act_scale * act @ W.T * chan_scale. "int4sm" with many rows of 16 bits multiplies in float8.
+    In other calls the codes of act are widened to bfloat16, exactly."""
     format, group = _format(wformat, _W4A8)
     if (chan_scale is None) != (wformat == "int4sm"):
         raise ValueError('chan_scale: expected one for "int4smf", and for no other format')
     if (act_scale is None) == (act.dtype == _E4M3):
         raise ValueError("act_scale: expected one for act in float8_e4m3fn, and for no other")
     with torch.no_grad():
-        if act_scale is None and chan_scale is None and act.element_size() == 2:
+        if chan_scale is None and act.element_size() == 2 and len(act) > _FEW_ROWS:
             weight = _weight(act, blob, sf, format, group)
             sums = product(FRONTEND, weight, x=act, out_dtype=torch.bfloat16, precision="fp8")
             return _fill("out", out, sums[:, :n_out])

@@ -100,9 +100,11 @@ bool Gemv::fits() const {
   const auto by_pairs = [&](const Matrix& of_groups) {
     return !of_groups || of_groups.rows_aligned(2 * size_of(of_groups.dtype));
   };
-  const bool is_readable = storage == Storage::packed
-                               ? by_pairs(weight.scales) && by_pairs(weight.zeros)
-                               : weight.columns % (128 / bits()) == 0;
+  // A vector comes in copies of 16 bytes, none of which may pass its end.
+  const bool is_readable =
+      storage == Storage::packed
+          ? weight.columns % 8 == 0 && by_pairs(weight.scales) && by_pairs(weight.zeros)
+          : weight.columns % (128 / bits()) == 0;
   // Offsets within a matrix have 32 bits.
   const auto is_near = [&](const Matrix& stack, std::int64_t lines, std::int64_t length) {
     const auto [down, across] = std::pair{stack.stride[kRowAxis], stack.stride[kColumnAxis]};
