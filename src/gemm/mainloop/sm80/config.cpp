@@ -26,7 +26,14 @@ constexpr auto kCandidates = std::to_array<Candidate>({
 
 Access access_to(const Matrix& operand, int rows, int k) {
   const Major major = major_of(operand, rows, k);
-  if (major != Major::neither) return {major, as_stored(operand, major).rows_aligned(16)};
+  if (major != Major::neither) {
+    const Matrix stored = as_stored(operand, major);
+    // A lone line has no padding, and memcheck counts all 16 bytes of a copy that is cut short.
+    const std::int64_t line_bytes =
+        std::int64_t{major == Major::k ? k : rows} * size_of(stored.dtype);
+    const bool is_padded = stored.stride[kRowAxis] != 0 || line_bytes % 16 == 0;
+    return {major, is_padded && stored.rows_aligned(16)};
+  }
   const bool rows_are_closer =
       std::abs(operand.stride[kRowAxis]) < std::abs(operand.stride[kColumnAxis]);
   return {rows_are_closer ? Major::mn : Major::k, false};
