@@ -100,6 +100,7 @@ shipped-tuning: wheel $(TEST_ENV)/ready
 	$(call install_wheel,$(TEST_ENV))
 	$(TEST_ENV)/bin/python tools/ship_tuning.py
 
+validation-status: ARCHS = 90,100
 validation-status: wheel
 	@$(BUILD_ENV)/bin/python tools/provenance.py $(WHEELS)/*.whl
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/operator.h"
+#include "core/option_checks.h"
 #include "merganser/rowwise.h"
 
 // The options that cross_entropy and linear_cross_entropy share, as members of the same names.
@@ -31,8 +32,7 @@ void check_loss_options(const Check& check, const Args& args) {
   const auto softcap = static_cast<float>(args.softcap.value_or(0));
   check.that(!args.softcap || (softcap > 0 && std::isfinite(softcap)), "softcap",
              "expected a finite number above 0, got ", softcap);
-  check.that(args.z_loss >= 0 && std::isfinite(args.z_loss), "z_loss",
-             "expected a finite number of at least 0, got ", args.z_loss);
+  check_not_negative(check, "z_loss", args.z_loss);
 }
 
 }  // namespace merganser

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <tuple>
 
 #include "attention/append/checks.h"
 #include "attention/common/checks.h"
 #include "attention/qk_rotary/problem.h"
 #include "core/operator.h"
+#include "core/option_checks.h"
 #include "merganser/qk_rotary.h"
 
 namespace merganser {
@@ -70,8 +70,7 @@ Problem check_common(const Check& check, const Common& args) {
   check.rank("k", args.k, 4, "B, T, HK, D");
   check.shape("k", args.k, {shape[0], shape[1], args.k.shape[2], shape[3]}, "B, T, HK, D");
   check.dtype("k", args.k, args.q.dtype);
-  check.that(args.eps >= 0 && std::isfinite(args.eps), "eps",
-             "expected a finite number of at least 0, got ", args.eps);
+  check_not_negative(check, "eps", args.eps);
   check.that(args.q_weight || args.k_weight || args.weight_offset == 0, "weight_offset",
              "expected 0 with no weight, got ", args.weight_offset);
 

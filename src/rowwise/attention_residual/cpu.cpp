@@ -9,10 +9,6 @@
 namespace merganser::rowwise::residual {
 namespace {
 
-double dot(const Row& a, const Row& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
-}
-
 RowShape shape_of(const Inputs& p) { return {.rows = p.tokens, .heads = 1, .columns = p.columns}; }
 
 // One token's sources, and the share of each.

@@ -2,6 +2,7 @@
 #include <tuple>
 
 #include "core/operator.h"
+#include "core/option_checks.h"
 #include "merganser/streams.h"
 #include "rowwise/attention_residual/problem.h"
 #include "rowwise/common/streams.h"
@@ -37,7 +38,7 @@ Inputs check_inputs(const Check& check, const StreamChecker& checker, const Comm
           .tokens = checker.tokens(),
           .count = checker.streams(),
           .columns = checker.columns(),
-          .eps = check_eps(check, "eps", args.eps)};
+          .eps = check_not_negative(check, "eps", args.eps)};
 }
 
 struct Forward {

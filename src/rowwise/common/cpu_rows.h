@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "core/parallel.h"
@@ -11,6 +12,10 @@
 namespace merganser::rowwise {
 
 using Row = std::vector<double>;
+
+inline double dot(const Row& a, const Row& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
 
 // An absent operand reads as `absent`.
 inline void load_row(Row& row, const Rows& rows, RowIndex at, double absent = 0) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <initializer_list>
 #include <optional>
 #include <span>
@@ -71,12 +70,6 @@ class StreamChecker {
   int leading_;
   int tokens_ = 0;
 };
-
-inline float check_eps(const Check& check, std::string_view name, double eps) {
-  check.that(eps >= 0 && std::isfinite(eps), name, "expected a finite number of at least 0, got ",
-             eps);
-  return static_cast<float>(eps);
-}
 
 // Contiguous floats, as launch_weight_sum takes its partial sums.
 inline View<3> float_rows(float* data, std::int64_t stride) {

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
 #include <vector>
 
 #include "rowwise/common/cpu_rows.h"
@@ -13,9 +12,7 @@ namespace {
 using Matrix = std::array<double, kMixes>;
 using Streams = std::array<Row, kStreams>;
 
-double dot(const Row& a, const Row& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
-}
+using rowwise::dot;
 
 template <int kRank>
 Row load(const View<kRank>& view, int columns, auto... row) {

@@ -2,6 +2,7 @@
 #include <tuple>
 
 #include "core/operator.h"
+#include "core/option_checks.h"
 #include "merganser/streams.h"
 #include "rowwise/common/streams.h"
 #include "rowwise/hyper_connection/problem.h"
@@ -55,8 +56,8 @@ ReadInputs check_read(const Check& check, const StreamChecker& checker,
           .tokens = checker.tokens(),
           .columns = checker.columns(),
           .iterations = static_cast<int>(args.iterations),
-          .eps = check_eps(check, "eps", args.eps),
-          .norm_eps = check_eps(check, "norm_eps", args.norm_eps.value_or(args.eps))};
+          .eps = check_not_negative(check, "eps", args.eps),
+          .norm_eps = check_not_negative(check, "norm_eps", args.norm_eps.value_or(args.eps))};
 }
 
 struct Read {

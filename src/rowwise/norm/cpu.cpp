@@ -12,7 +12,7 @@ double mean(const Row& row) {
 }
 
 double mean_product(const Row& a, const Row& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0) / static_cast<double>(a.size());
+  return dot(a, b) / static_cast<double>(a.size());
 }
 
 struct Moments {

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "core/activation.h"
+#include "core/option_checks.h"
 #include "rowwise/common/variants.h"
 #include "rowwise/gate/definition.h"
 #include "rowwise/norm/quantized.h"
@@ -15,8 +16,7 @@ namespace {
 template <typename Args>
 NormInputs check_inputs(const Check& check, const RowChecker& checker, const Args& args,
                         const std::optional<Tensor>& inverse_deviation, bool centred) {
-  check.that(args.eps >= 0 && std::isfinite(args.eps), "eps",
-             "expected a finite number of at least 0, got ", args.eps);
+  check_not_negative(check, "eps", args.eps);
   check.that(std::isfinite(args.weight_offset), "weight_offset", "expected a finite number, got ",
              args.weight_offset);
   check.that(args.weight || args.weight_offset == 0, "weight_offset",
