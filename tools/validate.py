@@ -31,7 +31,7 @@ JAX_CASES = "jax"
 # How the names of a family's benchmark cases start, if not only with its own.
 BENCH_PREFIXES = {
     "attention": ["attention", "paged", "mla"],
-    "delta": ["kda", "gdn", "conv"],
+    "delta": ["kda", "gdn", "conv", "decode_layer"],
     "gemm": ["gemm", "linear", "grouped_gemm/*", "grouped_gemm_fp8", "grouped_outer", "quant_"],
     "moe": ["top", "route", "moe", "small_moe", "grouped_gemm_train", "grouped_dsilu"],
     "rowwise": ["rms", "layer", "softmax", "cross", "gated", "hyper", "residual"],
