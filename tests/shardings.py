@@ -36,7 +36,7 @@ def shardings(record):
         class_weights = call.get("class_weight", call.get("weight"))
         if call.get("reduction") == "mean" and class_weights is None:
             call["reduction"] = "sum"  # as the public function makes it
-        is_reshaped = any(call[name].shape != shapes[name] for name in shapes if name in call)
+        is_reshaped = any(getattr(call[x], "shape", None) != shapes[x] for x in shapes if x in call)
         if is_reshaped or not all(shape.numel() for shape in shapes.values()):
             continue
         for way in ways_to_split(record.operator, call):

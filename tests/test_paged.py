@@ -125,17 +125,44 @@ def test_bad_boundaries_give_nan(record, variant, boundaries, batch_invariant):
 
 
 @each_way(PAGED, LATENT)
-def test_a_bad_length_or_page_gives_nan_to_the_queries_that_it_touches(record, variant):
-    arguments = INPUTS[record.name]((1500, 1500, 65, 9, 9, 70), 2, 2, return_lse=True)
+@pytest.mark.parametrize("page_size", [3, 64])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_bad_length_or_page_gives_nan_to_the_queries_that_it_touches(
+    record, variant, page_size, batch_invariant
+):
+    lengths = (1500, 1500, 193, 9, 9, 70)
+    arguments = INPUTS[record.name](
+        lengths, 2, 2, page_size=page_size, return_lse=True, batch_invariant=batch_invariant
+    )
     expected = record.reference(**arguments)
-    pages, page_size = arguments["k_cache" if record is PAGED else "cache"].shape[:2]
+    pages = len(arguments["k_cache" if record is PAGED else "cache"])
     table = arguments["page_table"]
-    table[1, 7], table[2, 64 // page_size] = pages, 2**31 - 1
+    table[1, 7], table[2, 192 // page_size] = pages, 2**31 - 1
     arguments["kv_lens"][3:5] = torch.tensor([-1, table.shape[1] * page_size + 1])
     bad = torch.tensor([[0, 0], [1, 1], [0, 1], [1, 1], [1, 1], [0, 0]]).bool()
     results = [x.cpu() for x in run(record, variant, arguments)]
     assert all(x[bad].isnan().all() for x in results)
     assert_close([x[~bad] for x in results], [x[~bad] for x in expected], TOLERANCES[BF16])
+
+
+@each_way(PAGED, LATENT)
+@pytest.mark.parametrize("queries", [1, [1, 20]])
+@pytest.mark.parametrize("scale", [0.0, -1.0, torch.inf])
+def test_a_bad_scale_on_the_device_gives_nan(record, variant, queries, scale):
+    arguments = INPUTS[record.name]((700, 30), queries)
+    for name in ("k_scale", "v_scale") if record is PAGED else ("kv_scale",):
+        assert run(record, variant, arguments | {name: torch.tensor(scale)})[0].isnan().all()
+
+
+@pytest.mark.parametrize("queries", [2, [1, 2]])
+def test_scaled_rows_are_read_as_they_were_appended(device, queries):
+    plain = paged.latent_inputs((70, 300), queries, unused=0.0)
+    latents = plain["cache"].flatten(0, 1).to(device)
+    rows = torch.empty(*plain["cache"].shape[:2], 656, dtype=torch.uint8, device=device)
+    mg.append_to_latent_cache(latents, rows, slot_mapping=torch.arange(len(latents), device=device))
+    plain["cache"] = paged.latents_of(paged.scaled_rows(plain["cache"]), BF16)
+    out = mg.mla_attention(**moved(plain, device) | {"cache": rows})
+    assert_close([out], LATENT.reference(**plain), TOLERANCES[BF16])
 
 
 @each_variant()
@@ -240,9 +267,9 @@ def test_pages_beyond_32_bit_offsets(record, variant):
 def test_65536_requests(record, variant):
     few = moved(INPUTS[record.name]((3, 40, 0, 17), 1, 8), "cuda") | {"implementation": variant}
     many = few | {name: torch.cat([few[name]] * 16384) for name in ("q", "page_table", "kv_lens")}
-    attend = getattr(mg, record.name)
-    expected = attend(**few)
-    assert (attend(**many).view(-1, *expected.shape) == expected).all()
+    out = getattr(mg, record.name)(**many).unflatten(0, (16384, -1))
+    assert (out == out[0]).all()
+    assert_close([out[0]], record.reference(**moved(few, "cpu")), TOLERANCES[BF16])
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

@@ -140,7 +140,9 @@ RULES = (
         for name in ("backward", "by_table", "general_backward")
     ),
     Rule("paged_attention_kernel", ("HMMA.16816.F32", "LDSM", "LDGSTS")),
-    Rule("mla_sm90_kernel", ("HGMMA", "MULTICAST", "USETMAXREG"), SM90, tuned=True),
+    Rule("paged_short_kernel", ("HMMA.16816.F32", "LDGSTS", "UCGABAR_WAIT"), SM90, tuned=True),
+    Rule("4LoadE0", ("HGMMA", "MULTICAST", "USETMAXREG"), SM90, tuned=True),  # MLA, by TMA
+    Rule("mla_sm90_kernel", ("HGMMA", "LDGSTS", "USETMAXREG"), SM90, tuned=True),
     Rule("paged_sm90_kernel", ("HGMMA", "LDGSTS", "USETMAXREG"), SM90, tuned=True),
     Rule("combine_splits_kernel", ("LDG.E.128",), tuned=True),
     Rule("merge_attention_kernel", ("STG.E.128",), tuned=True),

@@ -43,16 +43,21 @@ struct PagedAttentionArgs {
   std::optional<std::string_view> implementation{};  ///< a variant's name; the fastest if absent
   std::optional<std::int64_t>
       window_right{};  ///< keys that a query sees after its own; 0 if absent
+
+  /// One float32 each, in place of the number. If it is not positive and finite, results are NaN.
+  std::optional<Tensor> device_k_scale{};
+  std::optional<Tensor> device_v_scale{};
 };
 
 /// Causal attention, unless window_right says otherwise. A query that sees no key gives zeros.
 MERGANSER_API void paged_attention(const PagedAttentionArgs& args, const Context& context);
 MERGANSER_API std::size_t paged_attention_workspace_size(const PagedAttentionArgs& args);
 
-/// On a GPU, D is 576 and value_dim 512.
+/// On a GPU, D is 576 or 512, and value_dim 512. The cache is any that append_to_latent_cache
+/// writes. Rows that hold their own scales are rounded to q's dtype as they are read.
 struct MlaAttentionArgs {
   Tensor q;                              ///< [B, Tq, H, D]
-  Tensor cache;                          ///< [pages, page_size, D], the dtype of q
+  Tensor cache;                          ///< [pages, page_size, D], or rows of 656 bytes
   Tensor page_table;                     ///< [B, max_pages]
   Tensor kv_lens;                        ///< [B]
   std::optional<Tensor> cu_seqlens_q{};  ///< [B + 1]
@@ -63,6 +68,11 @@ struct MlaAttentionArgs {
   std::int64_t value_dim = 512;
   bool batch_invariant = false;
   std::optional<std::string_view> implementation{};
+
+  double kv_scale = 1;                      ///< a latent is kv_scale times what the cache holds
+  std::optional<Tensor> device_kv_scale{};  ///< one float32, in place of the number
+  std::optional<std::int64_t> window{};     ///< a query sees so many keys before its own
+  std::optional<Tensor> sinks{};  ///< [H]: one more logit in each row, whose value is zero
 };
 
 /// Multi-head latent attention: all heads share the keys, whose first channels are the values.

@@ -4,7 +4,6 @@ from functools import partial
 
 import torch
 
-from cases.fp8 import quantizer_reference
 from cases.paged import (
     CACHES,
     E4M3,
@@ -16,7 +15,9 @@ from cases.paged import (
     common_mistakes,
     inputs,
     sampler,
+    scaled_rows,
     tokens_of,
+    with_device_scales,
     with_entries,
     with_gaps,
     within_wider_rows,
@@ -25,14 +26,7 @@ from cases.record import EVERY_GPU, Mistake, Record, Sample, changed
 from merganser.ops.paged import (
     APPEND_TO_CACHE,
     APPEND_TO_LATENT_CACHE,
-    scale_arguments,
 )
-
-
-def scaled_rows(latents):
-    values, scales = quantizer_reference(latents[..., :512], "group")
-    parts = values.float().to(E4M3), scales.float(), latents[..., 512:].bfloat16()
-    return torch.cat([x.contiguous().view(torch.uint8) for x in parts], -1)
 
 
 def appended(
@@ -106,11 +100,6 @@ def in_joint_cache(make):
     given = make()
     joint = torch.cat([given[name] for name in CACHES], -1).transpose(1, 2).contiguous()
     return given | dict(zip(CACHES, joint.transpose(1, 2).chunk(2, -1), strict=True))
-
-
-def with_device_scales(arguments):
-    scales = {name: x for name, x in arguments.items() if name.endswith("scale")}
-    return arguments | scale_arguments((torch.Tensor,), **scales)
 
 
 def mapped_samples(base):

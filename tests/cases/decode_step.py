@@ -103,6 +103,9 @@ def rule_samples(base):
         sample("speculative", 3, 4, key_heads=2, **SPECULATIVE),
         sample("ragged", 9, 4, key_heads=2, **decode.RAGGED, drafts=2),
         sample("many_rows", 1, 16, key_heads=8, batch=40, dtype=BF16, small=False),
+        sample("served_group_of_4", 1, 8, key_heads=2, **served),
+        sample("many_groups_of_3", 1, 24, key_heads=8, batch=20, dtype=BF16, small=False),
+        *(sample(f"group_of_{n}", 1, n, key_heads=1, small=False) for n in (8, 9)),
     ]
 
 

@@ -5,11 +5,13 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from cases.fp8 import quantizer_reference
 from cases.record import EVERY_GPU, Mistake, Record, Sample, changed, misaligned, transposed
 from merganser.ops.paged import (
     MLA_ATTENTION,
     PAGED_ATTENTION,
     _window_sides,
+    scale_arguments,
 )
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
@@ -73,8 +75,33 @@ def reference(
     return (out, lse) if return_lse else (out,)
 
 
-def latent_reference(q, cache, value_dim=512, **options):
-    return reference(q, cache[:, :, None], cache[:, :, None, :value_dim], **options)
+def scaled_rows(latents):
+    values, scales = quantizer_reference(latents[..., :512], "group")
+    parts = values.float().to(E4M3), scales.float(), latents[..., 512:].bfloat16()
+    return torch.cat([x.contiguous().view(torch.uint8) for x in parts], -1)
+
+
+def latents_of(rows, dtype):
+    values, scales, tail = (x.contiguous() for x in rows.split([512, 16, 64 * 2], -1))
+    values = values.view(E4M3).float() * scales.view(FP32).repeat_interleave(128, -1)
+    return torch.cat([values, tail.view(BF16).float()], -1).to(dtype)
+
+
+def with_scales_in_rows(cache):
+    """Each group of channels has a size of its own, and so has each slot."""
+    groups = torch.tensor([1, 0.3, 1.5, 0.01, 1]).repeat_interleave(128)[:576]
+    slots = torch.linspace(0.5, 1.5, cache.shape[1])[:, None]
+    return scaled_rows(cache * groups * slots)
+
+
+def latent_reference(q, cache, value_dim=512, kv_scale=1.0, **options):
+    keys = (latents_of(cache, q.dtype) if cache.dtype == torch.uint8 else cache)[:, :, None]
+    return reference(q, keys, keys[..., :value_dim], k_scale=kv_scale, v_scale=kv_scale, **options)
+
+
+def with_device_scales(arguments, *names):
+    names = names or [name for name in arguments if name.endswith("scale")]
+    return arguments | scale_arguments((torch.Tensor,), **{x: arguments[x] for x in names})
 
 
 def inputs(
@@ -170,6 +197,11 @@ def with_entries(*entries):
     return change
 
 
+def widened(table):
+    """Too wide for Hopper's kernel of short calls."""
+    return torch.nn.functional.pad(table, (0, 8192), value=UNUSED_PAGE)
+
+
 def with_holes(table):
     """The first request has no page at all, and the others lack a random third of theirs, and the
     second quarter of the table."""
@@ -188,6 +220,7 @@ def sampler(base, tolerances=TOLERANCES):
 
 AROUND_BLOCKS = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 257)
 HOLES = {"page_table": with_holes}
+WIDE = {"page_table": widened}
 UNEQUAL = (3, 9000, 1, 130, 0, 2100, 64)
 MIXED = {"lengths": (300, 77, 40, 9, 0, 520), "queries": [1, 77, 0, 4, 0, 18]}
 
@@ -198,8 +231,7 @@ def common_samples(base, caches):
     big = partial(sample, small=False)
 
     def in_pages_of(size, name, *arguments, **options):
-        made = big(f"{name}_{size}", *arguments, page_size=size, **options)
-        return made.outside("sm90", when=base is latent_inputs and size % 8 != 0)
+        return big(f"{name}_{size}", *arguments, page_size=size, **options)
 
     return [
         sample("decode"),
@@ -289,6 +321,13 @@ PAGED = Record(
     reference=reference,
     samples=[
         *common_samples(inputs, CACHES),
+        _sample("wide_table", queries=2, return_lse=True, changes=WIDE),
+        _big("wide_table_around_blocks", AROUND_BLOCKS, return_lse=True, changes=WIDE),
+        _big("wide_table_large_logits", scale=-8.0, changes=WIDE),
+        *(
+            _big(f"requests_{n}", [(i + 3) * 331 % 1100 for i in range(n)])
+            for n in (1, 11, 23, 100)
+        ),
         _sample("e4m3", **MIXED, size=128, **FLOAT8),
         _sample("window", **MIXED, size=128, window=40),
         _sample("softcap_and_sinks", **MIXED, size=256, softcap=1.5, sinks=FP32, return_lse=True),
@@ -304,7 +343,6 @@ PAGED = Record(
             return_lse=True,
             changes=HOLES,
         ),
-        # With a float8 cache, Hopper's kernel needs more than 16 rows for each key head.
         *(
             _big(
                 f"holes_e4m3_{size}_{queries}",
@@ -314,7 +352,7 @@ PAGED = Record(
                 page_size=5,
                 **FLOAT8,
                 changes=HOLES,
-            ).outside("sm90", when=queries == 1)
+            )
             for size in (64, 128, 256)
             for queries in (1, 20)
         ),
@@ -374,9 +412,54 @@ PAGED = Record(
             for name, dtype in (("bfloat16", BF16), ("float16", FP16))
         ),
         _big("e4m3_long_speculation", UNEQUAL, 9, size=128, **FLOAT8),
+        # With a long float8 cache, Hopper's kernel needs more than 16 rows for each key head.
         _big(
-            "e4m3_long", UNEQUAL, size=128, **FLOAT8, changes=dict.fromkeys(CACHES, with_gaps)
+            "e4m3_long",
+            UNEQUAL,
+            size=128,
+            **FLOAT8,
+            changes=dict.fromkeys(CACHES, with_gaps) | WIDE,
         ).outside("sm90"),
+        *(
+            _big(
+                f"short_{size}_{value_size}_{name}",
+                (300, 0, 900),
+                2,
+                14,
+                2,
+                size,
+                value_size=value_size,
+                dtype=dtype,
+                sinks=FP32,
+                window=200,
+                return_lse=True,
+                **stored,
+            )
+            for size, value_size in ((48, 32), (128, 128), (192, 144))
+            for name, dtype, stored in (
+                ("float16", FP16, {}),
+                ("e4m3", BF16, FLOAT8),
+                ("e4m3_float16", FP16, FLOAT8),
+            )
+        ),
+        *(
+            _sample(
+                f"device_scales_{name}",
+                **shape,
+                size=128,
+                cache_dtype=E4M3,
+                softcap=softcap,
+                small=softcap is None,
+                k_scale=torch.tensor(0.7),
+                v_scale=torch.tensor([3.0]),
+                return_lse=True,
+            )
+            for name, shape, softcap in (
+                ("short", {}, None),
+                ("mixed", MIXED, None),
+                ("capped", MIXED, 2.0),
+            )
+        ),
     ],
     mistakes=[
         *common_mistakes(inputs, "q", "k_cache"),
@@ -398,10 +481,31 @@ PAGED = Record(
             )
         ),
     ],
-    lowered=lambda arguments: arguments | _window_sides(arguments["window"]),
+    lowered=lambda x: with_device_scales(x, "k_scale", "v_scale") | _window_sides(x["window"]),
 )
 
 _latent = partial(sampler(latent_inputs), small=False)
+SCALED_ROWS = {"cache": with_scales_in_rows}
+LATENT_FORMATS = {
+    "pages_of_1": {"page_size": 1},
+    "e4m3": {"cache_dtype": E4M3, "kv_scale": 0.7},
+    "656_bytes": {"changes": SCALED_ROWS},
+    "656_bytes_float16": {"dtype": FP16, "page_size": 3, "changes": SCALED_ROWS},
+    "512_window": {"size": 512, "window": 128, "sinks": FP32},
+    "512_e4m3": {"size": 512, "cache_dtype": E4M3, "dtype": FP16, "kv_scale": torch.tensor(0.7)},
+    "sinks_and_scale": {"sinks": BF16, "kv_scale": 0.5},
+}
+
+
+def in_format(name, changes=None, **options):
+    made = partial(_latent, **options)
+    return [
+        made(f"{name}_decode", changes=changes, return_lse=True),
+        made(f"{name}_mixed", **MIXED, heads=3, changes=changes, return_lse=True, small=True),
+        made(f"{name}_heads_128", (2100, 0, 1, 700), [2, 1, 1, 1], 128, changes=changes),
+        made(f"{name}_holes", (300, 4000, 130), [1, 2, 11], changes=(changes or {}) | HOLES),
+    ]
+
 
 LATENT = Record(
     family="attention",
@@ -416,6 +520,12 @@ LATENT = Record(
                 *((12, 3), (96, 2), (128, 2)),
             )
         ),
+        *(x for name, options in LATENT_FORMATS.items() for x in in_format(name, **options)),
+        *(
+            _latent(f"window_{n}", (700, 66, 3000), [1, 66, 3], 5, window=n)
+            for n in (0, 31, 32, 1100)
+        ),
+        _latent("many_short_656_bytes", SHORT, 1, 2, page_size=4, changes=SCALED_ROWS),
         _latent("heads_128_unequal", (2100, 0, 1, 700), 1, 128, dtype=FP16),
         _latent("heads_128_batch_invariant", (1100, 40), 2, 128, batch_invariant=True),
         _latent("other_sizes", size=40, value_dim=32).outside(*EVERY_GPU),
@@ -424,7 +534,19 @@ LATENT = Record(
         *common_mistakes(latent_inputs, "q", "cache"),
         Mistake("value_dim", changed(latent_inputs, value_dim=577), "value_dim: expected 1 to 576"),
         Mistake("no_scale", changed(latent_inputs, scale=None), "scale: expected a number"),
+        Mistake("kv_scale", changed(latent_inputs, kv_scale=0.0), "kv_scale: expected a positive"),
+        Mistake(
+            "two_scales",
+            changed(latent_inputs, **SCALED_ROWS, kv_scale=2.0),
+            "kv_scale: expected 1",
+        ),
+        Mistake(
+            "scaled_rows_of_512",
+            changed(latent_inputs, **SCALED_ROWS, q=lambda x: x[..., :512]),
+            "q: expected 576 channels",
+        ),
     ],
+    lowered=lambda arguments: with_device_scales(arguments, "kv_scale"),
 )
 
 RECORDS = [PAGED, LATENT]

@@ -2,7 +2,7 @@
 
 Unless a shape says otherwise, paged attention has 32 query heads and 8 key heads of 128 in pages of
 16, latent attention has pages of 64, and each request has one query. With `_chunk<n>` the batch is
-packed, and its longest request has n queries.
+packed, and its longest request has n queries. `_656` is a latent cache with scales in its rows.
 """
 
 import re
@@ -19,7 +19,8 @@ _SHAPE = re.compile(
     rf"B(?P<requests>{_SIZE})_ctx(?P<keys>{_SIZE})(_T(?P<queries>{_SIZE}))?"
     rf"(_chunk(?P<chunk>{_SIZE}))?"
     rf"(_H(?P<heads>{_SIZE}))?(_HK(?P<key_heads>{_SIZE}))?(_D(?P<size>{_SIZE}))?"
-    rf"(_page(?P<page_size>{_SIZE}))?(?P<e4m3>_e4m3)?(?P<unequal>_unequal)?(?P<invariant>_invariant)?"
+    rf"(_page(?P<page_size>{_SIZE}))?((?P<e4m3>_e4m3)|(?P<scaled>_656))?"
+    r"(?P<unequal>_unequal)?(?P<invariant>_invariant)?"
 )
 _LATENT_SIZE, _LATENT_VALUE_SIZE, _LATENT_SCALE = 576, 512, 192**-0.5
 _LOGITS_AT_ONCE = 1 << 26
@@ -45,12 +46,24 @@ def _plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> t
     return torch.cat(parts)
 
 
+def _with_scales(latents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows of 656 bytes, and the latents that they stand for."""
+    head, tail = latents.split(_LATENT_VALUE_SIZE, -1)
+    values, scales = mg.quantize_fp8(head.flatten(0, 2).contiguous(), granularity="group")
+    parts = values, scales, tail.flatten(0, 2)
+    rows = torch.cat([x.contiguous().view(torch.uint8) for x in parts], -1)
+    read = values.float().unflatten(1, (scales.shape[1], -1)) * scales[..., None]
+    return rows.unflatten(0, latents.shape[:2]), torch.cat(
+        [read.bfloat16().view_as(head), tail], -1
+    )
+
+
 def _workload(
     latent: bool, shape: re.Match[str], device: torch.device, implementation: str | None
 ) -> Workload:
     queries, heads = int(shape["queries"] or 1), int(shape["heads"] or 32)
     key_heads = 1 if latent else int(shape["key_heads"] or 8)
-    size = _LATENT_SIZE if latent else int(shape["size"] or 128)
+    size = int(shape["size"] or (_LATENT_SIZE if latent else 128))
     value_size, scale = (_LATENT_VALUE_SIZE, _LATENT_SCALE) if latent else (size, size**-0.5)
     page_size = int(shape["page_size"] or (64 if latent else 16))
 
@@ -68,11 +81,14 @@ def _workload(
     boundaries = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int().to(device)
     stored = torch.float8_e4m3fn if shape["e4m3"] else q.dtype
     caches = [normal(sum(needed), page_size, key_heads, size).to(stored) for _ in range(2 - latent)]
+    held = [caches[0][:, :, 0]] if latent else caches
+    if shape["scaled"]:
+        held[0], caches[0] = _with_scales(caches[0])
     operator: Callable[..., torch.Tensor] = mg.mla_attention if latent else mg.paged_attention
     attend = partial(
         operator,
         q.unflatten(0, (batches, -1)),
-        *([caches[0][:, :, 0]] if latent else caches),
+        *held,
         torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True),
         lengths.to(device),
         cu_seqlens_q=boundaries if shape["chunk"] else None,
@@ -93,7 +109,7 @@ def _workload(
         peers={},
         expected=(torch.cat(expected).unflatten(0, (batches, -1)),),
         tolerance=2**-8,
-        least_bytes=keys * sum(x[0, 0].nbytes for x in caches)
+        least_bytes=keys * sum(x[0, 0].nbytes for x in held)
         + q.nbytes * (size + value_size) // size,
         flops=2 * pairs * heads * (size + value_size),
     )
@@ -101,8 +117,9 @@ def _workload(
 
 def _parse(latent: bool, shape: str) -> Callable[[torch.device, str | None], Workload]:
     match = _SHAPE.fullmatch(shape)
-    if match is None or (latent and (match["key_heads"] or match["size"] or match["e4m3"])):
-        own = "_page<size>" if latent else "_HK<key heads>, _D<size>, _page<size>, _e4m3"
+    if match is None or match["key_heads" if latent else "scaled"]:
+        own = "_D<size>, _page<size>, _e4m3"
+        own = f"{own} or _656" if latent else f"_HK<key heads>, {own}"
         raise ValueError(
             f"expected B<requests>_ctx<keys>, then optionally _T<queries>, _chunk<queries>, "
             f"_H<heads>, {own}, _unequal and _invariant"
@@ -116,7 +133,9 @@ FAMILIES = [
         standard_shapes=(
             "B64_ctx4096",
             "B1_ctx131072",
+            "B1_ctx1024",
             "B8_ctx1024",
+            "B8_ctx2048",
             "B64_ctx4096_e4m3",
             "B64_ctx4096_unequal",
         ),
@@ -131,7 +150,15 @@ FAMILIES = [
     ),
     Family(
         "mla_decode",
-        standard_shapes=("B128_ctx4096_H128", "B128_ctx4096_H16", "B128_ctx4096_H16_unequal"),
+        standard_shapes=(
+            "B128_ctx4096_H128",
+            "B128_ctx4096_H16",
+            "B128_ctx4096_H16_unequal",
+            "B16_ctx2048_H16",
+            "B64_ctx8192_H128_page1",
+            "B128_ctx4096_H128_656",
+            "B128_ctx4096_H16_e4m3",
+        ),
         cpu_shapes=("B2_ctx512_H16",),
         parse=partial(_parse, True),
     ),

@@ -302,19 +302,22 @@ def merge_attention(
 @overload
 def mla_attention(
     q: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *, scale: float,
-    value_dim: int = 512, cu_seqlens_q: _Operand | None = None, return_lse: Literal[False] = False,
+    value_dim: int = 512, cu_seqlens_q: _Operand | None = None, kv_scale: float | _Operand = 1.0,
+    window: int | None = None, sinks: _Operand | None = None, return_lse: Literal[False] = False,
     batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def mla_attention(
     q: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *, scale: float,
-    value_dim: int = 512, cu_seqlens_q: _Operand | None = None, return_lse: Literal[True],
+    value_dim: int = 512, cu_seqlens_q: _Operand | None = None, kv_scale: float | _Operand = 1.0,
+    window: int | None = None, sinks: _Operand | None = None, return_lse: Literal[True],
     batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def mla_attention(
     q: _Operand, cache: _Operand, page_table: _Operand, kv_lens: _Operand, *, scale: float,
-    value_dim: int = 512, cu_seqlens_q: _Operand | None = None, return_lse: bool = False,
+    value_dim: int = 512, cu_seqlens_q: _Operand | None = None, kv_scale: float | _Operand = 1.0,
+    window: int | None = None, sinks: _Operand | None = None, return_lse: bool = False,
     batch_invariant: bool = False, implementation: str | None = None, out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def mlp(
@@ -343,7 +346,7 @@ def paged_attention(
     q: _Operand, k_cache: _Operand, v_cache: _Operand | None, page_table: _Operand,
     kv_lens: _Operand, *, cu_seqlens_q: _Operand | None = None, scale: float | None = None,
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
-    sinks: _Operand | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    sinks: _Operand | None = None, k_scale: float | _Operand = 1.0, v_scale: float | _Operand = 1.0,
     return_lse: Literal[False] = False, batch_invariant: bool = False,
     implementation: str | None = None, out: _Operand | None = None,
 ) -> Array: ...
@@ -352,7 +355,7 @@ def paged_attention(
     q: _Operand, k_cache: _Operand, v_cache: _Operand | None, page_table: _Operand,
     kv_lens: _Operand, *, cu_seqlens_q: _Operand | None = None, scale: float | None = None,
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
-    sinks: _Operand | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    sinks: _Operand | None = None, k_scale: float | _Operand = 1.0, v_scale: float | _Operand = 1.0,
     return_lse: Literal[True], batch_invariant: bool = False, implementation: str | None = None,
     out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
@@ -361,7 +364,7 @@ def paged_attention(
     q: _Operand, k_cache: _Operand, v_cache: _Operand | None, page_table: _Operand,
     kv_lens: _Operand, *, cu_seqlens_q: _Operand | None = None, scale: float | None = None,
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
-    sinks: _Operand | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    sinks: _Operand | None = None, k_scale: float | _Operand = 1.0, v_scale: float | _Operand = 1.0,
     return_lse: bool = False, batch_invariant: bool = False, implementation: str | None = None,
     out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...

@@ -97,8 +97,8 @@ def paged_attention(
     window: int | tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Array = 1.0,
+    v_scale: float | Array = 1.0,
     return_lse: bool = False,
     batch_invariant: bool = False,
     implementation: str | None = None,
@@ -124,7 +124,8 @@ def paged_attention(
             a right side other than 0 lets it see later new tokens too. None or -1 is no limit.
         softcap: scaled logits become softcap * tanh(logit / softcap).
         sinks: [H], one more logit in each row's softmax, whose value is zero.
-        k_scale, v_scale: keys and values are so many times what the caches hold.
+        k_scale, v_scale: keys and values are so many times what the caches hold. Each is a number,
+            or one float32 on the device.
         return_lse: whether to return the log of each softmax's sum as well.
         batch_invariant: whether a request must give the same bits in any batch.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
@@ -153,8 +154,7 @@ def paged_attention(
         scale=scale,
         **_window_sides(window),
         softcap=softcap,
-        k_scale=k_scale,
-        v_scale=v_scale,
+        **scale_arguments(frontend.array_types, k_scale=k_scale, v_scale=v_scale),
         batch_invariant=batch_invariant,
         implementation=implementation,
         return_lse=return_lse,
@@ -173,18 +173,27 @@ def mla_attention(
     scale: float,
     value_dim: int = 512,
     cu_seqlens_q: Array | None = None,
+    kv_scale: float | Array = 1.0,
+    window: int | None = None,
+    sinks: Array | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
     implementation: str | None = None,
 ) -> Annotated[Array | tuple[Array, Array], PairIf("return_lse")]:
     """Multi-head latent attention: `paged_attention` with one key head, whose first `value_dim`
-    channels are also the values. On a GPU, D is 576 and `value_dim` 512. It has no gradient.
+    channels are also the values. It has no gradient.
+
+    On a GPU, D is 576 or 512, and `value_dim` 512.
 
     Args:
         q: [B, Tq, H, D], already multiplied by the keys' up-projection.
-        cache: [pages, page_size, D] in q's dtype.
+        cache: [pages, page_size, D] in q's dtype or float8_e4m3fn, or the uint8 rows of 656 bytes
+            that `append_to_latent_cache` writes. Those are rounded to q's dtype as they are read.
         scale: that of the model, which does not follow from D.
-        page_table, kv_lens, cu_seqlens_q, return_lse, batch_invariant, implementation: as in
+        kv_scale: latents are so many times what the cache holds: a number, or one float32 on the
+            device. It is 1 for rows of 656 bytes.
+        window: how many keys before its own a query sees.
+        page_table, kv_lens, cu_seqlens_q, sinks, return_lse, batch_invariant, implementation: as in
             `paged_attention`.
 
     Returns:
@@ -207,6 +216,9 @@ def mla_attention(
         cu_seqlens_q=cu_seqlens_q,
         scale=scale,
         value_dim=value_dim,
+        **scale_arguments(frontend.array_types, kv_scale=kv_scale),
+        window=window,
+        sinks=sinks,
         batch_invariant=batch_invariant,
         implementation=implementation,
         return_lse=return_lse,

@@ -285,19 +285,22 @@ def merge_attention(
 @overload
 def mla_attention(
     q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float,
-    value_dim: int = 512, cu_seqlens_q: Tensor | None = None, return_lse: Literal[False] = False,
+    value_dim: int = 512, cu_seqlens_q: Tensor | None = None, kv_scale: float | Tensor = 1.0,
+    window: int | None = None, sinks: Tensor | None = None, return_lse: Literal[False] = False,
     batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def mla_attention(
     q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float,
-    value_dim: int = 512, cu_seqlens_q: Tensor | None = None, return_lse: Literal[True],
+    value_dim: int = 512, cu_seqlens_q: Tensor | None = None, kv_scale: float | Tensor = 1.0,
+    window: int | None = None, sinks: Tensor | None = None, return_lse: Literal[True],
     batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def mla_attention(
     q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, *, scale: float,
-    value_dim: int = 512, cu_seqlens_q: Tensor | None = None, return_lse: bool = False,
+    value_dim: int = 512, cu_seqlens_q: Tensor | None = None, kv_scale: float | Tensor = 1.0,
+    window: int | None = None, sinks: Tensor | None = None, return_lse: bool = False,
     batch_invariant: bool = False, implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def mlp(
@@ -326,7 +329,7 @@ def paged_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor | None, page_table: Tensor, kv_lens: Tensor, *,
     cu_seqlens_q: Tensor | None = None, scale: float | None = None,
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
-    sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    sinks: Tensor | None = None, k_scale: float | Tensor = 1.0, v_scale: float | Tensor = 1.0,
     return_lse: Literal[False] = False, batch_invariant: bool = False,
     implementation: str | None = None, out: Tensor | None = None,
 ) -> Tensor: ...
@@ -335,7 +338,7 @@ def paged_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor | None, page_table: Tensor, kv_lens: Tensor, *,
     cu_seqlens_q: Tensor | None = None, scale: float | None = None,
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
-    sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    sinks: Tensor | None = None, k_scale: float | Tensor = 1.0, v_scale: float | Tensor = 1.0,
     return_lse: Literal[True], batch_invariant: bool = False, implementation: str | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -344,7 +347,7 @@ def paged_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor | None, page_table: Tensor, kv_lens: Tensor, *,
     cu_seqlens_q: Tensor | None = None, scale: float | None = None,
     window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
-    sinks: Tensor | None = None, k_scale: float = 1.0, v_scale: float = 1.0,
+    sinks: Tensor | None = None, k_scale: float | Tensor = 1.0, v_scale: float | Tensor = 1.0,
     return_lse: bool = False, batch_invariant: bool = False, implementation: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...

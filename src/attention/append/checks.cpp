@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <string>
 #include <vector>
 
 #include "attention/common/checks.h"
@@ -55,16 +54,6 @@ void check_mapped_slots(const Check& check, const Tensor& slots, const Tensor& c
     check.that(first, "slot_mapping", "expected a slot of its own for each new token, got slot ",
                entries[i], " for tokens ", writer->second, " and ", i);
   }
-}
-
-Scale check_scale(const Check& check, std::string_view name, double fixed,
-                  const std::optional<Tensor>& on_device) {
-  if (!on_device) return {.fixed = check_positive(check, name, fixed)};
-  const std::string operand = concat("device_", name);
-  check.that(fixed == 1, name, "expected 1 beside ", operand, ", got ", fixed);
-  check.that(on_device->numel() == 1, operand, "expected one element, got ", on_device->numel());
-  check.dtype(operand, *on_device, DType::float32);
-  return {.on_device = static_cast<const float*>(on_device->data)};
 }
 
 Refusal vector_refusal(std::string_view name, const View<4>& view, int size) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string_view>
 
 #include "attention/append/problem.h"
@@ -19,10 +18,6 @@ SlotMapping check_slot_mapping(const Check& check, const Tensor& slots, const Op
 // Under MERGANSER_CHECK=1: that each slot is in the cache or negative, and no two are the same.
 void check_mapped_slots(const Check& check, const Tensor& slots, const Tensor& cache,
                         const Context& context);
-
-// The option `name`, and the operand that may stand in its place.
-Scale check_scale(const Check& check, std::string_view name, double fixed,
-                  const std::optional<Tensor>& on_device);
 
 // Whether kernels can move a cache's rows, or those of the new tokens, as vectors.
 Refusal vector_refusal(std::string_view name, const View<4>& view, int size);

@@ -143,25 +143,11 @@ struct AppendToLatentCache {
       field(Role::option, "implementation", &Args::implementation),
   };
 
-  static void check_cache(const Check& check, const Args& args) {
-    const Tensor& cache = args.cache;
-    const auto& shape = args.latent.shape;
-    if (cache.dtype == DType::uint8 && cache.rank == 3 && cache.shape[2] == ScaledRow::kBytes) {
-      check.shape("latent", args.latent, {shape[0], shape[1], ScaledRow::kChannels}, "B, Tq, D");
-      check.that(args.scale == 1 && !args.device_scale, "scale",
-                 "expected 1 for a cache whose rows hold their own scales");
-      return;
-    }
-    check.that(cache.dtype == args.latent.dtype || cache.dtype == DType::float8_e4m3fn, "cache",
-               "expected dtype ", args.latent.dtype, " or float8_e4m3fn, or rows of ",
-               ScaledRow::kBytes, " uint8, got ", cache.dtype);
-    check_latent_cache(check, cache, shape[2]);
-  }
-
   static Problem check(const Check& check, const Args& args) {
     check.rank("latent", args.latent, 3, "B, Tq, D");
     check.dtype("latent", args.latent, kFloatTypes);
-    check_cache(check, args);
+    check_latent_cache(check, args.cache, {"latent", &args.latent, false}, "scale",
+                       args.scale != 1 || args.device_scale);
     const Tensor latent = with_one_head(args.latent);
     const Tensor cache = with_one_head(args.cache);
     Problem problem =

@@ -50,14 +50,20 @@ struct Batch {
 
   // Whatever the index tensors hold, the result lies within q and the page table.
   [[nodiscard]] MERGANSER_HOST_DEVICE Request request(int entry) const {
-    const std::int64_t length = entry < requests ? load_index(kv_lens, entry) : 0;
-    const bool valid = length >= 0 && length <= max_keys;
-    const int keys = valid ? static_cast<int>(length) : 0;
-    if (!packed) return {entry, entry, 0, tokens, keys, valid};
+    const Request dense = dense_request(entry);
+    if (!packed) return dense;
     const std::int64_t begin = begin_of(entry);
     const std::int64_t end = end_of(entry);
     const int first = clamped(begin);
-    return {entry, 0, first, std::max(clamped(end) - first, 0), keys, valid, begin <= end};
+    return {entry,      0,           first,       std::max(clamped(end) - first, 0),
+            dense.keys, dense.valid, begin <= end};
+  }
+
+  // The same, for a call that is known not to be packed.
+  [[nodiscard]] MERGANSER_HOST_DEVICE Request dense_request(int entry) const {
+    const std::int64_t length = entry < requests ? load_index(kv_lens, entry) : 0;
+    const bool valid = length >= 0 && length <= max_keys;
+    return {entry, entry, 0, tokens, valid ? static_cast<int>(length) : 0, valid};
   }
 
   // Unless this holds for every entry, tokens may have several owners, and no request is valid.

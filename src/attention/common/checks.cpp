@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -103,8 +104,20 @@ void check_caches(const Check& check, const Tensor& k_cache, const Tensor& v_cac
   }
 }
 
-void check_latent_cache(const Check& check, const Tensor& cache, std::int64_t size) {
+void check_latent_cache(const Check& check, const Tensor& cache, const Operand& tokens,
+                        std::string_view scale_name, bool has_scale) {
+  const DType dtype = tokens.tensor->dtype;
+  const std::int64_t size = tokens.tensor->shape[tokens.tensor->rank - 1];
   check.rank("cache", cache, 3, "pages, page_size, D");
+  if (cache.dtype == DType::uint8 && cache.shape[2] == ScaledRow::kBytes) {
+    check.that(size == ScaledRow::kChannels, tokens.name, "expected ", ScaledRow::kChannels,
+               " channels beside a cache of ", ScaledRow::kBytes, " bytes a row, got ", size);
+    check.that(!has_scale, scale_name, "expected 1 for a cache whose rows hold their own scales");
+    return;
+  }
+  check.that(cache.dtype == dtype || cache.dtype == DType::float8_e4m3fn, "cache",
+             "expected dtype ", dtype, " or float8_e4m3fn, or rows of ", ScaledRow::kBytes,
+             " uint8, got ", cache.dtype);
   check.shape("cache", cache, {cache.shape[0], cache.shape[1], size}, "pages, page_size, D");
   checked_count(check, "cache", "channels", size);
 }
@@ -139,6 +152,16 @@ float check_positive(const Check& check, std::string_view name, double value) {
   check.that(std::isnormal(rounded) && rounded > 0, name, "expected a positive float32, got ",
              value);
   return rounded;
+}
+
+Scale check_scale(const Check& check, std::string_view name, double fixed,
+                  const std::optional<Tensor>& on_device) {
+  if (!on_device) return {.fixed = check_positive(check, name, fixed)};
+  const std::string operand = concat("device_", name);
+  check.that(fixed == 1, name, "expected 1 beside ", operand, ", got ", fixed);
+  check.that(on_device->numel() == 1, operand, "expected one element, got ", on_device->numel());
+  check.dtype(operand, *on_device, DType::float32);
+  return {.on_device = static_cast<const float*>(on_device->data)};
 }
 
 Tensor with_one_head(Tensor tensor) {

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "attention/common/batch.h"
+#include "attention/common/cache_format.h"
 #include "core/check.h"
 #include "core/variant.h"
 
@@ -26,7 +27,9 @@ Batch check_batch(const Check& check, const Operand& tokens, const Operand& cach
 // Both caches, for keys of this dtype and size.
 void check_caches(const Check& check, const Tensor& k_cache, const Tensor& v_cache, DType dtype,
                   std::int64_t key_size);
-void check_latent_cache(const Check& check, const Tensor& cache, std::int64_t size);
+// For tokens whose last axis is a latent. ScaledRows take no further scale.
+void check_latent_cache(const Check& check, const Tensor& cache, const Operand& tokens,
+                        std::string_view scale_name, bool has_scale);
 
 // Under MERGANSER_CHECK=1: boundaries, lengths, and the pages of each request's new tokens and of
 // the `earlier` keys before them.
@@ -40,6 +43,10 @@ void check_appended_slots(const Check& check, const Batch& batch, const Tables& 
 // As a float, which must be finite, and positive if that is asked.
 float check_finite(const Check& check, std::string_view name, double value);
 float check_positive(const Check& check, std::string_view name, double value);
+
+// The option `name`, and the operand that may stand in its place.
+Scale check_scale(const Check& check, std::string_view name, double fixed,
+                  const std::optional<Tensor>& on_device);
 
 // [a, b, c] as [a, b, 1, c].
 Tensor with_one_head(Tensor tensor);

@@ -12,24 +12,14 @@ namespace merganser {
 namespace attention::mla {
 namespace {
 
-Refusal sm80_refusal(const Problem& problem) {
-  if (problem.key_size != kLatentKeySize || problem.value_size != kLatentValueSize) {
-    return concat("needs D = ", kLatentKeySize, " and value_dim = ", kLatentValueSize, ", got ",
-                  problem.key_size, " and ", problem.value_size);
+Refusal gpu_refusal(const Problem& problem) {
+  if ((problem.key_size != kLatentKeySize && problem.key_size != kLatentValueSize) ||
+      problem.value_size != kLatentValueSize) {
+    return concat("needs D = ", kLatentKeySize, " or ", kLatentValueSize,
+                  " and value_dim = ", kLatentValueSize, ", got ", problem.key_size, " and ",
+                  problem.value_size);
   }
   return paged::gpu_refusal(problem, "cache", "cache");
-}
-
-Refusal sm90_refusal(const Problem& problem) {
-  if (Refusal refusal = sm80_refusal(problem)) return refusal;
-  if (problem.page_size % kBoxKeys != 0)
-    return concat("needs a page size that is a multiple of ", kBoxKeys, ", got ",
-                  problem.page_size);
-  if (problem.pages > 0 && !tma_can_address(problem.k_cache)) {
-    return concat("needs strides of cache that are not negative and under 2^40 bytes, got [",
-                  problem.k_cache.stride[0], ", ", problem.k_cache.stride[1], ", 1]");
-  }
-  return {};
 }
 
 struct MlaAttention {
@@ -50,18 +40,23 @@ struct MlaAttention {
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "out", &Args::out),
       field(Role::output, "lse", &Args::lse),
+      field(Role::input, "sinks", &Args::sinks),
+      field(Role::input, "device_kv_scale", &Args::device_kv_scale),
+      field(Role::option, "kv_scale", &Args::kv_scale),
+      field(Role::option, "window", &Args::window),
   };
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
       {.name = "sm90",
        .tier = Tier::sm90,
-       .summary = "TMA and wgmma; D = 576, value_dim = 512, pages of a multiple of 8 slots",
-       .refusal = sm90_refusal,
+       .summary = "wgmma, with keys by TMA or gathered one by one; D = 576 or 512, value_dim = 512",
+       .refusal = gpu_refusal,
        .launch = MERGANSER_IF_SM90(paged::unless_empty<sm90::run>)},
       {.name = "sm80",
        .tier = Tier::sm80,
-       .summary = "mma.sync, with the keys divided evenly on the device; D = 576, value_dim = 512",
-       .refusal = sm80_refusal,
+       .summary =
+           "mma.sync, with the keys divided evenly on the device; D = 576 or 512, value_dim = 512",
+       .refusal = gpu_refusal,
        .launch = MERGANSER_IF_SM80(paged::unless_empty<sm80::run>)},
       paged::kCpuVariant,
   });
@@ -73,8 +68,9 @@ struct MlaAttention {
   static Problem check(const Check& check, const Args& args) {
     paged::check_queries(check, args.q);
     const std::int64_t size = args.q.shape[3];
-    check_latent_cache(check, args.cache, size);
-    check.dtype("cache", args.cache, args.q.dtype);
+    check_scale(check, "kv_scale", args.kv_scale, args.device_kv_scale);
+    check_latent_cache(check, args.cache, {"q", &args.q, false}, "kv_scale",
+                       args.kv_scale != 1 || args.device_kv_scale);
     check.that(args.value_dim > 0 && args.value_dim <= size, "value_dim", "expected 1 to ", size,
                ", got ", args.value_dim);
     check.that(args.scale.has_value(), "scale", "expected a number, got none");
@@ -88,15 +84,22 @@ struct MlaAttention {
                                  .page_table = args.page_table,
                                  .kv_lens = args.kv_lens,
                                  .cu_seqlens_q = args.cu_seqlens_q,
+                                 .sinks = args.sinks,
                                  .out = args.out,
                                  .lse = args.lse,
                                  .scale = args.scale,
-                                 .batch_invariant = args.batch_invariant},
+                                 .window = args.window,
+                                 .k_scale = args.kv_scale,
+                                 .v_scale = args.kv_scale,
+                                 .batch_invariant = args.batch_invariant,
+                                 .device_k_scale = args.device_kv_scale,
+                                 .device_v_scale = args.device_kv_scale},
                                 values, "cache");
   }
 
   static void check_contents(const Check& check, const Args& args, const Context& context) {
-    check_tables(check, MlaAttention::check(check, args), Tables::of(args), kMaxCount, context);
+    const Problem problem = MlaAttention::check(check, args);
+    check_tables(check, problem, Tables::of(args), problem.window, context);
   }
 
   static std::size_t workspace_size(const Problem& problem) {

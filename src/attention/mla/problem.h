@@ -10,8 +10,6 @@ using paged::kLatentKeySize;
 using paged::kLatentValueSize;
 using paged::Problem;
 
-inline constexpr int kBoxKeys = 8;  // of one TMA load, which must lie within a page
-
 namespace sm80 {
 void run(const Problem& problem, const Context& context);
 }  // namespace sm80

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <utility>
 
 namespace merganser::attention::paged {
 
@@ -40,9 +41,9 @@ Problem check_problem(const Check& check, const PagedAttentionArgs& args, const 
   problem.by_group = Divisor(problem.group);
   const double scale = args.scale.value_or(1 / std::sqrt(problem.key_size));
   problem.softcap = args.softcap ? check_positive(check, "softcap", *args.softcap) : 0;
-  problem.set_scale(
-      check_finite(check, "scale", scale * check_positive(check, "k_scale", args.k_scale)));
-  problem.v_scale = check_positive(check, "v_scale", args.v_scale);
+  problem.k_scale = check_scale(check, "k_scale", args.k_scale, args.device_k_scale);
+  problem.set_scale(check_finite(check, "scale", scale * std::exchange(problem.k_scale.fixed, 1)));
+  problem.v_scale = check_scale(check, "v_scale", args.v_scale, args.device_v_scale);
   problem.batch_invariant = args.batch_invariant;
   return problem;
 }

@@ -1,9 +1,12 @@
 #include "attention/common/cpu.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "attention/paged/problem.h"
@@ -12,6 +15,23 @@
 
 namespace merganser::attention::paged {
 namespace {
+
+// Rounded to `dtype`, which is what a GPU multiplies in.
+void load_scaled_row(std::span<float> latent, const View<4>& cache, int page, int slot,
+                     DType dtype) {
+  std::array<std::uint8_t, ScaledRow::kBytes> bytes{};
+  for (int i = 0; i < ScaledRow::kBytes; ++i) bytes[i] = *cache.at<std::uint8_t>(page, slot, 0, i);
+  const auto read = [&]<typename Stored>(Stored value, int byte) {
+    std::memcpy(&value, &bytes[byte], sizeof(value));
+    return value;
+  };
+  for (int i = 0; i < std::ssize(latent); ++i) {
+    const float x = i < ScaledRow::kQuantized
+                        ? cpu::from_e4m3(bytes[i]) * read(float{}, ScaledRow::scale_byte(i))
+                        : cpu::from_bfloat16(read(std::uint16_t{}, ScaledRow::wide_byte(i)));
+    latent[i] = cpu::rounded(x, dtype);
+  }
+}
 
 // One token's heads that share a key head.
 void attend(const Problem& problem, const Request& request, int query, int key_head) {
@@ -27,25 +47,29 @@ void attend(const Problem& problem, const Request& request, int query, int key_h
     if (!request.valid) means[i].add(NAN, value);
   }
 
+  const float scale = problem.scale * problem.k_scale.value();
   const Range visible = problem.visible(request, query, query);
   for (int j = visible.begin; j < visible.end; ++j) {
     const int page = problem.page_of(request.index, j);
     if (page == kNoPage) continue;
     if (page == kBadPage) {
       std::ranges::fill(key, NAN);
+    } else if (problem.k_cache.dtype == DType::uint8) {
+      load_scaled_row(key, problem.k_cache, page, j % problem.page_size, problem.q.dtype);
+      std::copy_n(key.begin(), value.size(), value.begin());
     } else {
       load_row(key, problem.k_cache, page, j % problem.page_size, key_head);
       load_row(value, problem.v_cache, page, j % problem.page_size, key_head);
     }
     for (int i = 0; i < problem.group; ++i) {
-      float logit =
-          problem.scale * std::transform_reduce(key.begin(), key.end(), queries[i].begin(), 0.0F);
+      float logit = scale * std::transform_reduce(key.begin(), key.end(), queries[i].begin(), 0.0F);
       if (problem.softcap > 0) logit = problem.softcap * std::tanh(logit / problem.softcap);
       means[i].add(logit, value);
     }
   }
   for (int i = 0; i < problem.group; ++i)
-    means[i].store(problem.v_scale, problem.out, problem.lse, request.batch, token, first_head + i);
+    means[i].store(problem.v_scale.value(), problem.out, problem.lse, request.batch, token,
+                   first_head + i);
 }
 
 }  // namespace

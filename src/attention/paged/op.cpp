@@ -6,6 +6,7 @@
 
 #include "attention/paged/checks.h"
 #include "attention/paged/scheduler.h"
+#include "attention/paged/sm90/short_plan.h"
 #include "core/operator.h"
 #include "merganser/paged.h"
 
@@ -36,16 +37,16 @@ Refusal sm80_refusal(const Problem& problem) {
   return gpu_refusal(problem, "k_cache", "v_cache");
 }
 
-// The Hopper kernel widens float8 in shared memory, which pays only if many rows use the result.
+// The wgmma kernel widens float8 in shared memory, which pays only if many rows use the result.
 // Under batch_invariant, the choice may not depend on the batch.
 Refusal sm90_refusal(const Problem& problem) {
   constexpr int kFewRows = 16;
   const int rows =
       problem.tokens * problem.group / (problem.packed ? std::max(problem.requests, 1) : 1);
   if (problem.k_cache.dtype == DType::float8_e4m3fn && !problem.batch_invariant &&
-      rows <= kFewRows) {
+      rows <= kFewRows && !sm90::is_short(problem)) {
     return concat("needs more than ", kFewRows,
-                  " rows for each key head of a mean request with a float8 cache, got ", rows);
+                  " rows for each key head of a mean request with a long float8 cache, got ", rows);
   }
   return sm80_refusal(problem);
 }
@@ -74,12 +75,15 @@ struct PagedAttention {
       field(Role::option, "implementation", &Args::implementation),
       field(Role::output, "out", &Args::out),
       field(Role::output, "lse", &Args::lse),
+      field(Role::input, "device_k_scale", &Args::device_k_scale),
+      field(Role::input, "device_v_scale", &Args::device_v_scale),
   };
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
       {.name = "sm90",
        .tier = Tier::sm90,
-       .summary = "wgmma on tiles of 128 rows, fed by a warpgroup; head sizes up to 256",
+       .summary =
+           "wgmma on tiles of 128 rows, or a cluster for each short tile; head sizes up to 256",
        .refusal = sm90_refusal,
        .launch = MERGANSER_IF_SM90(unless_empty<sm90::run>)},
       {.name = "sm80",

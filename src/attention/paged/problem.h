@@ -4,6 +4,7 @@
 
 #include "attention/common/band.h"
 #include "attention/common/batch.h"
+#include "attention/common/cache_format.h"
 #include "attention/common/scoring.h"
 #include "core/divisor.h"
 #include "core/host_device.h"
@@ -20,7 +21,8 @@ inline constexpr int kLatentValueSize = 512;
 struct MissingKey;
 
 // A checked call of paged_attention or mla_attention, as every tier takes it. Latent attention has
-// one key head, and its v_cache is the first value_size channels of its k_cache.
+// one key head, and its v_cache is the first value_size channels of its k_cache, whose rows are
+// ScaledRows if it is uint8.
 struct Problem : Batch {
   View<4> q;                 // [B, Tq, H, D], or [1, total, H, D] with cu_seqlens_q
   View<4> k_cache, v_cache;  // [pages, page_size, HK, D or DV]
@@ -37,9 +39,10 @@ struct Problem : Batch {
   int window_right = 0;  // and so many after it
   Divisor by_group;
 
-  float scale;    // k_scale included
+  float scale;    // with a k_scale that the host knows
   float softcap;  // zero if there is none
-  float v_scale;
+  Scale k_scale;  // 1, unless it is on the device
+  Scale v_scale;
   bool batch_invariant;
   LogitUnit unit;  // scoring().unit(), which kernels thus need no registers for
   const MissingKey* missing_key = nullptr;  // see gather.cuh

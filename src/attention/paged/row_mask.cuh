@@ -3,7 +3,34 @@
 #include "attention/common/logits.cuh"
 #include "attention/paged/scheduler.h"
 
+// From a split's scores to what its softmax takes.
 namespace merganser::attention::paged {
+
+// A scale that only the device knows is applied to the scores, so that the softmax keeps its unit
+// among the kernel's constants.
+template <int kFragments>
+__device__ __forceinline__ void apply_device_scale(device::AccFragment (&scores)[kFragments],
+                                                   const Problem& problem) {
+  if (problem.k_scale.on_device != nullptr) [[unlikely]]
+    scale_scores(scores, problem.k_scale.value());
+}
+
+// By the whole warp. The scores of a MissingKey are NaN in every row.
+template <int kFragments>
+__device__ __forceinline__ bool may_lack_keys(const device::AccFragment (&scores)[kFragments]) {
+  return __any_sync(device::kAllLanes, isnan(largest_positive(scores, 0))) != 0;
+}
+
+// For OnlineSoftmax::finish, of a warp's 16 rows. Those of a split tile are left to combine_splits.
+__device__ inline RowValues sinks_of(const Problem& problem, const KvSplit& work, int first_row) {
+  if (!work.request.valid) return {{NAN, NAN}};
+  if (!work.whole() || !problem.has_sinks(work.request)) return {{-INFINITY, -INFINITY}};
+  const auto sink = [&](int half) {
+    const int head = work.token_head(problem, first_row + device::fragment_row(half)).head;
+    return device::load_float(problem.sinks, head);
+  };
+  return {{sink(0), sink(1)}};
+}
 
 // The keys that a warp's 16 rows of a split see. Rows past the tile's last see what that one does.
 class RowMask {
@@ -19,6 +46,8 @@ class RowMask {
     own_[1] = visible(device::fragment_row(1));
   }
 
+  [[nodiscard]] __device__ Range seen_by_all() const { return of_all_; }
+
   [[nodiscard]] __device__ bool sees_all(int first_key, int keys) const {
     return of_all_.begin <= first_key && first_key + keys <= of_all_.end;
   }
@@ -29,16 +58,14 @@ class RowMask {
                                             const Problem& problem, const KvSplit& work,
                                             int first_key) const {
     const Scoring scoring = problem.scoring();
-    // The scores of a MissingKey are NaN in every row.
-    const bool may_lack_keys =
-        __any_sync(device::kAllLanes, isnan(largest_positive(scores, 0))) != 0;
-    const bool is_rare = may_lack_keys || !scoring.is_plain();
+    const bool has_nan = may_lack_keys(scores);
+    const bool is_rare = has_nan || !scoring.is_plain();
     const bool is_masked = !sees_all(first_key, kFragments * device::kFragmentSize);
     if (!is_rare && !is_masked) return;
     if (is_rare) [[unlikely]] {
       if (!scoring.is_plain()) scale_scores(scores, scoring.scale);
       if (scoring.softcap > 0) apply_softcap(scores, scoring.softcap);
-      if (may_lack_keys) hide_absent_keys(scores, problem, work, first_key);
+      if (has_nan) hide_absent_keys(scores, problem, work, first_key);
     }
     if (is_masked) keep_ranges(scores, own_, first_key);
   }

@@ -148,13 +148,13 @@ struct Append {
                                                  {"k_cache", &args.k_cache, true});
     Part& keys = problem.parts[Problem::kKeys];
     keys.to = View<4>(args.k_cache);
-    keys.scale = append::check_scale(check, "k_scale", args.k_scale, args.device_k_scale);
+    keys.scale = check_scale(check, "k_scale", args.k_scale, args.device_k_scale);
     Part& values = problem.parts[Problem::kValues];
     values.from = View<4>(args.v);
     values.to = View<4>(args.v_cache);
     values.rotation.size = args.v.shape[3];
     values.heads = keys.heads;
-    values.scale = append::check_scale(check, "v_scale", args.v_scale, args.device_v_scale);
+    values.scale = check_scale(check, "v_scale", args.v_scale, args.device_v_scale);
     keys.cached = values.cached = true;
     return problem;
   }

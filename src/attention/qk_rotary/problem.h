@@ -15,7 +15,7 @@ struct Part {
   rotary::Rotation rotation;  // of no channels, for the values
   int heads = 0;              // 0 for values that are not there
   bool cached = false;
-  append::Scale scale{};
+  Scale scale{};
 };
 
 struct Problem {

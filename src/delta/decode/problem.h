@@ -75,6 +75,12 @@ struct StepProblem : DecodeProblem {
     return first_v() + heads * value_size;
   }
 
+  // What the tuned kernels take.
+  [[nodiscard]] bool has_one_whole_token() const {
+    return tokens == 1 && !slots.accepted && key_size == kMaxStepHeadSize &&
+           value_size == kMaxStepHeadSize;
+  }
+
   // With a table of slots, any token may be the last to be accepted.
   [[nodiscard]] MERGANSER_HOST_DEVICE bool is_speculative() const {
     return slots.writes_every_token;
@@ -89,5 +95,6 @@ struct StepProblem : DecodeProblem {
 
 void run_cpu(const Ragged<StepProblem>& problem, const Context& context);
 void run_sm80(const Ragged<StepProblem>& problem, const Context& context);
+void run_sm90(const Ragged<StepProblem>& problem, const Context& context);
 
 }  // namespace merganser::delta::decode

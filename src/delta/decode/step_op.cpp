@@ -70,7 +70,7 @@ void check_norm(const Check& check, const DecodeStepArgs& args, const Tokens& p)
              "expected a finite number of at least 0, got ", args.eps);
 }
 
-Refusal sm80_refusal(const Ragged<StepProblem>& problem) {
+Refusal step_refusal(const Ragged<StepProblem>& problem) {
   return first_of({gpu_refusal(problem, kMaxStepHeadSize), stride_refusal("qkv", problem.qkv),
                    stride_refusal("conv_weight", problem.conv_weight),
                    stride_refusal("conv_bias", problem.conv_bias),
@@ -108,10 +108,15 @@ struct Step {
                  field(Role::input, "cu_seqlens", &Args::cu_seqlens)});
 
   static constexpr auto kVariants = std::to_array<Variant<Problem>>({
+      {.name = "sm90",
+       .tier = Tier::sm90,
+       .summary = "as sm80, with a cluster for the value heads of a key head where that is faster",
+       .refusal = step_refusal,
+       .launch = MERGANSER_IF_SM90(run_sm90)},
       {.name = "sm80",
        .tier = Tier::sm80,
        .summary = "convolution, recurrence and norm in one kernel; K and V up to 128",
-       .refusal = sm80_refusal,
+       .refusal = step_refusal,
        .launch = MERGANSER_IF_SM80(run_sm80)},
       {.name = "cpu",
        .tier = Tier::cpu,

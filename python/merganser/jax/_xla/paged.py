@@ -69,6 +69,30 @@ def _in_order(boundaries: Array, tokens: int) -> Array:
     )
 
 
+def _scale(fixed: float, on_device: Array | None) -> Array | float:
+    if on_device is None:
+        return fixed
+    usable = (on_device >= 2.0**-126) & (on_device < jnp.inf)
+    return jnp.where(usable, on_device, jnp.nan).reshape(())
+
+
+def _scaled_rows(latents: Array) -> Array:
+    """The bytes of each one's float8 values, their scales, and its last channels in bfloat16."""
+    quantized = quantize_fp8(latents[:, :512], "group")
+    parts = quantized["values"], quantized["scales"], latents[:, 512:].astype(jnp.bfloat16)
+    as_bytes = [jax.lax.collapse(jax.lax.bitcast_convert_type(x, jnp.uint8), 1) for x in parts]
+    return jnp.concat(as_bytes, axis=-1)
+
+
+def _latents_of(rows: Array) -> Array:
+    """The inverse of `_scaled_rows`, in float32."""
+    values, scales, tail = jnp.split(rows, (512, 528), axis=-1)
+    viewed = jax.lax.bitcast_convert_type
+    scales = viewed(scales.reshape(*rows.shape[:-1], 4, 4), jnp.float32).repeat(128, axis=-1)
+    tail = viewed(tail.reshape(*rows.shape[:-1], 64, 2), jnp.bfloat16)
+    return jnp.concat([wide(viewed(values, jnp.float8_e4m3fn)) * scales, wide(tail)], axis=-1)
+
+
 def _paged_attention(
     q: Array,
     k_cache: Array,
@@ -83,6 +107,8 @@ def _paged_attention(
     sinks: Array | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    device_k_scale: Array | None = None,
+    device_v_scale: Array | None = None,
     batch_invariant: bool = False,
     **_: Any,
 ) -> Results:
@@ -100,7 +126,14 @@ def _paged_attention(
         count = batch * -(-length // queries)
     else:
         queries, count = _PACKED_QUERIES, most_chunks(length, len(kv_lens), _PACKED_QUERIES)
-    scale = k_scale * (size**-0.5 if scale is None else scale)
+    factor = _scale(k_scale, device_k_scale) * (size**-0.5 if scale is None else scale)
+
+    def read(ids: Array) -> tuple[Array, Array]:
+        k, v = (jax.lax.collapse(take(x, ids), 0, 2) for x in (k_cache, v_cache))
+        if k.dtype == jnp.uint8:
+            k = _latents_of(k)
+            v = k[..., :values]
+        return k.astype(q.dtype), v.astype(q.dtype)
 
     def of_chunk(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
         request, rows = chunk
@@ -116,10 +149,8 @@ def _paged_attention(
             seen &= behind >= -min(window_right or 0, length)
             if window is not None and window < keys:
                 seen &= behind <= window
-            k, v = (
-                jax.lax.collapse(take(x, ids), 0, 2).astype(q.dtype) for x in (k_cache, v_cache)
-            )
-            logits = capped(scale * dot("thgd,jhd->thgj", own_q, k), softcap)
+            k, v = read(ids)
+            logits = capped(factor * dot("thgd,jhd->thgj", own_q, k), softcap)
             logits = jnp.where(page < pages, logits, jnp.nan)
             logits = jnp.where(seen[:, None, None], logits, -jnp.inf)
             return _Partial.of(logits, rows_where(seen.any(0), v))
@@ -133,7 +164,10 @@ def _paged_attention(
                 _Partial(wide(sinks).reshape(grouped), jnp.ones(()), jnp.zeros(()))
             )
         total = jnp.where(own_length == take(kv_lens, request), result.total, jnp.nan)
-        out = result.sums * jnp.where(total == 0, 0, v_scale / total)[..., None]
+        out = (
+            result.sums
+            * jnp.where(total == 0, 0, _scale(v_scale, device_v_scale) / total)[..., None]
+        )
         lse = result.top + jnp.log(total)
         return out.reshape(queries, heads, values), lse.reshape(queries, heads)
 
@@ -149,9 +183,19 @@ def _paged_attention(
     return {"out": out.reshape(*q.shape[:3], values), "lse": lse.reshape(q.shape[:3])}
 
 
-def _mla_attention(cache: Array, value_dim: int, **call: Any) -> Results:
+def _mla_attention(
+    cache: Array, value_dim: int, kv_scale: float, device_kv_scale: Array | None, **call: Any
+) -> Results:
     keys = cache[:, :, None]
-    return _paged_attention(k_cache=keys, v_cache=keys[..., :value_dim], **call)
+    return _paged_attention(
+        k_cache=keys,
+        v_cache=keys[..., :value_dim],
+        k_scale=kv_scale,
+        v_scale=kv_scale,
+        device_k_scale=device_kv_scale,
+        device_v_scale=device_kv_scale,
+        **call,
+    )
 
 
 def _last_of_each(slots: Array) -> Array:
@@ -181,18 +225,8 @@ def _slots(
     return jnp.where(placed, page * page_size + key % page_size, -1), _in_order(boundaries, tokens)
 
 
-def _scaled_rows(latents: Array) -> Array:
-    """The bytes of each one's float8 values, their scales, and its last channels in bfloat16."""
-    quantized = quantize_fp8(latents[:, :512], "group")
-    parts = quantized["values"], quantized["scales"], latents[:, 512:].astype(jnp.bfloat16)
-    as_bytes = [jax.lax.collapse(jax.lax.bitcast_convert_type(x, jnp.uint8), 1) for x in parts]
-    return jnp.concat(as_bytes, axis=-1)
-
-
 def _appended(new: Array, cache: Array, scale_name: str, call: Mapping[str, Any]) -> Array:
-    scale = call[scale_name]
-    if (given := call[f"device_{scale_name}"]) is not None:
-        scale = jnp.where((given >= 2.0**-126) & (given < jnp.inf), given, jnp.nan).reshape(())
+    scale = _scale(call[scale_name], call[f"device_{scale_name}"])
     tables: dict[str, Any] = {name: call.get(name) for name in _TABLES}
     slots, in_order = _slots(new, cache, **tables)
     stored = jnp.where(in_order, divided(wide(jax.lax.collapse(new, 0, 2)), scale), jnp.nan)

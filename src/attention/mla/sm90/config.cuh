@@ -17,6 +17,7 @@ namespace merganser::attention::mla::sm90 {
 inline constexpr int kPvWarps = 2 * kWarpgroupWarps;
 inline constexpr int kBlockRows = kWarpgroupRows;
 inline constexpr int kStepKeys = 32;
+inline constexpr int kBoxKeys = 8;  // of a producer warp
 inline constexpr int kStepBoxes = kStepKeys / kBoxKeys;
 inline constexpr int kStages = 5;
 
@@ -37,13 +38,19 @@ inline constexpr float kSlack = 6;
 inline constexpr int kQueryStages = 2;
 inline constexpr int kStageQueries = kBlockRows / kQueryStages;
 
+// How keys reach a stage.
+enum class Load : std::uint8_t {
+  tma,     // a box at a time: 16-bit keys of 576 channels in pages of whole boxes, with no window
+  gather,  // a key at a time, by cp.async: any cache
+};
+
 struct Parameters {
   Problem problem;
   paged::Plan plan;
   int cluster_blocks;  // 1 or 2: the blocks that share a tile's keys and divide its rows
   bool reads_once;     // whether a typical request is one tile
   float slack;         // kSlack in the problem's unit
-  CUtensorMap cache;   // [page][panel][slot][column]
+  CUtensorMap cache;   // for Load::tma: [page][panel][slot][column]
 };
 
 struct Step {
@@ -84,9 +91,9 @@ struct SharedStorage {
   device::SwizzledMatrix<kBlockRows> q_tail[(kLatentKeySize - kRegisterChannels) / kPanelColumns];
   RowFactors corrections[kStages];  // of the accumulator, before a step is added to it
   RowFactors normalisers[kStages];  // of the accumulator, after the last step
-  RowFactors maxima[kStages];       // likewise, with `totals` a SoftmaxStats
-  RowFactors totals[kStages];
-  MissingPages missing[kStages];
+  RowFactors statistics[kStages];   // likewise: a whole tile's lse, or a split's maxima
+  RowFactors totals[kStages];       // of a split's probs
+  MissingPages missing[kStages];    // for Load::tma
   StageBarriers barriers[kStages];
   WorkQueue work_queue;
   paged::TileScheduler scheduler;

@@ -23,10 +23,12 @@ constexpr int kQkRegisters = 168;
 constexpr int kPvRegisters = 160;
 
 // By one warp.
+template <Load kLoad>
 __device__ void init_barriers(const Parameters& p, SharedStorage& shared) {
   const int lane = device::lane_index();
   if (lane < kStages) {
-    shared.barriers[lane].full.init_for_threads(kWarpgroupWarps);
+    shared.barriers[lane].full.init_for_threads(kLoad == Load::tma ? kWarpgroupWarps
+                                                                   : kWarpgroupThreads);
     shared.barriers[lane].probs_full.init(kWarpgroupWarps);
     shared.barriers[lane].empty.init_for_threads(kPvWarps * (kWarpSize + p.cluster_blocks - 1));
   }
@@ -61,7 +63,7 @@ __device__ __forceinline__ void schedule_ahead(const Parameters& p, SharedStorag
   }
 }
 
-template <typename T>
+template <typename T, Load kLoad>
 __global__ void __launch_bounds__(kThreads, 1)
     mla_sm90_kernel(const __grid_constant__ Parameters p) {
   namespace cluster = device::cluster;
@@ -72,8 +74,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const bool paired = p.cluster_blocks > 1;
 
   if (warp == 0) {
-    if (device::elect_one()) device::tma::prefetch_map(p.cache);
-    init_barriers(p, shared);
+    if (kLoad == Load::tma && device::elect_one()) device::tma::prefetch_map(p.cache);
+    init_barriers<kLoad>(p, shared);
   }
   if (warp == kSchedulerWarp) init_scheduler(p, shared);
   device::allow_dependent_launch();
@@ -97,14 +99,22 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else if (warp >= kFirstQkWarp) {
     if (paired) cluster::wait();
     set_max_registers<kQkRegisters, kRegistersAtLaunch>();
-    QkWarpgroup<T> qk(p, shared, warp - kFirstQkWarp);
+    QkWarpgroup<T, kLoad> qk(p, shared, warp - kFirstQkWarp);
     for_each_work_tile(shared, [&](const paged::KvSplit& work) { qk.run(work); });
   } else {
     if (paired) cluster::wait();
     set_max_registers<kProducerRegisters, kRegistersAtLaunch>();
-    Producer producer(p, shared, warp);
+    Producer<T, kLoad> producer(p, shared, warp);
     for_each_work_tile(shared, [&](const paged::KvSplit& work) { producer.run(work); });
+    if constexpr (kLoad == Load::gather) device::cp_async::wait_all();
   }
+}
+
+bool fits_tma(const Problem& problem) {
+  return problem.k_cache.dtype == problem.q.dtype && problem.key_size == kLatentKeySize &&
+         problem.page_size % kBoxKeys == 0 && problem.window >= problem.max_keys &&
+         problem.k_scale.on_device == nullptr &&
+         (problem.pages == 0 || tma_can_address(problem.k_cache));
 }
 
 // A box is kBoxKeys whole rows, and lands as a SwizzledMatrix for each panel.
@@ -133,6 +143,7 @@ int cluster_blocks(const Problem& problem) {
 }  // namespace
 
 void run(const Problem& problem, const Context& context) {
+  const bool by_tma = fits_tma(problem);
   const int blocks = cluster_blocks(problem);
   const paged::Plan plan =
       paged::make_plan(problem,
@@ -142,14 +153,14 @@ void run(const Problem& problem, const Context& context) {
                         .setup_cost = blocks == 1 ? 2 : 3,
                         .split_cost = 16},
                        context);
-  const Parameters parameters{.problem = problem,
+  const Parameters parameters{.problem = by_tma ? problem : paged::with_missing_key(problem),
                               .plan = plan,
                               .cluster_blocks = blocks,
                               .reads_once = mean_rows(problem) <= plan.tiling.rows,
                               .slack = kSlack / problem.unit.base2,
-                              .cache = map_cache(problem)};
+                              .cache = by_tma ? map_cache(problem) : CUtensorMap{}};
   device::dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
-    device::launch(mla_sm90_kernel<T>,
+    device::launch(by_tma ? mla_sm90_kernel<T, Load::tma> : mla_sm90_kernel<T, Load::gather>,
                    {.blocks = plan.tiling.workers * blocks,
                     .threads = kThreads,
                     .shared_bytes = sizeof(SharedStorage),

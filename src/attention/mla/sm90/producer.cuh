@@ -1,12 +1,14 @@
 #pragma once
 
 #include "attention/mla/sm90/config.cuh"
+#include "attention/paged/latent_gather.cuh"
 #include "device/global_memory.cuh"
 #include "device/sm90/tma.cuh"
 
 namespace merganser::attention::mla::sm90 {
 
 // A warp of the producer warpgroup. Each has eight rows of every stage.
+template <typename T, Load kLoad>
 class Producer {
  public:
   __device__ Producer(const Parameters& parameters, SharedStorage& shared, int warp)
@@ -18,8 +20,12 @@ class Producer {
     if (key < work.keys.end) prefetch_page_of(work, key);
 #pragma unroll 1
     for (int stage = 0; stage < kQueryStages; ++stage) load_queries(work, stage);
+    if constexpr (kLoad == Load::gather) {
+      gather_keys(work);
+    } else {
 #pragma unroll 1
-    for (int steps = steps_of(work); steps > 0; --steps, key += kStepKeys) load_keys(work, key);
+      for (int steps = steps_of(work); steps > 0; --steps, key += kStepKeys) load_box(work, key);
+    }
   }
 
  private:
@@ -41,24 +47,29 @@ class Producer {
   }
 
   __device__ void load_queries(const paged::KvSplit& work, int stage) {
-    const int lane = device::lane_index();
+    const auto lane = static_cast<int>(paged::fresh_lane());
     const int first_row = block_rank(p_) * kBlockRows + stage * kStageQueries + warp_ * kBoxKeys;
     const int rows = min(max(work.rows - first_row, 0), kBoxKeys);
     state_->empty.wait(state_.phase().previous());
     const std::uint32_t barrier = device::shared_address(&state_->full);
-    if (device::elect_one()) state_->full.arrive_expect_tx(rows * kRowBytes);
+    const int row_bytes = kLoad == Load::tma ? kRowBytes : 2 * p_.problem.key_size;
+    if (device::elect_one()) {
+      state_->full.arrive_expect_tx(rows * row_bytes);
+    } else if (kLoad == Load::gather) {
+      state_->full.arrive();
+    }
     __syncwarp();
     if (lane < rows) {
       const auto [token, head] = work.token_head(p_.problem, first_row + lane);
       device::tma::load_bytes(shared_.stages[state_.index()].queries[warp_ * kBoxKeys + lane],
                               p_.problem.q.at<std::uint16_t>(work.request.batch, token, head),
-                              kRowBytes, barrier);
+                              row_bytes, barrier);
     }
     state_.advance();
   }
 
   // TMA gives zeros for a negative page, and for slots before a page's first.
-  __device__ void load_keys(const paged::KvSplit& work, int key) {
+  __device__ void load_box(const paged::KvSplit& work, int key) {
     const int slot = static_cast<int>(p_.problem.by_page_size.remainder(key));
     const int page = device::uniform(page_of(work, key));
     const device::tma::Coordinates corner{{page, 0, slot - box_shift(key, work.keys.end), 0}};
@@ -75,6 +86,38 @@ class Producer {
       }
     }
     state_.advance();
+  }
+
+  [[nodiscard]] __device__ std::uint32_t box_of(int stage) const {
+    return device::shared_address(shared_.stages[stage].step.keys[warp_]);
+  }
+
+  // 16-bit keys fill their stage by themselves. Float8 ones are widened kLag steps after they were
+  // asked for: with more, the consumers would wait for that and the producer for a free stage.
+  __device__ __forceinline__ void gather_keys(const paged::KvSplit& work) {
+    using Latents = paged::LatentGather<T, kBoxKeys, paged::SmemLayout::swizzled(kBoxKeys)>;
+    constexpr int kLag = 2;
+    const Problem& problem = p_.problem;
+    paged::PagedKvIterator<kStepKeys, true> latents(problem, work,
+                                                    warp_ * kBoxKeys + Latents::own_row(problem));
+    const bool float8 = Latents::is_float8(problem);
+    const int steps = steps_of(work);
+    int oldest = state_.index();
+#pragma unroll 1
+    for (int step = 0; step < steps + (float8 ? kLag : 0); ++step) {
+      if (step < steps) {
+        state_->empty.wait(state_.phase().previous());
+        Latents::request(problem, box_of(state_.index()), latents);
+        if (!float8) state_->full.arrive_after_cp_async();
+        state_.advance();
+      }
+      device::cp_async::commit();
+      if (!float8 || step < kLag) continue;
+      device::cp_async::wait<kLag>();
+      Latents::widen(problem, box_of(oldest));
+      shared_.barriers[oldest].full.arrive();
+      oldest = oldest + 1 == kStages ? 0 : oldest + 1;
+    }
   }
 
   const Parameters& p_;

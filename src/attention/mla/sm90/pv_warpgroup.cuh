@@ -33,7 +33,7 @@ class PvWarpgroup {
     }
     scale_rows(acc, own(shared_.normalisers[state_.index()]));
     const RowValues totals = own(shared_.totals[state_.index()]);
-    write_stats(work, own(shared_.maxima[state_.index()]), totals);
+    write_statistic(work, own(shared_.statistics[state_.index()]));
     release_and_advance();
     if (work.whole()) {
       write_out(work, acc);
@@ -83,17 +83,15 @@ class PvWarpgroup {
     wgmma::wait<0>(acc);
   }
 
-  __device__ void write_stats(const paged::KvSplit& work, RowValues maxima, RowValues sums) const {
+  __device__ void write_statistic(const paged::KvSplit& work, RowValues statistics) const {
     const int half = device::lane_index() % 4;
     if (first_channel_ > 0 || half >= 2 || row(half) >= work.rows) return;
-    const SoftmaxStats total{half == 0 ? maxima.x[0] : maxima.x[1],
-                             half == 0 ? sums.x[0] : sums.x[1]};
+    const float statistic = half == 0 ? statistics.x[0] : statistics.x[1];
     if (!work.whole()) {
-      p_.plan.partial_maxima[p_.plan.partial(work, work.split, row(half))] = total.maximum;
+      p_.plan.partial_maxima[p_.plan.partial(work, work.split, row(half))] = statistic;
     } else if (p_.problem.lse) {
       const auto [token, head] = work.token_head(p_.problem, row(half));
-      *p_.problem.lse.at<float>(work.request.batch, token, head) =
-          fmaf(total.maximum, p_.problem.unit.natural, __logf(total.sum));
+      *p_.problem.lse.at<float>(work.request.batch, token, head) = statistic;
     }
   }
 

@@ -1,15 +1,17 @@
 #pragma once
 
+#include <climits>
 #include <cmath>
 
 #include "attention/common/logits.cuh"
 #include "attention/common/softmax.cuh"
 #include "attention/mla/sm90/config.cuh"
+#include "attention/paged/row_mask.cuh"
 
 namespace merganser::attention::mla::sm90 {
 
 // A warp of the warpgroup that holds Q, and runs QK and the softmax.
-template <typename T>
+template <typename T, Load kLoad>
 class QkWarpgroup {
  public:
   __device__ QkWarpgroup(const Parameters& parameters, SharedStorage& shared, int warp)
@@ -20,9 +22,7 @@ class QkWarpgroup {
     load_queries(work, queries);
 
     int steps = steps_of(work);  // that are left
-    // So many of the last steps have a key that some row does not see.
-    const int masked_steps =
-        work.blocks.begin + steps - max(min(work.keys.end, last_key(work, 0) + 1), 0) / kStepKeys;
+    const Range clear = clear_steps(work, steps);
     const LogitUnit unit = p_.problem.unit;
     OnlineSoftmax softmax;
 
@@ -38,17 +38,18 @@ class QkWarpgroup {
       bool lacks_pages = false;
       mma_qk(queries, scores, [&](int channel) {
         if (channel == kSoftmaxChannel) {
-          lacks_pages = shared_.missing[state_.index()].any();
+          if constexpr (kLoad == Load::tma) lacks_pages = shared_.missing[state_.index()].any();
           write_probs(softmax, logits, previous);
         }
         if (channel == kArriveChannel && previous != state_.index())
           shared_.barriers[previous].probs_full.arrive();
       });
-      const bool plain = p_.problem.scoring().is_plain();
-      if (steps <= masked_steps || lacks_pages || !plain) [[unlikely]] {
-        if (!plain) scale_scores(scores, p_.problem.scale);
-        mask(work, (work.blocks.begin + steps_of(work) - steps) * kStepKeys, scores);
+      if constexpr (kLoad == Load::gather) {
+        paged::apply_device_scale(scores, p_.problem);
+        lacks_pages = paged::may_lack_keys(scores);
       }
+      if (!clear.contains(steps) || lacks_pages || !p_.problem.scoring().is_plain()) [[unlikely]]
+        to_logits(work, (work.blocks.begin + steps_of(work) - steps) * kStepKeys, scores);
       RowValues corrections{{1, 1}};
       if (softmax.exceeds_maxima(scores, p_.slack)) [[unlikely]]
         corrections = softmax.raise_maxima(scores, unit);
@@ -61,9 +62,12 @@ class QkWarpgroup {
     } while (--steps > 0);
 
     write_probs(softmax, logits, previous);
-    const auto result = softmax.finish(unit, work.request.valid ? -INFINITY : NAN);
-    publish(shared_.normalisers[previous], result.factors);
-    publish(shared_.maxima[previous], {{softmax.row_max(0), softmax.row_max(1)}});
+    const auto result = softmax.finish(unit, paged::sinks_of(p_.problem, work, first_row()));
+    const float v_scale = p_.problem.v_scale.value();
+    publish(shared_.normalisers[previous],
+            {{result.factors.x[0] * v_scale, result.factors.x[1] * v_scale}});
+    publish(shared_.statistics[previous],
+            work.whole() ? result.lse : RowValues{{softmax.row_max(0), softmax.row_max(1)}});
     publish(shared_.totals[previous], result.total);
     shared_.barriers[previous].probs_full.arrive();
   }
@@ -78,9 +82,23 @@ class QkWarpgroup {
   static constexpr int kArriveChannel = 384;
   static constexpr int kBarrier = 1;
 
-  // In the tile.
+  // Both are in the tile.
+  [[nodiscard]] __device__ int first_row() const {
+    return block_rank(p_) * kBlockRows + warp_ * kFragmentSize;
+  }
   [[nodiscard]] __device__ int row(int half) const {
-    return block_rank(p_) * kBlockRows + warp_ * kFragmentSize + device::fragment_row(half);
+    return first_row() + device::fragment_row(half);
+  }
+
+  // The steps in which every row sees every key, each by the number of steps that are then left.
+  [[nodiscard]] __device__ Range clear_steps(const paged::KvSplit& work, int steps) const {
+    const int end = work.blocks.begin + steps + 1;
+    if constexpr (kLoad == Load::tma) {
+      return {end - max(min(work.keys.end, last_key(work, 0) + 1), 0) / kStepKeys, INT_MAX};
+    } else {
+      const Range seen = paged::RowMask(p_.problem, work, first_row()).seen_by_all();
+      return {end - seen.end / kStepKeys, end - ceil_div(seen.begin, kStepKeys)};
+    }
   }
 
   [[nodiscard]] __device__ int last_key(const paged::KvSplit& work, int row) const {
@@ -105,8 +123,10 @@ class QkWarpgroup {
     const bool exists[] = {row(0) < work.rows, row(1) < work.rows};
     const auto load = [&](int channel) {
       auto fragment = device::ldmatrix<T>(address + channel * sizeof(T));
+      const bool real =
+          kLoad == Load::tma || channel < kLatentValueSize || channel < p_.problem.key_size;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) fragment.x[i] = exists[i % 2] ? fragment.x[i] : 0;
+      for (int i = 0; i < 4; ++i) fragment.x[i] = real && exists[i % 2] ? fragment.x[i] : 0;
       return fragment;
     };
 
@@ -136,6 +156,7 @@ class QkWarpgroup {
     const auto acc = [&](int i) -> AccFragment& { return scores[i]; };
     const auto& keys = shared_.stages[state_.index()].step.keys;
     state_->full.wait(state_.phase());
+    if constexpr (kLoad == Load::gather) device::fence_async_proxy();
     wgmma::fence(queries);
 #pragma unroll
     for (int channel = 0; channel < kLatentKeySize; channel += kFragmentSize) {
@@ -152,8 +173,18 @@ class QkWarpgroup {
     wgmma::wait<0>(scores);
   }
 
-  __device__ __forceinline__ void mask(const paged::KvSplit& work, int first_key,
-                                       Scores& scores) const {
+  __device__ __forceinline__ void to_logits(const paged::KvSplit& work, int first_key,
+                                            Scores& scores) const {
+    if constexpr (kLoad == Load::gather) {
+      paged::RowMask(p_.problem, work, first_row()).to_logits(scores, p_.problem, work, first_key);
+    } else {
+      if (!p_.problem.scoring().is_plain()) scale_scores(scores, p_.problem.scale);
+      mask_boxes(work, first_key, scores);
+    }
+  }
+
+  __device__ __forceinline__ void mask_boxes(const paged::KvSplit& work, int first_key,
+                                             Scores& scores) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int last = last_key(work, row(half));

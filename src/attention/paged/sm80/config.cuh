@@ -32,10 +32,14 @@ struct WorkBuffer {
 //
 // A *row group* of warps has 16 rows. Each of its warps has at most 144 of their channels, which
 // keeps Q and the accumulator in registers.
-template <typename Query, bool kIsFloat8, int kSize>
+//
+// With kIsShort it is for sm90/short_kernel.cu: tiles have at most 16 rows, and stages fill a
+// Hopper's shared memory.
+template <typename Query, bool kIsFloat8, int kSize, bool kIsShort = false>
 struct Config {
   using T = Query;
   static constexpr bool kFloat8 = kIsFloat8;
+  static constexpr bool kShort = kIsShort;
   static constexpr bool kLatent = kSize == kLatentKeySize;
   static constexpr int kKeySize = kSize;
   static constexpr int kValueSize = kLatent ? kLatentValueSize : kSize;
@@ -63,19 +67,20 @@ struct Config {
 
   // Two thread blocks share an SM where they fit, so that one streams while one starts or ends.
   static constexpr int kBlocksPerSm = kLatent ? 1 : 2;
-  static constexpr int kMostBytes = 75 << 10;
-  static constexpr int kStages = std::clamp((kMostBytes - kReduceBytes) / kStageBytes, 2, 4);
+  static constexpr int kMostBytes = (kShort ? 112 : 75) << 10;
+  static constexpr int kStages =
+      std::clamp((kMostBytes - kReduceBytes) / kStageBytes, 2, kShort ? 5 : 4);
 
-  // Each row group's attention over its keys, for the epilogue.
-  struct Results {
-    float values[kRows][kValueSize + 8];
-    SoftmaxStats totals[kRows];
+  // A row's attention over its row group's keys, for the epilogue. Its size staggers the banks.
+  struct alignas(32) Result {
+    float values[kValueSize];
+    SoftmaxStats stats;
   };
 
   struct SharedStorage {
     union {
       alignas(16) std::uint8_t stages[kStages][kStageBytes];
-      Results results;
+      Result results[kRows];
     };
     float4 reduce_buffer[std::max<int>(kReduceBytes / sizeof(float4), 1)];
     WorkBuffer work_buffer;

@@ -5,49 +5,18 @@
 #include <numeric>
 
 #include "attention/common/softmax_combine.cuh"
-#include "attention/paged/gather.cuh"
 #include "attention/paged/partial.cuh"
 #include "attention/paged/scheduler.cuh"
-#include "attention/paged/sm80/row_group.cuh"
+#include "attention/paged/sm80/mainloop.cuh"
 #include "device/dependent_launch.cuh"
 
 // Paged and latent attention on mma.sync. Each thread block is one member of a worker.
 namespace merganser::attention::paged::sm80 {
 
-// Copies a split's blocks to shared memory, with zeros for every key outside the split.
-template <typename C>
-class KvLoader {
- public:
-  __device__ KvLoader(const Problem& problem, const KvSplit& work)
-      : problem_(problem),
-        kv_(problem, work, first_key() + lookup_row<kWarpKeys, C::kRowBytes>()) {}
-
-  __device__ void start_next_block(std::uint32_t stage) {
-    const KeyRows rows = kv_.next(C::kElementBytes);
-    copy(stage, rows.key, C::kLatent ? C::kKeySize : problem_.key_size);
-    if constexpr (!C::kLatent) copy(stage + C::kValueOffset, rows.value, problem_.value_size);
-  }
-
- private:
-  static constexpr int kWarpKeys = C::kKeys / C::kWarps;
-
-  __device__ static int first_key() {
-    return static_cast<int>(threadIdx.x / kWarpSize) * kWarpKeys;
-  }
-
-  __device__ static void copy(std::uint32_t matrix, std::uint64_t own_row, int size) {
-    gather_rows<kWarpKeys, C::kRowBytes, SmemLayout{C::kPitch}>(matrix + first_key() * C::kPitch,
-                                                                own_row, size * C::kElementBytes);
-  }
-
-  const Problem& problem_;
-  PagedKvIterator<C::kKeys, C::kLatent> kv_;
-};
-
 // Combines the row groups' results and the sinks, and writes eight channels for each thread.
 template <typename C>
 __device__ void epilogue(const Problem& problem, const Plan& plan, const KvSplit& work,
-                         const typename C::Results& results) {
+                         const typename C::Result* results) {
   constexpr int kRowVectors = C::kValueSize / kVectorWidth;
   const int channel = static_cast<int>(threadIdx.x) % kRowVectors * kVectorWidth;
   if (channel >= problem.value_size) return;
@@ -59,10 +28,9 @@ __device__ void epilogue(const Problem& problem, const Plan& plan, const KvSplit
     SoftmaxCombine combine(problem.unit);
 #pragma unroll 1
     for (int i = 0; i < sources; ++i) {
-      const int source = row + i * kFragmentSize;
-      const auto values =
-          *reinterpret_cast<const device::Vector<float>*>(&results.values[source][channel]);
-      combine.add(results.totals[source], values);
+      const auto& source = results[row + i * kFragmentSize];
+      const auto values = *reinterpret_cast<const device::Vector<float>*>(&source.values[channel]);
+      combine.add(source.stats, values);
     }
     if (work.whole()) {
       combine.add_sink(problem, work.request, at.head);
@@ -85,7 +53,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     paged_attention_kernel(const __grid_constant__ Problem problem,
                            const __grid_constant__ Plan plan) {
   auto& storage = device::shared_storage<typename C::SharedStorage>();
-  const std::uint32_t stages = device::shared_address(storage.stages);
   device::allow_dependent_launch();
 
   WorkBuffer& work_buffer = storage.work_buffer;
@@ -99,28 +66,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
 
   for (int index = 0; work_buffer.found[index]; index ^= 1) {
     const KvSplit& work = work_buffer.work_tiles[index];
-    const Range blocks = work.blocks;
-    KvLoader<C> loader(problem, work);
-    RowGroupWarp<C> warp(problem, work, storage);
-    const auto refill = [&](int stage, int block) {
-      if (block < blocks.end) loader.start_next_block(stages + stage * C::kStageBytes);
-      device::cp_async::commit();
-    };
-#pragma unroll 1
-    for (int stage = 0; stage < C::kStages; ++stage) refill(stage, blocks.begin + stage);
-    work_buffer.find(problem, plan, index ^ 1);
-
-    // A stage is refilled as soon as it has been used, so that nearly all are always in flight.
-#pragma unroll 1
-    for (int block = blocks.begin, stage = 0; block < blocks.end; ++block) {
-      device::cp_async::wait<C::kStages - 1>();
-      __syncthreads();
-      warp.attend_to_block(stages + stage * C::kStageBytes, block * C::kKeys);
-      __syncthreads();
-      refill(stage, block + C::kStages);
-      stage = stage + 1 == C::kStages ? 0 : stage + 1;
-    }
-    warp.store_results();
+    attend_to_split<C>(problem, work, storage, [&] { work_buffer.find(problem, plan, index ^ 1); });
     __syncthreads();
     epilogue<C>(problem, plan, work, storage.results);
     __syncthreads();
@@ -128,10 +74,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
 }
 
 template <typename C>
-void launch(Problem problem, const Context& context) {
-  constexpr float kScale = Operands<typename C::T, C::kFloat8>::kScale;
-  problem.set_scale(problem.scale * kScale);
-  problem.v_scale *= kScale;
+void launch(const Problem& call, const Context& context) {
+  const Problem problem = prepared<C>(call);
   constexpr auto kKernel = paged_attention_kernel<C>;
   device::LaunchShape shape{.threads = C::kThreads,
                             .shared_bytes = sizeof(typename C::SharedStorage)};
@@ -147,7 +91,7 @@ void launch(Problem problem, const Context& context) {
                                .split_cost = 4},
                               context);
   shape.blocks = dim3(members, plan.tiling.workers);
-  device::launch(kKernel, shape, context, with_missing_key(problem), plan);
+  device::launch(kKernel, shape, context, problem, plan);
   combine_splits(problem, plan, context);
 }
 

@@ -30,8 +30,8 @@ class RowGroupWarp {
         storage_(storage),
         row_group_(device::warp_index() / C::kRowGroupWarps),
         rank_(device::warp_index() % C::kRowGroupWarps),
-        splits_keys_(row_groups_split_keys(work)),
-        idle_(first_row() >= work.rows),
+        splits_keys_(C::kShort || row_groups_split_keys(work)),
+        idle_(!C::kShort && first_row() >= work.rows),
         mask_(problem, work, first_row()) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -39,7 +39,7 @@ class RowGroupWarp {
       const auto [token, query_head] = work.token_head(problem, row);
       const int first = rank_ * C::kKeyFragments * kFragmentSize;
       const T* query = problem.q.at<T>(work.request.batch, token, query_head) + first;
-      const int channels = (C::kLatent ? C::kKeySize : problem.key_size) - first;
+      const int channels = problem.key_size - first;
 #pragma unroll
       for (int t = 0; t < C::kKeyFragments; ++t)
         Cache::load_query(queries_[t], half, query + t * kFragmentSize,
@@ -59,17 +59,17 @@ class RowGroupWarp {
   __device__ void store_results() {
     if (idle_) return;
     const auto result = softmax_.finish(problem_.unit, work_.request.valid ? -INFINITY : NAN);
-    const float scale = problem_.v_scale;
+    const float scale = problem_.v_scale.value() * Cache::kScale;
     scale_rows(acc_, {{result.factors.x[0] * scale, result.factors.x[1] * scale}});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = row_group_ * kFragmentSize + device::fragment_row(half);
-      float* values = &storage_.results.values[row][rank_ * C::kValueFragments * kFragmentSize];
+      float* values = &storage_.results[row].values[rank_ * C::kValueFragments * kFragmentSize];
 #pragma unroll
       for (int t = 0; t < C::kValueFragments; ++t)
         Cache::store_acc(acc_[t], half, values + t * kFragmentSize);
       if (rank_ == 0 && device::fragment_column(0) == 0)
-        storage_.results.totals[row] = {softmax_.row_max(half), result.total.x[half]};
+        storage_.results[row].stats = {softmax_.row_max(half), result.total.x[half]};
     }
   }
 
@@ -91,6 +91,7 @@ class RowGroupWarp {
     });
     if constexpr (C::kRowGroupWarps > 1) reduce_scores(scores);
 
+    apply_device_scale(scores, problem_);
     mask_.to_logits(scores, problem_, work_, first_key);
     const RowValues factors = softmax_.update(scores, problem_.unit);
     // After the first few blocks, a row's maximum seldom moves.

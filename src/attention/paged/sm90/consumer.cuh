@@ -104,6 +104,7 @@ class Consumer {
       }
       release(keys);
       if (step + 1 == steps) q_barriers().empty.arrive();
+      apply_device_scale(scores, p_.problem);
       const bool plain = scoring.is_plain() && mask.sees_all(first_key, C::kKeys);
       const bool rescales = softmax.needs_rescale(scores, unit, !plain);
       RowValues factors{};
@@ -128,7 +129,8 @@ class Consumer {
 
     device::fence_async_proxy();
     issue_pv(acc, probs, values);
-    const OnlineSoftmax::Result result = softmax.finish(unit, sinks_of(work));
+    const OnlineSoftmax::Result result =
+        softmax.finish(unit, sinks_of(p_.problem, work, warp_ * kFragmentSize));
     wgmma::wait<0>(acc);
     release(values);
     epilogue(work, acc, softmax, result);
@@ -169,26 +171,17 @@ class Consumer {
     return warp_ * kFragmentSize + device::fragment_row(half);
   }
 
-  // Those of a split tile are left to combine_splits.
-  [[nodiscard]] __device__ RowValues sinks_of(const KvSplit& work) const {
-    if (!work.request.valid) return {{NAN, NAN}};
-    if (!work.whole() || !p_.problem.has_sinks(work.request)) return {{-INFINITY, -INFINITY}};
-    const auto sink = [&](int half) {
-      return device::load_float(p_.problem.sinks, work.token_head(p_.problem, row_of(half)).head);
-    };
-    return {{sink(0), sink(1)}};
-  }
-
   __device__ __forceinline__ void epilogue(const KvSplit& work, Acc& acc,
                                            const OnlineSoftmax& softmax,
                                            const OnlineSoftmax::Result& result) const {
     if (warp_ * kFragmentSize >= work.rows) return;
+    const float v_scale = p_.problem.v_scale.value();
     // Cold code is slow to fetch, so decoding jumps once and leaves out the half that has no rows.
     const auto for_each_half = [&](auto store) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (half > 0 && warp_ * kFragmentSize + kFragmentSize / 2 >= work.rows) break;
-        const float factor = result.factors.x[half] * p_.problem.v_scale;
+        const float factor = result.factors.x[half] * v_scale;
 #pragma unroll
         for (int i = 0; i < 4 * kHeadFragments; ++i) acc[i / 4](half, i % 4) *= factor;
         store(half);

@@ -5,6 +5,7 @@
 #include "attention/paged/scheduler.cuh"
 #include "attention/paged/sm90/consumer.cuh"
 #include "attention/paged/sm90/producer.cuh"
+#include "attention/paged/sm90/short_plan.h"
 #include "device/dependent_launch.cuh"
 
 namespace merganser::attention::paged::sm90 {
@@ -24,16 +25,10 @@ __device__ void init_barriers(typename C::SharedStorage& shared) {
 // every request's row. The producers then find their pages in L2.
 __device__ void prefetch_page_table(const Parameters& p) {
   constexpr unsigned kConsumers = kWarpgroups * kWarpgroupThreads;
-  constexpr unsigned kSectorEntries = 8;
-  const Problem& problem = p.problem;
-  const View<2>& table = problem.page_table;
   const unsigned index =
       (blockIdx.y * gridDim.x + blockIdx.x) * kConsumers + threadIdx.x % kConsumers;
-  const unsigned entry = p.by_requests.quotient(index) * kSectorEntries;
-  const std::int64_t offset = table.offset(p.by_requests.remainder(index), entry);
-  device::prefetch_to_l2(
-      static_cast<const char*>(table.data) + offset * (table.dtype == DType::int64 ? 8 : 4),
-      problem.requests > 0 && entry < problem.by_page_size.quotient(problem.max_keys));
+  prefetch_table_entry(p.problem, p.by_requests.remainder(index),
+                       p.by_requests.quotient(index) * kSectorEntries);
 }
 
 template <typename T, int kSize>
@@ -92,6 +87,7 @@ void launch(const Problem& problem, const Context& context) {
 }  // namespace
 
 void run(const Problem& problem, const Context& context) {
+  if (is_short(problem)) return run_short(problem, context);
   device::dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
     const int size = std::max(problem.key_size, problem.value_size);
     if (size <= 64) return launch<T, 64>(problem, context);

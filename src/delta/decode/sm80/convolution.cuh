@@ -26,38 +26,57 @@ class StepConvolution {
     bool keeps_drafts;  // then it moves on by one token, and all the new ones follow it
   };
 
-  // One token's activation, rounded as x is; or 0 unless `wanted`. With `saves` it also updates the
-  // history, of which it overwrites only what later tokens do not need. That is for the last pass
-  // over a channel's tokens.
-  [[nodiscard]] __device__ float activate(bool wanted, bool saves, int row, History history,
-                                          int token, int tokens, int channel) const {
-    const auto remembered = [&](int i) {
-      return history_.address(i, channel) + history.slot * slot_bytes_;
-    };
-    Bits x[kMaxConvWidth], weight[kMaxConvWidth];
+  // One channel of one token. Unless it is `wanted`, its activation is 0 and nothing is touched.
+  struct Element {
+    bool wanted;
+    History history;
+    int token;
+    int channel;
+  };
+
+  // The inputs that an element's activation sees, the oldest first.
+  struct Window {
+    Bits x[kMaxConvWidth];
+  };
+
+  // Rounded as x is.
+  [[nodiscard]] __device__ float activate(const Element& at, int row, Window& window) const {
+    Bits weight[kMaxConvWidth];
 #pragma unroll
     for (int tap = 0; tap < kMaxConvWidth; ++tap) {
       const int w = tap - unused_taps_;
-      const int position = token + tap - (kMaxConvWidth - 1);
-      x[tap] = x_.load_at(wanted && w >= 0, position >= 0
-                                                ? x_.address(row, position, channel)
-                                                : remembered(history.first_column + token + w));
-      weight[tap] = weight_.load_if(wanted && w >= 0, channel, w);
+      const int position = at.token + tap - (kMaxConvWidth - 1);
+      window.x[tap] =
+          x_.load_at(at.wanted && w >= 0,
+                     position >= 0 ? x_.address(row, position, at.channel)
+                                   : remembered(at, at.history.first_column + at.token + w));
+      weight[tap] = weight_.load_if(at.wanted && w >= 0, at.channel, w);
     }
-    float sum = bias_.to_float(bias_.load_if(wanted, channel));
+    float sum = bias_.to_float(bias_.load_if(at.wanted, at.channel));
 #pragma unroll
     for (int tap = 0; tap < kMaxConvWidth; ++tap)
-      sum += weight_.to_float(weight[tap]) * x_.to_float(x[tap]);
-#pragma unroll
-    for (int tap = 1; tap < kMaxConvWidth; ++tap) {
-      const int i = tap - unused_taps_ - 1;
-      const bool due = token + 1 == tokens ? i >= 0 : history.keeps_drafts && i == 0;
-      x_.store_at(wanted && saves && due, remembered(history.keeps_drafts ? token + i : i), x[tap]);
-    }
+      sum += weight_.to_float(weight[tap]) * x_.to_float(window.x[tap]);
     return x_.to_float(x_.rounded(sum * device::sigmoid(sum)));
   }
 
+  // Updates the history, of which it overwrites only what later tokens do not need. It is for the
+  // last pass over a channel's tokens.
+  __device__ void save(bool saves, const Element& at, int tokens, const Window& window) const {
+    const bool keeps_drafts = at.history.keeps_drafts;
+#pragma unroll
+    for (int tap = 1; tap < kMaxConvWidth; ++tap) {
+      const int i = tap - unused_taps_ - 1;
+      const bool due = at.token + 1 == tokens ? i >= 0 : keeps_drafts && i == 0;
+      x_.store_at(at.wanted && saves && due, remembered(at, keeps_drafts ? at.token + i : i),
+                  window.x[tap]);
+    }
+  }
+
  private:
+  [[nodiscard]] __device__ std::uint64_t remembered(const Element& at, int column) const {
+    return history_.address(column, at.channel) + at.history.slot * slot_bytes_;
+  }
+
   Strided<3> x_;
   Strided<2> weight_;
   Strided<1> bias_;
