@@ -10,13 +10,14 @@ import torch
 import in_jax
 import merganser.jax
 import merganser.torch as mg
-from cases import PUBLIC, append, merge, paged, public_function
-from cases.paged import BF16, E4M3, FP16, LATENT, PAGED, TOLERANCES, with_entries
+from cases import PUBLIC, append, latent, merge, paged, public_function
+from cases.latent import LATENT
+from cases.paged import BF16, E4M3, FP16, PAGED, TOLERANCES, with_entries
 from cases.record import assert_close, assert_same_bits, moved
 from harness import Call, device_of, variants
 
 RECORD = PAGED
-INPUTS = {PAGED.name: paged.inputs, LATENT.name: paged.latent_inputs}
+INPUTS = {PAGED.name: paged.inputs, LATENT.name: latent.latent_inputs}
 BAD_BOUNDARIES = [[0, 5, 3, 9], [0, 1, 7, 10], [-7, 2**31 - 1, -(2**31), 4]]
 
 
@@ -156,11 +157,11 @@ def test_a_bad_scale_on_the_device_gives_nan(record, variant, queries, scale):
 
 @pytest.mark.parametrize("queries", [2, [1, 2]])
 def test_scaled_rows_are_read_as_they_were_appended(device, queries):
-    plain = paged.latent_inputs((70, 300), queries, unused=0.0)
+    plain = latent.latent_inputs((70, 300), queries, unused=0.0)
     latents = plain["cache"].flatten(0, 1).to(device)
     rows = torch.empty(*plain["cache"].shape[:2], 656, dtype=torch.uint8, device=device)
     mg.append_to_latent_cache(latents, rows, slot_mapping=torch.arange(len(latents), device=device))
-    plain["cache"] = paged.latents_of(paged.scaled_rows(plain["cache"]), BF16)
+    plain["cache"] = latent.latents_of(latent.scaled_rows(plain["cache"]), BF16)
     out = mg.mla_attention(**moved(plain, device) | {"cache": rows})
     assert_close([out], LATENT.reference(**plain), TOLERANCES[BF16])
 
@@ -352,7 +353,7 @@ def test_contents_are_checked_on_request(name, entry, message, device, monkeypat
     monkeypatch.setenv("MERGANSER_CHECK", "1")
     for function, inputs in (
         (mg.paged_attention, paged.inputs),
-        (mg.mla_attention, paged.latent_inputs),
+        (mg.mla_attention, latent.latent_inputs),
         (mg.append_to_cache, append.append_inputs),
         (mg.append_to_latent_cache, append.latent_append_inputs),
     ):

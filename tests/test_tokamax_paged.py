@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from cases import append, paged
+from cases.latent import latent_reference
 from cases.paged import PAGED as RECORD  # noqa: F401
 from cases.record import assert_close
 from merganser.compat import tokamax
@@ -87,7 +88,7 @@ def test_multi_head_latent_attention(device):
 
     expected = append.appended(given["latent"], given["cache"], 1.0, **live)
     assert torch.equal(cache, slots_last(expected))
-    [attended] = paged.latent_reference(q[None], expected, **live, scale=0.05)
+    [attended] = latent_reference(q[None], expected, **live, scale=0.05)
     assert_close([out], [attended[0].transpose(0, 1)], 2**-8)
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from cases.latent import scaled_rows
 from cases.paged import (
     CACHES,
     E4M3,
@@ -15,7 +16,6 @@ from cases.paged import (
     common_mistakes,
     inputs,
     sampler,
-    scaled_rows,
     tokens_of,
     with_device_scales,
     with_entries,
