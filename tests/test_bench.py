@@ -32,12 +32,19 @@ SHAPES = {
     "conv_bwd": ("2x9x24", "varlen_8"),
     **{
         f"gemm{kind}": ("40x136x264",)
-        for kind in ("", "_dx", "_dw", "_gelu", "_gelu_tanh", "_swiglu", "_fp8")
+        for kind in ("_dx", "_dw", "_gelu", "_gelu_tanh", "_swiglu", "_fp8")
     },
+    "gemm": ("40x136x264", "40x136x264_invariant"),
     "linear_cross_entropy": ("9x16x70",),
     **{f"grouped_gemm{kind}": ("E5_K144_N136_M40_skewed",) for kind in ("", "_train", "_fp8")},
-    **{f"moe{kind}": ("D144_E5_K2_I128_T9",) for kind in ("", "_train", "_fp8")},
-    "quant_linear": ("mxfp4_3x48x96", "int4_g32_1x40x64", "fp8_40x136x72"),
+    **{f"moe{kind}": ("D144_E5_K2_I128_T9",) for kind in ("", "_train")},
+    "moe_fp8": ("D144_E5_K2_I128_T9", "D144_E5_K2_I128_T9_invariant"),
+    "quant_linear": (
+        "mxfp4_3x48x96",
+        "int4_g32_1x40x64",
+        "fp8_40x136x72",
+        "int4_3x48x128_invariant",
+    ),
     "small_moe": (
         *(f"D256_E3_K2_I128{format}_T4" for format in ("", "_fp8", "_int4_g64")),
         "gpt_oss_D96_E3_K2_I32_mxfp4_T1",

@@ -36,6 +36,7 @@ struct GroupedGemmCommon : GroupedRowsArgs {
   bool transpose_weight = false;
   std::optional<std::string_view> implementation{};
   std::optional<double> gate_limit{};  ///< as in GemmArgs
+  bool batch_invariant = false;        ///< likewise, whatever the groups' sizes
 };
 
 /// out[i] = activation(x[i] weight[e] + bias[e]) for the rows i of each group e. The rows past
@@ -139,6 +140,8 @@ struct MoeCommon {
 
   /// [..., S], of any floating dtype. Every token then also takes the last S experts, with these.
   std::optional<Tensor> shared_weights{};
+  /// As in GemmArgs, whichever experts the other tokens choose.
+  bool batch_invariant = false;
 };
 
 /// out[t] = the sum over j of weights[t, j] times the gated MLP of expert_ids[t, j] at x[t].

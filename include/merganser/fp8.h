@@ -34,6 +34,7 @@ struct ScaledGemmArgs {
   std::optional<bool> transpose_b_scale{};
   std::optional<std::string_view> tiling{};  ///< as in GemmArgs
   std::optional<std::string_view> implementation{};
+  bool batch_invariant = false;  ///< as in GemmArgs
 };
 
 /// It needs no workspace.

@@ -60,6 +60,9 @@ struct GemmArgs {
   /// With a limit L > 0, the activation takes min(gate, L) and clamp(up, -L, L), and a clamped
   /// element has no gradient. By default it is 7 for swiglu_oai, and otherwise infinite.
   std::optional<double> gate_limit{};
+  /// On one model of card, a row's bits then depend only on that row and the weight. On a GPU, rows
+  /// of a multiple of 16 bytes must be contiguous and aligned to that, and others run on sm80.
+  bool batch_invariant = false;
 };
 
 /// The backward pass of `gemm`, and with `transpose_b` of `linear` and `gated_linear`. Only the
@@ -90,6 +93,7 @@ struct GemmBackwardArgs {
   bool transpose_b = false;
   std::optional<std::string_view> implementation{};
   std::optional<double> gate_limit{};  ///< as in GemmArgs
+  bool batch_invariant = false;        ///< likewise, for grad_a
 };
 
 /// Takes a b as the gradient of activation(pre_activation), and carries it through the activation.
@@ -128,6 +132,7 @@ struct LinearArgs {
   std::optional<Activation> activation{};
   std::optional<std::string_view> implementation{};
   std::optional<std::string_view> tiling{};  ///< as in GemmArgs
+  bool batch_invariant = false;              ///< likewise
 };
 
 /// out = activation(gate) up, where x weight^T + bias holds the gates and the ups.
@@ -144,6 +149,7 @@ struct GatedLinearArgs {
   std::optional<std::string_view> implementation{};
   std::optional<double> gate_limit{};        ///< as in GemmArgs
   std::optional<std::string_view> tiling{};  ///< likewise
+  bool batch_invariant = false;              ///< likewise
 };
 
 /// Neither needs a workspace.
@@ -166,6 +172,7 @@ struct MlpArgs {
   std::optional<std::string_view> implementation{};
   std::optional<double> gate_limit{};                       ///< as in GemmArgs
   std::optional<std::string_view> tiling{}, down_tiling{};  ///< likewise, for each product
+  bool batch_invariant = false;                             ///< as in GemmArgs
 };
 
 /// Only the gradients that are given are computed. Leading axes come as the rows of one matrix.
@@ -186,6 +193,7 @@ struct MlpBackwardArgs {
   std::optional<GateLayout> layout{};
   std::optional<std::string_view> implementation{};
   std::optional<double> gate_limit{};  ///< as in GemmArgs
+  bool batch_invariant = false;        ///< likewise, for grad_x
 };
 
 MERGANSER_API std::size_t mlp_workspace_size(const MlpArgs& args);

@@ -88,6 +88,7 @@ struct QuantizedGemmCommon : QuantizedWeight {
   std::optional<GateLayout> gate_layout{};
   std::optional<double> gate_limit{};  ///< as in GemmArgs
   std::optional<std::string_view> implementation{};
+  bool batch_invariant = false;  ///< as in GemmArgs
 };
 
 /// out = activation(x W^T + bias). The outputs are of any floating dtype.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -69,6 +69,17 @@ def sized_family(
         return lambda device, implementation: make(device, implementation, *sizes)
 
     return Family(name, standard_shapes=shapes, cpu_shapes=(on_cpu,), parse=parse)
+
+
+def or_invariant(family: Family) -> Family:
+    """Its shapes may then end in "_invariant", and its workloads must take `batch_invariant`."""
+
+    def parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
+        plain = shape.removesuffix("_invariant")
+        make: Callable[..., Workload] = family.parse(plain)
+        return partial(make, batch_invariant=plain != shape)
+
+    return replace(family, parse=parse)
 
 
 def normal(device: torch.device, *shapes: tuple[int, ...]) -> list[torch.Tensor]:

@@ -3,6 +3,7 @@
 A product's shape is E<experts>_K<depth>_N<columns>_M<rows>, with the rows spread at random: evenly,
 or with "_skewed" by Zipf's law. A layer's is <model>_T<tokens>, where the model is a name or
 D<hidden>_E<experts>_K<k>_I<width>. Every weight has a contiguous row for each of its outputs.
+A shape that ends in _invariant has batch_invariant=True.
 
 The layer's peer is compiled for each case. `python -m merganser.bench.experts [CASE ...]` does that
 ahead of time, for all cases at once and in little memory, and PyTorch's cache keeps the results.
@@ -21,7 +22,7 @@ import torch
 
 import merganser.torch as mg
 from merganser.bench import timing
-from merganser.bench.case import Family, Outputs, Workload, step
+from merganser.bench.case import Family, Outputs, Workload, or_invariant, step
 
 _BLOCK = 128
 ROUNDING = 2**-8
@@ -119,7 +120,12 @@ def expected_product(
 
 
 def _product(
-    case: Product, device: torch.device, implementation: str | None, *, trains: bool
+    case: Product,
+    device: torch.device,
+    implementation: str | None,
+    *,
+    trains: bool,
+    batch_invariant: bool,
 ) -> Workload:
     source = Source(device)
     sizes = source.group_sizes(case.experts, case.m, case.skewed)
@@ -128,7 +134,9 @@ def _product(
     ends = sizes.cumsum(0).int()
 
     def ours(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return mg.grouped_gemm(x, weight.mT, sizes, implementation=implementation)
+        return mg.grouped_gemm(
+            x, weight.mT, sizes, implementation=implementation, batch_invariant=batch_invariant
+        )
 
     def plain(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return torch._grouped_mm(x, weight.mT, ends)
@@ -145,7 +153,9 @@ def _product(
     )
 
 
-def _scaled_product(case: Product, device: torch.device, implementation: str | None) -> Workload:
+def _scaled_product(
+    case: Product, device: torch.device, implementation: str | None, batch_invariant: bool
+) -> Workload:
     """PyTorch has no grouped product with blocks of scales, so there is no peer."""
     source = Source(device)
     sizes = source.group_sizes(case.experts, case.m, case.skewed)
@@ -160,6 +170,7 @@ def _scaled_product(case: Product, device: torch.device, implementation: str | N
         weight.mT,
         sizes,
         implementation=implementation,
+        batch_invariant=batch_invariant,
         x_scale=x_scale,
         weight_scale=scale.mT,
     )
@@ -278,7 +289,12 @@ def _expected_layer(
 
 
 def _layer(
-    case: Layer, device: torch.device, implementation: str | None, *, trains: bool
+    case: Layer,
+    device: torch.device,
+    implementation: str | None,
+    *,
+    trains: bool,
+    batch_invariant: bool,
 ) -> Workload:
     ids, upstream, inputs = case.make(device, trains)
     x, gate_up, down, weights = inputs
@@ -286,7 +302,15 @@ def _layer(
     def ours(
         x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        return mg.moe(x, gate_up, down, ids, weights, implementation=implementation)
+        return mg.moe(
+            x,
+            gate_up,
+            down,
+            ids,
+            weights,
+            implementation=implementation,
+            batch_invariant=batch_invariant,
+        )
 
     def peer() -> Callable[[], Outputs]:
         plain = _compiled_layer(ids) if device.type == "cuda" else partial(_plain_layer, ids)
@@ -305,12 +329,18 @@ def _layer(
     )
 
 
-def _scaled_layer(case: Layer, device: torch.device, implementation: str | None) -> Workload:
+def _scaled_layer(
+    case: Layer, device: torch.device, implementation: str | None, batch_invariant: bool
+) -> Workload:
     ids, _, (x, gate_up, down, weights) = case.make(device, trains=False)
     gate_up, gate_up_scale = mg.quantize_fp8(gate_up, granularity="block")
     down, down_scale = mg.quantize_fp8(down, granularity="block")
     ours = partial(
-        mg.moe, gate_up_scale=gate_up_scale, down_scale=down_scale, implementation=implementation
+        mg.moe,
+        gate_up_scale=gate_up_scale,
+        down_scale=down_scale,
+        implementation=implementation,
+        batch_invariant=batch_invariant,
     )
     matrices = zip(
         map(unscaled, gate_up, gate_up_scale), map(unscaled, down, down_scale), strict=True
@@ -329,7 +359,9 @@ def _family(
     name: str, kind: type[Product | Layer], make: Callable[..., Workload], *shapes: str
 ) -> Family:
     on_cpu = {"grouped_gemm": ("E8_K128_N128_M256",), "moe": ("D128_E8_K2_I64_T128",)}
-    return Family(name, shapes, on_cpu.get(name, ()), lambda text: partial(make, kind.parse(text)))
+    return or_invariant(
+        Family(name, shapes, on_cpu.get(name, ()), lambda text: partial(make, kind.parse(text)))
+    )
 
 
 _MANY_ROWS, _DEEP, _FEW_ROWS = (

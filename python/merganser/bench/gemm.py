@@ -1,4 +1,7 @@
-"""Matrix products in bfloat16. <M>x<N>x<K> has an [M, K] x and an [N, K] weight."""
+"""Matrix products in bfloat16. <M>x<N>x<K> has an [M, K] x and an [N, K] weight.
+
+In gemm and its _dx, _swiglu and _fp8, a shape that ends in _invariant has batch_invariant=True.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +9,7 @@ from functools import partial
 import torch
 
 import merganser.torch as mg
-from merganser.bench.case import Family, Outputs, Workload, normal, parse_sizes
+from merganser.bench.case import Family, Outputs, Workload, normal, or_invariant, parse_sizes
 
 _F = torch.nn.functional
 _BLOCK = 128
@@ -38,13 +41,19 @@ def _one_product(
     )
 
 
-def _plain(which: str, sizes: Sizes, device: torch.device, implementation: str | None) -> Workload:
+def _plain(
+    which: str,
+    sizes: Sizes,
+    device: torch.device,
+    implementation: str | None,
+    batch_invariant: bool = False,
+) -> Workload:
     """A layer's output, or the gradient of its input or of its weight."""
     m, n, k = sizes
     shapes = {"y": ((m, k), (n, k)), "dx": ((m, n), (n, k)), "dw": ((m, n), (m, k))}[which]
     a, b = normal(device, *shapes)
     a, b = (a.T if which == "dw" else a), (b.T if which == "y" else b)
-    ours = partial(mg.gemm, a, b, implementation=implementation)
+    ours = partial(mg.gemm, a, b, implementation=implementation, batch_invariant=batch_invariant)
     return _one_product(ours, {"torch": lambda: a @ b}, a.float() @ b.float(), a, b)
 
 
@@ -70,14 +79,18 @@ def _swiglu_of(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return _F.silu(gate) * up
 
 
-def _swiglu(sizes: Sizes, device: torch.device, implementation: str | None) -> Workload:
+def _swiglu(
+    sizes: Sizes, device: torch.device, implementation: str | None, batch_invariant: bool
+) -> Workload:
     """N counts gates and ups together."""
     m, n, k = sizes
     x, weight = normal(device, (m, k), (n, k))
     weight *= k**-0.5
     peer = torch.compile(_swiglu_of) if device.type == "cuda" else _swiglu_of
     return _one_product(
-        lambda: mg.gated_linear(x, weight, implementation=implementation),
+        lambda: mg.gated_linear(
+            x, weight, implementation=implementation, batch_invariant=batch_invariant
+        ),
         {"torch": lambda: peer(x, weight)},
         _swiglu_of(x.float(), weight.float()),
         x,
@@ -85,7 +98,9 @@ def _swiglu(sizes: Sizes, device: torch.device, implementation: str | None) -> W
     )
 
 
-def _fp8(sizes: Sizes, device: torch.device, implementation: str | None) -> Workload:
+def _fp8(
+    sizes: Sizes, device: torch.device, implementation: str | None, batch_invariant: bool
+) -> Workload:
     """With 1 x 128 and 128 x 128 scales, the first contiguous along M."""
     m, n, k = sizes
     x, weight = normal(device, (m, k), (n, k))
@@ -99,7 +114,12 @@ def _fp8(sizes: Sizes, device: torch.device, implementation: str | None) -> Work
     exact_b = b.float() * spread(b_scale).repeat_interleave(_BLOCK, 0)[:n]
     operands = a, b.T, a_scale, b_scale.T
     return _one_product(
-        partial(mg.scaled_gemm, *operands, implementation=implementation),
+        partial(
+            mg.scaled_gemm,
+            *operands,
+            implementation=implementation,
+            batch_invariant=batch_invariant,
+        ),
         {"torch": partial(torch._scaled_mm, *operands, out_dtype=torch.bfloat16)},
         (a.float() * spread(a_scale)) @ exact_b.T,
         a,
@@ -144,19 +164,21 @@ def _family(name: str, make: Callable[..., Workload], *shapes: str) -> Family:
 
 
 FAMILIES = [
-    _family(
-        "gemm",
-        partial(_plain, "y"),
-        "8192x8192x8192",
-        "4096x4096x4096",
-        "128x7168x7168",
-        "16x7168x7168",
+    or_invariant(
+        _family(
+            "gemm",
+            partial(_plain, "y"),
+            "8192x8192x8192",
+            "4096x4096x4096",
+            "128x7168x7168",
+            "16x7168x7168",
+        )
     ),
-    _family("gemm_dx", partial(_plain, "dx")),
+    or_invariant(_family("gemm_dx", partial(_plain, "dx"))),
     _family("gemm_dw", partial(_plain, "dw")),
     _family("gemm_gelu", partial(_gelu, "gelu"), "8192x16384x4096"),
     _family("gemm_gelu_tanh", partial(_gelu, "gelu_tanh"), "8192x16384x4096"),
-    _family("gemm_swiglu", _swiglu, "8192x28672x4096"),
-    _family("gemm_fp8", _fp8, "4096x7168x7168"),
+    or_invariant(_family("gemm_swiglu", _swiglu, "8192x28672x4096")),
+    or_invariant(_family("gemm_fp8", _fp8, "4096x7168x7168")),
     _family("linear_cross_entropy", _loss, "8192x4096x128256"),
 ]

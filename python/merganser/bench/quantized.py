@@ -6,6 +6,7 @@ where the model is a name or [gpt_oss_]D<hidden>_E<experts>_K<k>_I<width>. gpt-o
 its own gate. There, a bare "fp8" has blocks of scales and float8 activations.
 
 The families that end in _fp8 have precision="fp8". The peer is PyTorch in bfloat16.
+A product or a layer whose shape ends in _invariant has batch_invariant=True.
 """
 
 import re
@@ -19,7 +20,15 @@ import torch
 
 import merganser.torch as mg
 from merganser import QuantizedWeight
-from merganser.bench.case import Family, Outputs, Workload, parse_sizes, sized_family, step
+from merganser.bench.case import (
+    Family,
+    Outputs,
+    Workload,
+    or_invariant,
+    parse_sizes,
+    sized_family,
+    step,
+)
 from merganser.bench.experts import (
     ROUNDING,
     Layer,
@@ -81,13 +90,20 @@ def _linear(
     implementation: str | None,
     trains: bool = False,
     precision: Precision | None = None,
+    batch_invariant: bool = False,
 ) -> Workload:
     (m, n, k), source = sizes, Source(device)
     x, packed = source.normal(m, k), quantize(source.weight(1, n, k)[0])
     upstream = source.normal(m, n) if trains else None
     weight, passes = mg.dequantize_weight(packed), 2 if trains else 1
     exact = mg.dequantize_weight(packed, torch.float32)
-    ours = partial(mg.linear, weight=packed, implementation=implementation, precision=precision)
+    ours = partial(
+        mg.linear,
+        weight=packed,
+        implementation=implementation,
+        precision=precision,
+        batch_invariant=batch_invariant,
+    )
     return Workload(
         ours=partial(step, ours, upstream, x),
         peers={"torch": lambda: partial(step, lambda x: x @ weight.T, upstream, x)},
@@ -108,6 +124,7 @@ def _grouped(
     device: torch.device,
     implementation: str | None,
     precision: Precision | None = None,
+    batch_invariant: bool = False,
 ) -> Workload:
     source = Source(device)
     sizes = source.group_sizes(case.experts, case.m, case.skewed)
@@ -116,7 +133,14 @@ def _grouped(
     weight_bytes = int(sizes.count_nonzero()) * packed.nbytes // case.experts
     return Workload(
         ours=lambda: (
-            mg.grouped_gemm(x, packed, sizes, implementation=implementation, precision=precision),
+            mg.grouped_gemm(
+                x,
+                packed,
+                sizes,
+                implementation=implementation,
+                precision=precision,
+                batch_invariant=batch_invariant,
+            ),
         ),
         peers={"torch": lambda: lambda: (torch._grouped_mm(x, weight.mT, ends),)},
         expected=expected_product(
@@ -230,6 +254,7 @@ def _small_layer(
     is_gpt_oss: bool,
     device: torch.device,
     implementation: str | None,
+    batch_invariant: bool = False,
 ) -> Workload:
     """The calls take turns among as many layers as fit, and draw different experts from each."""
     source = Source(device)
@@ -241,10 +266,11 @@ def _small_layer(
         ids, weights = source.routing(case.tokens, case.experts, case.k)
         calls.append((layers[index % count], source.normal(case.tokens, case.hidden), ids, weights))
 
+    layer = partial(mg.moe, implementation=implementation, batch_invariant=batch_invariant)
+
     def ours() -> Outputs:
         return tuple(
-            mg.moe(x, expert_ids=ids, weights=weights, implementation=implementation, **w.arguments)
-            for w, x, ids, weights in calls
+            layer(x, expert_ids=ids, weights=weights, **w.arguments) for w, x, ids, weights in calls
         )
 
     weight_bytes = sum(len(ids.unique()) * w.bytes_of_one for w, _, ids, _ in calls) // _CALLS
@@ -279,7 +305,7 @@ def _parse_small_layer(shape: str) -> MakeWorkload:
 
 
 _parse_product = partial(parse_sizes, count=3, expected="<format>_<M>x<N>x<K>")
-FAMILIES = [
+_PRODUCTS = [
     _family(
         "quant_linear",
         _linear,
@@ -320,6 +346,9 @@ FAMILIES = [
         "int4_g128_E128_K2048_N1536_M65536",
         on_cpu="int4_g128_E8_K128_N128_M64",
     ),
+]
+FAMILIES = [
+    *map(or_invariant, _PRODUCTS),
     _family(
         "quant_round_trip",
         _round_trip,
@@ -328,17 +357,19 @@ FAMILIES = [
         on_cpu="nvfp4_256x256",
     ),
     sized_family("quant_pack", "<N>x<K>", _pack, "28672x8192", on_cpu="256x256"),
-    Family(
-        "small_moe",
-        (
-            "qwen3_next_T1",
-            "qwen3_next_fp8_T1",
-            "qwen3_next_tp4_fp8_T1",
-            "qwen3_next_tp4_fp8_T64",
-            "deepseek_tp8_fp8_T1",
-            "gpt_oss_20b_mxfp4_T1",
-        ),
-        ("D128_E4_K2_I64_mxfp4_T1",),
-        _parse_small_layer,
+    or_invariant(
+        Family(
+            "small_moe",
+            (
+                "qwen3_next_T1",
+                "qwen3_next_fp8_T1",
+                "qwen3_next_tp4_fp8_T1",
+                "qwen3_next_tp4_fp8_T64",
+                "deepseek_tp8_fp8_T1",
+                "gpt_oss_20b_mxfp4_T1",
+            ),
+            ("D128_E4_K2_I64_mxfp4_T1",),
+            _parse_small_layer,
+        )
     ),
 ]

@@ -155,7 +155,7 @@ def gated_linear(
     x: _Operand, weight: _Operand | QuantizedWeight, bias: _Operand | None = None, *,
     activation: Activation | None = "silu", layout: GateLayout = "concat",
     gate_limit: float | None = None, implementation: str | None = None,
-    precision: Precision | None = None, tiling: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None, batch_invariant: bool = False,
 ) -> Array: ...
 def gather_rows(x: _Operand, indices: _Operand, *, implementation: str | None = None) -> Array: ...
 @overload
@@ -166,7 +166,7 @@ def gemm(
     column_scale: _Operand | None = None, transpose_a: bool = False, transpose_b: bool = False,
     gate_layout: GateLayout | None = None, gate_limit: float | None = None,
     return_pre_activation: Literal[False] = False, pre_activation_dtype: Any = None,
-    tiling: str | None = None, implementation: str | None = None,
+    tiling: str | None = None, implementation: str | None = None, batch_invariant: bool = False,
 ) -> Array: ...
 @overload
 def gemm(
@@ -176,7 +176,7 @@ def gemm(
     column_scale: _Operand | None = None, transpose_a: bool = False, transpose_b: bool = False,
     gate_layout: GateLayout | None = None, gate_limit: float | None = None,
     return_pre_activation: Literal[True], pre_activation_dtype: Any = None,
-    tiling: str | None = None, implementation: str | None = None,
+    tiling: str | None = None, implementation: str | None = None, batch_invariant: bool = False,
 ) -> tuple[Array, Array]: ...
 @overload
 def gemm(
@@ -186,7 +186,7 @@ def gemm(
     column_scale: _Operand | None = None, transpose_a: bool = False, transpose_b: bool = False,
     gate_layout: GateLayout | None = None, gate_limit: float | None = None,
     return_pre_activation: bool = False, pre_activation_dtype: Any = None,
-    tiling: str | None = None, implementation: str | None = None,
+    tiling: str | None = None, implementation: str | None = None, batch_invariant: bool = False,
 ) -> Array | tuple[Array, Array]: ...
 def gemm_activation_gradient(
     a: _Operand, b: _Operand, pre_activation: _Operand, *, activation: Activation | None = None,
@@ -201,7 +201,7 @@ def grouped_gemm(
     gate_limit: float | None = None, transpose_weight: bool = False,
     x_scale: _Operand | None = None, weight_scale: _Operand | None = None, out_dtype: Any = None,
     tiling: str | None = None, implementation: str | None = None,
-    precision: Precision | None = None,
+    precision: Precision | None = None, batch_invariant: bool = False,
 ) -> Array: ...
 def grouped_gemm_activation_gradient(
     x: _Operand, weight: _Operand, group_sizes: _Operand, pre_activation: _Operand, *,
@@ -286,7 +286,7 @@ def layer_norm(
 def linear(
     x: _Operand, weight: _Operand | QuantizedWeight, bias: _Operand | None = None, *,
     activation: PlainActivation | None = None, implementation: str | None = None,
-    precision: Precision | None = None, tiling: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None, batch_invariant: bool = False,
 ) -> Array: ...
 def linear_cross_entropy(
     x: _Operand, weight: _Operand, target: _Operand, *, class_weight: _Operand | None = None,
@@ -326,6 +326,7 @@ def mlp(
     activation: Activation | None = "silu", layout: GateLayout | None = None,
     gate_limit: float | None = None, implementation: str | None = None,
     precision: Precision | None = None, tiling: str | None = None, down_tiling: str | None = None,
+    batch_invariant: bool = False,
 ) -> Array: ...
 def moe(
     x: _Operand, gate_up: _Operand | QuantizedWeight, down: _Operand | QuantizedWeight,
@@ -335,7 +336,7 @@ def moe(
     gate_up_bias: _Operand | None = None, down_bias: _Operand | None = None,
     gate_layout: GateLayout = "concat", shared_weights: _Operand | None = None,
     precision: Precision | None = None, tiling: str | None = None, down_tiling: str | None = None,
-    out: _Operand | None = None,
+    batch_invariant: bool = False, out: _Operand | None = None,
 ) -> Array: ...
 def pack_weight(
     codes: _Operand, scales: _Operand, *, format: WeightFormat, zeros: _Operand | None = None,
@@ -449,6 +450,7 @@ def scaled_gemm(
     a: _Operand, b: _Operand, a_scale: _Operand, b_scale: _Operand, *, out_dtype: Any = None,
     bias: _Operand | None = None, activation: PlainActivation | None = None,
     transpose_b: bool = False, tiling: str | None = None, implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> Array: ...
 def scatter_rows(
     x: _Operand, indices: _Operand, num_rows: int, *, implementation: str | None = None,

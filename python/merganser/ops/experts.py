@@ -54,7 +54,12 @@ def _outer_backward(
     layer["weight"] = _cast(frontend, upstream["out"], saved["x"].dtype)
     gradients = {}
     if wants(saved, "x"):
-        rest = {"grad_out": saved["y"], "transpose_weight": False, "wanted": "x"}
+        rest = {
+            "grad_out": saved["y"],
+            "transpose_weight": False,
+            "batch_invariant": False,
+            "wanted": "x",
+        }
         arguments = dict.fromkeys(GROUPED_GEMM_BACKWARD.names) | layer | rest
         [gradients["x"]] = frontend.call(GROUPED_GEMM_BACKWARD, **arguments)
     if wants(saved, "y"):
@@ -82,7 +87,11 @@ def _moe_splits(call: Arguments) -> list[Split]:
 
 
 GROUPED_GEMM_BACKWARD = Operator(
-    "grouped_gemm_backward", selective=True, splits=_grouped_splits, dense_rows=("grad_out",)
+    "grouped_gemm_backward",
+    selective=True,
+    splits=_grouped_splits,
+    dense_rows=("grad_out",),
+    invariant_rows=("grad_out", "x"),
 )
 GROUPED_GEMM = Operator(
     "grouped_gemm",
@@ -90,10 +99,14 @@ GROUPED_GEMM = Operator(
     dtype_options=("out_dtype",),
     selective=True,
     splits=_grouped_splits,
+    invariant_rows=("x",),
     autocast=("x", "weight"),
 )
 GROUPED_GEMM_SCALED = Operator(
-    "grouped_gemm_scaled", dtype_options=("out_dtype",), dense_rows=("x", "weight")
+    "grouped_gemm_scaled",
+    dtype_options=("out_dtype",),
+    dense_rows=("x", "weight"),
+    invariant_rows=("x",),
 )
 GROUPED_GEMM_ACTIVATION_GRADIENT = Operator(
     "grouped_gemm_activation_gradient", autocast=("x", "weight", "pre_activation")
@@ -111,6 +124,7 @@ MOE_BACKWARD = Operator(
     selective=True,
     splits=_moe_splits,
     remade=("pre_activation",),
+    invariant_rows=("grad_out", "x"),
     dense=("grad_out", *_PER_TOKEN),
 )
 MOE = Operator(
@@ -118,11 +132,16 @@ MOE = Operator(
     gradient=_gradient(MOE_BACKWARD, _MOE_SCALES),
     selective=True,
     splits=_moe_splits,
+    invariant_rows=("x",),
     dense=_PER_TOKEN,
     autocast=("x", "gate_up", "down"),
 )
 MOE_SCALED = Operator(
-    "moe_scaled", splits=_moe_splits, dense_rows=("gate_up", "down"), dense=_PER_TOKEN
+    "moe_scaled",
+    splits=_moe_splits,
+    dense_rows=("gate_up", "down"),
+    invariant_rows=("x",),
+    dense=_PER_TOKEN,
 )
 
 
@@ -145,6 +164,7 @@ def grouped_gemm(
     tiling: str | None = None,
     implementation: str | None = None,
     precision: Precision | None = None,
+    batch_invariant: bool = False,
 ) -> Array:
     """activation(x[rows] @ weight[e] + bias[e]) for the rows of each group e.
 
@@ -166,7 +186,7 @@ def grouped_gemm(
         out_dtype: bfloat16, float16 or float32. By default x's, and for float8 bfloat16.
         tiling: a tile in place of the kernel's own choice, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
-        precision: as in `linear`.
+        precision, batch_invariant: as in `linear`.
 
     Example:
         >>> x, weight = torch.ones(4, 1), torch.tensor([[[2.0]], [[3.0]]])
@@ -186,6 +206,7 @@ def grouped_gemm(
         "out_dtype": out_dtype,
         "tiling": tiling,
         "implementation": implementation,
+        "batch_invariant": batch_invariant,
     }
     is_scaled = x_scale is not None or weight_scale is not None
     if isinstance(weight, QuantizedWeight):
@@ -329,6 +350,7 @@ def moe(
     precision: Precision | None = None,
     tiling: str | None = None,
     down_tiling: str | None = None,
+    batch_invariant: bool = False,
 ) -> Array:
     """For each token, the weighted sum of its experts' gated MLPs.
 
@@ -354,6 +376,7 @@ def moe(
             weights.
         precision: as in `linear`, for both products.
         tiling, down_tiling: as in `grouped_gemm`, for each product.
+        batch_invariant: whether a token must give the same bits in any batch, and its gradient too.
 
     Example:
         >>> x, gate_up, down = torch.randn(3, 8), torch.randn(4, 32, 8), torch.randn(4, 8, 16)
@@ -376,6 +399,7 @@ def moe(
         "implementation": implementation,
         "tiling": tiling,
         "down_tiling": down_tiling,
+        "batch_invariant": batch_invariant,
     }
     if gate_up_scale is None and down_scale is None:
         arguments |= quantized.operands_of(gate_up, "gate_up") | quantized.operands_of(down, "down")

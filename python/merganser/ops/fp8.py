@@ -17,6 +17,7 @@ SCALED_GEMM = Operator(
     dtype_options=("out_dtype",),
     splits=_product_splits,
     dense_rows=("a", "b"),
+    invariant_rows=("a",),
     merges_leading_axes=False,
 )
 
@@ -35,6 +36,7 @@ def scaled_gemm(
     transpose_b: bool = False,
     tiling: str | None = None,
     implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> Array:
     """activation((a_scale * a) @ (b_scale * b) + bias), summed in float32. It has no gradient.
 
@@ -53,6 +55,7 @@ def scaled_gemm(
             for a weight. In JAX, this is what spares the copy.
         tiling: a tile in place of the kernel's own choice, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+        batch_invariant: whether a row must give the same bits in any batch.
 
     Example:
         >>> a, a_scale = mg.quantize_fp8(torch.ones(1, 16))
@@ -78,6 +81,7 @@ def scaled_gemm(
         transpose_b_scale=transpose_b,
         tiling=tiling,
         implementation=implementation,
+        batch_invariant=batch_invariant,
         out_dtype=out_dtype,
     )[0]
 

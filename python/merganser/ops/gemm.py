@@ -71,6 +71,7 @@ GEMM_BACKWARD = Operator(
     "gemm_backward",
     dtype_options=tuple(f"{name}_dtype" for name in _DIFFERENTIABLE),
     dense_rows=_LIKE_ROWS,
+    invariant_rows=("grad_out", "a"),
     dense=("row_scale",),
     rowwise=(*_LIKE_ROWS, "row_scale", "grad_a", "grad_b", "grad_c"),
     broadcast=("a", "b"),
@@ -88,6 +89,7 @@ def save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
         "gate_limit",
         "transpose_a",
         "transpose_b",
+        "batch_invariant",
     )
     activated = is_activated(call["activation"], call["gate_layout"])
     return {
@@ -148,6 +150,7 @@ GEMM = Operator(
     dtype_options=("out_dtype", "pre_activation_dtype"),
     switches=("return_pre_activation",),
     selective=True,
+    invariant_rows=("a",),
     rowwise=("row_scale", "out", "pre_activation"),
     broadcast=("a", "b", "c"),
     splits=_splits,
@@ -156,6 +159,7 @@ GEMM = Operator(
 
 GEMM_INTO = Operator(
     "gemm_into",
+    invariant_rows=("a",),
     rowwise=("row_scale", "out"),
     broadcast=("a", "b", "c"),
     splits=_splits,
@@ -196,6 +200,7 @@ def gemm(
     pre_activation_dtype: Any = None,
     tiling: str | None = None,
     implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> Annotated[Array | tuple[Array, Array], PairIf("return_pre_activation")]:
     """A matrix product and its epilogue, in one kernel and in float32:
 
@@ -211,7 +216,8 @@ def gemm(
         out_dtype: that of a by default.
         out: where to write, with any strides. It may be c, and overlaps nothing else. Such a call
             has no gradient.
-        transpose_a, transpose_b: a is [..., K, M], or b is [..., N, K]. It costs nothing.
+        transpose_a, transpose_b: a is [..., K, M], or b is [..., N, K]. It costs nothing, but
+            for a copy of a under `batch_invariant`.
         gate_layout: z holds gates and then ups ("concat"), or each in turn ("interleaved"), and
             out = activation(gate) * up has N / 2 columns.
         gate_limit: with a limit L, the activation takes min(gate, L) and clamp(up, -L, L), and a
@@ -222,6 +228,7 @@ def gemm(
         tiling: a GPU kernel's tile, such as "128x256", which on sm90 a cluster's blocks along M, N
             and K may follow, as in "128x256:2x1x1". By default a cost model chooses.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+        batch_invariant: whether a row must give the same bits in any batch, and its gradient too.
 
     Returns:
         out, or (out, z) with `return_pre_activation`.
@@ -233,6 +240,9 @@ def gemm(
 
     See docs/gemm.md.
     """
+    if batch_invariant and transpose_a and len(shape_of(a)) > 1:  # It needs contiguous rows.
+        given: Any = a
+        a, transpose_a = given.mT, False
     arguments: dict[str, Any] = {
         "a": a,
         "b": b,
@@ -249,6 +259,7 @@ def gemm(
         "transpose_b": transpose_b,
         "tiling": tiling,
         "implementation": implementation,
+        "batch_invariant": batch_invariant,
     }
     if out is None:
         results = frontend.call(

@@ -54,6 +54,7 @@ LINEAR, GATED_LINEAR = (
         name,
         gradient=Gradient((gemm.GEMM_BACKWARD,), _save, _backward),
         selective=True,
+        invariant_rows=("x",),
         rowwise=_ROWS,
         splits=_splits,
         autocast=("x", "weight"),
@@ -75,11 +76,12 @@ _MLP_BACKWARD = Operator(
     dtype_options=tuple(f"{name}_dtype" for name in _MLP_INPUTS),
     splits=_mlp_splits,
     dense_rows=("grad_out",),
+    invariant_rows=("grad_out", "x"),
 )
 
 
 def _mlp_save(frontend: Frontend[Any], call: Arguments) -> dict[str, Any]:
-    options = ("activation", "layout", "gate_limit", "implementation")
+    options = ("activation", "layout", "gate_limit", "implementation", "batch_invariant")
     return {
         "x": call["x"] if wants(call, "up") else None,
         "pre_activation": call["pre_activation"]
@@ -107,6 +109,7 @@ MLP = Operator(
     "mlp",
     gradient=Gradient((_MLP_BACKWARD,), _mlp_save, _mlp_backward),
     selective=True,
+    invariant_rows=("x",),
     rowwise=_ROWS,
     splits=_mlp_splits,
     autocast=("x", "up", "down"),
@@ -124,6 +127,7 @@ def linear(
     implementation: str | None = None,
     precision: Precision | None = None,
     tiling: str | None = None,
+    batch_invariant: bool = False,
 ) -> Array:
     """activation(x @ weight.T + bias), in one kernel.
 
@@ -135,6 +139,7 @@ def linear(
         precision: "fp8" rounds x as `quantize_fp8` does, and multiplies in float8. It is for an
             int4 weight whose groups are a multiple of 128.
         tiling: a tile in place of the kernel's own choice, as in `gemm`.
+        batch_invariant: whether a row must give the same bits in any batch, and its gradient too.
 
     Example:
         >>> x, weight, bias = torch.randn(3, 8), torch.randn(16, 8), torch.randn(16)
@@ -149,6 +154,7 @@ def linear(
         "activation": optional_activation(activation),
         "implementation": implementation,
         "tiling": tiling,
+        "batch_invariant": batch_invariant,
     }
     if isinstance(weight, QuantizedWeight):
         return quantized.product(frontend, weight, **arguments, precision=precision)
@@ -169,12 +175,13 @@ def gated_linear(
     implementation: str | None = None,
     precision: Precision | None = None,
     tiling: str | None = None,
+    batch_invariant: bool = False,
 ) -> Array:
     """activation(gate) * up, where x @ weight.T + bias holds the gates and the ups, in one kernel.
 
     Args:
-        x, weight, bias, precision, tiling: as in `linear`, with a weight of [2N, K] and a bias of
-            [2N].
+        x, weight, bias, precision, tiling, batch_invariant: as in `linear`, with a weight of
+            [2N, K] and a bias of [2N].
         activation: None is the identity.
         layout: the weight has N gate rows and then N up rows ("concat"), or each in turn
             ("interleaved").
@@ -194,6 +201,7 @@ def gated_linear(
         "gate_limit": gate_limit,
         "implementation": implementation,
         "tiling": tiling,
+        "batch_invariant": batch_invariant,
     }
     if isinstance(weight, QuantizedWeight):
         # To that operator, None would mean no gate.
@@ -220,6 +228,7 @@ def mlp(
     precision: Precision | None = None,
     tiling: str | None = None,
     down_tiling: str | None = None,
+    batch_invariant: bool = False,
 ) -> Array:
     """`linear` with `up`, or given a layout `gated_linear`, and then `linear` with `down`.
 
@@ -232,7 +241,7 @@ def mlp(
         down: [N, H]. If either weight is quantised, the two layers run and train apart.
         gate_limit: clamps the gates and the ups, as in `gemm`.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
-        precision: as in `linear`, for both products.
+        precision, batch_invariant: as in `linear`, for both products.
         tiling, down_tiling: as in `linear`, for each product.
 
     Example:
@@ -243,7 +252,11 @@ def mlp(
     See docs/gemm.md#layers.
     """
     if isinstance(up, QuantizedWeight) or isinstance(down, QuantizedWeight):
-        both: dict[str, Any] = {"implementation": implementation, "precision": precision}
+        both: dict[str, Any] = {
+            "implementation": implementation,
+            "precision": precision,
+            "batch_invariant": batch_invariant,
+        }
         options: dict[str, Any] = both | {"activation": activation, "tiling": tiling}
         if layout is not None:
             hidden = gated_linear(
@@ -268,4 +281,5 @@ def mlp(
         implementation=implementation,
         tiling=tiling,
         down_tiling=down_tiling,
+        batch_invariant=batch_invariant,
     )[0]

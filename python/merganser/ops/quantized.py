@@ -133,6 +133,7 @@ QUANTIZED_GEMM_BACKWARD = Operator(
     splits=_product_splits,
     pieces=_pieces,
     batched=_batched,
+    invariant_rows=("grad_out",),
     dense=("grad_out",),
 )
 
@@ -172,6 +173,7 @@ QUANTIZED_GEMM = Operator(
     splits=_product_splits,
     pieces=_pieces,
     batched=_batched,
+    invariant_rows=("x",),
     dense=("x",),
     autocast=("x",),
 )

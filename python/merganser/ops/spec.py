@@ -116,6 +116,8 @@ class Operator:
     """False if its kernels take a stride for every axis."""
     aligned_rows: tuple[str, ...] = ()
     """Inputs that are copied on a GPU unless their rows are contiguous and aligned to 16 bytes."""
+    invariant_rows: tuple[str, ...] = ()
+    """Inputs that are so only in a call with `batch_invariant`."""
     dense: tuple[str, ...] = ()
     """Small inputs that are copied unless they are contiguous."""
     rowwise: tuple[str, ...] = ()

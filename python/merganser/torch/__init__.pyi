@@ -144,7 +144,7 @@ def gated_linear(
     x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, *,
     activation: Activation | None = "silu", layout: GateLayout = "concat",
     gate_limit: float | None = None, implementation: str | None = None,
-    precision: Precision | None = None, tiling: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None, batch_invariant: bool = False,
 ) -> Tensor: ...
 def gather_rows(x: Tensor, indices: Tensor, *, implementation: str | None = None) -> Tensor: ...
 @overload
@@ -155,6 +155,7 @@ def gemm(
     transpose_a: bool = False, transpose_b: bool = False, gate_layout: GateLayout | None = None,
     gate_limit: float | None = None, return_pre_activation: Literal[False] = False,
     pre_activation_dtype: Any = None, tiling: str | None = None, implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor: ...
 @overload
 def gemm(
@@ -164,6 +165,7 @@ def gemm(
     transpose_a: bool = False, transpose_b: bool = False, gate_layout: GateLayout | None = None,
     gate_limit: float | None = None, return_pre_activation: Literal[True],
     pre_activation_dtype: Any = None, tiling: str | None = None, implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def gemm(
@@ -173,6 +175,7 @@ def gemm(
     transpose_a: bool = False, transpose_b: bool = False, gate_layout: GateLayout | None = None,
     gate_limit: float | None = None, return_pre_activation: bool = False,
     pre_activation_dtype: Any = None, tiling: str | None = None, implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def gemm_activation_gradient(
     a: Tensor, b: Tensor, pre_activation: Tensor, *, activation: Activation | None = None,
@@ -187,6 +190,7 @@ def grouped_gemm(
     transpose_weight: bool = False, x_scale: Tensor | None = None,
     weight_scale: Tensor | None = None, out_dtype: Any = None, tiling: str | None = None,
     implementation: str | None = None, precision: Precision | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor: ...
 def grouped_gemm_activation_gradient(
     x: Tensor, weight: Tensor, group_sizes: Tensor, pre_activation: Tensor, *,
@@ -269,7 +273,7 @@ def layer_norm(
 def linear(
     x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, *,
     activation: PlainActivation | None = None, implementation: str | None = None,
-    precision: Precision | None = None, tiling: str | None = None,
+    precision: Precision | None = None, tiling: str | None = None, batch_invariant: bool = False,
 ) -> Tensor: ...
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, target: Tensor, *, class_weight: Tensor | None = None,
@@ -309,6 +313,7 @@ def mlp(
     activation: Activation | None = "silu", layout: GateLayout | None = None,
     gate_limit: float | None = None, implementation: str | None = None,
     precision: Precision | None = None, tiling: str | None = None, down_tiling: str | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor: ...
 def moe(
     x: Tensor, gate_up: Tensor | QuantizedWeight, down: Tensor | QuantizedWeight,
@@ -318,7 +323,7 @@ def moe(
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
     gate_layout: GateLayout = "concat", shared_weights: Tensor | None = None,
     precision: Precision | None = None, tiling: str | None = None, down_tiling: str | None = None,
-    out: Tensor | None = None,
+    batch_invariant: bool = False, out: Tensor | None = None,
 ) -> Tensor: ...
 def pack_weight(
     codes: Tensor, scales: Tensor, *, format: WeightFormat, zeros: Tensor | None = None,
@@ -427,6 +432,7 @@ def scaled_gemm(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *, out_dtype: Any = None,
     bias: Tensor | None = None, activation: PlainActivation | None = None,
     transpose_b: bool = False, tiling: str | None = None, implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor: ...
 def scatter_rows(
     x: Tensor, indices: Tensor, num_rows: int, *, implementation: str | None = None,

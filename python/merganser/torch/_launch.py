@@ -28,11 +28,13 @@ Tensors = Sequence[Any]
 _MOST_PLANS = 4096  # for each operator
 
 
-def _must_copy(operator: Operator, name: str, x: torch.Tensor | Deferred) -> bool:
+def _must_copy(operator: Operator, name: str, arguments: Arguments) -> bool:
     """Whether the kernels cannot take its layout at full speed."""
+    x = arguments[name]
     if isinstance(x, Deferred):
         return True
-    needs_alignment = name in operator.aligned_rows and x.is_cuda
+    is_invariant = name in operator.invariant_rows and arguments["batch_invariant"]
+    needs_alignment = (is_invariant or name in operator.aligned_rows) and x.is_cuda
     if needs_alignment and x.data_ptr() % 16:
         return True
     if x.is_contiguous():
@@ -69,7 +71,7 @@ class Plan:
         """What autograd makes of such a call, by the tensors that require a gradient."""
 
         self._device = device = tensors[0].device
-        self._copied = [i for i, name in given if _must_copy(operator, name, tensors[i])]
+        self._copied = [i for i, name in given if _must_copy(operator, name, arguments)]
         self._updated = [i for i, name in given if name in operator.updated]
         self._allocations = [_allocation(x, tensors) for x in outputs.values()]
         made = outputs | {operator.tensor_names[i]: tensors[i] for i in self._copied}

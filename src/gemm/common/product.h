@@ -57,6 +57,8 @@ struct Product {
   bool pairs_halves = false;
   // Whether it needs tiles that are multiples of 64 wide. Likewise.
   bool whole_patches = false;
+  // Whether a row's bits may not depend on m or the batches. See invariance.h.
+  bool batch_invariant = false;
   Tiling tiling{};
 
   [[nodiscard]] bool empty() const {

@@ -22,6 +22,7 @@ void lower_layer(const Check& check, const Args& args, Activation activation,
   layer.per_column("bias", args.bias);
   layer.distinct("out", args.out);
   layer.distinct("pre_activation", args.pre_activation);
+  if (args.batch_invariant) plan.add(InvariantRows("x", args.x));
   plan.add(Multiplication({.a = args.x,
                            .b = args.weight,
                            .bias = args.bias,
@@ -31,7 +32,8 @@ void lower_layer(const Check& check, const Args& args, Activation activation,
                            .gating = gating,
                            .gate_limit = check_gate_limit(check, gate_limit, activation,
                                                           gating.has_value(), "gated_linear"),
-                           .tiling = sm90::parse_tiling(check, args.tiling)}));
+                           .tiling = sm90::parse_tiling(check, args.tiling),
+                           .batch_invariant = args.batch_invariant}));
 }
 
 struct Linear : DenseDefinition<Linear, LinearArgs> {
@@ -43,6 +45,7 @@ struct Linear : DenseDefinition<Linear, LinearArgs> {
       field(Role::option, "activation", &Args::activation),
       field(Role::option, "implementation", &Args::implementation),
       field(Role::option, "tiling", &Args::tiling),
+      field(Role::option, "batch_invariant", &Args::batch_invariant),
       field(Role::output, "out", &Args::out),
       field(Role::output, "pre_activation", &Args::pre_activation),
   };
@@ -66,6 +69,7 @@ struct GatedLinear : DenseDefinition<GatedLinear, GatedLinearArgs> {
       field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "implementation", &Args::implementation),
       field(Role::option, "tiling", &Args::tiling),
+      field(Role::option, "batch_invariant", &Args::batch_invariant),
       field(Role::output, "out", &Args::out),
       field(Role::output, "pre_activation", &Args::pre_activation),
   };
@@ -108,6 +112,7 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
       field(Role::option, "implementation", &Args::implementation),
       field(Role::option, "tiling", &Args::tiling),
       field(Role::option, "down_tiling", &Args::down_tiling),
+      field(Role::option, "batch_invariant", &Args::batch_invariant),
       field(Role::output, "out", &Args::out),
       field(Role::output, "pre_activation", &Args::pre_activation),
   };
@@ -128,6 +133,7 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
     down.distinct("out", args.out);
     up.distinct("pre_activation", args.pre_activation);
 
+    if (args.batch_invariant) plan.add(InvariantRows("x", args.x));
     const Tensor hidden = plan.scratch(down.shape(down.k()).span(), args.x.dtype);
     plan.add(Multiplication({.a = args.x,
                              .b = args.up,
@@ -137,13 +143,14 @@ struct Mlp : DenseDefinition<Mlp, MlpArgs> {
                              .activation = args.activation,
                              .gating = args.layout,
                              .gate_limit = gate_limit,
-                             .tiling = sm90::parse_tiling(check, args.tiling)}));
-    plan.add(
-        Multiplication({.a = hidden,
-                        .b = args.down,
-                        .bias = args.down_bias,
-                        .out = args.out,
-                        .tiling = sm90::parse_tiling(check, args.down_tiling, "down_tiling")}));
+                             .tiling = sm90::parse_tiling(check, args.tiling),
+                             .batch_invariant = args.batch_invariant}));
+    plan.add(Multiplication({.a = hidden,
+                             .b = args.down,
+                             .bias = args.down_bias,
+                             .out = args.out,
+                             .tiling = sm90::parse_tiling(check, args.down_tiling, "down_tiling"),
+                             .batch_invariant = args.batch_invariant}));
   }
 };
 
@@ -161,6 +168,7 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
       field(Role::option, "layout", &Args::layout),
       field(Role::option, "gate_limit", &Args::gate_limit),
       field(Role::option, "implementation", &Args::implementation),
+      field(Role::option, "batch_invariant", &Args::batch_invariant),
       field(Role::output, "grad_x", &Args::grad_x),
       field(Role::output, "grad_up", &Args::grad_up),
       field(Role::output, "grad_down", &Args::grad_down),
@@ -196,9 +204,12 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
     const bool multiplied = reaches_up || args.grad_down;
     check.that(!multiplied || args.pre_activation, "pre_activation", "expected a tensor, got none");
 
-    const Tensor grad_out = add_gradient_pass(
-        plan, check, down, {.grad_out = args.grad_out, .grad_bias = args.grad_down_bias},
-        multiplied);
+    if (args.batch_invariant && args.grad_up) plan.add(InvariantRows("x", x));
+    const Tensor grad_out = add_gradient_pass(plan, check, down,
+                                              {.grad_out = args.grad_out,
+                                               .grad_bias = args.grad_down_bias,
+                                               .batch_invariant = args.batch_invariant},
+                                              multiplied);
     if (!multiplied) return;
 
     const Tensor grad_z = plan.scratch(up.shape(up.n()).span(), x.dtype);
@@ -209,7 +220,8 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
                      .activation = args.activation,
                      .gating = args.layout,
                      .gate_limit = gate_limit,
-                     .backward = true};
+                     .backward = true,
+                     .batch_invariant = args.batch_invariant};
     // If only the hidden layer is wanted, K = 0 leaves just the epilogue.
     if (!reaches_up) through.a.shape[1] = through.b.shape[1] = 0;
     if (args.grad_down) through.activated = plan.scratch(down.shape(down.k()).span(), x.dtype);
@@ -217,7 +229,7 @@ struct MlpBackward : DenseDefinition<MlpBackward, MlpBackwardArgs> {
     if (through.activated) add_gradient_of_b(plan, grad_out, *through.activated, args.grad_down);
 
     add_gradient_pass(plan, check, up, {.grad_out = grad_z, .grad_bias = args.grad_up_bias}, false);
-    add_gradient_of_a(plan, grad_z, args.up, args.grad_x);
+    add_gradient_of_a(plan, grad_z, args.up, args.grad_x, args.batch_invariant);
     add_gradient_of_b(plan, grad_z, x, args.grad_up);
   }
 };

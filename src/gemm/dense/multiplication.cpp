@@ -74,6 +74,7 @@ std::array<Matrix*, kMatrices> Multiplication::Launch::matrices() {
 Multiplication::Multiplication(const Operands& o)
     : first_{.product = {.n = static_cast<int>(rows_of(o.b)),
                          .k = static_cast<int>(columns_of(o.a)),
+                         .batch_invariant = o.batch_invariant,
                          .tiling = o.tiling},
              .fusion = {.affine = {.alpha = static_cast<float>(o.alpha),
                                    .beta = static_cast<float>(o.beta)},

@@ -30,6 +30,7 @@ struct Operands {
   float gate_limit = kNoGateLimit;
   bool backward = false;
   Tiling tiling{};
+  bool batch_invariant = false;
 };
 
 // Any number of batch axes, in the fewest launches. Neighbouring axes merge where every operand's

@@ -52,6 +52,7 @@ struct Gemm : DenseDefinition<Gemm, GemmArgs> {
       field(Role::option, "transpose_b", &Args::transpose_b),
       field(Role::option, "tiling", &Args::tiling),
       field(Role::option, "implementation", &Args::implementation),
+      field(Role::option, "batch_invariant", &Args::batch_invariant),
   };
   static constexpr auto kFields = std::tuple_cat(
       kShared, std::tuple(field(Role::output, "out", &Args::out),
@@ -82,6 +83,7 @@ struct Gemm : DenseDefinition<Gemm, GemmArgs> {
     product.per_column("column_scale", args.column_scale);
     product.distinct("out", args.out);
     product.distinct("pre_activation", args.pre_activation);
+    if (args.batch_invariant) plan.add(InvariantRows("a", product.a()));
     plan.add(Multiplication(
         {.a = product.a(),
          .b = product.b(),
@@ -97,7 +99,8 @@ struct Gemm : DenseDefinition<Gemm, GemmArgs> {
          .gating = args.gate_layout,
          .gate_limit = check_gate_limit(check, args.gate_limit, activation,
                                         args.gate_layout.has_value(), "a gate_layout"),
-         .tiling = sm90::parse_tiling(check, args.tiling)}));
+         .tiling = sm90::parse_tiling(check, args.tiling),
+         .batch_invariant = args.batch_invariant}));
   }
 };
 
@@ -129,6 +132,7 @@ struct GemmBackward : DenseDefinition<GemmBackward, GemmBackwardArgs> {
       field(Role::option, "transpose_a", &Args::transpose_a),
       field(Role::option, "transpose_b", &Args::transpose_b),
       field(Role::option, "implementation", &Args::implementation),
+      field(Role::option, "batch_invariant", &Args::batch_invariant),
       field(Role::output, "grad_a", &Args::grad_a),
       field(Role::output, "grad_b", &Args::grad_b),
       field(Role::output, "grad_c", &Args::grad_c),
@@ -193,10 +197,12 @@ struct GemmBackward : DenseDefinition<GemmBackward, GemmBackwardArgs> {
     const auto oriented = [](const std::optional<Tensor>& gradient, bool wanted) {
       return gradient ? transposed(*gradient, wanted) : gradient;
     };
+    // Both products run on one variant.
+    if (args.batch_invariant && args.grad_b) plan.add(InvariantRows("a", product.a()));
     const Tensor grad_acc =
         add_gradient_pass(plan, check, product, args, args.grad_a || args.grad_b);
     add_gradient_of_a(plan, grad_acc, product.b(), oriented(args.grad_a, args.transpose_a),
-                      args.alpha);
+                      args.batch_invariant, args.alpha);
     add_gradient_of_b(plan, grad_acc, product.a(), oriented(args.grad_b, !args.transpose_b),
                       args.alpha);
   }

@@ -5,12 +5,13 @@ namespace {
 
 // out = alpha left right^T, or the transpose of that where it lets whole rows be stored.
 void add_product(Plan& plan, const Tensor& left, const Tensor& right, const Tensor& out,
-                 double alpha) {
+                 double alpha, bool batch_invariant) {
   const bool flipped = stride_along(out, kLastButOne) == 1 && stride_along(out, kLast) > 1;
   plan.add(Multiplication({.a = flipped ? right : left,
                            .b = flipped ? left : right,
                            .out = transposed(out, flipped),
-                           .alpha = alpha}));
+                           .alpha = alpha,
+                           .batch_invariant = batch_invariant}));
 }
 
 }  // namespace
@@ -28,6 +29,8 @@ Tensor add_gradient_pass(Plan& plan, const Check& check, const ProductChecker& p
                        args.column_scale || args.grad_out.dtype != dtype;
   // A copy with aligned rows costs less than two products without TMA.
   const bool staged = multiplied && (changed || product.n() % kVectorWidth != 0);
+  if (args.batch_invariant && multiplied && !staged)
+    plan.add(InvariantRows("grad_out", args.grad_out));
   if (!staged && !args.grad_c && !args.grad_bias) return args.grad_out;
 
   const std::int64_t columns = columns_of(args.grad_out);
@@ -63,13 +66,15 @@ Tensor add_gradient_pass(Plan& plan, const Check& check, const ProductChecker& p
 }
 
 void add_gradient_of_a(Plan& plan, const Tensor& grad_acc, const Tensor& b,
-                       const std::optional<Tensor>& grad_a, double alpha) {
-  if (grad_a) add_product(plan, grad_acc, transposed(b), *grad_a, alpha);
+                       const std::optional<Tensor>& grad_a, bool batch_invariant, double alpha) {
+  if (grad_a) add_product(plan, grad_acc, transposed(b), *grad_a, alpha, batch_invariant);
 }
 
 void add_gradient_of_b(Plan& plan, const Tensor& grad_acc, const Tensor& a,
                        const std::optional<Tensor>& grad_b, double alpha) {
-  if (grad_b) add_product(plan, transposed(grad_acc), transposed(a), *grad_b, alpha);
+  if (grad_b)
+    add_product(plan, transposed(grad_acc), transposed(a), *grad_b, alpha,
+                /*batch_invariant=*/false);
 }
 
 }  // namespace merganser::matmul

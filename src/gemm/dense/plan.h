@@ -3,6 +3,7 @@
 #include "core/outputs.h"
 #include "core/plan.h"
 #include "gemm/common/checker.h"
+#include "gemm/common/invariance.h"
 #include "gemm/common/variants.h"
 #include "gemm/dense/gradient_pass.h"
 #include "gemm/dense/multiplication.h"
@@ -10,7 +11,7 @@
 // Every dense operator is a short list of steps.
 namespace merganser::matmul {
 
-using Plan = StepPlan<Multiplication, GradientPass>;
+using Plan = StepPlan<Multiplication, GradientPass, InvariantRows>;
 
 // What their definitions share. `Definition` adds kName, kFields, outputs and lower.
 template <typename Definition, typename Arguments>
@@ -43,7 +44,7 @@ Tensor add_gradient_pass(Plan& plan, const Check& check, const ProductChecker& p
 
 // Each adds one product, if its gradient is given. They are [..., M, K] and [..., N, K].
 void add_gradient_of_a(Plan& plan, const Tensor& grad_acc, const Tensor& b,
-                       const std::optional<Tensor>& grad_a, double alpha = 1);
+                       const std::optional<Tensor>& grad_a, bool batch_invariant, double alpha = 1);
 void add_gradient_of_b(Plan& plan, const Tensor& grad_acc, const Tensor& a,
                        const std::optional<Tensor>& grad_b, double alpha = 1);
 

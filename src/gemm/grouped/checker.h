@@ -59,6 +59,7 @@ inline constexpr std::tuple kCommonFields{
     field(Role::option, "gate_limit", &GroupedGemmCommon::gate_limit),
     field(Role::option, "transpose_weight", &GroupedGemmCommon::transpose_weight),
     field(Role::option, "implementation", &GroupedGemmCommon::implementation),
+    field(Role::option, "batch_invariant", &GroupedGemmCommon::batch_invariant),
 };
 
 void check_extents(const Check& check, std::string_view name, const Tensor& tensor);

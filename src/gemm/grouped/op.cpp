@@ -5,7 +5,7 @@ namespace merganser {
 namespace matmul::grouped {
 namespace {
 
-using Plan = StepPlan<Multiplication>;
+using Plan = StepPlan<Multiplication, InvariantRows>;
 
 void add_out(const GroupedGemmCommon& args, Outputs& out, DType usual) {
   const Sizes z = product_sizes(args, out);
@@ -35,8 +35,9 @@ struct GroupedGemm : GroupedDefinition<GroupedGemm, GroupedGemmArgs, Plan> {
   }
 
   static void lower(const Check& check, const Args& args, Plan& plan) {
-    plan.add(forward(args, check_layer(check, args), args.out, args.pre_activation)
-                 .tiled(check, args.tiling));
+    const Layer layer = check_layer(check, args);
+    if (args.batch_invariant) plan.add(InvariantRows("x", args.x));
+    plan.add(forward(args, layer, args.out, args.pre_activation).tiled(check, args.tiling));
   }
 };
 
@@ -64,6 +65,7 @@ struct GroupedGemmScaled : GroupedDefinition<GroupedGemmScaled, GroupedGemmScale
     check_block_scales(check, "weight_scale", args.weight_scale,
                        transposed(layer.product.b(), !n_first),
                        n_first ? "E, N / 128, K / 128" : "E, K / 128, N / 128");
+    if (args.batch_invariant) plan.add(InvariantRows("x", args.x));
     plan.add(forward(args, layer, args.out, {})
                  .scaled(args.x_scale, transposed(args.weight_scale, !n_first))
                  .tiled(check, args.tiling));

@@ -2,6 +2,7 @@
 
 #include "core/plan.h"
 #include "gemm/common/axes.h"
+#include "gemm/common/invariance.h"
 #include "gemm/common/variants.h"
 #include "gemm/grouped/problem.h"
 

@@ -9,7 +9,7 @@ namespace {
 using grouped::GroupedDefinition;
 using grouped::Layer;
 using grouped::matrix_of;
-using Plan = StepPlan<Multiplication, GradientPass, grouped::Summation>;
+using Plan = StepPlan<Multiplication, GradientPass, grouped::Summation, InvariantRows>;
 
 constexpr auto kCommonFields = std::tuple_cat(
     kWeightFields,
@@ -18,7 +18,8 @@ constexpr auto kCommonFields = std::tuple_cat(
                field(Role::option, "activation", &QuantizedGemmCommon::activation),
                field(Role::option, "gate_layout", &QuantizedGemmCommon::gate_layout),
                field(Role::option, "gate_limit", &QuantizedGemmCommon::gate_limit),
-               field(Role::option, "implementation", &QuantizedGemmCommon::implementation)});
+               field(Role::option, "implementation", &QuantizedGemmCommon::implementation),
+               field(Role::option, "batch_invariant", &QuantizedGemmCommon::batch_invariant)});
 
 // With its leading axes merged.
 Tensor as_matrix(const Check& check, std::string_view name, const Tensor& tensor) {
@@ -98,8 +99,9 @@ struct QuantizedGemm : GroupedDefinition<QuantizedGemm, QuantizedGemmArgs, Plan>
     Multiplication step(layer.groups, layer.rows, weight,
                         layer.fusion(args.bias, as_matrix(check, "out", args.out),
                                      as_matrix(check, "pre_activation", args.pre_activation)));
-    step->tiled(check, args.tiling);
+    step.invariant(args.batch_invariant)->tiled(check, args.tiling);
     step.round_to(check, "weight", args.precision, plan);
+    if (args.batch_invariant) plan.add(InvariantRows("x", args.x));
     plan.add(step);
   }
 };
@@ -140,11 +142,13 @@ struct QuantizedGemmBackward
                            layer.shape(layer.columns));
     layer.product.distinct("grad_x", args.grad_x);
 
+    if (args.batch_invariant) plan.add(InvariantRows("grad_out", args.grad_out));
     const Tensor grad_acc = grouped::add_gradient_of_acc(
         check, layer, grad_out, as_matrix(check, "pre_activation", args.pre_activation), plan);
     if (args.grad_x) {
       plan.add(Multiplication(layer.groups, {grad_acc}, weight.transposed(),
-                              {.out = matrix_of(as_matrix(check, "grad_x", args.grad_x))}));
+                              {.out = matrix_of(as_matrix(check, "grad_x", args.grad_x))})
+                   .invariant(args.batch_invariant));
     }
     if (args.grad_bias) {
       plan.add(grouped::Summation::of(layer.groups, grad_acc,

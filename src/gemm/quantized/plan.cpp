@@ -51,8 +51,7 @@ QuantizedProduct Multiplication::product(Tier tier) const {
   a.data = rounding_->values.data;
   a.stride[kRowAxis] = rounding_->values.stride[0];
   a.stride[kColumnAxis] = 1;
-  // A few tokens wait for the weight, whatever their dtype.
-  if (tier == Tier::sm90 && size_of(a.dtype) == 2 && !sm90::has_few_tokens(product))
+  if (tier == Tier::sm90 && size_of(a.dtype) == 2 && sm90::multiplies_in_float8(product))
     a.dtype = DType::float8_e4m3fn;
   return product;
 }
@@ -60,7 +59,8 @@ QuantizedProduct Multiplication::product(Tier tier) const {
 std::optional<gemv::Gemv> Multiplication::as_gemv(const QuantizedProduct& product) const {
   const Product& p = product.grouped.product;
   const Fusion& fusion = plain_.fusion;
-  if (!product.is_dense() || transposed_ || rounding_ || p.tiling.rows != 0) return {};
+  if (!product.is_dense() || transposed_ || rounding_ || p.tiling.rows != 0 || p.batch_invariant)
+    return {};
   const gemv::Gemv few{.weight = product.weight,
                        .in = rows_in(p.a),
                        .affine = fusion.affine,

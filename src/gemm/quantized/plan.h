@@ -41,6 +41,11 @@ class Multiplication {
     set_rounding(plan.scratch(p.m, p.k, p.a.dtype), plan.scratch(p.m, DType::float32));
   }
 
+  Multiplication& invariant(bool batch_invariant) {
+    plain_.grouped.product.batch_invariant = batch_invariant;
+    return *this;
+  }
+
   // The step without its weight, for further settings.
   grouped::Multiplication* operator->() { return &plain_; }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "gemm/common/checker.h"
+#include "gemm/common/invariance.h"
 #include "gemm/common/options.h"
 #include "gemm/common/variants.h"
 #include "gemm/dense/multiplication.h"
@@ -62,9 +63,24 @@ Scale check_b_scale(const Check& check, const ProductChecker& product, const Ten
              "], got shape [", join(shape_of(scale)), "]");
 }
 
+struct ScaledProblem {
+  std::optional<InvariantRows> rows;
+  Multiplication product;
+
+  template <Tier kTier>
+  [[nodiscard]] Refusal refusal() const {
+    const Refusal of_rows = rows ? rows->refusal<kTier>() : Refusal();
+    return of_rows ? of_rows : product.refusal<kTier>();
+  }
+  template <Tier kTier>
+  void run(const Context& context) const {
+    product.run<kTier>(context);
+  }
+};
+
 struct ScaledGemm {
   using Args = ScaledGemmArgs;
-  using Problem = Multiplication;
+  using Problem = ScaledProblem;
 
   static constexpr std::string_view kName = "scaled_gemm";
   static constexpr std::tuple kFields{
@@ -78,6 +94,7 @@ struct ScaledGemm {
       field(Role::option, "transpose_b_scale", &Args::transpose_b_scale),
       field(Role::option, "tiling", &Args::tiling),
       field(Role::option, "implementation", &Args::implementation),
+      field(Role::option, "batch_invariant", &Args::batch_invariant),
       field(Role::output, "out", &Args::out),
   };
   static constexpr auto kVariants = product_variants<Problem>();
@@ -108,7 +125,8 @@ struct ScaledGemm {
                       .bias = args.bias,
                       .out = args.out,
                       .activation = activation,
-                      .tiling = sm90::parse_tiling(check, args.tiling)};
+                      .tiling = sm90::parse_tiling(check, args.tiling),
+                      .batch_invariant = args.batch_invariant};
     if (a.covers != Covers::block && b.covers != Covers::block) {
       operands.row_scale = a.tensor;
       operands.column_scale = transposed(b.tensor, b.covers == Covers::row);
@@ -116,7 +134,8 @@ struct ScaledGemm {
       operands.a_block_scale = a.tensor;
       operands.b_block_scale = b.tensor;
     }
-    return Multiplication(operands);
+    return {args.batch_invariant ? std::optional(InvariantRows("a", args.a)) : std::nullopt,
+            Multiplication(operands)};
   }
 };
 

@@ -63,6 +63,7 @@ struct MoeBackward : GroupedDefinition<MoeBackward, MoeBackwardArgs, Plan> {
     layer.first.distinct("grad_gate_up", args.grad_gate_up);
     layer.first.distinct("grad_down", args.grad_down);
     const Tensor grad_out = token_matrix(layer.slots, "grad_out", args.grad_out);
+    if (args.batch_invariant) plan.add(InvariantRows("grad_out", grad_out));
     if (args.grad_down_bias) add_gradient_of_down_bias(layer, grad_out, *args.grad_down_bias, plan);
 
     const Tensor grad_acc =

@@ -40,6 +40,10 @@ struct GroupedGemmBackward : GroupedDefinition<GroupedGemmBackward, GroupedGemmB
     product.distinct("grad_x", args.grad_x);
     product.distinct("grad_weight", args.grad_weight);
 
+    if (args.batch_invariant) {
+      plan.add(InvariantRows("x", args.x));
+      plan.add(InvariantRows("grad_out", args.grad_out));
+    }
     const Tensor grad_acc =
         grouped::add_gradient_of_acc(check, layer, args.grad_out, args.pre_activation, plan);
     if (args.grad_x) add_gradient_of_x(check, args, layer, grad_acc, *args.grad_x, plan);

@@ -76,6 +76,7 @@ Layer check_and_sort(const Check& check, const MoeCommon& args, bool scaled, Pla
   check.dtype("down", down.values, multiplied.dtype);
   check.operand("gate_up_bias", args.gate_up_bias, {experts, 2 * width}, "E, 2I", kFloatTypes);
   check.operand("down_bias", args.down_bias, {experts, columns}, "E, D", kFloatTypes);
+  if (args.batch_invariant) plan.add(InvariantRows("x", x));
 
   const auto [slots, weights] = with_shared_slots(check, args, routed, experts, plan);
   const int rows = slots.tokens() * slots.k();

@@ -51,6 +51,7 @@ inline constexpr std::tuple kCommonFields{
     field(Role::option, "gate_layout", &MoeCommon::gate_layout),
     field(Role::option, "gate_limit", &MoeCommon::gate_limit),
     field(Role::option, "implementation", &MoeCommon::implementation),
+    field(Role::option, "batch_invariant", &MoeCommon::batch_invariant),
 };
 
 inline constexpr std::tuple kQuantizationFields{

@@ -21,7 +21,9 @@ quantized::Multiplication gated(const Check& check, const MoeCommon& args, const
                                   .gate_limit = layer.gate_limit,
                                   .pre_activation = matrix_of(pre_activation),
                                   .out = matrix_of(hidden)});
-  step->leaving_tail_rows(!pre_activation).tiled(check, args.tiling);
+  step.invariant(args.batch_invariant)
+      ->leaving_tail_rows(!pre_activation)
+      .tiled(check, args.tiling);
   return step;
 }
 
@@ -29,17 +31,17 @@ quantized::Multiplication gated(const Check& check, const MoeCommon& args, const
 quantized::Multiplication down(const Check& check, const MoeCommon& args, const Layer& layer,
                                const Tensor& hidden, const Tensor& out) {
   quantized::Multiplication step = plain(layer, {hidden}, layer.down, out, args.down_bias);
-  step->tiled(check, args.down_tiling, "down_tiling");
+  step.invariant(args.batch_invariant)->tiled(check, args.down_tiling, "down_tiling");
   return step;
 }
 
-// The whole forward pass, for a few tokens and unless the caller chose tiles. `hidden` has a row
-// for each slot.
+// The whole forward pass, for a few tokens and unless the caller chose tiles or batch_invariant.
+// `hidden` has a row for each slot.
 std::optional<FewSlots> few_slots(const MoeCommon& args, const Layer& layer, const Tensor& hidden,
                                   const Tensor& out) {
   using matmul::gemv::Gemv;
   using matmul::gemv::Storage;
-  if (args.tiling || args.down_tiling || layer.routed.k() == 0) return {};
+  if (args.tiling || args.down_tiling || args.batch_invariant || layer.routed.k() == 0) return {};
   const auto product = [&](const Weight& weight, const std::optional<Tensor>& bias, View<2> from,
                            View<2> to) {
     const quantized::PackedWeight unpacked{

@@ -18,6 +18,7 @@ using grouped::GroupedDefinition;
 using grouped::matrix_of;
 using grouped::Multiplication;
 using grouped::Summation;
+using matmul::InvariantRows;
 using matmul::transposed;
 
 // Rows to float8, with a scale for each 128 columns.
@@ -55,7 +56,7 @@ struct Routing {
 };
 
 struct Plan : StepPlan<Multiplication, quantized::Multiplication, quantized::Sweep, Summation,
-                       Quantization, GateGradient, SharedSlots, matmul::GradientPass,
+                       Quantization, GateGradient, SharedSlots, matmul::GradientPass, InvariantRows,
                        Routing<routing::ExpertSortProblem>, Routing<routing::CombineProblem>,
                        Routing<routing::ScatterProblem>, Routing<routing::CombineBackwardProblem>> {
   using StepPlan::StepPlan;

@@ -349,6 +349,7 @@ def _multiply_groups(
             "bias": bias.expand(len(b), -1) if bias is not None and bias.ndim == 1 else bias,
             "row_indices": indices,
             "transpose_weight": False,
+            "batch_invariant": False,
             "out_dtype": out_dtype,
             "wanted": "x" if keeps_pre_activation else "",
         }

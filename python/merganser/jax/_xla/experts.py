@@ -21,7 +21,7 @@ from merganser.jax._xla._pieces import (
     wide,
     zeros_beside,
 )
-from merganser.jax._xla.gemm import activation_of, quantize_fp8, spread
+from merganser.jax._xla.gemm import activation_of, quantize_fp8, refusing_invariance, spread
 from merganser.jax._xla.quantized import by_blocks, scale_values
 from merganser.jax._xla.routing import combine_rows, named_rows, sort_by_expert
 from merganser.ops.quantized import weight_in
@@ -188,7 +188,7 @@ def _moe_scaled(
     )
 
 
-LOWERINGS: dict[str, Lowering] = {
+_LOWERINGS: dict[str, Lowering] = {
     "grouped_gemm": _checked(_grouped_gemm),
     "grouped_gemm_backward": _checked(backward_of(_grouped_gemm, "x", "weight", "bias")),
     "grouped_gemm_scaled": _checked(_grouped_gemm_scaled),
@@ -202,3 +202,4 @@ LOWERINGS: dict[str, Lowering] = {
     ),
     "moe_scaled": _moe_scaled,
 }
+LOWERINGS = refusing_invariance(_LOWERINGS)

@@ -1,5 +1,7 @@
 """Matrix products with their epilogues, in 16 bits and float8."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +17,20 @@ _BLOCK = 128
 def activation_of(call: dict[str, Any]) -> Activation:
     layout = call.get("gate_layout") or call.get("layout")
     return Activation(call.get("activation"), layout, call.get("gate_limit"))
+
+
+def refusing_invariance(lowerings: dict[str, Lowering]) -> dict[str, Lowering]:
+    """XLA chooses a product's algorithm by its whole shape."""
+
+    def lower(name: str, /, **call: Any) -> Mapping[str, Array | None]:
+        if call.get("batch_invariant"):
+            raise NotImplementedError(
+                f"[{name}] batch_invariant: XLA's own products cannot promise it, so it needs the "
+                "library's variants, on a CPU or an NVIDIA GPU"
+            )
+        return lowerings[name](**call)
+
+    return {name: partial(lower, name) for name in lowerings}
 
 
 def _product(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
@@ -143,7 +159,7 @@ def quantize_fp8(x: Array, granularity: str, **_: Any) -> Results:
     return {"values": values.astype(jnp.float8_e4m3fn), "scales": scales}
 
 
-LOWERINGS: dict[str, Lowering] = {
+_LOWERINGS: dict[str, Lowering] = {
     "gemm": _gemm,
     "gemm_into": _gemm,
     "gemm_backward": _gemm_backward,
@@ -155,3 +171,4 @@ LOWERINGS: dict[str, Lowering] = {
     "scaled_gemm": _scaled_gemm,
     "quantize_fp8": quantize_fp8,
 }
+LOWERINGS = refusing_invariance(_LOWERINGS)

@@ -37,7 +37,7 @@ Tiling cheapest(const Product& product, std::span<const TileShape> tiles, int mu
       for (const int splits : {1, 2, 3, 4, 6, 8}) {
         const Tiling tiling{tile.rows, tile.columns, down, across, splits};
         if (tiling.cluster_blocks() > max_cluster_blocks) break;
-        if (splits > 1 && !model.may_split(tiling)) break;
+        if (splits > 1 && (product.batch_invariant || !model.may_split(tiling))) break;
         if (const double cost = model.microseconds(tiling); cost < least) {
           best = tiling;
           least = cost;
@@ -130,6 +130,7 @@ Tiling choose_tiling(const Product& p, std::span<const TileShape> tiles, int mul
                             major_of(p.b, p.n, p.k),
                             p.pairs_halves,
                             p.whole_patches,
+                            p.batch_invariant,
                             tiles.data(),
                             multiprocessors,
                             max_cluster_blocks};

@@ -1,5 +1,7 @@
 #include "gemm/quantized/sm90/config.h"
 
+#include <algorithm>
+#include <array>
 #include <limits>
 
 #include "gemm/common/refusals.h"
@@ -9,6 +11,8 @@
 namespace merganser::matmul::quantized {
 namespace sm90 {
 namespace {
+
+constexpr std::array kSplitCounts{1, 2, 3, 4, 6, 8};
 
 // In microseconds on Hopper, but for what all tilings share.
 double cost_of(const QuantizedProduct& product, const Tiling& tiling, int multiprocessors) {
@@ -55,14 +59,66 @@ Refusal weight_refusal(const PackedWeight& weight, bool halves) {
   return "needs a packed weight whose tensors' rows are aligned to 16 bytes";
 }
 
-}  // namespace
-
+// Whether the short tile holds a group. The host cannot see them, so it goes by their mean size.
 bool has_few_tokens(const QuantizedProduct& product) {
   constexpr int kMostMeanRows = 28;
   const Product& p = product.grouped.product;
   if (p.tiling.rows != 0) return p.tiling.rows == kFewTokens;
   return product.is_dense() ? p.m <= kFewTokens
                             : p.m / kMostMeanRows <= product.grouped.groups.count;
+}
+
+bool has_only_tall_tile(const QuantizedProduct& product) {
+  return product.transposed || product.grouped.product.a.dtype == DType::float8_e4m3fn;
+}
+
+struct Estimate {
+  Tiling tiling;
+  double microseconds = std::numeric_limits<double>::infinity();
+};
+
+// For a dense product.
+Estimate cheapest(const QuantizedProduct& product, std::span<const int> split_counts,
+                  int multiprocessors, int max_cluster_blocks) {
+  Estimate best;
+  for (const int rows : {kFewTokens, kManyTokens}) {
+    if (has_only_tall_tile(product) && rows == kFewTokens) continue;
+    for (const int splits : split_counts) {
+      if (splits > std::min(max_cluster_blocks, k_tiles_of(product))) break;
+      const Tiling tiling{.rows = rows, .columns = kTileColumns, .splits = splits};
+      if (const double cost = cost_of(product, tiling, multiprocessors); cost < best.microseconds)
+        best = {tiling, cost};
+    }
+  }
+  return best;
+}
+
+// The tile is so wide that few rows need a split to fill the card. This is one count for every
+// batch: the best for a small one, of those that cost a large one little.
+int invariant_splits(QuantizedProduct product, int multiprocessors) {
+  constexpr int kSmallBatch = 16;
+  constexpr int kLargeBatch = 8192;
+  constexpr double kLeastSpeedup = 1.2;   // of the small batch, over fewer splits
+  constexpr double kMostSlowdown = 1.25;  // of the large one, against none
+  const auto cost = [&](int rows, int splits) {
+    product.grouped.product.m = rows;
+    return cheapest(product, std::array{splits}, multiprocessors, kMaxClusterBlocks).microseconds;
+  };
+  int best = 1;
+  for (const int splits : kSplitCounts) {
+    if (kLeastSpeedup * cost(kSmallBatch, splits) <= cost(kSmallBatch, best) &&
+        cost(kLargeBatch, splits) <= kMostSlowdown * cost(kLargeBatch, 1))
+      best = splits;
+  }
+  return best;
+}
+
+}  // namespace
+
+bool multiplies_in_float8(const QuantizedProduct& product) {
+  const Product& p = product.grouped.product;
+  // A few tokens wait for the weight, whatever their dtype.
+  return (p.batch_invariant && p.tiling.rows == 0) || !has_few_tokens(product);
 }
 
 Tiling choose_tiling(const QuantizedProduct& product, int multiprocessors, int max_cluster_blocks) {
@@ -72,23 +128,14 @@ Tiling choose_tiling(const QuantizedProduct& product, int multiprocessors, int m
                              " blocks here, and the tiling needs ", p.tiling.splits));
   }
   if (p.tiling.rows != 0) return p.tiling;
-  const bool only_tall = product.transposed || p.a.dtype == DType::float8_e4m3fn;
-  if (!product.is_dense())
-    return {!only_tall && has_few_tokens(product) ? kFewTokens : kManyTokens, kTileColumns};
-  Tiling best;
-  double least = std::numeric_limits<double>::infinity();
-  for (const int rows : {kFewTokens, kManyTokens}) {
-    if (only_tall && rows == kFewTokens) continue;
-    for (const int splits : {1, 2, 3, 4, 6, 8}) {
-      if (splits > std::min(max_cluster_blocks, k_tiles_of(product))) break;
-      const Tiling tiling{.rows = rows, .columns = kTileColumns, .splits = splits};
-      if (const double cost = cost_of(product, tiling, multiprocessors); cost < least) {
-        best = tiling;
-        least = cost;
-      }
-    }
+  if (!product.is_dense()) {
+    const bool is_short = !has_only_tall_tile(product) && has_few_tokens(product);
+    return {is_short ? kFewTokens : kManyTokens, kTileColumns};
   }
-  return best;
+  if (!p.batch_invariant)
+    return cheapest(product, kSplitCounts, multiprocessors, max_cluster_blocks).tiling;
+  const std::array fixed{std::min(invariant_splits(product, multiprocessors), max_cluster_blocks)};
+  return cheapest(product, fixed, multiprocessors, max_cluster_blocks).tiling;
 }
 
 }  // namespace sm90

@@ -21,8 +21,8 @@ inline int k_tiles_of(const QuantizedProduct& product) {
   return ceil_div(product.grouped.product.k, tile_k_of(bits_of(product.weight.format)));
 }
 
-// Whether the short tile holds a group. The host cannot see them, so it goes by their mean size.
-bool has_few_tokens(const QuantizedProduct& product);
+// Whether rows that are rounded to float8 multiply as such, and not in 16 bits.
+MERGANSER_API bool multiplies_in_float8(const QuantizedProduct& product);
 
 // product.tiling if that is set.
 MERGANSER_API Tiling choose_tiling(const QuantizedProduct& product, int multiprocessors,
