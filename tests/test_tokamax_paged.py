@@ -74,8 +74,12 @@ def test_ragged_paged_attention(key_heads, size, dtype, packing, q_scale, device
     torch.testing.assert_close(lse, expected[1][0].float())
 
 
-def test_multi_head_latent_attention(device):
-    given = append.latent_append_inputs(LENGTHS, QUERIES)
+@pytest.mark.parametrize(
+    ("dtype", "window", "v_scale"),
+    [("bfloat16", None, None), ("bfloat16", 1, None), ("float8_e4m3fn", 21, 3.0)],
+)
+def test_multi_head_latent_attention(dtype, window, v_scale, device):
+    given = append.latent_append_inputs(LENGTHS, QUERIES, cache_dtype=getattr(torch, dtype))
     q = torch.randn(sum(QUERIES), 4, 576, generator=torch.Generator().manual_seed(2)).bfloat16()
 
     def slots_last(cache):
@@ -83,13 +87,29 @@ def test_multi_head_latent_attention(device):
 
     queries = [q[..., :512].transpose(0, 1), q[..., 512:]]
     tensors = [*queries, *given["latent"][0].split(512, -1), slots_last(given["cache"])]
-    function = partial(tokamax.multi_head_latent_attention, sm_scale=0.1, k_scale=0.5)
-    (out, cache), live = calls(function, tensors, given, device)
+    options = {"sm_scale": 0.1, "k_scale": 0.5, "v_scale": v_scale, "sliding_window": window}
+    function = partial(tokamax.multi_head_latent_attention, **options)
+    (out, cache), live = calls(function, tensors, given, device, dtype)
 
     expected = append.appended(given["latent"], given["cache"], 1.0, **live)
     assert torch.equal(cache, slots_last(expected))
-    [attended] = latent_reference(q[None], expected, **live, scale=0.05)
-    assert_close([out], [attended[0].transpose(0, 1)], 2**-8)
+    [attended] = latent_reference(
+        q[None], expected, **live, scale=0.05, window=window and window - 1
+    )
+    assert_close([out], [attended[0].transpose(0, 1) * (v_scale or 1)], 2**-8)
+
+
+def test_latent_attention_gives_float8_queries_a_float8_result():
+    """Each query sees one key, so the result is that key's latent."""
+    latents = (jnp.arange(3 * 512).reshape(3, 512) / 4).astype(jnp.float8_e4m3fn)
+    queries = jnp.ones((1, 3, 512), latents.dtype), jnp.ones((3, 1, 64), latents.dtype)
+    cache = jnp.zeros((1, 640, 16), latents.dtype)
+    tables = map(jnp.int32, ([3], [0], [0, 3], [0, 0, 1]))
+    out, _ = tokamax.multi_head_latent_attention(
+        *queries, latents, latents[:, :64], cache, *tables, sliding_window=1
+    )
+    assert out.dtype == latents.dtype
+    assert torch.equal(to_torch(out[0]), to_torch(latents))
 
 
 @pytest.mark.parametrize(
@@ -99,6 +119,7 @@ def test_multi_head_latent_attention(device):
         (tokamax.ragged_paged_attention, "kv_layout", "seq_along_lane"),
         (tokamax.ragged_paged_attention, "cp_group_size", 2),
         (tokamax.multi_head_latent_attention, "soft_cap", 30.0),
+        (tokamax.multi_head_latent_attention, "v_scale", 0.0),
         (tokamax.ragged_paged_attention, "mask_value", -5.0),
         (tokamax.multi_head_latent_attention, "mask_value", 0.0),
     ],

@@ -60,6 +60,15 @@ def _quantised(queries: jax.Array, q_scale: float | None, dtype: Any) -> jax.Arr
     return kept.astype(queries.dtype)
 
 
+def _keys_before(sliding_window: int | None) -> int | None:
+    """Tokamax's window counts the query's own key."""
+    if sliding_window is None:
+        return None
+    if sliding_window < 1:
+        raise ValueError(f"sliding_window: expected at least 1, got {sliding_window}")
+    return sliding_window - 1
+
+
 def _or_one(scale: float | None) -> float:
     return 1.0 if scale is None else scale
 
@@ -121,8 +130,6 @@ def ragged_paged_attention(
             "expected a kv_cache of 5 axes, and queries and keys of 3, got shapes "
             f"{kv_cache.shape}, {queries.shape} and {keys.shape}"
         )
-    if sliding_window is not None and sliding_window < 1:
-        raise ValueError(f"sliding_window: expected at least 1, got {sliding_window}")
     tokens, heads, size = queries.shape
     key_heads = keys.shape[1]
     pages, page_size, *packed, width = kv_cache.shape
@@ -151,7 +158,7 @@ def ragged_paged_attention(
         None,
         **tables,
         scale=sm_scale * _or_one(q_scale),
-        window=None if sliding_window is None else sliding_window - 1,
+        window=_keys_before(sliding_window),
         softcap=soft_cap,
         sinks=None if attention_sink is None else _padded(attention_sink, all_heads),
         k_scale=_or_one(k_scale),
@@ -193,14 +200,10 @@ def multi_head_latent_attention(
     This cache has its slots on the last axis, so every call transposes all of it, there and back.
     """
     check_implementation(implementation, ("xla", "mosaic", "mosaic_tpu"))
-    _refuse(
-        sliding_window=sliding_window is not None,
-        soft_cap=soft_cap is not None,
-        v_scale=_or_one(v_scale) != 1,
-    )
+    _refuse(soft_cap=soft_cap is not None)
     _check_mask_value(mask_value)
-    if cache_kv.dtype == jnp.float8_e4m3fn:
-        raise NotImplementedError("cache_kv: float8 is not supported")
+    if not _or_one(v_scale) > 0:
+        raise NotImplementedError(f"v_scale: it must be positive, got {v_scale}")
     new = jnp.concatenate([_in_whole_lanes(new_kv_c), _in_whole_lanes(new_k_pe)], -1)
     if cache_kv.ndim != 3 or cache_kv.shape[1] != new.shape[-1]:
         raise ValueError(
@@ -211,11 +214,15 @@ def multi_head_latent_attention(
     cache = mg.append_to_latent_cache(_as_stored(new, cache_kv)[None], cache_kv.mT, **tables)
     latent = _in_whole_lanes(ql_nope.swapaxes(0, 1))
     q = jnp.concatenate([latent, q_pe], -1)
+    q = q.astype(jnp.bfloat16) if q.dtype == jnp.float8_e4m3fn else q
+    # The scales apply only to reading: new tokens come as the cache holds them.
     out = mg.mla_attention(
         q[None],
         cache[..., : q.shape[-1]],
         **tables,
-        scale=sm_scale * _or_one(q_scale) * _or_one(k_scale),
+        scale=sm_scale * _or_one(q_scale) * _or_one(k_scale) / _or_one(v_scale),
         value_dim=latent.shape[-1],
+        kv_scale=_or_one(v_scale),
+        window=_keys_before(sliding_window),
     )
-    return out[0].swapaxes(0, 1), cache.mT
+    return out[0].swapaxes(0, 1).astype(ql_nope.dtype), cache.mT
