@@ -384,7 +384,9 @@ def test_a_frozen_weight_keeps_no_input():
 
 
 def test_a_graph_traced_for_inference_refuses_a_gradient():
-    arguments = layer_inputs(activation="relu", implementation=None, tiling=None, wanted="")
+    arguments = layer_inputs(
+        activation="relu", implementation=None, tiling=None, wanted="", batch_invariant=False
+    )
     arguments["x"].requires_grad_()
     [out] = torch.ops.merganser.linear(*(arguments[name] for name in linear.LINEAR.names))
     with pytest.raises(NotImplementedError, match="x: it required no gradient when"):

@@ -177,7 +177,7 @@ QUANTIZED_GEMM = Operator(
     dense=("x",),
     autocast=("x",),
 )
-_UNSET = dict.fromkeys(QUANTIZED_GEMM.names)
+_UNSET = dict.fromkeys(QUANTIZED_GEMM.names) | {"batch_invariant": False}
 
 
 def product(frontend: Frontend[Array], weight: QuantizedWeight, /, **arguments: Any) -> Array:
