@@ -36,7 +36,7 @@ def need(engine):
 
 def check(scenario):
     expected = scenario.expected()
-    assert_close(scenario.results(scenario.ours), expected, 0.01)
+    assert_close(scenario.results(scenario.ours), expected, scenario.tolerance)
 
 
 @pytest.mark.installed
@@ -55,7 +55,10 @@ def test_an_unselected_plugin_is_silent_and_imports_no_framework(monkeypatch):
     ("setting", "reason"),
     [
         ("delta", "the plug-in is tested with {}, and this is 99.0"),
-        ("delta,norms", "MERGANSER_PLUGINS: expected delta, got 'norms'"),
+        (
+            "delta,all",
+            "MERGANSER_PLUGINS: expected any of delta, norms, experts, attention, got 'all'",
+        ),
     ],
 )
 @pytest.mark.parametrize(("group", "engine"), GROUPS.items())

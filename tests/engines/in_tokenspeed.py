@@ -33,8 +33,9 @@ def stand_ins():
 
 
 @contextmanager
-def loaded(capability=(9, 0), plugins=True):
-    with loading(("tokenspeed_kernel",), REAL, stand_ins(), "merganser.integrations.tokenspeed"):
+def loaded(capability=(9, 0), plugins=True, parts="delta", families=("gdn", "kda"), real=REAL):
+    plugin = "merganser.integrations.tokenspeed"
+    with loading(("tokenspeed_kernel",), real, stand_ins(), plugin, parts):
         platform = import_module("tokenspeed_kernel.platform")
         card = platform.PlatformInfo(
             "nvidia",
@@ -49,8 +50,8 @@ def loaded(capability=(9, 0), plugins=True):
         )
         platform.Platform.override(card)
         platform.pdl_enabled(False)
-        for rule in ("gdn", "kda"):
-            import_module(f"{OPS}.{rule}")
+        for family in families:
+            import_module(f"{OPS}.{family}")
         if plugins:
             import_module("tokenspeed_kernel.plugins").discover_plugins()
         yield

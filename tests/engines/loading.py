@@ -66,8 +66,9 @@ class _StandIn(ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        if _Finder.active.is_real(f"{self.__name__}.{name}"):
-            return importlib.import_module(f"{self.__name__}.{name}")
+        module = f"{self.__name__}.{name}"
+        if module in _Finder.active.stand_ins or _Finder.active.is_real(module):
+            return importlib.import_module(module)
         setattr(self, name, absent(name))
         return getattr(self, name)
 
@@ -101,7 +102,7 @@ class _Finder(MetaPathFinder, Loader):
 
 
 @contextmanager
-def loading(packages, real, stand_ins, plugin):
+def loading(packages, real, stand_ins, plugin, parts="delta"):
     """Modules of `packages` that match no pattern in `real` are stand-ins, which hold what
     `stand_ins` has for them. Nothing of the engine or the plug-in is left behind."""
 
@@ -116,7 +117,7 @@ def loading(packages, real, stand_ins, plugin):
         stack.enter_context(mock.patch.object(_Finder, "active", finder))
         stack.enter_context(mock.patch.object(sys, "path", [*FOLDERS, *sys.path]))
         stack.enter_context(mock.patch.object(sys, "meta_path", [finder, *sys.meta_path]))
-        stack.enter_context(mock.patch.dict(os.environ, {SETTING: "delta"}))
+        stack.enter_context(mock.patch.dict(os.environ, {SETTING: parts}))
         stack.enter_context(torch.no_grad())
         if not torch.cuda.is_available():  # Engines ask what card they have.
             driver = mock.Mock(**{"get_current_target.return_value.backend": "cuda"})

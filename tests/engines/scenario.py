@@ -15,11 +15,17 @@ class Scenario:
     expected: Callable[[], list[torch.Tensor]]
     """The output and the pools in float64, from pools that no call has changed yet."""
     pools: list[torch.Tensor]
+    tolerance: float = 0.01
+    """Of either side, against float64."""
+    advance: Callable[[], None] = lambda: None
+    """Between timed calls, so that each reads other weights."""
 
     def results(self, run):
-        """The output and the pools, which are then put back."""
+        """The outputs and the pools, which are then put back."""
         before = [pool.clone() for pool in self.pools]
-        results = [x.clone() for x in (run(), *self.pools)]
+        outputs = run()
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        results = [x.clone() for x in (*outputs, *self.pools)]
         for pool, contents in zip(self.pools, before, strict=True):
             pool.copy_(contents)
         return results
@@ -32,15 +38,19 @@ class Sizes:
     heads: int = 2
     prompts: tuple[int, ...] = (1, 70, 131)
     rows: int = 3
-    """That decode."""
+    """That decode, or that a norm or the experts take."""
     dtype: torch.dtype = torch.bfloat16
+    hidden: int = 256
+    experts: int = 12
+    context: int = 45
+    """About how many keys a request has already."""
 
 
-def normal_on(device):
-    generator = torch.Generator().manual_seed(0)
+def normal_on(device, source="cpu"):
+    generator = torch.Generator(source).manual_seed(0)
 
     def normal(*shape, dtype=torch.float32):
-        return torch.randn(shape, generator=generator).to(device, dtype)
+        return torch.randn(shape, generator=generator, device=source).to(device, dtype)
 
     return normal
 

@@ -2,11 +2,12 @@
 
 import logging
 import os
+from collections.abc import Collection
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
 SETTING = "MERGANSER_PLUGINS"
-PARTS = ("delta",)
+PARTS = ("delta", "norms", "experts", "attention")
 # The plug-ins override methods that are no stable interface, so each release is tested by itself.
 TESTED = {"vllm": ("0.36.0",), "sglang": ("1.0.1",), "tokenspeed-kernel": ("0.1.4",)}
 
@@ -19,18 +20,18 @@ def say(message: str) -> None:
     _LOGGER.warning("[merganser] %s", message)
 
 
-def decline(engine: str, reason: str) -> None:
-    say(f"{engine} keeps its own kernels: {reason}")
+def decline(engine: str, reason: str, part: str = "kernels") -> None:
+    say(f"{engine} keeps its own {part}: {reason}")
 
 
-def is_selected(distribution: str) -> bool:
-    """Whether the user asks for the plug-in, and the installed engine is one that it knows."""
+def selected_parts(distribution: str, offered: Collection[str] = PARTS) -> list[str]:
+    """Those that the user asks for, if the installed engine is one that the plug-in knows."""
     asked = {part.strip() for part in os.environ.get(SETTING, "").split(",")} - {""}
     if not asked:
-        return False
+        return []
     if unknown := sorted(asked - {*PARTS}):
-        decline(distribution, f"{SETTING}: expected {' or '.join(PARTS)}, got {unknown[0]!r}")
-        return False
+        decline(distribution, f"{SETTING}: expected any of {', '.join(PARTS)}, got {unknown[0]!r}")
+        return []
     try:
         release = version(distribution).partition("+")[0]
     except PackageNotFoundError:
@@ -38,5 +39,7 @@ def is_selected(distribution: str) -> bool:
     if release not in TESTED[distribution]:
         tested = " and ".join(TESTED[distribution])
         decline(distribution, f"the plug-in is tested with {tested}, and this is {release}")
-        return False
-    return True
+        return []
+    for part in sorted(asked - {*offered}):
+        decline(distribution, "its plug-in has no such part", part)
+    return [part for part in offered if part in asked]

@@ -1,17 +1,21 @@
 """The plug-in for TokenSpeed. See docs/serving.md."""
 
-from merganser.integrations._plugins import decline, is_selected
+from importlib import import_module
+
+from merganser.integrations._plugins import decline, selected_parts
+
+_MODULES = {"delta": "_kernels", "attention": "_attention"}
 
 
 def register() -> None:
     """The entry point, which TokenSpeed calls in each of its processes."""
-    if not is_selected("tokenspeed-kernel"):
+    parts = selected_parts("tokenspeed-kernel", _MODULES)
+    if not parts:
         return
     from tokenspeed_kernel.platform import current_platform
 
     if not current_platform().is_nvidia:
         decline("tokenspeed-kernel", "the plug-in needs an NVIDIA GPU")
         return
-    from merganser.integrations.tokenspeed import _kernels
-
-    _kernels.register()
+    for part in parts:
+        import_module(f"{__name__}.{_MODULES[part]}").register()

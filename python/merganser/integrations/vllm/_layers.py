@@ -8,7 +8,6 @@ import torch
 from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -17,6 +16,7 @@ from vllm.models.kimi_k3.nvidia.kda import KimiK3DeltaAttention
 from merganser.integrations._plugins import decline, say
 from merganser.integrations._rule import raw_gates
 from merganser.integrations.vllm._batch import Core, Tokens
+from merganser.integrations.vllm._hooks import replace_layer
 
 _HALVES = (torch.bfloat16, torch.float16)
 _LARGEST_HEAD = 128
@@ -121,8 +121,4 @@ def register() -> None:
         MerganserKimiGatedDeltaNetAttention,
         MerganserQwenGatedDeltaNetAttention,
     ):
-        name = ours.__name__.removeprefix("Merganser")
-        if name not in op_registry_oot:
-            PluggableLayer.register_oot(ours, name=name)
-        elif op_registry_oot[name] is not ours:
-            say(f"another plug-in has replaced vllm's {name}, and keeps it")
+        replace_layer(ours)
