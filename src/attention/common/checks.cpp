@@ -147,16 +147,14 @@ float check_finite(const Check& check, std::string_view name, double value) {
   return rounded;
 }
 
-float check_positive(const Check& check, std::string_view name, double value) {
-  const auto rounded = static_cast<float>(value);
-  check.that(std::isnormal(rounded) && rounded > 0, name, "expected a positive float32, got ",
-             value);
-  return rounded;
-}
-
 Scale check_scale(const Check& check, std::string_view name, double fixed,
                   const std::optional<Tensor>& on_device) {
-  if (!on_device) return {.fixed = check_positive(check, name, fixed)};
+  if (!on_device) {
+    const auto rounded = static_cast<float>(fixed);
+    check.that(std::isnormal(rounded) && rounded > 0, name, "expected a positive float32, got ",
+               fixed);
+    return {.fixed = rounded};
+  }
   const std::string operand = concat("device_", name);
   check.that(fixed == 1, name, "expected 1 beside ", operand, ", got ", fixed);
   check.that(on_device->numel() == 1, operand, "expected one element, got ", on_device->numel());

@@ -6,6 +6,7 @@
 
 #include "attention/common/batch.h"
 #include "attention/common/cache_format.h"
+#include "attention/common/score.h"
 #include "core/check.h"
 #include "core/variant.h"
 
@@ -40,9 +41,20 @@ void check_tables(const Check& check, const Batch& batch, const Tables& tables, 
 void check_appended_slots(const Check& check, const Batch& batch, const Tables& tables,
                           const Context& context);
 
-// As a float, which must be finite, and positive if that is asked.
+// As a float, which must be finite.
 float check_finite(const Check& check, std::string_view name, double value);
-float check_positive(const Check& check, std::string_view name, double value);
+
+// Of the arguments of dense or paged attention.
+Score check_score(const Check& check, const auto& args) {
+  Score score;
+  if (const std::optional<double>& softcap = args.softcap) {
+    // A GPU multiplies by its reciprocal, which must be a normal float too.
+    check.that(*softcap >= 1e-30 && *softcap <= 1e30, "softcap",
+               "expected a positive number from 1e-30 to 1e30, got ", *softcap);
+    score.softcap = static_cast<float>(*softcap);
+  }
+  return score;
+}
 
 // The option `name`, and the operand that may stand in its place.
 Scale check_scale(const Check& check, std::string_view name, double fixed,

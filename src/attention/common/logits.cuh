@@ -6,11 +6,10 @@
 #include "attention/common/mask.h"
 #include "attention/common/scoring.h"
 #include "attention/common/softmax.cuh"
-#include "device/activations.cuh"
 #include "device/convert.cuh"
 #include "device/fragment.cuh"
 
-// From scores to logits: scale, bias, softcap and masks, on a warp's row of accumulator fragments.
+// From scores to logits: scale, bias, Score and masks, on a warp's row of accumulator fragments.
 // Masks and a bias of -inf select, so a hidden score may be anything. All branches are uniform over
 // the thread block.
 namespace merganser::attention {
@@ -45,14 +44,15 @@ __device__ __forceinline__ void scale_scores(device::AccFragment (&fragments)[kF
   transform_elements(fragments, [&](float score, int, int) { return __fmul_rn(score, factor); });
 }
 
-// softcap tanh(x / softcap). With kKeepsHidden, the -inf of a bias stays.
-template <bool kKeepsHidden = false, int kFragments>
-__device__ __forceinline__ void apply_softcap(device::AccFragment (&fragments)[kFragments],
-                                              float softcap) {
-  const float inverse = device::fast_reciprocal(softcap);
-  transform_elements(fragments, [&](float x, int, int) {
-    const float capped = __fmul_rn(device::fast_tanh(x * inverse), softcap);
-    return kKeepsHidden && x == -INFINITY ? x : capped;
+// index_of(half, offset) is an element's ScoreIndex. With kKeepsHidden, the -inf of a bias stays.
+template <bool kKeepsHidden = false, int kFragments, typename IndexOf>
+__device__ __forceinline__ void apply_score(device::AccFragment (&fragments)[kFragments],
+                                            const Score& score, IndexOf&& index_of) {
+  score.for_each_function([&](auto function) {
+    transform_elements(fragments, [&](float x, int half, int offset) {
+      const float logit = function(x, index_of(half, offset));
+      return kKeepsHidden && x == -INFINITY ? x : logit;
+    });
   });
 }
 
@@ -188,7 +188,12 @@ __device__ __forceinline__ void to_logits(device::AccFragment (&fragments)[kFrag
   if (kExtras && !scoring.is_plain()) {
     scale_scores(fragments, scoring.scale);
     if (scoring.bias) add_bias<kRows>(fragments, scoring.bias, masks, coord);
-    if (scoring.softcap > 0) apply_softcap<true>(fragments, scoring.softcap);
+    apply_score<true>(fragments, scoring.score, [&](int half, int offset) {
+      const int row = coord.first_row + device::fragment_row(half);
+      const int column = coord.first_column + device::fragment_column(0) + offset;
+      return ScoreIndex{coord.head, kRows == Rows::queries ? masks.distance(band, row, column)
+                                                           : masks.distance(band, column, row)};
+    });
   }
   apply_band<kRows>(fragments, band, coord);
   using Bits = LaneBits<kFragments>;

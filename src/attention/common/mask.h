@@ -66,6 +66,11 @@ struct Masks {
     return {0, Band::of(query_rows, key_rows, window)};
   }
 
+  // From a query's own key to another key of its sequence.
+  [[nodiscard]] MERGANSER_HOST_DEVICE int distance(const Band& band, int query, int key) const {
+    return key - query - (band.low + window.left);
+  }
+
   // Row blocks of `height` rows are numbered through all sequences, with no planning pass. This
   // many are enough, whatever the boundaries.
   [[nodiscard]] MERGANSER_HOST_DEVICE int row_blocks(Rows side, int height) const {

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "attention/common/mask.h"
+#include "attention/common/score.h"
 #include "core/view.h"
 
 namespace merganser::attention {
@@ -19,17 +20,17 @@ struct LogitUnit {
   MERGANSER_HOST_DEVICE static constexpr LogitUnit bit() { return {std::numbers::ln2_v<float>, 1}; }
 };
 
-// What the softmax is taken of: softcap(scale q . k + bias), and the head's sink.
+// What the softmax is taken of: score(scale q . k + bias), and the head's sink.
 struct Scoring {
-  float scale = 1;    // finite, and of any sign
-  float softcap = 0;  // 0 for none
-  View<4> bias;       // [B, H, Tq, Tk] in any float dtype, with stride 0 where it is broadcast
-  View<1> sinks;      // [H], in any float dtype
+  float scale = 1;  // finite, and of any sign
+  Score score;
+  View<4> bias;   // [B, H, Tq, Tk] in any float dtype, with stride 0 where it is broadcast
+  View<1> sinks;  // [H], in any float dtype
 
   // Whether a logit is a positive multiple of its score, so that the softmax can do the scaling.
   [[nodiscard]] MERGANSER_HOST_DEVICE bool is_plain() const {
     constexpr float kSmallestScale = 1e-30F;
-    return scale > kSmallestScale && softcap == 0 && !bias;
+    return scale > kSmallestScale && score.is_identity() && !bias;
   }
 
   // Plain scores stay as they are. Others become logits in natural units, where even float32's

@@ -220,10 +220,4 @@ __device__ inline float logit_gradient(float p, float grad_p, float delta, bool 
   return p == 0 || (p == 1 && !has_grad_lse) ? 0 : p * (grad_p - delta);
 }
 
-// The derivative of the softcap, from the logit that it gave. Zero for a masked one.
-__device__ inline float softcap_slope(float logit, float softcap) {
-  const float ratio = logit * device::fast_reciprocal(softcap);
-  return fmaxf(1 - ratio * ratio, 0);
-}
-
 }  // namespace merganser::attention

@@ -39,11 +39,7 @@ Scoring checked_scoring(const Check& check, const AttentionCommon& args, const I
   constexpr double kLargest = std::numeric_limits<float>::max() / 2;  // times log2(e), it is finite
   check.that(std::abs(scale) <= kLargest, "scale", "expected a finite float32, got ", scale);
   scoring.scale = static_cast<float>(scale);
-  if (args.softcap) {
-    check.that(*args.softcap >= 1e-30 && *args.softcap <= 1e30, "softcap",
-               "expected a positive number from 1e-30 to 1e30, got ", *args.softcap);
-    scoring.softcap = static_cast<float>(*args.softcap);
-  }
+  scoring.score = check_score(check, args);
   if (args.bias) scoring.bias = checked_bias(check, *args.bias, inputs);
   check.operand("sinks", args.sinks, {inputs.heads}, "H", kFloatTypes);
   scoring.sinks = View<1>(args.sinks);

@@ -8,7 +8,7 @@ void run(const ForwardProblem& p, const Context& /*context*/) {
   if (p.masks.has_bad_boundary()) return p.spoil({});
   const Operands operands(p);
   for_each_row(p, Rows::queries, p.heads, [&](const Sequence& sequence, int head, int query) {
-    const RowSoftmax softmax(p.masks, operands, sequence, head, query);
+    const RowSoftmax softmax(operands, sequence, head, query);
     RowAccumulator out(p.value_size);
     for (const auto& [prob, value] : softmax.seen()) out.add(static_cast<float>(prob), value);
     const double total = softmax.total();

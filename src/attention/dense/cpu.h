@@ -152,6 +152,7 @@ void for_each_pair(const Masks& masks, Rows side, const Sequence& sequence, int 
 struct Operands {
   explicit Operands(const Inputs& in)
       : scoring(in.scoring),
+        masks(in.masks),
         group(in.group()),
         q(in.q, in.masks.batches, in.masks.queries, in.heads, in.head_size),
         k(in.k, in.masks.batches, in.masks.keys, in.kv_heads, in.head_size),
@@ -163,15 +164,14 @@ struct Operands {
 
   // A bias is added in float32, as on a GPU and in the frameworks, so a huge one absorbs the score.
   // Otherwise double keeps the differences of large scores.
-  [[nodiscard]] double logit(Pair at) const {
+  [[nodiscard]] double logit(const Band& band, Pair at) const {
     double x = double{scoring.scale} * dot(query(at), key(at));
     if (scoring.bias) {
       const float bias = cpu::load(scoring.bias, at.batch, at.head, at.query, at.key);
       if (bias == -INFINITY) return bias;
       x = static_cast<float>(x + bias);
     }
-    if (scoring.softcap == 0) return x;
-    return scoring.softcap * std::tanh(static_cast<float>(x) / scoring.softcap);
+    return scoring.score.logit(x, {at.head, masks.distance(band, at.query, at.key)});
   }
 
   [[nodiscard]] float sink(const Band& band, int head) const {
@@ -179,6 +179,7 @@ struct Operands {
   }
 
   Scoring scoring;
+  Masks masks;
   int group;
   Heads q, k, v;
 };
@@ -186,12 +187,11 @@ struct Operands {
 // The softmax of one query, over the keys that are not hidden and the sink.
 class RowSoftmax {
  public:
-  RowSoftmax(const Masks& masks, const Operands& operands, const Sequence& sequence, int head,
-             int query) {
+  RowSoftmax(const Operands& operands, const Sequence& sequence, int head, int query) {
     const float sink = operands.sink(sequence.band, head);
     maximum_ = sink;
-    for_each_pair(masks, Rows::queries, sequence, head, query, [&](Pair at) {
-      const double logit = operands.logit(at);
+    for_each_pair(operands.masks, Rows::queries, sequence, head, query, [&](Pair at) {
+      const double logit = operands.logit(sequence.band, at);
       if (logit == -INFINITY) return;
       seen_.emplace_back(logit, operands.value(at));
       maximum_ = std::max(maximum_, logit);

@@ -110,7 +110,7 @@ class Backward {
  private:
   struct Terms {
     float probability = 0;
-    float grad_logit = 0;  // before the softcap
+    float grad_logit = 0;  // before the Score
   };
 
   // A probability is exp((logit - offset) - log_total).
@@ -122,7 +122,7 @@ class Backward {
 
   // Without lse and the output, whose rounding large logits would magnify.
   [[nodiscard]] QueryTerms renormalised(const Sequence& sequence, int head, int query) const {
-    const RowSoftmax softmax(p_.masks, operands_, sequence, head, query);
+    const RowSoftmax softmax(operands_, sequence, head, query);
     double sum = 0;
     for (const auto& [prob, value] : softmax.seen())
       sum += prob * dot(grad_out_(sequence.batch, query, head), value);
@@ -134,14 +134,13 @@ class Backward {
   template <typename Visit>
   void for_each_seen(Rows side, const Sequence& sequence, int head, int row, Visit&& visit) const {
     for_each_pair(p_.masks, side, sequence, head, row, [&](Pair at) {
-      const double logit = operands_.logit(at);
+      const double logit = operands_.logit(sequence.band, at);
       if (logit == -INFINITY) return;
       const auto [offset, log_total, delta] = rows_[row_index(at.batch, at.head, at.query)];
       const float probability = std::exp(static_cast<float>(logit - offset) - log_total);
       const float grad_p = dot(grad_out_(at.batch, at.query, at.head), operands_.value(at));
-      const float softcap = p_.scoring.softcap;
-      const float capped = softcap > 0 ? static_cast<float>(logit) / softcap : 0;
-      visit(at, Terms{probability, probability * (grad_p - delta) * (1 - capped * capped)});
+      const float slope = p_.scoring.score.slope(static_cast<float>(logit));
+      visit(at, Terms{probability, probability * (grad_p - delta) * slope});
     });
   }
 

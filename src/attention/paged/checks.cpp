@@ -40,7 +40,7 @@ Problem check_problem(const Check& check, const PagedAttentionArgs& args, const 
   problem.window_right = static_cast<int>(std::min<std::int64_t>(window_right, kMaxCount));
   problem.by_group = Divisor(problem.group);
   const double scale = args.scale.value_or(1 / std::sqrt(problem.key_size));
-  problem.softcap = args.softcap ? check_positive(check, "softcap", *args.softcap) : 0;
+  problem.score = check_score(check, args);
   problem.k_scale = check_scale(check, "k_scale", args.k_scale, args.device_k_scale);
   problem.set_scale(check_finite(check, "scale", scale * std::exchange(problem.k_scale.fixed, 1)));
   problem.v_scale = check_scale(check, "v_scale", args.v_scale, args.device_v_scale);

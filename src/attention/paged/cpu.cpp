@@ -62,9 +62,9 @@ void attend(const Problem& problem, const Request& request, int query, int key_h
       load_row(value, problem.v_cache, page, j % problem.page_size, key_head);
     }
     for (int i = 0; i < problem.group; ++i) {
-      float logit = scale * std::transform_reduce(key.begin(), key.end(), queries[i].begin(), 0.0F);
-      if (problem.softcap > 0) logit = problem.softcap * std::tanh(logit / problem.softcap);
-      means[i].add(logit, value);
+      const float x =
+          scale * std::transform_reduce(key.begin(), key.end(), queries[i].begin(), 0.0F);
+      means[i].add(problem.score.logit(x, {first_head + i, j - request.position(query)}), value);
     }
   }
   for (int i = 0; i < problem.group; ++i)

@@ -39,8 +39,8 @@ struct Problem : Batch {
   int window_right = 0;  // and so many after it
   Divisor by_group;
 
-  float scale;    // with a k_scale that the host knows
-  float softcap;  // zero if there is none
+  float scale;  // with a k_scale that the host knows
+  Score score;
   Scale k_scale;  // 1, unless it is on the device
   Scale v_scale;
   bool batch_invariant;
@@ -53,7 +53,7 @@ struct Problem : Batch {
   }
 
   [[nodiscard]] MERGANSER_HOST_DEVICE Scoring scoring() const {
-    return {.scale = scale, .softcap = softcap, .bias = {}, .sinks = {}};
+    return {.scale = scale, .score = score, .bias = {}, .sinks = {}};
   }
 
   [[nodiscard]] bool empty() const { return tokens == 0 || heads == 0 || entries() == 0; }

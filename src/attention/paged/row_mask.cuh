@@ -35,7 +35,8 @@ __device__ inline RowValues sinks_of(const Problem& problem, const KvSplit& work
 // The keys that a warp's 16 rows of a split see. Rows past the tile's last see what that one does.
 class RowMask {
  public:
-  __device__ RowMask(const Problem& problem, const KvSplit& work, int first_row) {
+  __device__ RowMask(const Problem& problem, const KvSplit& work, int first_row)
+      : first_row_(first_row) {
     const auto visible = [&](int row) {
       const int own = work.first_row + min(first_row + row, work.rows - 1);
       const auto query = static_cast<int>(problem.by_group.quotient(own));
@@ -64,7 +65,12 @@ class RowMask {
     if (!is_rare && !is_masked) return;
     if (is_rare) [[unlikely]] {
       if (!scoring.is_plain()) scale_scores(scores, scoring.scale);
-      if (scoring.softcap > 0) apply_softcap(scores, scoring.softcap);
+      apply_score(scores, scoring.score, [&](int half, int offset) {
+        const int row = min(first_row_ + device::fragment_row(half), work.rows - 1);
+        const auto [token, head] = work.token_head(problem, row);
+        const int own = work.request.position(token - work.request.first_token);
+        return ScoreIndex{head, first_key + device::fragment_column(0) + offset - own};
+      });
       if (has_nan) hide_absent_keys(scores, problem, work, first_key);
     }
     if (is_masked) keep_ranges(scores, own_, first_key);
@@ -91,6 +97,7 @@ class RowMask {
     });
   }
 
+  int first_row_;
   Range own_[2];  // of each of the lane's rows
   Range of_all_;
 };

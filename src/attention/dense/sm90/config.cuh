@@ -19,7 +19,7 @@ struct Shape {
   int keys;        // of a step
   // Queries that stay in registers spare shared memory's bandwidth.
   bool q_in_registers;
-  // Whether it has the code for block masks, segments, bias and softcap.
+  // Whether it has the code for block masks, segments, bias and a Score.
   bool general;
   // Taller row blocks waste more at the ends of a sequence, and pay only where a query has many
   // keys.

@@ -19,11 +19,10 @@ struct alignas(16) QueryTerms {
   }
 
   // From a logit and its probability's gradient to the probability, and the gradient of the logit
-  // before the softcap. Both are 0 for a hidden key, whatever the others are.
+  // before the Score. Both are 0 for a hidden key, whatever the others are.
   __device__ __forceinline__ void differentiate(float& logit, float& grad,
                                                 const BackwardProblem& p) const {
-    const float softcap = p.scoring.softcap;
-    const float slope = softcap > 0 ? softcap_slope(logit, softcap) : 1;
+    const float slope = p.scoring.score.slope(logit);
     const float probability = probability_of_logit(logit - maximum, p.scoring.unit(), lse);
     const float factor = logit_gradient(probability, slope, 0, bool{p.grad_lse});
     const bool hidden = logit == -INFINITY;

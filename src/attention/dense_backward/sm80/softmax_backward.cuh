@@ -97,17 +97,17 @@ __device__ __forceinline__ void differentiate_plain(device::AccFragment (&scores
   });
 }
 
-// For any tiles. The gradients are those of the logits before the softcap.
+// For any tiles. The gradients are those of the logits before the Score.
 template <Rows kRows, int kFragments, typename TermsOf>
 __device__ __forceinline__ void differentiate(device::AccFragment (&scores)[kFragments],
                                               device::AccFragment (&grads)[kFragments],
                                               const TermsOf& terms_of, const BackwardProblem& p,
                                               const Band& band, const ScoreCoord& coord) {
   to_logits<kRows>(scores, p.scoring, p.masks, band, coord);
-  const float softcap = p.scoring.softcap;
+  const Score score = p.scoring.score;
   const LogitUnit unit = p.scoring.unit();
   transform_both(scores, grads, terms_of, [&](float& logit, float& grad, Terms terms) {
-    const float slope = softcap > 0 ? softcap_slope(logit, softcap) : 1;
+    const float slope = score.slope(logit);
     logit = probability_of_logit(logit, unit, terms.lse);
     grad = logit_gradient(logit, grad, terms.delta, bool{p.grad_lse}) * slope;
   });

@@ -7,7 +7,7 @@
 //
 //   p = exp(logit - lse)        grad_scores = factor (grad_p - delta)
 //
-// The factor is p, but for the slope of a softcap and for a query's sole key.
+// The factor is p, but for the slope of the Score and for a query's sole key.
 namespace merganser::attention::dense_backward::sm90 {
 
 template <typename C>
@@ -68,7 +68,7 @@ class SoftmaxBackward {
                                                     Visit&& visit) const {
     if (kind == Step::general) [[unlikely]] {
       to_logits<C::kSide>(scores, p_.scoring, p_.masks, work_.band, coord(info.step));
-      const float softcap = p_.scoring.softcap > 0 ? p_.scoring.softcap : INFINITY;
+      const Score score = p_.scoring.score;
 #pragma unroll
       for (int t = 0; t < C::kFragments; ++t) {
         const AccFragment lse = terms(t, info.lse, lse_);
@@ -76,7 +76,7 @@ class SoftmaxBackward {
           return probability_of_logit(scores[t](half, state), p_.unit, lse(half, state));
         });
         visit(t, p, AccFragment::from([&](int half, int state) {
-                const float slope = softcap_slope(scores[t](half, state), softcap);
+                const float slope = score.slope<true>(scores[t](half, state));
                 return logit_gradient(p(half, state), slope, 0, p_.has_grad_lse);
               }));
       }
