@@ -103,15 +103,21 @@ class OnlineSoftmax {
   __device__ __forceinline__ void exponentiate(device::AccFragment (&fragments)[kFragments],
                                                LogitUnit unit, bool subtracted) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float offset = subtracted ? 0 : fused_offset(half, unit);
+    for (int half = 0; half < 2; ++half)
+      exponentiate_row(fragments, half, unit, subtracted ? 0 : fused_offset(half, unit));
+  }
+
+  // The same with fused_offsets, or zeros. A loop that has them before its branch to raise_maxima
+  // starts the exponentials sooner, and ptxas then puts some before the wait for PV.
+  template <int kFragments>
+  __device__ __forceinline__ void exponentiate(device::AccFragment (&fragments)[kFragments],
+                                               LogitUnit unit, RowValues offsets) {
 #pragma unroll
-      for (int i = 0; i < 4 * kFragments; ++i) {
-        float& element = fragments[i / 4](half, i % 4);
-        element = device::fast_exp2(fmaf(element, unit.base2, -offset));
-        sum_.x[half] += element;
-      }
-    }
+    for (int half = 0; half < 2; ++half) exponentiate_row(fragments, half, unit, offsets.x[half]);
+  }
+
+  [[nodiscard]] __device__ RowValues fused_offsets(LogitUnit unit) const {
+    return {{fused_offset(0, unit), fused_offset(1, unit)}};
   }
 
   // Whether this lane's maxima are small enough to be rounded to base 2.
@@ -184,6 +190,17 @@ class OnlineSoftmax {
 
   [[nodiscard]] __device__ float fused_offset(int half, LogitUnit unit) const {
     return __fmul_rn(maximum_.x[half], unit.base2);
+  }
+
+  template <int kFragments>
+  __device__ __forceinline__ void exponentiate_row(device::AccFragment (&fragments)[kFragments],
+                                                   int half, LogitUnit unit, float offset) {
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i) {
+      float& element = fragments[i / 4](half, i % 4);
+      element = device::fast_exp2(fmaf(element, unit.base2, -offset));
+      sum_.x[half] += element;
+    }
   }
 
   template <int kFragments>

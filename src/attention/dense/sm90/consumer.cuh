@@ -157,9 +157,12 @@ class Consumer {
     const Step step = wait_qk(is_last);
     const bool rescales = softmax_.needs_rescale(scores_, p_.unit, step.bitmap != Step::kUnmasked);
     RowValues factors{};
-    if (rescales) [[unlikely]]
+    RowValues offsets = softmax_.fused_offsets(p_.unit);
+    if (rescales) [[unlikely]] {
       factors = raise_maxima(work, step);
-    softmax_.exponentiate(scores_, p_.unit, rescales);
+      offsets = {};
+    }
+    softmax_.exponentiate(scores_, p_.unit, offsets);
     wait_pv();
     if (rescales) [[unlikely]] {
       scale_rows(acc_, factors);
