@@ -92,8 +92,23 @@ __device__ __forceinline__ void add_bias(device::AccFragment (&fragments)[kFragm
   }
 }
 
+// x if the bit is set, and otherwise -inf. With kPtx the compiler cannot move the test away from
+// the select, and only then does ptxas always test several bits in one instruction (R2P).
+template <bool kPtx>
+__device__ __forceinline__ float keep_if(unsigned bits, unsigned bit, float x) {
+  if constexpr (kPtx) {
+    asm("{ .reg .pred p; .reg .b32 set; and.b32 set, %1, %2; setp.eq.b32 p, set, 0;"
+        "selp.f32 %0, 0fFF800000, %0, p; }"
+        : "+f"(x)
+        : "r"(bits), "r"(bit));
+    return x;
+  } else {
+    return (bits & bit) != 0 ? x : -INFINITY;
+  }
+}
+
 // Keeps, in each of a lane's rows, the columns of its range.
-template <int kFragments>
+template <bool kPtx = false, int kFragments>
 __device__ __forceinline__ void keep_ranges(device::AccFragment (&fragments)[kFragments],
                                             const Range (&kept)[2], int first_column) {
   static_assert(kFragments <= 8);
@@ -106,17 +121,17 @@ __device__ __forceinline__ void keep_ranges(device::AccFragment (&fragments)[kFr
   const unsigned bits[2] = {bits_before(kept[0].end) & ~bits_before(kept[0].begin),
                             bits_before(kept[1].end) & ~bits_before(kept[1].begin)};
   transform_elements(fragments, [&](float x, int half, int offset) {
-    return (bits[half] & 1U << (offset / 8 * 2 + offset % 2)) != 0 ? x : -INFINITY;
+    return keep_if<kPtx>(bits[half], 1U << (offset / 8 * 2 + offset % 2), x);
   });
 }
 
-template <Rows kRows, int kFragments>
+template <Rows kRows, bool kPtx = false, int kFragments>
 __device__ __forceinline__ void apply_band(device::AccFragment (&fragments)[kFragments],
                                            const Band& band, const ScoreCoord& coord) {
   const Band seen = kRows == Rows::queries ? band : band.transposed();
   const Range kept[2] = {seen.keys_of(coord.first_row + device::fragment_row(0)),
                          seen.keys_of(coord.first_row + device::fragment_row(1))};
-  keep_ranges(fragments, kept, coord.first_column);
+  keep_ranges<kPtx>(fragments, kept, coord.first_column);
 }
 
 // A bit for each element of a lane: bit `offset` of its half. It can be loaded long before the
@@ -172,16 +187,17 @@ struct LaneBits {
     return bits;
   }
 
+  template <bool kPtx>
   __device__ __forceinline__ void apply(device::AccFragment (&fragments)[kFragments]) const {
     transform_elements(fragments, [&](float x, int half, int offset) {
-      return (words[half][offset / 32] & (1U << offset % 32)) != 0 ? x : -INFINITY;
+      return keep_if<kPtx>(words[half][offset / 32], 1U << offset % 32, x);
     });
   }
 };
 
 // All of the above, which leaves logits in scoring.unit(). Without kExtras, has_extras must be
 // false, and the code is much shorter.
-template <Rows kRows, bool kExtras = true, int kFragments>
+template <Rows kRows, bool kExtras = true, bool kPtx = false, int kFragments>
 __device__ __forceinline__ void to_logits(device::AccFragment (&fragments)[kFragments],
                                           const Scoring& scoring, const Masks& masks,
                                           const Band& band, const ScoreCoord& coord) {
@@ -195,11 +211,12 @@ __device__ __forceinline__ void to_logits(device::AccFragment (&fragments)[kFrag
                                                            : masks.distance(band, column, row)};
     });
   }
-  apply_band<kRows>(fragments, band, coord);
+  apply_band<kRows, kPtx>(fragments, band, coord);
   using Bits = LaneBits<kFragments>;
-  if (coord.bitmap >= 0) Bits::template of_bitmap<kRows>(masks.blocks, coord).apply(fragments);
+  if (coord.bitmap >= 0)
+    Bits::template of_bitmap<kRows>(masks.blocks, coord).template apply<kPtx>(fragments);
   if (kExtras && masks.query_segments)
-    Bits::template of_segments<kRows>(masks, coord).apply(fragments);
+    Bits::template of_segments<kRows>(masks, coord).template apply<kPtx>(fragments);
 }
 
 // What OnlineSoftmax::finish takes. Rows outside every sequence have no sink.

@@ -143,7 +143,7 @@ class Consumer {
   // Leaves logits less their maxima in place of the scores.
   __device__ __forceinline__ RowValues raise_maxima(const WorkTile& work, Step step) {
     const ForwardProblem& problem = p_.problem;
-    to_logits<Rows::queries, kShape.general>(
+    to_logits<Rows::queries, kShape.general, true>(
         scores_, problem.scoring, problem.masks, work.band,
         {work.batch, work.head, first_row(work), step.first_key,
          kShape.general ? step.bitmap : BlockMask::kFull});
