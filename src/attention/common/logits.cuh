@@ -22,6 +22,7 @@ struct ScoreCoord {
   int first_row;
   int first_column;
   int bitmap = BlockMask::kFull;
+  bool inside_band = false;  // if that is known
 };
 
 template <int kFragments, typename Change>
@@ -211,7 +212,7 @@ __device__ __forceinline__ void to_logits(device::AccFragment (&fragments)[kFrag
                                                            : masks.distance(band, column, row)};
     });
   }
-  apply_band<kRows, kPtx>(fragments, band, coord);
+  if (!coord.inside_band) apply_band<kRows, kPtx>(fragments, band, coord);
   using Bits = LaneBits<kFragments>;
   if (coord.bitmap >= 0)
     Bits::template of_bitmap<kRows>(masks.blocks, coord).template apply<kPtx>(fragments);

@@ -140,13 +140,21 @@ class Consumer {
     }
   }
 
+  // A step with a bitmap or extras mostly is.
+  __device__ static bool inside_band(const WorkTile& work, Step step) {
+    const Range seen = work.band.keys_of_all(work.band.queries);
+    return device::uniform(seen.begin <= step.first_key &&
+                           step.first_key + kShape.keys <= seen.end) != 0;
+  }
+
   // Leaves logits less their maxima in place of the scores.
   __device__ __forceinline__ RowValues raise_maxima(const WorkTile& work, Step step) {
     const ForwardProblem& problem = p_.problem;
     to_logits<Rows::queries, kShape.general, true>(
         scores_, problem.scoring, problem.masks, work.band,
         {work.batch, work.head, first_row(work), step.first_key,
-         kShape.general ? step.bitmap : BlockMask::kFull});
+         kShape.general ? step.bitmap : BlockMask::kFull,
+         kShape.general && inside_band(work, step)});
     const RowValues factors = softmax_.raise_maxima(scores_, p_.unit);
     softmax_.subtract_maxima(scores_);
     return factors;
