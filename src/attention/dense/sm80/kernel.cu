@@ -74,15 +74,23 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     await_loads();
     if (!steps.done()) load_keys(steps.step());
+    // All shuffles and votes come before the first branch, so that their latencies overlap.
+    RowValues factors[kFragmentsM];
+    bool rescales[kFragmentsM];
 #pragma unroll
     for (int i = 0; i < kFragmentsM; ++i) {
-      const RowValues factors = softmax[i].raise_maxima(scores[i], unit);
+      factors[i] = softmax[i].raise_maxima(scores[i], unit);
       subtracts |= !softmax[i].can_fuse(unit);
-      // Far into a row, the maxima seldom rise.
-      if (__any_sync(device::kAllLanes, factors.x[0] != 1 || factors.x[1] != 1))
-        scale_rows(out[i], factors);
     }
+#pragma unroll
+    for (int i = 0; i < kFragmentsM; ++i)
+      rescales[i] =
+          __any_sync(device::kAllLanes, factors[i].x[0] != 1 || factors[i].x[1] != 1) != 0;
     subtracts = __any_sync(device::kAllLanes, subtracts) != 0;
+#pragma unroll
+    for (int i = 0; i < kFragmentsM; ++i) {
+      if (rescales[i]) scale_rows(out[i], factors[i]);  // Far into a row, the maxima seldom rise.
+    }
     if (subtracts) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < kFragmentsM; ++i) softmax[i].subtract_maxima(scores[i]);
