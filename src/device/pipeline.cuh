@@ -8,7 +8,8 @@
 // of CUTLASS's pipelines.
 namespace merganser::device {
 
-// kRefill is the proxy that overwrites a stage after threads have read it.
+// kRefill is the proxy that overwrites a stage after threads have read it. A stage that holds its
+// own barriers has its data as a first base, which keeps their alignment, and these as the second.
 template <Proxy kRefill = Proxy::generic>
 struct StageBarriers {
   Mbarrier<> full;

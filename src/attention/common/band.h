@@ -69,14 +69,11 @@ struct Band {
     return transposed().keys_of(key);
   }
 
-  // The keys that all of these queries see, and the reverse: tiles inside it need no mask. Rows of
-  // another sequence are left out of account, since their results are not stored.
+  // The keys that all of these queries see: tiles inside it need no mask. Rows of another sequence
+  // are left out of account, since their results are not stored.
   [[nodiscard]] MERGANSER_HOST_DEVICE Range keys_of_all(Range rows) const {
     rows = rows & queries;
     return keys & Range{rows.end - 1 + low, rows.begin + high + 1};
-  }
-  [[nodiscard]] MERGANSER_HOST_DEVICE Range queries_of_all(Range rows) const {
-    return transposed().keys_of_all(rows);
   }
 
   // Whether a tile lies wholly inside the band, on all four sides.

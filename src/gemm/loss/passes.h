@@ -7,6 +7,8 @@
 #include "gemm/loss/problem.h"
 
 // The order of the steps, which is the same on every tier. See docs/linear-cross-entropy.md.
+// It is a loop and no StepPlan, which would hold steps for each of any number of chunks, and whose
+// padded rows would grow a released call's workspace.
 namespace merganser::matmul::loss {
 
 // How a pass divides its tokens and its workspace. Parts that it does not need are null, and with

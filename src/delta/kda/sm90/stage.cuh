@@ -26,6 +26,7 @@ struct alignas(1024) Stage {
   alignas(16) TokenRange rest;
   WorkTile work;
 
+  // As in StageBarriers, which as a base brings generic addresses and more code into the kernels.
   __device__ void producer_acquire(Phase phase) { empty.wait(phase.previous()); }
   __device__ void consumer_wait(Phase phase) { full.wait(phase); }
 };

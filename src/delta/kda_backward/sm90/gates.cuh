@@ -54,17 +54,17 @@ __device__ inline void gate_role(const KdaProblem& p, Shared& shared) {
     const GateFunction function(p, work.head, 0);
     const PerToken neg_log2_cumsum =
         PerToken::from([&](int i) { return function.neg_log2_decay(p.gate, gates.x[i]); }).cumsum();
-    shared.values_empty.wait(phase.previous());
+    shared.values.producer_acquire(phase);
     phase = phase.next();
 #pragma unroll
     for (int i = 0; i < PerToken::kCount; ++i) {
       shared.neg_log2_cumsum[slot_order(PerToken::token(i))] = neg_log2_cumsum.x[i];
       shared.raw_beta[PerToken::token(i)] = betas.x[i];
     }
-    shared.values_full.arrive();
+    shared.values.full.arrive();
   });
-  shared.values_empty.wait(phase.previous());
-  shared.values_full.arrive();
+  shared.values.producer_acquire(phase);
+  shared.values.full.arrive();
 }
 
 // A gate decays all that crosses it: what its own and later tokens read, what earlier ones leave in

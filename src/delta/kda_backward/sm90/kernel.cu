@@ -23,7 +23,7 @@ __device__ void consumer_role(const KdaBackwardProblem& p, Shared& shared, int w
   GroupAcc group_acc;
   bool needs_keys = true;
   for (Phase phase, keys_phase;; phase = phase.next()) {
-    shared.values_full.wait(phase);
+    shared.values.consumer_wait(phase);
     WorkTile work = shared.work;
     work.tokens.length = uniform(work.tokens.length);
     work.has_last_head = uniform(work.has_last_head) != 0;
@@ -32,7 +32,7 @@ __device__ void consumer_role(const KdaBackwardProblem& p, Shared& shared, int w
     Consumer<T> consumer(p, shared, work, warp);
     consumer.prepare_values();
     if (needs_keys) {
-      shared.keys_full.wait(keys_phase);
+      shared.keys.consumer_wait(keys_phase);
       keys_phase = keys_phase.next();
       consumer.prepare_keys();
     }
@@ -41,11 +41,11 @@ __device__ void consumer_role(const KdaBackwardProblem& p, Shared& shared, int w
     named_barrier_sync(1, kConsumerWarps * kWarpSize);
 
     consumer.mma_over_values();
-    shared.values_empty.arrive();
-    shared.values_empty.wait(phase);
+    shared.values.empty.arrive();
+    shared.values.empty.wait(phase);
 
     consumer.mma_over_tokens(group_acc, phase);
-    if (work.has_last_head) shared.keys_empty.arrive();
+    if (work.has_last_head) shared.keys.empty.arrive();
     shared.sums_barriers.full.arrive();
     shared.sums_barriers.consumer_wait(phase);
 
@@ -58,10 +58,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     gdn_gradients_kernel(const __grid_constant__ Parameters parameters) {
   auto& shared = shared_storage<Shared>();
   if (threadIdx.x == 0) {
-    shared.values_full.init(3);
-    shared.keys_full.init(1);
-    shared.values_empty.init(kConsumerWarps);
-    shared.keys_empty.init(kConsumerWarps);
+    shared.values.init(3 * kWarpSize, kConsumerWarps * kWarpSize);
+    shared.keys.init(kWarpSize, kConsumerWarps * kWarpSize);
     shared.sums_barriers.init(kConsumerWarps * kWarpSize, kWarpSize);
   }
   __syncthreads();

@@ -38,7 +38,7 @@ __device__ void load_chunk_states(const Parameters& parameters, Shared& shared, 
   const ScanPass& scan = kForwards ? parameters.workspace.forwards : parameters.workspace.backwards;
   const int chunks = chunks_in(work.tokens.length);
   const std::uint32_t barrier =
-      shared.values_full.expect_tx(kSlices * (kStateBytes + chunks * kSolvedBytes));
+      shared.values.full.expect_tx(kSlices * (kStateBytes + chunks * kSolvedBytes));
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const ChunkState first(p, scan.schedule, chunk_index(p, sequence, work.tokens.begin) + chunk,
                            work.head, 0);
@@ -63,7 +63,7 @@ __device__ void producer_role(const Parameters& parameters, Shared& shared) {
   Phase values_phase, keys_phase;
   bool needs_keys = true;
   const auto begin = [&](const WorkTile& work) {
-    shared.values_empty.wait(values_phase.previous());
+    shared.values.producer_acquire(values_phase);
     values_phase = values_phase.next();
     if (kForwards && lane_index() == 0) shared.work = work;
   };
@@ -74,23 +74,23 @@ __device__ void producer_role(const Parameters& parameters, Shared& shared) {
       load_chunk_states<kPass>(parameters, shared, sequence, work);
       load_boxes(kForwards ? shared.v : shared.grad_out,
                  kForwards ? parameters.v : parameters.grad_out, work.tokens, work.head,
-                 shared.values_full);
+                 shared.values.full);
     }
-    shared.values_full.arrive();
+    shared.values.full.arrive();
 
     if (kForwards && needs_keys) {
-      shared.keys_empty.wait(keys_phase.previous());
+      shared.keys.producer_acquire(keys_phase);
       keys_phase = keys_phase.next();
       if (elect_one()) {
-        load_boxes(shared.q, parameters.q, work.tokens, work.key_head, shared.keys_full);
-        load_boxes(shared.k, parameters.k, work.tokens, work.key_head, shared.keys_full);
+        load_boxes(shared.q, parameters.q, work.tokens, work.key_head, shared.keys.full);
+        load_boxes(shared.k, parameters.k, work.tokens, work.key_head, shared.keys.full);
       }
-      shared.keys_full.arrive();
+      shared.keys.full.arrive();
     }
     needs_keys = work.has_last_head;
   });
   begin({});
-  shared.values_full.arrive();
+  shared.values.full.arrive();
 }
 
 }  // namespace merganser::delta::kda_backward::sm90

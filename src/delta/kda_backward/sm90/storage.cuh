@@ -89,8 +89,7 @@ struct Shared {
   WorkTile work;
 
   // In the order of use. The keys stay for all heads that share them.
-  Mbarrier<> values_full, keys_full;
-  Mbarrier<Proxy::async> values_empty, keys_empty;
+  StageBarriers<Proxy::async> values, keys;
   StageBarriers<> sums_barriers;  // from the consumers to the gate-gradient warp
 
   [[nodiscard]] __device__ float total(Sum sum, int token) const {

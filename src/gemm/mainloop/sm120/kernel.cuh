@@ -17,18 +17,15 @@ using namespace sm80;  // the stages and the warps' MMAs
 inline constexpr int kStagingBuffers = 4;
 
 template <typename Shape>
-struct PipelineStage {
+struct StageData {
   union {
     Stage<Shape> stage;
     StagingBuffer staging[Shape::kWarps][kStagingBuffers];
   };
-  device::Mbarrier<> full;
-  device::Mbarrier<device::Proxy::async> empty;
-
-  // As in StageBarriers, which as a base would come first and cost a stage its alignment.
-  __device__ void producer_acquire(device::Phase phase) { empty.wait(phase.previous()); }
-  __device__ void consumer_wait(device::Phase phase) { full.wait(phase); }
 };
+
+template <typename Shape>
+struct PipelineStage : StageData<Shape>, device::StageBarriers<device::Proxy::async> {};
 
 template <typename Shape>
 struct SharedStorage {
@@ -39,10 +36,7 @@ struct SharedStorage {
 
   // By one thread, before a __syncthreads.
   __device__ void init() {
-    for (auto& stage : stages) {
-      stage.full.init_for_threads(1);
-      stage.empty.init(Shape::kWarps);
-    }
+    for (auto& stage : stages) stage.init(1, Shape::kWarps * kWarpSize);
   }
 };
 

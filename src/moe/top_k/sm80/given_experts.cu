@@ -73,7 +73,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     *p.weights.at<float>(token, slot) *= lost ? NAN : factor;
 }
 
-// Each expert looks for itself among the slots, so that it may be in several.
+// Each expert looks for itself among the slots, so that it may be in several. That takes k times
+// the work of route_backward_kernel, which writes each slot's column and so needs them to differ.
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     route_general_backward_kernel(const __grid_constant__ RouteBackwardProblem p) {
   const unsigned token = blockIdx.x * kWarps + device::warp_index();
