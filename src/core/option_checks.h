@@ -9,9 +9,10 @@ namespace merganser {
 
 // For an eps, or the weight of a term.
 inline float check_not_negative(const Check& check, std::string_view name, double value) {
-  check.that(value >= 0 && std::isfinite(value), name,
-             "expected a finite number of at least 0, got ", value);
-  return static_cast<float>(value);
+  const auto rounded = static_cast<float>(value);
+  check.that(value >= 0 && std::isfinite(rounded), name,
+             "expected a finite number of at least 0 in float32, got ", value);
+  return rounded;
 }
 
 }  // namespace merganser

@@ -442,6 +442,7 @@ PAGED = Record(
                 ("window_ahead", {"window": (4, -2)}, "window: expected a right side of at least"),
                 ("window_of_three", {"window": (4, 0, 0)}, r"window: expected \(left, right\)"),
                 ("softcap", {"softcap": 0.0}, "softcap: expected a positive"),
+                ("huge_softcap", {"softcap": 1e38}, "softcap: expected .* to 1e30"),
                 ("scale", {"scale": torch.inf}, "scale: expected a finite"),
                 ("k_scale", {"k_scale": 0.0}, "k_scale: expected a positive"),
             )

@@ -312,6 +312,7 @@ NORM_MISTAKES = [
         partial(norm_inputs, eps=-1.0),
         "eps: expected a finite number of at least 0",
     ),
+    Mistake("eps_past_float32", partial(norm_inputs, eps=1e39), "eps: expected a finite number"),
     Mistake(
         "offset_alone",
         partial(norm_inputs, weight=None, weight_offset=1.0),

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <tuple>
 
 #include "core/activation.h"
+#include "core/option_checks.h"
 #include "delta/decode/checks.h"
 #include "delta/decode/problem.h"
 #include "merganser/decode.h"
@@ -66,8 +66,7 @@ void check_norm(const Check& check, const DecodeStepArgs& args, const Tokens& p)
               "B, T, HV, V");
   check.dtype("norm_gate", args.norm_gate, kFloatTypes);
   check.operand("norm_weight", args.norm_weight, {p.value_size}, "V", kFloatTypes);
-  check.that(args.eps >= 0 && std::isfinite(static_cast<float>(args.eps)), "eps",
-             "expected a finite number of at least 0, got ", args.eps);
+  check_not_negative(check, "eps", args.eps);
 }
 
 Refusal step_refusal(const Ragged<StepProblem>& problem) {
