@@ -14,7 +14,7 @@ end_to_end = pytest.importorskip("end_to_end")
 families = pytest.importorskip("families")
 validate = pytest.importorskip("validate")
 
-TUNED = check_kernels.Rule("fast", ("HGMMA", "UTMALDG"), check_kernels.SM90, tuned=True)
+TUNED = check_kernels.Rule.parse("fast sm90 tuned HGMMA UTMALDG")
 GOOD = "UTMALDG.4D [UR8];\nHGMMA R1, gdesc[UR4];\nHGMMA R1, gdesc[UR4], gsb0;\n"
 
 
@@ -28,21 +28,21 @@ def serialised(code):
     ("code", "fault"),
     [
         (GOOD, None),
-        (GOOD + "STL [R1], R2;", "fast_kernel spills registers"),
+        (GOOD + "STL [R1], R2;", "4fast spills registers"),
         (GOOD.replace("[UR4];", "[UR4], gsb0;"), None),
-        (serialised(GOOD), "fast_kernel has serialised wgmma"),
-        (GOOD.replace("UTMALDG", "LDG"), "fast_kernel has no UTMALDG"),
-        (GOOD + "Function : other\nEXIT;", "other has no rule in check_kernels.py"),
+        (serialised(GOOD), "4fast has serialised wgmma"),
+        (GOOD.replace("UTMALDG", "LDG"), "4fast has no UTMALDG"),
+        (GOOD + "Function : 9breakfast\nEXIT;", "9breakfast has no line in a kernels.txt"),
     ],
 )
 def test_machine_code_faults_are_found(code, fault, monkeypatch):
     monkeypatch.setattr(check_kernels, "RULES", (TUNED,))
-    listing = f"arch = sm_80\narch = sm_90a\nFunction : fast_kernel\n{code}"
+    listing = f"arch = sm_80\narch = sm_90a\nFunction : 4fast\n{code}"
     assert check_kernels.faults(listing, ["80", "90"]) == ([f"sm_90: {fault}"] if fault else [])
 
 
 def test_serialised_float8_products_are_found():
-    rule = check_kernels.Rule("fast", ("QGMMA",))
+    rule = check_kernels.Rule.parse("fast sm80 - QGMMA")
     code = GOOD.replace("HGMMA", "QGMMA")
     assert check_kernels.faults_in(code, rule) == []
     assert check_kernels.faults_in(serialised(code), rule) == ["has serialised wgmma"]
@@ -50,10 +50,10 @@ def test_serialised_float8_products_are_found():
 
 @pytest.mark.parametrize(
     ("tier", "expected"),
-    [("SM80", "80 90 100 103 120"), ("SM90", "90"), ("SM100", "100 103"), ("SM120", "90 120")],
+    [("sm80", "80 90 100 103 120"), ("sm90", "90"), ("sm100", "100 103"), ("sm120", "90 120")],
 )
 def test_a_kernel_is_missed_on_the_cards_of_its_tier(tier, expected, monkeypatch):
-    rule = check_kernels.Rule("fast", (), getattr(check_kernels, tier))
+    rule = check_kernels.Rule.parse(f"fast {tier} -")
     monkeypatch.setattr(check_kernels, "RULES", (rule,))
     faults = check_kernels.faults("arch = sm_80\n", ["80", "90", "100", "103", "120"])
     assert faults == [f"sm_{arch}: fast is missing" for arch in expected.split()]
@@ -63,10 +63,19 @@ def test_a_kernel_is_missed_on_the_cards_of_its_tier(tier, expected, monkeypatch
     ("section", "faults"), [("100f", []), ("100", ["sm_103: fast is missing"])]
 )
 def test_only_code_for_a_family_serves_its_later_cards(section, faults, monkeypatch):
-    rule = check_kernels.Rule("fast", ("UTCHMMA",), check_kernels.SM100)
+    rule = check_kernels.Rule.parse("fast sm100 - UTCHMMA")
     monkeypatch.setattr(check_kernels, "RULES", (rule,))
-    listing = f"arch = sm_{section}\ncode for sm_100\nFunction : fast_kernel\nUTCHMMA gdesc[UR4];"
+    listing = f"arch = sm_{section}\ncode for sm_100\nFunction : 4fast\nUTCHMMA gdesc[UR4];"
     assert check_kernels.faults(listing, ["100", "103"]) == faults
+
+
+@pytest.mark.parametrize("folder", sorted((families.ROOT / "src").iterdir()), ids=lambda x: x.name)
+def test_each_kernel_has_a_rule_beside_it(folder):
+    source = "".join(path.read_text() for path in folder.rglob("*.cu*"))
+    kernels = re.findall(r"__global__\b[^{;]*?\b(\w+_kernel)\(", source)
+    assert len(kernels) == source.count("__global__"), "a kernel's name ends in _kernel"
+    named = {rule.kernel for rule in check_kernels.rules_in(folder) if ":" not in rule.kernel}
+    assert named == set(kernels)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +113,9 @@ def test_the_worked_example_names_every_file_and_quotes_it_truly():
         str(path.relative_to(families.ROOT))
         for folder in folders
         for path in (families.ROOT / folder).rglob("*")
-        if path.is_file() and path.suffix != ".pyc" and b"rotary" in path.read_bytes()
+        if path.is_file()
+        and path.suffix != ".pyc"
+        and re.search(rb"(?<!qk_)rotary", path.read_bytes())
     }
     # Those of the fused form are other operators', which build on the example.
     assert {name for name in touched if "qk_rotary" not in name} == linked.keys()
