@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -97,9 +98,12 @@ def test_cutlass_is_fetched_only_for_its_cards(archs, folder, needed, monkeypatc
 
 def test_validation_times_each_standard_case_once():
     names = {path.name for path in (families.ROOT / "src").iterdir()} - set(families.NOT_FAMILIES)
-    patterns = [x for name in names for x in validate.bench_runs(name)["default"]]
-    patterns.append(validate.JAX_CASES)
-    timed = [case for pattern in patterns for case in report.matching(command.STANDARD, pattern)]
+    runner = SimpleNamespace(families=sorted(names), environment=None)
+    runs = validate.Runner.bench_runs(runner)
+    standard = [cases for _, run, *cases in runs if run == "default"]
+    assert len(standard) == len(names)
+    timed = [case for cases in standard for case in cases]
+    timed += report.matching(command.STANDARD, validate.JAX_CASES)
     assert sorted(timed) == sorted(command.STANDARD)
 
 

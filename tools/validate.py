@@ -28,14 +28,6 @@ DEFAULT_STEPS = ("tests", *SANITIZERS, "bench", "sweep")
 OF_ALL_FAMILIES = ("jax", "models")
 STEPS = (*DEFAULT_STEPS, "profile", *OF_ALL_FAMILIES)
 JAX_CASES = "jax"
-# How the names of a family's benchmark cases start, if not only with its own.
-BENCH_PREFIXES = {
-    "attention": ["attention", "paged", "mla"],
-    "delta": ["kda", "gdn", "conv", "decode_layer"],
-    "gemm": ["gemm", "linear", "grouped_gemm/*", "grouped_gemm_fp8", "grouped_outer", "quant_"],
-    "moe": ["top", "route", "moe", "small_moe", "grouped_gemm_train", "grouped_dsilu"],
-    "rowwise": ["rms", "layer", "softmax", "cross", "gated", "hyper", "residual"],
-}
 # The weights of real layers, as outputs x inputs.
 LAYERS = {
     "Llama 3 8B": ("6144x4096", "4096x4096", "28672x4096", "4096x14336"),
@@ -148,10 +140,11 @@ host["layer_norm_host_microseconds"] = {
 }
 print(json.dumps(host))
 """
-
-
-def bench_runs(family: str) -> dict[str, list[str]]:
-    return {"default": BENCH_PREFIXES.get(family, [family]), **MORE_BENCH_RUNS.get(family, {})}
+LIST_CASES = """
+import json, sys
+from merganser.bench.command import standard_cases_of
+print(json.dumps({folder: standard_cases_of(folder) for folder in sys.argv[1:]}))
+"""
 
 
 class Runner:
@@ -233,6 +226,17 @@ class Runner:
 
     def judge(self, family: str, step: str, passed: bool) -> None:
         self.verdicts.append((family, step, passed))
+
+    def bench_runs(self) -> list[tuple[str, ...]]:
+        """For each, the family, the name in the record, and the arguments."""
+        command = [sys.executable, "-c", LIST_CASES, *self.families]
+        listed = subprocess.check_output(command, cwd=BUNDLE, env=self.environment, text=True)
+        return [
+            (family, run, *arguments)
+            for family, cases in json.loads(listed.splitlines()[-1]).items()
+            for run, arguments in {"default": cases, **MORE_BENCH_RUNS.get(family, {})}.items()
+            if arguments  # With none it would time every case.
+        ]
 
     def bench(self, step: str, family: str, run: str, *options: str) -> None:
         name = f"{family}-{run}"
@@ -322,7 +326,8 @@ def update_record(runner: Runner, reports: list[str]) -> None:
             entry["tests"][step], figures = runner.results(step, family)
             entry["figures"] |= figures
         if "bench" in passed:
-            entry["timings"] = {run: runner.timings(family, run) for run in bench_runs(family)}
+            runs = ("default", *MORE_BENCH_RUNS.get(family, {}))
+            entry["timings"] = {run: runner.timings(family, run) for run in runs}
         for case, result in runner.timings(family, "sweep").items():
             share = result["floor_microseconds"] / result["contenders"]["merganser"]["microseconds"]
             lengths = entry.setdefault("sweep", {}).setdefault(case.partition("/")[0], {})
@@ -364,13 +369,8 @@ def main() -> int:
         runner.check()
         # Whatever is timed has the GPU alone.
         if "bench" in options.steps:
-            runs = [
-                (family, run, *cases)
-                for family in runner.families
-                for run, cases in bench_runs(family).items()
-            ]
-            runs = [("chosen", "default", *options.cases)] if options.cases else runs
-            for run in runs:
+            chosen = [("chosen", "default", *options.cases)]
+            for run in chosen if options.cases else runner.bench_runs():
                 runner.bench("bench", *run)
         if "sweep" in options.steps and "rowwise" in runner.families:
             runner.bench("sweep", "rowwise", "sweep", *SWEEP_CASES, "--rounds=7")

@@ -95,6 +95,7 @@ def _mask(device: torch.device, implementation: str | None, queries: int, keys: 
 
 
 _REQUESTS = "<requests>x<tokens>"
+FOLDER = "attention"
 FAMILIES = [
     sized_family("paged_append", _REQUESTS, partial(_append, False), "8x4096", on_cpu="2x20"),
     sized_family(

@@ -228,4 +228,5 @@ def _family(name: str, train: bool) -> Family:
     )
 
 
+FOLDER = "attention"
 FAMILIES = (_family("attention_fwd", False), _family("attention_train", True))

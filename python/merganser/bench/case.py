@@ -48,6 +48,11 @@ class Family:
     """Those that run by default where there is no GPU."""
     parse: Callable[[str], Callable[[torch.device, str | None], Workload]]
     """From a shape to a function of the device and variant. Raises ValueError on a bad shape."""
+    folder: str | None = None
+    """The folder of src that has its kernels, if that is not its module's `FOLDER`."""
+
+    def in_folder(self, folder: str) -> "Family":
+        return replace(self, folder=folder)
 
 
 def parse_sizes(shape: str, count: int, expected: str) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,16 +21,25 @@ from merganser.bench.results import OURS, Measurement, Result, Run
 
 # These may need packages that are not installed.
 _OPTIONAL_MODULES = ("_jax", "chart")
-# A module of this package adds cases by having a list of this name.
-FAMILIES: dict[str, Family] = {
-    family.name: family
+_MODULES = [
+    importlib.import_module(f"merganser.bench.{module.name}")
     for module in pkgutil.iter_modules(bench.__path__)
     if module.name not in _OPTIONAL_MODULES and module.name != "command"
-    for family in getattr(importlib.import_module(f"merganser.bench.{module.name}"), "FAMILIES", ())
+]
+# A module of this package adds cases by having a list of this name.
+FAMILIES: dict[str, Family] = {
+    family.name: replace(family, folder=family.folder or getattr(module, "FOLDER", None))
+    for module in _MODULES
+    for family in getattr(module, "FAMILIES", ())
 }
 STANDARD = [f"{name}/{shape}" for name, f in FAMILIES.items() for shape in f.standard_shapes]
 
 MakeWorkload = Callable[[torch.device, str | None], Workload]
+
+
+def standard_cases_of(folder: str) -> list[str]:
+    """Those that validation times for a folder of src."""
+    return [case for case in STANDARD if FAMILIES[case.partition("/")[0]].folder == folder]
 
 
 def _device(name: str | None) -> torch.device:

@@ -170,6 +170,7 @@ def _family(
 
 
 _PREFILL_SHAPES = ("1x8192x12288", "4x4096x4096", "varlen_12288")
+FOLDER = "delta"
 FAMILIES = [
     _family("conv_fwd", _PREFILL_SHAPES, _forward),
     _family("conv_bwd", _PREFILL_SHAPES, _backward),

@@ -207,6 +207,7 @@ def _parse_steps(shape: str) -> Callable[[torch.device, str | None], Workload]:
 
 _BATCHES = ("B1_H32", "B64_H32", "B256_H32")
 _POOLS = ("B1_H32_indexed", "B64_H32_indexed", "B64_H32_vk", "B64_H32_bf16", "B64_H32_vk_bf16")
+FOLDER = "delta"
 FAMILIES = [
     _family("kda_decode", _BATCHES + _POOLS, _decode, is_kda=True),
     _family("gdn_decode", _BATCHES, _decode, is_kda=False),

@@ -154,4 +154,5 @@ def _parse(shape: str) -> Callable[[torch.device, str | None], Workload]:
     return partial(_layers, sizes)
 
 
+FOLDER = "delta"
 FAMILIES = [Family("decode_layer", ("qwen3_next_B1",), ("D128_H1_HV2_E16_K4_I64_B2",), _parse)]

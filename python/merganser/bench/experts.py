@@ -369,6 +369,7 @@ _MANY_ROWS, _DEEP, _FEW_ROWS = (
     "E32_K7168_N4096_M32768",
     "E128_K2048_N1536_M512",
 )
+FOLDER = "moe"
 FAMILIES = [
     _family(
         "grouped_gemm",
@@ -378,9 +379,9 @@ FAMILIES = [
         f"{_MANY_ROWS}_skewed",
         _DEEP,
         _FEW_ROWS,
-    ),
+    ).in_folder("gemm"),
     _family("grouped_gemm_train", Product, partial(_product, trains=True), _MANY_ROWS, _DEEP),
-    _family("grouped_gemm_fp8", Product, _scaled_product, _DEEP, _FEW_ROWS),
+    _family("grouped_gemm_fp8", Product, _scaled_product, _DEEP, _FEW_ROWS).in_folder("gemm"),
     _family(
         "moe",
         Layer,

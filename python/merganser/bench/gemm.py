@@ -163,6 +163,7 @@ def _family(name: str, make: Callable[..., Workload], *shapes: str) -> Family:
     return Family(name, standard_shapes=shapes, cpu_shapes=on_cpu, parse=parse)
 
 
+FOLDER = "gemm"
 FAMILIES = [
     or_invariant(
         _family(

@@ -209,6 +209,7 @@ def _family(name: str, *shapes: str) -> Family:
     )
 
 
+FOLDER = "delta"
 FAMILIES = [
     _family(
         "kda_fwd",

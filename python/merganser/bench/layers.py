@@ -138,6 +138,7 @@ def _quantize(device: torch.device, implementation: str | None, m: int, k: int) 
 
 
 _PRODUCT, _SMALL = "<M>x<N>x<K>", "40x136x264"
+FOLDER = "gemm"
 FAMILIES = [
     sized_family("gemm_add", _PRODUCT, _add, "4096x4096x4096", on_cpu=_SMALL),
     sized_family("gemm_dsilu", _PRODUCT, _activation_gradient, "4096x4096x4096", on_cpu=_SMALL),
@@ -150,7 +151,7 @@ FAMILIES = [
         _grouped_activation_gradient,
         "128x512x1536x2048",
         on_cpu=f"3x{_SMALL}",
-    ),
+    ).in_folder("moe"),
     sized_family(
         "grouped_outer", f"<groups>x{_PRODUCT}", _outer, "128x512x1536x2048", on_cpu=f"3x{_SMALL}"
     ),

@@ -127,6 +127,7 @@ def _parse(latent: bool, shape: str) -> Callable[[torch.device, str | None], Wor
     return partial(_workload, latent, match)
 
 
+FOLDER = "attention"
 FAMILIES = [
     Family(
         "paged_decode",

@@ -55,6 +55,7 @@ def _workload(
     )
 
 
+FOLDER = "attention"
 FAMILIES = [
     sized_family(
         name, "<tokens>x<heads>", partial(_workload, appends), "1x32", "8192x32", on_cpu="20x4"

@@ -305,6 +305,7 @@ def _parse_small_layer(shape: str) -> MakeWorkload:
 
 
 _parse_product = partial(parse_sizes, count=3, expected="<format>_<M>x<N>x<K>")
+FOLDER = "gemm"
 _PRODUCTS = [
     _family(
         "quant_linear",
@@ -370,6 +371,7 @@ FAMILIES = [
             ),
             ("D128_E4_K2_I64_mxfp4_T1",),
             _parse_small_layer,
+            folder="moe",
         )
     ),
 ]

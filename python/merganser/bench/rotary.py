@@ -36,6 +36,7 @@ def _partial(
     return against(plain, ours, x, angles.cos(), angles.sin())
 
 
+FOLDER = "rotary"
 FAMILIES = [
     sized_family(name, "<tokens>x<heads>x<size>", make, "16384x32x128", on_cpu="64x4x128")
     for name, make in (("rotary", _workload), ("rotary_partial", _partial))

@@ -147,6 +147,7 @@ def _family(name: str, shapes: tuple[str, ...], make: Callable[[_Case], Workload
 
 
 _SHAPES = ("8192x8x7168", "8192x10x2048", "64x16x3584")
+FOLDER = "moe"
 FAMILIES = [
     _family("moe_sort", ("64x16x896", "8192x8x256", "8192x16x896"), _sort),
     _family("moe_gather", _SHAPES, _gather),

@@ -123,6 +123,7 @@ def _family(name: str, shapes: tuple[str, ...], make: Callable[..., Workload]) -
 
 _LOSS_SHAPES = ("8192x50257", "8192x128256", "4096x262144")
 _NORM_SHAPES = ("32768x1024", "32768x7168", "8192x65536")
+FOLDER = "rowwise"
 FAMILIES = [
     _family(
         f"{operator.name}_{'bwd' if backward else 'fwd'}",

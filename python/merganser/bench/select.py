@@ -127,6 +127,7 @@ def _family(
     return Family(name, standard_shapes=shapes, cpu_shapes=("1024x256_k8",), parse=parse)
 
 
+FOLDER = "moe"
 FAMILIES = [
     _family("top_k", _top_k, "sorted", ("16384x256_k8", "64x151936_k50", "2048x32768_k2048")),
     _family(

@@ -122,6 +122,7 @@ def _family(name: str, make: Callable[..., Workload], option: bool, *shapes: str
     return sized_family(name, "<tokens>x<columns>", partial(make, option), *shapes, on_cpu="20x136")
 
 
+FOLDER = "rowwise"
 FAMILIES = [
     _family("gated_activation", _gate, False, "1x14336", "8192x14336"),
     _family("gated_activation_train", _gate, True, "8192x14336"),
