@@ -47,6 +47,10 @@ if(80 IN_LIST MERGANSER_GPUS)
   list(APPEND MERGANSER_PORTABLE_FLAGS -gencode=arch=compute_80,code=compute_80)
 endif()
 
+# Those that overlap with their neighbours in a stream need Hopper's own PTX there.
+list(TRANSFORM MERGANSER_PORTABLE_FLAGS REPLACE "compute_80,code=sm_90" "compute_90,code=sm_90"
+     OUTPUT_VARIABLE MERGANSER_CHAINED_FLAGS)
+
 # The kernels for Blackwell GeForce cards use nothing that Hopper lacks, so an H100 can test them.
 set(MERGANSER_GEFORCE_FLAGS ${MERGANSER_GPUS})
 list(FILTER MERGANSER_GEFORCE_FLAGS INCLUDE REGEX "^(90|12[0-9])$")
@@ -57,22 +61,38 @@ if(MERGANSER_GPUS MATCHES "(^|;)10[0-9]")
   include(cmake/cutlass.cmake)
 endif()
 
-# Compiles every src/**/<tier>/*.cu with the given flags, and appends the result to `objects`.
+# Compiles `sources` with the flags that follow, and appends the result to `objects`.
+function(merganser_add_objects target tier sources)
+  add_library(${target} OBJECT ${sources})
+  target_link_libraries(${target} PRIVATE merganser_internal)
+  # With assertions on, ptxas would serialise wgmma.
+  target_compile_options(${target} PRIVATE ${ARGN} -DNDEBUG --expt-relaxed-constexpr --compress-mode=size)
+  if(tier MATCHES "^sm(80|120)$")
+    target_compile_definitions(${target} PRIVATE MERGANSER_PORTABLE_LIMITS)
+  endif()
+  if(MERGANSER_BOUNDED_WAITS)
+    target_compile_definitions(${target} PRIVATE MERGANSER_BOUNDED_WAITS)
+  endif()
+  set(objects ${objects} ${target} PARENT_SCOPE)
+endfunction()
+
+# Does that for every src/**/<tier>/*.cu.
 function(merganser_add_kernels tier)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cu)
   list(FILTER sources INCLUDE REGEX "/${tier}/[^/]+$")
-  add_library(merganser_${tier} OBJECT ${sources})
-  target_link_libraries(merganser_${tier} PRIVATE merganser_internal)
-  # With assertions on, ptxas would serialise wgmma.
-  target_compile_options(merganser_${tier} PRIVATE
-    ${ARGN} -DNDEBUG --expt-relaxed-constexpr --compress-mode=size)
-  if(tier MATCHES "^sm(80|120)$")
-    target_compile_definitions(merganser_${tier} PRIVATE MERGANSER_PORTABLE_LIMITS)
+  if(tier STREQUAL "sm80")
+    set(chained "")
+    foreach(source IN LISTS sources)
+      file(STRINGS ${source} include REGEX "^#include .device/dependent_launch")
+      if(include)
+        list(APPEND chained ${source})
+      endif()
+    endforeach()
+    list(REMOVE_ITEM sources ${chained})
+    merganser_add_objects(merganser_sm80_chained sm80 "${chained}" ${MERGANSER_CHAINED_FLAGS})
   endif()
-  if(MERGANSER_BOUNDED_WAITS)
-    target_compile_definitions(merganser_${tier} PRIVATE MERGANSER_BOUNDED_WAITS)
-  endif()
+  merganser_add_objects(merganser_${tier} ${tier} "${sources}" ${ARGN})
   string(TOUPPER ${tier} upper)
   target_compile_definitions(merganser_internal INTERFACE MERGANSER_WITH_${upper})
-  set(objects ${objects} merganser_${tier} PARENT_SCOPE)
+  set(objects ${objects} PARENT_SCOPE)
 endfunction()

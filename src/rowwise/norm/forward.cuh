@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/dependent_launch.cuh"
 #include "rowwise/common/row_group.cuh"
 #include "rowwise/norm/moments.cuh"
 
@@ -16,8 +17,24 @@ __device__ void add_residual(Elements<L>& x, const NormProblem& p, const ThreadS
   });
 }
 
-// The first groups prefetch the weights into L2, or they would wait for DRAM a second time.
-inline constexpr unsigned kWeightPrefetchGroups = 32;
+// Loads a slice of x, with its residual added.
+template <typename L>
+__device__ Elements<L> load_input(const NormProblem& p, const RowGroup<L>& group,
+                                  const ThreadSlice<L>& slice) {
+  // The first groups prefetch the weights into L2, or they would wait for DRAM a second time.
+  constexpr unsigned kWeightPrefetchGroups = 32;
+  allow_dependent_launch();
+  if (group.index() < kWeightPrefetchGroups) {
+    prefetch<Access::weight>(p.weight, slice);
+    prefetch<Access::weight>(p.bias, slice);
+  }
+  wait_for_previous_kernel();
+  Elements<L> x = load(p.x, slice);
+  group.prefetch_ahead(slice, p.x, p.residual);
+  prefetch(p.gate, slice);
+  if (p.residual) add_residual(x, p, slice);
+  return x;
+}
 
 template <typename L, bool kCentred>
 __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
@@ -27,16 +44,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
   MomentReducer<kCentred, false> reducer(p.shape);
   Elements<L> x;
 
-  const auto load_row = [&](const ThreadSlice<L>& slice) {
-    x = load(p.x, slice);
-    group.prefetch_ahead(slice, p.x, p.residual);
-    prefetch(p.gate, slice);
-    if (group.index() < kWeightPrefetchGroups) {
-      prefetch<Access::weight>(p.weight, slice);
-      prefetch<Access::weight>(p.bias, slice);
-    }
-    if (p.residual) add_residual(x, p, slice);
-  };
+  const auto load_row = [&](const ThreadSlice<L>& slice) { x = load_input(p, group, slice); };
   const auto reduce_local = [&](const ThreadSlice<L>& slice) {
     typename decltype(reducer)::Totals totals;
     reducer.add(totals, x, x, slice);
@@ -77,8 +85,8 @@ template <Tier kTier>
 void launch_rows(const NormProblem& p, const RowConfig& config, const Context& context) {
   if (p.shape.empty()) return;
   dispatch_reduce_layout<kTier>(config, [&]<typename L>(L) {
-    launch(p.centred ? norm_kernel<L, true> : norm_kernel<L, false>,
-           launch_shape(config, p.shape.rows), context, p, config);
+    launch_dependent(p.centred ? norm_kernel<L, true> : norm_kernel<L, false>,
+                     launch_shape(config, p.shape.rows), context, p, config);
   });
 }
 

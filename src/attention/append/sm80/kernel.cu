@@ -4,7 +4,7 @@
 
 #include "attention/append/slots.cuh"
 #include "attention/append/store.cuh"
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 
@@ -28,6 +28,7 @@ __global__ void __launch_bounds__(kThreads, 4)
                            const __grid_constant__ Tiling tiling) {
   constexpr bool kGeneral = std::is_same_v<Problem, GeneralProblem>;
   constexpr int kAtOnce = kBytesInFlight / sizeof(device::Vector<T>);
+  device::join_chain();
   const Transfer& transfer = blockIdx.y == 0 ? problem.keys : problem.values;
   const Divisor& by_token = tiling.by_token[blockIdx.y];
   const Divisor& by_head = tiling.by_head[blockIdx.y];
@@ -128,9 +129,10 @@ void run(const GeneralProblem& given, const Context& context) {
                                   .shared_bytes = std::max(sizeof(Slots), sizeof(MappedSlots))};
   const auto launch = [&]<typename T>(std::type_identity<T>) {
     if (problem.is_plain())
-      return device::launch(append_to_cache_kernel<T, AppendProblem>, shape, context, problem,
-                            tiling);
-    device::launch(append_to_cache_kernel<T, GeneralProblem>, shape, context, problem, tiling);
+      return device::launch_dependent(append_to_cache_kernel<T, AppendProblem>, shape, context,
+                                      problem, tiling);
+    device::launch_dependent(append_to_cache_kernel<T, GeneralProblem>, shape, context, problem,
+                             tiling);
   };
   if (problem.keys.tokens.dtype == DType::float32) return launch(std::type_identity<float>{});
   device::dispatch_16_bit(problem.keys.tokens.dtype, launch);

@@ -6,7 +6,7 @@
 #include "attention/append/slots.cuh"
 #include "attention/append/store.cuh"
 #include "attention/qk_rotary/problem.h"
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "device/reduce.cuh"
 #include "rotary/head_slice.cuh"
 
@@ -52,6 +52,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : 2)
     qk_rotary_kernel(const __grid_constant__ Problem problem,
                      const __grid_constant__ Tiling tilings) {
+  device::join_chain();
   const Part& part = problem.parts[blockIdx.y];
   const auto& tiling = tilings.parts[blockIdx.y];
   const std::int64_t first_token = std::int64_t{blockIdx.x} * tiling.tokens;
@@ -150,9 +151,9 @@ void run_on_gpu(const Problem& problem, const Context& context) {
   }
   if (blocks == 0) return;
   const auto launch = [&]<typename T>(std::type_identity<T>) {
-    device::launch(qk_rotary_kernel<T>,
-                   {.blocks = dim3(blocks, Problem::kParts), .threads = kThreads}, context, problem,
-                   tiling);
+    device::launch_dependent(qk_rotary_kernel<T>,
+                             {.blocks = dim3(blocks, Problem::kParts), .threads = kThreads},
+                             context, problem, tiling);
   };
   const DType dtype = problem.parts[Problem::kQueries].from.dtype;
   if (dtype == DType::float32) return launch(std::type_identity<float>{});

@@ -1,6 +1,7 @@
 #include <type_traits>
 
 #include "delta/decode/sm80/step.cuh"
+#include "device/dependent_launch.cuh"
 
 namespace merganser::delta::decode {
 

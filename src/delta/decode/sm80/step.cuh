@@ -5,7 +5,7 @@
 #include "delta/common/slot_faults.cuh"
 #include "delta/decode/sm80/convolution.cuh"
 #include "delta/decode/sm80/recurrence.cuh"
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 
 // The fused step. A block takes whole heads of one row, as the norm needs, and one thread of the
 // grid writes each channel of the convolution's history.
@@ -105,6 +105,9 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kWhole ? 2 : 1) void delta_st
   constexpr bool kRagged = kIsRagged<Problem>;
   static_assert(Tile::kThreads == 4 * kSize && Tile::kWhole == (Heads::kHeads != kAnyGroup));
   auto& [staging, recurrence, head_storage, scan] = shared_storage<Shared<Tile>>();
+  // Any sooner, the next kernel's blocks would crowd in beside these.
+  wait_for_previous_kernel();
+  allow_dependent_launch();
   const int row = in.key_heads.quotient(Heads::key_head());
   const int key_head = in.key_heads.remainder(Heads::key_head());
   const int first_head = Heads::first_head(key_head, in.group);
@@ -210,12 +213,12 @@ void launch_heads(const Problem& p, const Context& context) {
                           .norm_weight = Strided(p.norm_weight),
                           .out = Strided(p.out)};
   const int cluster_blocks = Heads::cluster_blocks(operands.group);
-  launch(delta_step_kernel<Tile, Heads, Problem>,
-         {.blocks = static_cast<unsigned>(grid_rows(p) * p.key_heads * cluster_blocks),
-          .threads = Tile::kThreads,
-          .shared_bytes = sizeof(Shared<Tile>),
-          .cluster_blocks = cluster_blocks},
-         context, operands, p);
+  launch_dependent(delta_step_kernel<Tile, Heads, Problem>,
+                   {.blocks = static_cast<unsigned>(grid_rows(p) * p.key_heads * cluster_blocks),
+                    .threads = Tile::kThreads,
+                    .shared_bytes = sizeof(Shared<Tile>),
+                    .cluster_blocks = cluster_blocks},
+                   context, operands, p);
   if (operands.table.needs_second_kernel) launch_slot_faults(p, context);
 }
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "gemm/mainloop/sm90/consumer.cuh"
 #include "gemm/mainloop/sm90/producer.cuh"
 #include "gemm/mainloop/sm90/scheduler.cuh"
@@ -27,6 +27,10 @@ struct Parameters {
 
 template <typename Tile>
 inline constexpr int kThreads = (kWarpgroupWarps + Tile::kConsumerWarps) * kWarpSize;
+
+// Whether a kernel with this Producer may start while the one before it runs.
+template <typename Producer>
+inline constexpr bool kIsChained = std::is_same_v<Producer, TmaProducer>;
 
 template <typename Block>
 __device__ __forceinline__ void consume(const Block& block, const typename Block::Tile& tile,
@@ -75,6 +79,7 @@ __global__ void __launch_bounds__(kThreads<Tile>, 1)
   if (warp >= kWarpgroupWarps) {
     if (warp == kWarpgroupWarps) block.set_up(p.producer.arrivals(block));
     block.wait_for_set_up();
+    if constexpr (kIsChained<Producer>) device::wait_for_previous_kernel();
     device::set_max_registers<kConsumer, kAtLaunch>();
     consume(block, p.tile, warp - kWarpgroupWarps);
   } else {
@@ -90,12 +95,19 @@ __global__ void __launch_bounds__(kThreads<Tile>, 1)
 template <typename Tile, typename Scheduler, typename Producer>
 void launch_kernel(const Tiling& tiling, const Tile& tile, const Scheduler& scheduler,
                    const Producer& producer, const Context& context) {
-  device::launch(gemm_sm90_kernel<Tile, Scheduler, Producer>,
-                 {.blocks = scheduler.clusters * tiling.cluster_blocks(),
-                  .threads = kThreads<Tile>,
-                  .shared_bytes = sizeof(typename Block<Tile, Scheduler>::SharedStorage),
-                  .cluster_blocks = tiling.cluster_blocks()},
-                 context, {tiling, Divisor(tiling.cluster_blocks()), scheduler, producer, tile});
+  constexpr auto kKernel = gemm_sm90_kernel<Tile, Scheduler, Producer>;
+  const device::LaunchShape shape{
+      .blocks = scheduler.clusters * tiling.cluster_blocks(),
+      .threads = kThreads<Tile>,
+      .shared_bytes = sizeof(typename Block<Tile, Scheduler>::SharedStorage),
+      .cluster_blocks = tiling.cluster_blocks()};
+  const Parameters<Tile, Scheduler, Producer> p{tiling, Divisor(tiling.cluster_blocks()), scheduler,
+                                                producer, tile};
+  if constexpr (kIsChained<Producer>) {
+    device::launch_dependent(kKernel, shape, context, p);
+  } else {
+    device::launch(kKernel, shape, context, p);
+  }
 }
 
 // Builds a RowTile for each of kTiles, and calls use(tile) with the tiling's.

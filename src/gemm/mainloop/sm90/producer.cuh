@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/tensor_map.h"
+#include "device/dependent_launch.cuh"
 #include "device/sm80/cp_async.cuh"
 #include "device/sm90/tma.cuh"
 #include "gemm/common/refusals.h"
@@ -166,6 +167,7 @@ class TmaProducer {
   template <typename Block>
   __device__ __forceinline__ void run(const Block& block, int warp) const {
     constexpr bool kMayScale = kHasScales<typename Block::Tile>;
+    device::allow_dependent_launch();
     if (warp < kOperands && device::elect_one()) device::tma::prefetch_map(maps_[warp]);
     if constexpr (kMayScale) {
       if (warp == kOperands && !scales_.a) fill_with_ones(block.shared.scales);
@@ -175,6 +177,7 @@ class TmaProducer {
     // Or the compiler would leave the divisions until after the wait.
     device::pin(first.row, first.column, first.first_k_tile, first.k_tiles);
     block.wait_for_set_up();
+    device::wait_for_previous_kernel();
     if constexpr (kMayScale) {
       if (warp == kOperands && scales_.a) return load_scales(block, cursor, first);
     }

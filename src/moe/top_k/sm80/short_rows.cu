@@ -1,6 +1,6 @@
 #include <type_traits>
 
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "moe/top_k/sm80/score_function.cuh"
 #include "moe/top_k/sm80/warp_top_k.cuh"
 
@@ -100,6 +100,9 @@ __global__ void __launch_bounds__(kShortRowWarps* kWarpSize)
   __shared__ typename WarpTopK<kLoads>::Storage storage[kShortRowWarps];
   const int warp = device::warp_index();
   const int token = blockIdx.x * kShortRowWarps + warp;
+  // Any sooner, the experts' blocks would crowd into the few multiprocessors that are free.
+  device::wait_for_previous_kernel();
+  device::allow_dependent_launch();
   if (token >= p.logits.shape.rows) return;
 
   const View<1> logits = p.logits.row(token);
@@ -142,10 +145,10 @@ void launch_route(const RouteProblem& p, const Context& context) {
   const auto blocks = ceil_div<unsigned>(p.logits.shape.rows, kShortRowWarps);
   const bool aligned = p.logits.aligned && (!p.bias.view || p.bias.aligned);
   dispatch_short_row(p.logits.shape.columns, aligned, [&]<int kLoads, bool kAligned>() {
-    device::launch(p.weighting.scoring == Scoring::sqrt_softplus
-                       ? route_kernel<kLoads, kAligned, true>
-                       : route_kernel<kLoads, kAligned, false>,
-                   {.blocks = blocks, .threads = kShortRowWarps * kWarpSize}, context, p);
+    device::launch_dependent(p.weighting.scoring == Scoring::sqrt_softplus
+                                 ? route_kernel<kLoads, kAligned, true>
+                                 : route_kernel<kLoads, kAligned, false>,
+                             {.blocks = blocks, .threads = kShortRowWarps * kWarpSize}, context, p);
   });
 }
 

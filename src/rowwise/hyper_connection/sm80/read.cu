@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "core/divisor.h"
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "rowwise/common/row_reduce.cuh"
 #include "rowwise/common/streams.h"
 #include "rowwise/common/vector_io.cuh"
@@ -35,6 +35,13 @@ __global__ void __launch_bounds__(kSliceWarps* kWarpSize)
                    j);
     }
   };
+  device::allow_dependent_launch();
+#pragma unroll
+  for (int i = 0; i < kWarpLogits * kStreams; ++i) {
+    VectorIo<float, true>::prefetch(p.weight, column, p.columns, first_logit + i / kStreams,
+                                    i % kStreams);
+  }
+  device::wait_for_previous_kernel();
   load_next(blockIdx.y);
   typename Io::Floats weight[kWarpLogits][kStreams];
 #pragma unroll
@@ -77,6 +84,7 @@ template <typename Io>
 __global__ void __launch_bounds__(kFinishWarps* kWarpSize)
     hyper_finish_kernel(const __grid_constant__ ReadProblem p, const PartialSums partials,
                         const Divisor by_warps) {
+  device::join_chain();
   const unsigned warp = blockIdx.x * kFinishWarps + device::warp_index();
   const auto token = static_cast<int>(by_warps.quotient(warp));
   if (token >= p.tokens) return;
@@ -132,7 +140,7 @@ void finish_read(const ReadProblem& p, const PartialSums& partials, bool with_x,
   const device::LaunchShape shape{.blocks = ceil_div<unsigned>(p.tokens * warps, kFinishWarps),
                                   .threads = kFinishWarps * kWarpSize};
   dispatch(p, [&]<typename Io>(Io) {
-    device::launch(hyper_finish_kernel<Io>, shape, context, p, partials, Divisor(warps));
+    device::launch_dependent(hyper_finish_kernel<Io>, shape, context, p, partials, Divisor(warps));
   });
 }
 
@@ -147,7 +155,7 @@ void read_on_gpu(const ReadProblem& p, const Context& context) {
       .blocks = dim3(partials.slices, std::min(p.tokens, most_splits), kSliceWarps / warps),
       .threads = dim3(kWarpSize, warps)};
   dispatch(p, [&]<typename Io>(Io) {
-    device::launch(hyper_sums_kernel<Io>, shape, context, p, partials);
+    device::launch_dependent(hyper_sums_kernel<Io>, shape, context, p, partials);
   });
   finish_read(p, partials, true, context);
 }

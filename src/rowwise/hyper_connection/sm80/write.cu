@@ -1,7 +1,7 @@
 #include <cstdint>
 
 #include "core/divisor.h"
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "rowwise/common/row_reduce.cuh"
 #include "rowwise/common/vector_io.cuh"
 #include "rowwise/hyper_connection/gates.cuh"
@@ -40,6 +40,7 @@ __device__ void load_inputs(typename Io::Vector (&inputs)[kInputs], const WriteI
 template <typename Io>
 __global__ void __launch_bounds__(kThreads)
     hyper_write_kernel(const __grid_constant__ WriteProblem p, const Divisor by_blocks) {
+  device::join_chain();
   const unsigned token = by_blocks.quotient(blockIdx.x);
   const int column = by_blocks.remainder(blockIdx.x) * kBlockColumns + threadIdx.x * kVectorWidth;
   typename Io::Vector inputs[kInputs];
@@ -103,8 +104,9 @@ void write_on_gpu(const WriteProblem& p, const Context& context) {
   if (p.tokens == 0) return;
   const unsigned blocks = ceil_div(p.columns, kBlockColumns);
   dispatch_io(p.streams.dtype, are_regular(p.columns, p.streams, p.y, p.out), [&]<typename Io>(Io) {
-    device::launch(hyper_write_kernel<Io>, {.blocks = p.tokens * blocks, .threads = kThreads},
-                   context, p, Divisor(blocks));
+    device::launch_dependent(hyper_write_kernel<Io>,
+                             {.blocks = p.tokens * blocks, .threads = kThreads}, context, p,
+                             Divisor(blocks));
   });
 }
 

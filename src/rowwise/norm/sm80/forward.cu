@@ -1,3 +1,4 @@
+#include "device/dependent_launch.cuh"
 #include "rowwise/norm/forward.cuh"
 
 namespace merganser::rowwise {
