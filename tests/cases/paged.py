@@ -164,7 +164,7 @@ def with_entries(*entries):
 
 
 def widened(table):
-    """Too wide for Hopper's kernel of short calls."""
+    """So wide that only the device can tell whether the call is short."""
     return torch.nn.functional.pad(table, (0, 8192), value=UNUSED_PAGE)
 
 
@@ -290,6 +290,29 @@ PAGED = Record(
         _sample("wide_table", queries=2, return_lse=True, changes=WIDE),
         _big("wide_table_around_blocks", AROUND_BLOCKS, return_lse=True, changes=WIDE),
         _big("wide_table_large_logits", scale=-8.0, changes=WIDE),
+        _big("wide_table_many_tiles", [i * 37 % 300 for i in range(140)], 2, changes=WIDE),
+        *(
+            _sample(
+                f"few_packed_{name}",
+                lengths,
+                queries,
+                small=name == "short",
+                spare_tokens=spare,
+                sinks=FP32,
+                changes=WIDE,
+            )
+            for name, lengths, queries, spare in (
+                ("short", (70, 900, 0, 300), [1, 8, 1, 0], (0, 0)),
+                ("long", (70, 9000, 0, 300), [1, 8, 1, 0], (0, 0)),
+                ("two_tiles", (70, 900, 5, 300), [1, 9, 1, 20], (0, 0)),
+                ("spare_tokens", (70, 900, 5, 300), [1, 1, 1, 1], (1, 10)),
+            )
+        ),
+        *(
+            _big(f"few_long_{size}_{name}", (9000, 70), 2, size=size, **options)
+            for size in (64, 128, 256)
+            for name, options in (("e4m3", FLOAT8), ("float16", {"dtype": FP16}))
+        ),
         *(
             _big(f"requests_{n}", [(i + 3) * 331 % 1100 for i in range(n)])
             for n in (1, 11, 23, 100)
@@ -378,14 +401,17 @@ PAGED = Record(
             for name, dtype in (("bfloat16", BF16), ("float16", FP16))
         ),
         _big("e4m3_long_speculation", UNEQUAL, 9, size=128, **FLOAT8),
-        # With a long float8 cache, Hopper's kernel needs more than 16 rows for each key head.
-        _big(
-            "e4m3_long",
-            UNEQUAL,
-            size=128,
-            **FLOAT8,
-            changes=dict.fromkeys(CACHES, with_gaps) | WIDE,
-        ).outside("sm90"),
+        # With a long float8 cache, Hopper's kernels need few tiles or more than 16 rows in each.
+        *(
+            _big(
+                f"e4m3_long_{len(lengths)}",
+                lengths,
+                size=128,
+                **FLOAT8,
+                changes=dict.fromkeys(CACHES, with_gaps) | WIDE,
+            ).outside("sm90", when=len(lengths) > 32)
+            for lengths in (UNEQUAL, (*UNEQUAL, *range(30)))
+        ),
         *(
             _big(
                 f"short_{size}_{value_size}_{name}",

@@ -3,6 +3,7 @@
 Unless a shape says otherwise, paged attention has 32 query heads and 8 key heads of 128 in pages of
 16, latent attention has pages of 64, and each request has one query. With `_chunk<n>` the batch is
 packed, and its longest request has n queries. `_656` is a latent cache with scales in its rows.
+With `_wide` the page table has room for 128K more keys, as in an engine's CUDA graph.
 """
 
 import re
@@ -20,10 +21,11 @@ _SHAPE = re.compile(
     rf"(_chunk(?P<chunk>{_SIZE}))?"
     rf"(_H(?P<heads>{_SIZE}))?(_HK(?P<key_heads>{_SIZE}))?(_D(?P<size>{_SIZE}))?"
     rf"(_page(?P<page_size>{_SIZE}))?((?P<e4m3>_e4m3)|(?P<scaled>_656))?"
-    r"(?P<unequal>_unequal)?(?P<invariant>_invariant)?"
+    r"(?P<wide>_wide)?(?P<unequal>_unequal)?(?P<invariant>_invariant)?"
 )
 _LATENT_SIZE, _LATENT_VALUE_SIZE, _LATENT_SCALE = 576, 512, 192**-0.5
 _LOGITS_AT_ONCE = 1 << 26
+_WIDE_KEYS = 1 << 17
 
 
 def _lengths(shape: re.Match[str], queries: int) -> torch.Tensor:
@@ -84,12 +86,15 @@ def _workload(
     held = [caches[0][:, :, 0]] if latent else caches
     if shape["scaled"]:
         held[0], caches[0] = _with_scales(caches[0])
+    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+    if shape["wide"]:
+        table = torch.nn.functional.pad(table, (0, _WIDE_KEYS // page_size))
     operator: Callable[..., torch.Tensor] = mg.mla_attention if latent else mg.paged_attention
     attend = partial(
         operator,
         q.unflatten(0, (batches, -1)),
         *held,
-        torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True),
+        table,
         lengths.to(device),
         cu_seqlens_q=boundaries if shape["chunk"] else None,
         scale=scale,
@@ -122,7 +127,7 @@ def _parse(latent: bool, shape: str) -> Callable[[torch.device, str | None], Wor
         own = f"{own} or _656" if latent else f"_HK<key heads>, {own}"
         raise ValueError(
             f"expected B<requests>_ctx<keys>, then optionally _T<queries>, _chunk<queries>, "
-            f"_H<heads>, {own}, _unequal and _invariant"
+            f"_H<heads>, {own}, _wide, _unequal and _invariant"
         )
     return partial(_workload, latent, match)
 
@@ -136,6 +141,8 @@ FAMILIES = [
             "B1_ctx131072",
             "B1_ctx1024",
             "B8_ctx1024",
+            "B8_ctx1024_wide",
+            "B8_ctx1024_chunk1_wide",
             "B8_ctx2048",
             "B64_ctx4096_e4m3",
             "B64_ctx4096_unequal",

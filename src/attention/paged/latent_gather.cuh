@@ -1,12 +1,11 @@
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include <cstdint>
 #include <type_traits>
 
 #include "attention/paged/gather.cuh"
 #include "device/convert.cuh"
+#include "gemm/formats/decode.cuh"
 
 namespace merganser::attention::paged {
 
@@ -55,23 +54,7 @@ class LatentGather {
 
   // For float8, once this lane's copies have landed.
   __device__ __forceinline__ static void widen(const Problem& problem, std::uint32_t matrix) {
-    const bool scaled = has_scales(problem);
-    const Piece piece(matrix);
-    const int rounds = kValueRounds + (!scaled && piece.is_in_tail() ? 1 : 0);
-    const auto* scales = device::shared_pointer<const float>(piece.second + kScalesOffset);
-#pragma unroll 1
-    for (int round = 0; round < rounds; ++round) {
-      const uint4 bytes = quad(piece.first + round * kRoundOffset);
-      const float scale = scaled ? scales[round / (ScaledRow::kGroup / kRoundChannels)] : 1;
-      quad(piece.first + round * kRoundOffset) = widened(bytes.x, bytes.y, scale);
-      quad(piece.second + round * kRoundOffset) = widened(bytes.z, bytes.w, scale);
-    }
-    if constexpr (std::is_same_v<T, device::fp16>) {
-      if (scaled && piece.is_in_tail()) {
-        convert_from_bf16(quad(piece.first + kTailOffset));
-        convert_from_bf16(quad(piece.second + kTailOffset));
-      }
-    }
+    has_scales(problem) ? widen<true>(Piece(matrix)) : widen<false>(Piece(matrix));
   }
 
  private:
@@ -133,13 +116,33 @@ class LatentGather {
     if (scaled) copy(piece.second + kTailOffset, tail, own_tail + kCopyBytes);
   }
 
-  __device__ static uint4 widened(std::uint32_t low, std::uint32_t high, float scale) {
-    const auto pair = [&](std::uint32_t two) {
-      const float2 numbers =
-          __half22float2(__nv_cvt_fp8x2_to_halfraw2(static_cast<std::uint16_t>(two), __NV_E4M3));
-      return device::pack<T>(numbers.x * scale, numbers.y * scale);
-    };
-    return {pair(low), pair(low >> 16), pair(high), pair(high >> 16)};
+  // One warp does this for Hopper's kernel, at the pace of its instructions' latency. So there is
+  // no loop to pay for, and no product where there is no scale.
+  template <bool kScaled>
+  __device__ __forceinline__ static void widen(const Piece& piece) {
+    const auto* scales = device::shared_pointer<const float>(piece.second + kScalesOffset);
+#pragma unroll
+    for (int round = 0; round < kValueRounds + (kScaled ? 0 : 1); ++round) {
+      if (round == kValueRounds && !piece.is_in_tail()) break;
+      const uint4 bytes = quad(piece.first + round * kRoundOffset);
+      const float scale = kScaled ? scales[round / (ScaledRow::kGroup / kRoundChannels)] : 1;
+      const auto pair = [&](std::uint32_t two) {
+        using matmul::quantized::from_e4m3;
+        if constexpr (!kScaled) return matmul::quantized::bits_in(from_e4m3<T>(two));
+        const float2 numbers = __half22float2(from_e4m3<device::fp16>(two));
+        return device::pack<T>(numbers.x * scale, numbers.y * scale);
+      };
+      const auto widened = [&](std::uint32_t low, std::uint32_t high) {
+        return uint4{pair(low), pair(low >> 16), pair(high), pair(high >> 16)};
+      };
+      quad(piece.first + round * kRoundOffset) = widened(bytes.x, bytes.y);
+      quad(piece.second + round * kRoundOffset) = widened(bytes.z, bytes.w);
+    }
+    if constexpr (kScaled && std::is_same_v<T, device::fp16>) {
+      if (!piece.is_in_tail()) return;
+      convert_from_bf16(quad(piece.first + kTailOffset));
+      convert_from_bf16(quad(piece.second + kTailOffset));
+    }
   }
 
   __device__ static void convert_from_bf16(uint4& pairs) {

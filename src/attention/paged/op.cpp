@@ -44,7 +44,7 @@ Refusal sm90_refusal(const Problem& problem) {
   const int rows =
       problem.tokens * problem.group / (problem.packed ? std::max(problem.requests, 1) : 1);
   if (problem.k_cache.dtype == DType::float8_e4m3fn && !problem.batch_invariant &&
-      rows <= kFewRows && !sm90::is_short(problem)) {
+      rows <= kFewRows && !sm90::may_be_short(problem)) {
     return concat("needs more than ", kFewRows,
                   " rows for each key head of a mean request with a long float8 cache, got ", rows);
   }

@@ -8,6 +8,21 @@
 
 namespace merganser::attention::paged {
 
+// By a whole warp: whether each request is at most one tile, within Plan::short_keys, and no token
+// lies outside them.
+__device__ inline bool all_are_short(const Problem& problem, const Plan& plan) {
+  bool is_short = true;
+#pragma unroll 1
+  for (int entry = device::lane_index(); entry < problem.entries(); entry += kWarpSize) {
+    const Request request = problem.request(entry);
+    is_short &=
+        request.in_order &&
+        request.queries * problem.group <= (entry < problem.requests ? plan.tiling.rows : 0) &&
+        min(request.keys, problem.window + request.queries) <= plan.short_keys;
+  }
+  return __all_sync(device::kAllLanes, is_short) != 0;
+}
+
 enum class From : std::uint8_t { first_unit, last_unit };
 
 // Finds where a worker's share starts, so there is no planning pass: each lane measures a run of

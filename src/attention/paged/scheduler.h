@@ -89,6 +89,10 @@ struct Plan {
   int head_stride;
   int split_stride;
 
+  // Unless it is 0, a call whose requests all see at most so many keys needs no shares, and leaves
+  // nothing to combine. See sm90/short_kernel.cu.
+  int short_keys = 0;
+
   [[nodiscard]] bool may_split() const { return fixed_splits != 1; }
 
   // `row` counts from the tile's first.
@@ -283,16 +287,9 @@ class TileScheduler {
 std::size_t workspace_size(const Problem& problem);
 Plan make_plan(const Problem& problem, Tiling tiling, const Context& context);
 
-// Combines the splits in a fixed order, unless the plan can have none. The sm90 one may start while
-// the kernel before it still runs: see device/dependent_launch.cuh.
+// Combines the splits in a fixed order, unless the plan can have none. On Hopper it reads the
+// lengths while the kernel before still runs, so that one must wait for its own predecessor before
+// it allows this launch.
 void combine_splits(const Problem& problem, const Plan& plan, const Context& context);
-
-namespace sm80 {
-void launch_combine(const Problem& problem, const Plan& plan, const Context& context);
-}  // namespace sm80
-
-namespace sm90 {
-void launch_combine(const Problem& problem, const Plan& plan, const Context& context);
-}  // namespace sm90
 
 }  // namespace merganser::attention::paged

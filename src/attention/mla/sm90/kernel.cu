@@ -77,8 +77,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (kLoad == Load::tma && device::elect_one()) device::tma::prefetch_map(p.cache);
     init_barriers<kLoad>(p, shared);
   }
-  if (warp == kSchedulerWarp) init_scheduler(p, shared);
+  device::wait_for_previous_kernel();
   device::allow_dependent_launch();
+  if (warp == kSchedulerWarp) init_scheduler(p, shared);
   __syncthreads();
   if (paired) cluster::arrive();
 
@@ -140,19 +141,25 @@ int cluster_blocks(const Problem& problem) {
   return (problem.batch_invariant ? problem.heads : mean_rows(problem)) > kBlockRows ? 2 : 1;
 }
 
+// A block takes all registers. The combine kernel starts on the few multiprocessors that are left,
+// and brings its code to L2 meanwhile, which would else take it 5 us after the last block.
+int multiprocessors_for(const Context& context) {
+  const int all = device_info(context.device).multiprocessors;
+  return all - all / 32;
+}
+
 }  // namespace
 
 void run(const Problem& problem, const Context& context) {
   const bool by_tma = fits_tma(problem);
   const int blocks = cluster_blocks(problem);
-  const paged::Plan plan =
-      paged::make_plan(problem,
-                       {.rows = blocks * kBlockRows,
-                        .keys = kStepKeys,
-                        .workers = device_info(context.device).multiprocessors / blocks,
-                        .setup_cost = blocks == 1 ? 2 : 3,
-                        .split_cost = 16},
-                       context);
+  const paged::Plan plan = paged::make_plan(problem,
+                                            {.rows = blocks * kBlockRows,
+                                             .keys = kStepKeys,
+                                             .workers = multiprocessors_for(context) / blocks,
+                                             .setup_cost = blocks == 1 ? 2 : 3,
+                                             .split_cost = 16},
+                                            context);
   const Parameters parameters{.problem = by_tma ? problem : paged::with_missing_key(problem),
                               .plan = plan,
                               .cluster_blocks = blocks,
@@ -160,14 +167,15 @@ void run(const Problem& problem, const Context& context) {
                               .slack = kSlack / problem.unit.base2,
                               .cache = by_tma ? map_cache(problem) : CUtensorMap{}};
   device::dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
-    device::launch(by_tma ? mla_sm90_kernel<T, Load::tma> : mla_sm90_kernel<T, Load::gather>,
-                   {.blocks = plan.tiling.workers * blocks,
-                    .threads = kThreads,
-                    .shared_bytes = sizeof(SharedStorage),
-                    .cluster_blocks = blocks},
-                   context, parameters);
+    device::launch_dependent(
+        by_tma ? mla_sm90_kernel<T, Load::tma> : mla_sm90_kernel<T, Load::gather>,
+        {.blocks = plan.tiling.workers * blocks,
+         .threads = kThreads,
+         .shared_bytes = sizeof(SharedStorage),
+         .cluster_blocks = blocks},
+        context, parameters);
   });
-  paged::sm90::launch_combine(problem, plan, context);
+  paged::combine_splits(problem, plan, context);
 }
 
 }  // namespace merganser::attention::mla::sm90

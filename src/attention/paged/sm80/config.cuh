@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "attention/common/softmax.cuh"
-#include "attention/paged/scheduler.h"
+#include "attention/paged/scheduler.cuh"
 #include "device/fragment.cuh"
 
 namespace merganser::attention::paged::sm80 {
@@ -17,6 +17,14 @@ struct WorkBuffer {
   TileScheduler scheduler;
   KvSplit work_tiles[2];
   bool found[2];
+
+  // By the whole block, which must then synchronise.
+  __device__ void start(const Problem& problem, const Plan& plan, int worker, int member) {
+    if (device::warp_index() != 0) return;
+    const TileScheduler own = make_scheduler(problem, plan, worker, From::first_unit, member);
+    if (threadIdx.x == 0) scheduler = own;
+    find(problem, plan, 0);
+  }
 
   __device__ void find(const Problem& problem, const Plan& plan, int index) {
     if (threadIdx.x != 0) return;

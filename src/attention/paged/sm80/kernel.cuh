@@ -8,7 +8,7 @@
 #include "attention/paged/partial.cuh"
 #include "attention/paged/scheduler.cuh"
 #include "attention/paged/sm80/mainloop.cuh"
-#include "device/dependent_launch.cuh"
+#include "device/launch.cuh"
 
 // Paged and latent attention on mma.sync. Each thread block is one member of a worker.
 namespace merganser::attention::paged::sm80 {
@@ -53,15 +53,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     paged_attention_kernel(const __grid_constant__ Problem problem,
                            const __grid_constant__ Plan plan) {
   auto& storage = device::shared_storage<typename C::SharedStorage>();
-  device::allow_dependent_launch();
 
   WorkBuffer& work_buffer = storage.work_buffer;
-  if (device::warp_index() == 0) {
-    const TileScheduler scheduler = make_scheduler(problem, plan, static_cast<int>(blockIdx.y),
-                                                   From::first_unit, static_cast<int>(blockIdx.x));
-    if (threadIdx.x == 0) work_buffer.scheduler = scheduler;
-    work_buffer.find(problem, plan, 0);
-  }
+  work_buffer.start(problem, plan, static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x));
   __syncthreads();
 
   for (int index = 0; work_buffer.found[index]; index ^= 1) {
@@ -74,6 +68,19 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
 }
 
 template <typename C>
+Plan plan_for(const Problem& problem, int tile_rows, int blocks, const Context& context) {
+  const int members = std::gcd(problem.key_heads, kMostMembers);
+  return make_plan(problem,
+                   {.rows = tile_rows,
+                    .members = members,
+                    .keys = C::kKeys,
+                    .workers = std::max(blocks / members, 1),
+                    .setup_cost = 1,
+                    .split_cost = 4},
+                   context);
+}
+
+template <typename C>
 void launch(const Problem& call, const Context& context) {
   const Problem problem = prepared<C>(call);
   constexpr auto kKernel = paged_attention_kernel<C>;
@@ -81,16 +88,8 @@ void launch(const Problem& call, const Context& context) {
                             .shared_bytes = sizeof(typename C::SharedStorage)};
   const int blocks = std::min(device::resident_clusters(kKernel, shape, context),
                               C::kBlocksPerSm * device_info(context.device).multiprocessors);
-  const int members = std::gcd(problem.key_heads, kMostMembers);
-  const Plan plan = make_plan(problem,
-                              {.rows = C::kRows,
-                               .members = members,
-                               .keys = C::kKeys,
-                               .workers = std::max(blocks / members, 1),
-                               .setup_cost = 1,
-                               .split_cost = 4},
-                              context);
-  shape.blocks = dim3(members, plan.tiling.workers);
+  const Plan plan = plan_for<C>(problem, C::kRows, blocks, context);
+  shape.blocks = dim3(plan.tiling.members, plan.tiling.workers);
   device::launch(kKernel, shape, context, problem, plan);
   combine_splits(problem, plan, context);
 }

@@ -40,6 +40,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kConsumer = kAtLaunch + (kAtLaunch - kProducer) / kWarpgroups;
   auto& shared = device::shared_storage<typename C::SharedStorage>();
   const int warp = device::warp_index();
+  device::wait_for_previous_kernel();
   device::allow_dependent_launch();
 
   if (warp == 0) {
@@ -74,20 +75,20 @@ void launch(const Problem& problem, const Context& context) {
                                .split_cost = 2},
                               context);
   const bool float8 = problem.k_cache.dtype == DType::float8_e4m3fn;
-  device::launch(paged_sm90_kernel<T, kSize>,
-                 {.blocks = dim3(members, plan.tiling.workers),
-                  .threads = kThreads,
-                  .shared_bytes = sizeof(typename C::SharedStorage)},
-                 context,
-                 {with_missing_key(problem), plan, float8 ? C::kFloat8Stages : C::kStages, float8,
-                  Divisor(problem.requests)});
+  device::launch_dependent(paged_sm90_kernel<T, kSize>,
+                           {.blocks = dim3(members, plan.tiling.workers),
+                            .threads = kThreads,
+                            .shared_bytes = sizeof(typename C::SharedStorage)},
+                           context,
+                           {with_missing_key(problem), plan, float8 ? C::kFloat8Stages : C::kStages,
+                            float8, Divisor(problem.requests)});
   combine_splits(problem, plan, context);
 }
 
 }  // namespace
 
 void run(const Problem& problem, const Context& context) {
-  if (is_short(problem)) return run_short(problem, context);
+  if (may_be_short(problem)) return run_short(problem, context);
   device::dispatch_16_bit(problem.q.dtype, [&]<typename T>(std::type_identity<T>) {
     const int size = std::max(problem.key_size, problem.value_size);
     if (size <= 64) return launch<T, 64>(problem, context);

@@ -6,6 +6,7 @@
 #include "attention/paged/gather.cuh"
 #include "attention/paged/sm90/config.cuh"
 #include "device/global_memory.cuh"
+#include "gemm/formats/decode.cuh"
 
 namespace merganser::attention::paged::sm90 {
 
@@ -165,16 +166,7 @@ class Producer {
   // Two of a word's four float8 numbers, as T.
   template <int kPair>
   __device__ static std::uint32_t widened(std::uint32_t word) {
-    std::uint32_t pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
-        : "=r"(pair)
-        : "h"(static_cast<std::uint16_t>(word >> 16 * kPair)));
-    if constexpr (std::is_same_v<T, device::bf16>) {
-      // Nothing needs rounding.
-      const float2 numbers = device::unpack<device::fp16>(pair);
-      pair = __byte_perm(__float_as_uint(numbers.x), __float_as_uint(numbers.y), 0x7632);
-    }
-    return pair;
+    return matmul::quantized::bits_in(matmul::quantized::from_e4m3<T>(word >> 16 * kPair));
   }
 
   const Parameters& p_;

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "attention/common/softmax_combine.cuh"
-#include "attention/paged/sm80/mainloop.cuh"
+#include "attention/paged/sm80/kernel.cuh"
 #include "attention/paged/sm90/short_plan.h"
 #include "device/cluster_limit.h"
 #include "device/dependent_launch.cuh"
@@ -10,14 +10,17 @@
 // Split-KV within a cluster, for calls so short that latency is most of their time. A cluster has
 // one tile, and its blocks divide the keys and then combine their results in shared memory. So
 // there is no scheduler to run, no workspace and no second kernel.
+//
+// Where the host cannot tell that a call is short, the blocks look at the lengths. If one is long
+// they take even shares, as those of sm80/kernel.cuh do.
 namespace merganser::attention::paged::sm90 {
 namespace {
 
-// The grid is [splits, key heads, requests].
+// The grid is [splits, key heads, requests or more].
 template <typename C>
 __device__ __forceinline__ KvSplit own_split(const Problem& problem, const Divisor& by_splits) {
-  const Request request = problem.dense_request(static_cast<int>(blockIdx.z));
-  const Range keys = problem.visible(request, 0, problem.tokens - 1);
+  const Request request = problem.request(static_cast<int>(blockIdx.z));
+  const Range keys = problem.visible(request, 0, request.queries - 1);
   const unsigned first = static_cast<unsigned>(keys.begin) / C::kKeys;
   const unsigned count = ceil_div<unsigned>(keys.end, C::kKeys) - first;
   const auto edge = [&](unsigned split) {
@@ -26,14 +29,15 @@ __device__ __forceinline__ KvSplit own_split(const Problem& problem, const Divis
   const Range blocks{edge(blockIdx.x), edge(blockIdx.x + 1)};
   return {.request = request,
           .key_head = static_cast<int>(blockIdx.y),
-          .rows = problem.tokens * problem.group,
+          .rows = request.queries * problem.group,
           .keys = keys & Range{blocks.begin * C::kKeys, blocks.end * C::kKeys},
           .blocks = blocks};
 }
 
 // A sector for each thread of the cluster, while the length is read.
 __device__ void prefetch_own_pages(const Problem& problem) {
-  prefetch_table_entry(problem, blockIdx.z,
+  device::prefetch_to_l2(problem.cu_seqlens_q.data, problem.packed);
+  prefetch_table_entry(problem, min(blockIdx.z, problem.requests - 1),
                        (blockIdx.x * blockDim.x + threadIdx.x) * kSectorEntries);
 }
 
@@ -88,32 +92,75 @@ __device__ __forceinline__ void combine_cluster(const Problem& problem, const Kv
 
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
-    paged_short_kernel(const __grid_constant__ Problem problem,
+    paged_short_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Plan plan,
                        const __grid_constant__ Divisor by_splits) {
   auto& storage = device::shared_storage<typename C::SharedStorage>();
+  sm80::WorkBuffer& buffer = storage.work_buffer;
+  device::wait_for_previous_kernel();
   device::allow_dependent_launch();
   prefetch_own_pages(problem);
-  const KvSplit work = own_split<C>(problem, by_splits);
-  sm80::attend_to_split<C>(problem, work, storage, [] {});
-  device::cluster::arrive_publishing();
-  device::cluster::wait();
-  combine_cluster<C>(problem, work, storage.results);
-  // No block may leave while another can still read from it.
-  device::cluster::arrive();
-  device::cluster::wait();
+  const bool is_short = plan.short_keys == 0 || all_are_short(problem, plan);
+  if (is_short) [[likely]] {
+    if (blockIdx.z >= problem.requests) return;
+    const KvSplit work = own_split<C>(problem, by_splits);
+    if (threadIdx.x == 0) {
+      buffer.work_tiles[0] = work;
+      buffer.found[0] = work.rows > 0;
+    }
+  } else {
+    const unsigned block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    const auto worker = static_cast<int>(plan.by_members.quotient(block));
+    if (worker >= plan.tiling.workers) return;
+    buffer.start(problem, plan, worker, static_cast<int>(plan.by_members.remainder(block)));
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int index = 0; buffer.found[index]; index ^= 1) {
+    const KvSplit& work = buffer.work_tiles[index];
+    sm80::attend_to_split<C>(problem, work, storage, [&] {
+      if (!is_short) [[unlikely]]
+        buffer.find(problem, plan, index ^ 1);
+    });
+    if (is_short) [[likely]] {
+      device::cluster::arrive_publishing();
+      device::cluster::wait();
+      combine_cluster<C>(problem, work, storage.results);
+      // No block may leave while another can still read from it.
+      device::cluster::arrive();
+      return device::cluster::wait();
+    }
+    __syncthreads();
+    sm80::epilogue<C>(problem, plan, work, storage.results);
+    __syncthreads();
+  }
 }
 
 template <typename C>
-void launch(const Problem& problem, const Context& context) {
-  const int splits = std::min({short_splits(problem, device_info(context.device).multiprocessors),
+void launch(const Problem& call, const Context& context) {
+  constexpr auto kKernel = paged_short_kernel<C>;
+  const Problem problem = sm80::prepared<C>(call);
+  const int multiprocessors = device_info(context.device).multiprocessors;
+  const int splits = std::min({short_splits(problem, multiprocessors),
                                std::max(ceil_div(most_tile_keys(problem), C::kKeys), 1),
                                device::max_cluster_blocks(context)});
-  device::launch(paged_short_kernel<C>,
-                 {.blocks = dim3(splits, problem.key_heads, problem.requests),
-                  .threads = C::kThreads,
-                  .shared_bytes = sizeof(typename C::SharedStorage),
-                  .cluster_blocks = splits},
-                 context, sm80::prepared<C>(problem), Divisor(splits));
+  device::LaunchShape shape{.blocks = dim3(splits, problem.key_heads, problem.requests),
+                            .threads = C::kThreads,
+                            .shared_bytes = sizeof(typename C::SharedStorage),
+                            .cluster_blocks = splits};
+  if (is_short(problem)) {
+    const Plan unused = sm80::plan_for<C>(problem, kShortTileRows, 1, context);
+    return device::launch_dependent(kKernel, shape, context, problem, unused, Divisor(splits));
+  }
+
+  const int blocks = std::min(splits * device::resident_clusters(kKernel, shape, context),
+                              C::kBlocksPerSm * multiprocessors);
+  Plan plan = sm80::plan_for<C>(problem, kShortTileRows, blocks, context);
+  plan.short_keys = most_short_keys(problem);
+  shape.blocks.z = std::max(problem.requests, ceil_div(plan.tiling.workers * plan.tiling.members,
+                                                       splits * problem.key_heads));
+  device::launch_dependent(kKernel, shape, context, problem, plan, Divisor(splits));
+  combine_splits(problem, plan, context);
 }
 
 }  // namespace

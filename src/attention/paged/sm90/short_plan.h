@@ -13,9 +13,15 @@ int short_splits(const Problem& problem, int multiprocessors);
 // The most keys that a tile can see. The host knows no lengths, but it knows the table's width.
 int most_tile_keys(const Problem& problem);
 
-// Whether a cluster for each tile is faster than even shares. A request cannot use the blocks of
-// shorter ones, so this holds only while the longest that the table allows takes few steps.
+// Up to so many, a cluster for each tile is faster than even shares. A request cannot use the
+// blocks of shorter ones, so the longest must take few steps.
+int most_short_keys(const Problem& problem);
+
+// Whether that holds at any lengths that the table allows.
 bool is_short(const Problem& problem);
+
+// Or whether it is worth the kernel's look at them.
+bool may_be_short(const Problem& problem);
 
 void run_short(const Problem& problem, const Context& context);
 
