@@ -147,6 +147,7 @@ RESIDUAL = Record(
         *(each for each in common_samples(_residual, "sources") if each.name != "one_column"),
         _residual("float32_weight", count=9, changes={"weight": torch.Tensor.float}),
         _residual("peaked", (40,), 520, count=4, sharpness=20),
+        _residual("several_to_a_block", (700,), 4104, count=3, small=False),
         *(_residual(f"{n}_sources", count=n, small=False) for n in (1, 2, 33, 256)),
         _residual("widest", (140,), 8192, count=2, small=False),
         _residual("too_wide", (1,), 8200, small=False).outside(*EVERY_GPU),

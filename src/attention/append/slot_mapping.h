@@ -26,6 +26,12 @@ struct SlotMapping {
     return slot >= 0 && slot < limit ? static_cast<int>(slot) : -1;
   }
 
+  // Its low 32 bits, for one that is. Unlike number_of, this need not wait for the load.
+  [[nodiscard]] MERGANSER_HOST_DEVICE int low_bits_of(int token) const {
+    const std::int64_t offset = slots.offset(by_tokens.quotient(token), by_tokens.remainder(token));
+    return static_cast<const int*>(slots.data)[offset * (slots.dtype == DType::int64 ? 2 : 1)];
+  }
+
   [[nodiscard]] MERGANSER_HOST_DEVICE Slot slot(int number) const {
     if (number < 0) return {kNoPage, 0};
     return {static_cast<int>(by_page_size.quotient(number)),

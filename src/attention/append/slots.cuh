@@ -88,23 +88,35 @@ class MappedSlots {
   __device__ void find(const SlotMapping& mapping, Range tokens) {
     const auto thread = static_cast<int>(threadIdx.x);
     const int token = tokens.begin + thread;
-    const int own = token < tokens.end ? mapping.number_of(token) : kEmpty;
     int later[kAtOnce];
     load(later, mapping, tokens.end + thread);
-    for (int i = thread; i < kBuckets; i += kThreads) numbers_[i] = last_[i] = kEmpty;
+    const int own = token < tokens.end ? mapping.number_of(token) : kEmpty;
+    for (int i = thread; i < kBuckets; i += kThreads) {
+      numbers_[i] = last_[i] = kEmpty;
+      filter_[i] = 0;
+    }
     __syncthreads();
 
     const unsigned bucket = own >= 0 ? insert(own) : 0;
-    if (own >= 0) atomicMax(&last_[bucket], token);
+    if (own >= 0) {
+      atomicMax(&last_[bucket], token);
+      atomicOr(&filter_[hash(own)], 1U << (own & 31));
+    }
     __syncthreads();
 
 #pragma unroll 1
     for (int first = tokens.end + thread; first < mapping.tokens;) {
+      unsigned suspects = 0;
 #pragma unroll
-      for (const int number : later) {
-        if (number >= 0) overwrite(number, mapping.tokens);
+      for (int i = 0; i < kAtOnce; ++i)
+        suspects |= (filter_[hash(later[i])] >> (later[i] & 31) & 1) << i;
+      load(later, mapping, first + kAtOnce * kThreads);
+#pragma unroll 1
+      for (; suspects != 0; suspects &= suspects - 1) {
+        const int other = first + (__ffs(suspects) - 1) * kThreads;
+        if (other < mapping.tokens) overwrite(mapping.number_of(other), mapping.tokens);
       }
-      load(later, mapping, first += kAtOnce * kThreads);
+      first += kAtOnce * kThreads;
     }
     __syncthreads();
     slots_[thread] = mapping.slot(last_[bucket] == token ? own : kEmpty);
@@ -114,14 +126,12 @@ class MappedSlots {
   [[nodiscard]] __device__ Slot operator[](int index) const { return slots_[index]; }
 
  private:
-  static constexpr int kAtOnce = 4;
+  static constexpr int kAtOnce = 8;
 
   __device__ static void load(int (&numbers)[kAtOnce], const SlotMapping& mapping, int first) {
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int token = first + i * kThreads;
-      numbers[i] = token < mapping.tokens ? mapping.number_of(token) : kEmpty;
-    }
+    for (int i = 0; i < kAtOnce; ++i)
+      numbers[i] = mapping.low_bits_of(min(first + i * kThreads, mapping.tokens - 1));
   }
 
   // Gives its bucket.
@@ -141,6 +151,7 @@ class MappedSlots {
   }
 
   Slot slots_[kMostTokens];
+  unsigned filter_[kBuckets];  // a Bloom filter, which spares nearly all tokens the table
   int numbers_[kBuckets];
   int last_[kBuckets];  // the token that keeps the slot, or a number past them all
 };

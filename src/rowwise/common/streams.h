@@ -91,9 +91,12 @@ inline View<3> as_one_row(const View<1>& vector) {
 
 #ifdef __CUDACC__
 // As in rms_norm, a sum of squares that has overflowed gives NaN.
+__device__ inline float inverse_root(float mean_square, float eps) {
+  return rsqrtf(mean_square + fmaf(mean_square, 0, eps));
+}
+
 __device__ inline float inverse_rms(float squares, int count, float eps) {
-  const float mean = squares / static_cast<float>(count);
-  return rsqrtf(mean + fmaf(mean, 0, eps));
+  return inverse_root(squares / static_cast<float>(count), eps);
 }
 #endif
 

@@ -1,7 +1,10 @@
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "device/math.cuh"
+#include "device/transposed_reduce.cuh"
 #include "rowwise/attention_residual/problem.h"
 #include "rowwise/common/row_reduce.cuh"
 #include "rowwise/common/streams.h"
@@ -27,16 +30,19 @@ struct Batch {
     Batch batch;
     for_each([&](int s, int v) {
       batch.vectors[s][v] = Io::template load<kReuse>(
-          p.sources, column_of(v), first + s < p.count ? p.columns : 0, token, first + s);
+          p.sources, column_of(v), columns_of(p, token, first + s), token, first + s);
     });
     return batch;
   }
 
   __device__ static void prefetch(const Inputs& p, int token, int first) {
     for_each([&](int s, int v) {
-      const bool there = token < p.tokens && first + s < p.count;
-      Io::prefetch(p.sources, column_of(v), there ? p.columns : 0, token, first + s);
+      Io::prefetch(p.sources, column_of(v), columns_of(p, token, first + s), token, first + s);
     });
+  }
+
+  __device__ static int columns_of(const Inputs& p, int token, int source) {
+    return token < p.tokens && source < p.count ? p.columns : 0;
   }
 
   __device__ static void for_each(auto visit) {
@@ -45,44 +51,104 @@ struct Batch {
   }
 };
 
-// An online softmax over the sources, so each is read once.
+// A block's way through the sources of every n-th token.
+struct Cursor {
+  int token = static_cast<int>(blockIdx.x);
+  int first = 0;
+
+  __device__ void advance(const Inputs& p, int sources) {
+    first += sources;
+    if (first < p.count) return;
+    first = 0;
+    token += static_cast<int>(gridDim.x);
+  }
+};
+
+// Four sums over the block, for every thread. RowReduce takes three times the shuffles, and this
+// kernel has no other block to hide them behind.
+class BlockSums {
+ public:
+  __device__ BlockSums() {
+    if (threadIdx.x < kWarpSize) {
+      for (int i = blockDim.x / kWarpSize * 4 + threadIdx.x; i < kPartials; i += kWarpSize)
+        partials(0)[i] = partials(1)[i] = 0;
+    }
+  }
+
+  __device__ void reduce(float (&sums)[4]) {
+    const int lane = device::lane_index();
+    float* own = partials(buffer_ ^= 1);
+    float sum = device::transposed_sum(sums);
+    if (lane < 4) own[threadIdx.x / kWarpSize * 4 + lane] = sum;
+    __syncthreads();
+    sum = own[lane] + own[lane + kWarpSize];
+#pragma unroll
+    for (int distance = 4; distance < kWarpSize; distance *= 2)
+      sum += device::shuffle_xor(sum, distance);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = __shfl_sync(device::kAllLanes, sum, i);
+  }
+
+ private:
+  static constexpr int kPartials = kMaxThreads / kWarpSize * 4;
+  static_assert(kPartials == 2 * kWarpSize);
+
+  __device__ static float* partials(int buffer) {
+    __shared__ float storage[2][kPartials];
+    return storage[buffer];
+  }
+
+  int buffer_ = 0;
+};
+
+// An online softmax over the sources, so each is read once. Blocks are persistent, and load a
+// token's first sources while they finish the one before.
 template <typename Io>
 __global__ void __launch_bounds__(kMaxThreads)
-    residual_mix_kernel(const __grid_constant__ Problem p,
-                        const __grid_constant__ RowConfig config) {
+    residual_mix_kernel(const __grid_constant__ Problem p) {
   constexpr int kAtOnce = 2;
   using Sources = Batch<Io, kAtOnce>;
-  const auto token = static_cast<int>(blockIdx.x);
-  Sources batch = Sources::load(p, token, 0);
-  Sources::prefetch(p, token, kAtOnce);
-  Sources::prefetch(p, token, 2 * kAtOnce);
+  device::join_chain();
+  Cursor own;
+  Sources batch = Sources::load(p, own.token, 0);
+  Cursor ahead;
+  const auto prefetch_next = [&] {
+    ahead.advance(p, kAtOnce);
+    Sources::prefetch(p, ahead.token, ahead.first);
+  };
+  prefetch_next();
+  prefetch_next();
   typename Io::Floats weight[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v)
     weight[v] = Io::load_weights(p.weight, column_of(v), p.columns);
 
-  RowReduce<Tier::sm80> reduce(config);
+  BlockSums block;
+  const float per_column = 1 / static_cast<float>(p.columns);
   float top = -INFINITY;
   float total = 0;
   float sums[kVectors][kVectorWidth]{};
 #pragma unroll 1
-  for (int first = 0; first < p.count; first += kAtOnce) {
-    const Sources next = Sources::load(p, token, first + kAtOnce);
-    Sources::prefetch(p, token, first + 3 * kAtOnce);
+  while (own.token < p.tokens) {
+    const int token = own.token;
+    const int first = own.first;
+    own.advance(p, kAtOnce);
+    const Sources next = Sources::load(p, own.token, own.first);
+    prefetch_next();
     Sums<2 * kAtOnce> products;  // of each source with itself, and with the weight
     Sources::for_each([&](int s, int v) {
       const auto& source = batch.vectors[s][v];
       products.values[2 * s] = add_products(products.values[2 * s], source, source);
       products.values[2 * s + 1] = add_products(products.values[2 * s + 1], source, weight[v]);
     });
-    products = reduce.all_reduce(products);
+    block.reduce(products.values);
 
     float shares[kAtOnce];
     const float old_top = top;
 #pragma unroll
     for (int s = 0; s < kAtOnce; ++s) {
       const float logit =
-          products.values[2 * s + 1] * inverse_rms(products.values[2 * s], p.columns, p.eps);
+          products.values[2 * s + 1] * inverse_root(products.values[2 * s] * per_column, p.eps);
       shares[s] = first + s < p.count ? logit : -INFINITY;
       top = fmaxf(top, shares[s]);
     }
@@ -99,14 +165,17 @@ __global__ void __launch_bounds__(kMaxThreads)
         sums[v][i] =
             fmaf(shares[s], batch.vectors[s][v][i], s == 0 ? sums[v][i] * kept : sums[v][i]);
     });
-    batch = next;
-  }
-
-  const float factor = 1 / total;
+    if (own.first == 0) {
+      const float factor = 1 / total;
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    Io::store(Io::Vector::from([&](int i) { return sums[v][i] * factor; }), p.x, column_of(v),
-              p.columns, token);
+      for (int v = 0; v < kVectors; ++v) {
+        Io::store(Io::Vector::from([&](int i) { return std::exchange(sums[v][i], 0) * factor; }),
+                  p.x, column_of(v), p.columns, token);
+      }
+      top = -INFINITY;
+      total = 0;
+    }
+    batch = next;
   }
 }
 
@@ -230,14 +299,13 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 void forward_on_gpu(const Problem& p, const Context& context) {
   if (p.tokens == 0) return;
-  RowConfig config{};
-  config.threads = p.threads();
-  dispatch_io(p.sources.dtype, are_regular(p.columns, p.sources, p.weight, p.x),
-              [&]<typename Io>(Io) {
-                device::launch(residual_mix_kernel<Io>,
-                               {.blocks = dim3(p.tokens), .threads = dim3(config.threads)}, context,
-                               p, config);
-              });
+  dispatch_io(
+      p.sources.dtype, are_regular(p.columns, p.sources, p.weight, p.x), [&]<typename Io>(Io) {
+        device::LaunchShape shape{.threads = dim3(p.threads())};
+        shape.blocks =
+            std::min(p.tokens, device::resident_clusters(residual_mix_kernel<Io>, shape, context));
+        device::launch_dependent(residual_mix_kernel<Io>, shape, context, p);
+      });
 }
 
 void backward_on_gpu(const BackwardProblem& p, const Context& context) {

@@ -5,6 +5,7 @@
 #include "rowwise/common/streams.h"
 #include "rowwise/common/vector_io.cuh"
 #include "rowwise/hyper_connection/gates.cuh"
+#include "rowwise/hyper_connection/sm80/gradient_tiles.cuh"
 #include "rowwise/norm/splits.h"
 
 // With a token's factors f, of which the first 24 are the gradients of its products with the
@@ -17,8 +18,6 @@
 namespace merganser::rowwise::hyper {
 namespace {
 
-constexpr int kOfStream = kLogits;
-constexpr int kOfGradient = kLogits + 1;
 constexpr int kTokenThreads = 128;
 
 // By one warp, with lane n at logit n. `of_pre` are the gradients of pre.
@@ -181,8 +180,27 @@ class Columns {
   int column_;
 };
 
+// Of the bias and the scale, over a split.
+__device__ void sum_terms(const ReadBackwardProblem& p, const BackwardBuffers& buffers) {
+  if (threadIdx.x >= kWarpSize) return;
+  constexpr int kAtOnce = 32;  // or each load would wait for the one before
+  float sum = 0;
+#pragma unroll 1
+  for (unsigned first = blockIdx.y; first < p.tokens; first += kAtOnce * gridDim.y) {
+    float terms[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const unsigned token = first + i * gridDim.y;
+      terms[i] = token < p.tokens ? buffers.terms[token * kWarpSize + threadIdx.x] : 0;
+    }
+#pragma unroll
+    for (const float term : terms) sum += term;
+  }
+  buffers.term_sums[blockIdx.y * kWarpSize + threadIdx.x] = sum;
+}
+
 // Of a block's two warps, one holds its columns of the weight in registers, and the other their
-// gradient. The last block of each split sums the terms of the bias and the scale instead.
+// gradient. The last block of each split sums the terms instead.
 template <typename Io>
 __global__ void __launch_bounds__(2 * kWarpSize)
     hyper_gradients_kernel(const __grid_constant__ ReadBackwardProblem p,
@@ -193,12 +211,16 @@ __global__ void __launch_bounds__(2 * kWarpSize)
     const Columns<Io> columns(p, buffers);
     return is_first ? columns.find_stream_gradient() : columns.sum_weight_gradient(partials);
   }
-  if (!is_first) return;
-  float sum = 0;
-#pragma unroll 16
-  for (unsigned token = blockIdx.y; token < p.tokens; token += gridDim.y)
-    sum += buffers.terms[token * kWarpSize + threadIdx.x];
-  buffers.term_sums[blockIdx.y * kWarpSize + threadIdx.x] = sum;
+  sum_terms(p, buffers);
+}
+
+// The same with a warp for each stream.
+__global__ void __launch_bounds__(kStreams* kWarpSize)
+    hyper_gradient_tiles_kernel(const __grid_constant__ ReadBackwardProblem p,
+                                const __grid_constant__ BackwardBuffers buffers,
+                                const __grid_constant__ View<3> partials) {
+  if (blockIdx.x + 1 == gridDim.x) return sum_terms(p, buffers);
+  GradientTiles(p, buffers).run(partials);
 }
 
 }  // namespace
@@ -216,23 +238,31 @@ void read_backward_on_gpu(const ReadBackwardProblem& p, const Context& context) 
                       .threads = kTokenThreads,
                       .shared_bytes = sizeof(float) * kWarpSize * Sinkhorn::steps(p)},
                      context, p, buffers);
-      device::launch(
-          hyper_gradients_kernel<Io>,
-          {.blocks = dim3(kStreams * p.slices() + 1, buffers.splits), .threads = 2 * kWarpSize},
-          context, p, buffers, partials);
+      if constexpr (std::is_same_v<typename Io::Element, device::bf16>) {
+        const int blocks = ceil_div(p.columns, GradientTiles::kColumns);
+        device::launch(
+            hyper_gradient_tiles_kernel,
+            {.blocks = dim3(blocks + 1, buffers.splits), .threads = kStreams * kWarpSize}, context,
+            p, buffers, partials);
+      } else {
+        device::launch(
+            hyper_gradients_kernel<Io>,
+            {.blocks = dim3(kStreams * p.slices() + 1, buffers.splits), .threads = 2 * kWarpSize},
+            context, p, buffers, partials);
+      }
     });
   }
 
   View<3> grad_weight = float_rows(p.grad_weight.at<float>(), 0);
   std::copy_n(p.grad_weight.stride, 2, grad_weight.stride + 1);
   launch_weight_sum(partials, buffers.splits * kLogits, grad_weight, kLogits, width, context);
-  const auto sum_terms = [&](int first, const View<1>& gradient, int count) {
+  const auto add_splits = [&](int first, const View<1>& gradient, int count) {
     float* sums = buffers.splits > 0 ? buffers.term_sums + first : nullptr;
     launch_weight_sum(float_rows(sums, kWarpSize), buffers.splits, as_one_row(gradient), 1, count,
                       context);
   };
-  sum_terms(0, p.grad_bias, kLogits);
-  sum_terms(kLogits, p.grad_scale, kScales);
+  add_splits(0, p.grad_bias, kLogits);
+  add_splits(kLogits, p.grad_scale, kScales);
 }
 
 }  // namespace merganser::rowwise::hyper

@@ -6,6 +6,7 @@
 #include "device/launch.cuh"
 #include "device/sm80/mma.cuh"
 #include "device/sm90/cluster.cuh"
+#include "device/sm90/tma.cuh"
 #include "rowwise/common/streams.h"
 #include "rowwise/common/vector_io.cuh"
 #include "rowwise/hyper_connection/gates.cuh"
@@ -143,12 +144,23 @@ __device__ void load_weight(WarpStorage& storage, const ReadInputs& p) {
   }
 }
 
+// By the cluster, in whole rows. Memory then stays busy while no load is in flight.
+__device__ void prefetch_tile(const ReadInputs& p, int first_token) {
+  const unsigned row = blockIdx.x + threadIdx.x * gridDim.x;
+  const int token = first_token + static_cast<int>(row / kStreams);
+  if (row < kTokens * kStreams && token < p.tokens)
+    device::tma::prefetch_bytes(p.streams.at<bf16>(token, row % kStreams),
+                                p.columns * int{sizeof(bf16)});
+}
+
 // One sum of four tokens, over the block's warps.
 __device__ float4 block_sum(const WarpStorage* warps, int sum, int quad) {
   float4 total{};
-#pragma unroll 4
-  for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
-    const float4 own = reinterpret_cast<const float4*>(warps[warp].sums[sum])[quad];
+#pragma unroll
+  for (int warp = 0; warp < kMaxWarps; ++warp) {
+    float4 own{};
+    if (warp < blockDim.x / kWarpSize)
+      own = reinterpret_cast<const float4*>(warps[warp].sums[sum])[quad];
     total = {total.x + own.x, total.y + own.y, total.z + own.z, total.w + own.w};
   }
   return total;
@@ -176,8 +188,15 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   const int blocks = partials.slices;
   const int step = static_cast<int>(gridDim.y) * kTokens;
   const int quad_lane = threadIdx.x % 4;
+  const float per_column = 1 / static_cast<float>(kStreams * p.columns);
 
   if (threadIdx.x < 2) shared.full[threadIdx.x].init(blockDim.x / kWarpSize);
+  // The blocks that a smaller cluster lacks count as zeros.
+  for (auto& received : shared.received) {
+    for (int i = blocks * kSharedSums * kTokens + threadIdx.x; i < sizeof(received) / sizeof(float);
+         i += blockDim.x)
+      (&received[0][0][0])[i] = 0;
+  }
   __syncwarp();
   device::cluster::arrive();
   int first_token = static_cast<int>(blockIdx.y) * kTokens;
@@ -190,26 +209,32 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
 #pragma unroll 1
   for (unsigned round = 0; first_token < p.tokens; first_token += step, ++round) {
     const Tile next(p, first_token + step);
+    prefetch_tile(p, first_token + 2 * step);
     tile.store_sums(own);
     __syncthreads();
 
     // Another block can be a round ahead, but not two, for it needs what this one sends.
     auto& received = shared.received[round % 2];
     auto& full = shared.full[round % 2];
-    for (int i = threadIdx.x; i < blocks * kSharedSums * kQuads; i += blockDim.x) {
-      const int sum = i / kQuads % kSharedSums;
-      send(block_sum(warps, sum < kStreams ? sum : kLogits, i % kQuads),
-           &received[rank][sum][i % kQuads * 4], device::shared_address(&full),
-           i / (kSharedSums * kQuads));
+    constexpr unsigned kSenders = kSharedSums * kQuads;  // of one message
+    if (const unsigned groups = blockDim.x / kSenders; threadIdx.x < groups * kSenders) {
+      const unsigned sum = threadIdx.x / kQuads % kSharedSums;
+      const unsigned quad = threadIdx.x % kQuads;
+      const float4 total = block_sum(warps, sum < kStreams ? sum : kLogits, quad);
+#pragma unroll 1
+      for (unsigned to = threadIdx.x / kSenders; to < blocks; to += groups)
+        send(total, &received[rank][sum][quad * 4], device::shared_address(&full), to);
     }
-    for (int i = threadIdx.x; i < kSums * kQuads; i += blockDim.x) {
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < kSums * kQuads; i += blockDim.x) {
       const float4 total = block_sum(warps, i % kSums, i / kSums);
       const float of_tokens[] = {total.x, total.y, total.z, total.w};
+      const int token = first_token + static_cast<int>(i / kSums) * 4;
+      float* to = partials.of(token, rank) + i % kSums;
 #pragma unroll
-      for (int t = 0; t < 4; ++t) {
-        const int token = first_token + i / kSums * 4 + t;
-        if (token < p.tokens) partials.of(token, rank)[i % kSums] = of_tokens[t];
-      }
+      for (int t = 0; t < 4; ++t)
+        device::store_if(token + t < p.tokens, to + t * blocks * kSums,
+                         __float_as_uint(of_tokens[t]));
     }
     // Every thread arrives, so after the wait the warps' sums are free again too.
     if (threadIdx.x == 0) full.expect_tx(blocks * sizeof(received[0]));
@@ -225,11 +250,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
       float squares = 0;
 #pragma unroll
       for (int from = 0; from < kMaxClusterSlices; ++from) {
-        if (from < blocks) product += received[from][quad_lane][token];
-        if (from % 4 == 0 && from + quad_lane < blocks)
-          squares += received[from + quad_lane][kStreams][token];
+        product += received[from][quad_lane][token];
+        if (from % 4 == 0) squares += received[from + quad_lane][kStreams][token];
       }
-      const float factor = inverse_rms(device::quad_sum(squares), kStreams * p.columns, p.norm_eps);
+      const float factor = inverse_root(device::quad_sum(squares) * per_column, p.norm_eps);
       const float gate = device::sigmoid(affine(product * factor)) + p.eps;
 #pragma unroll
       for (int j = 0; j < kStreams; ++j) pre[half][j] = __shfl_sync(device::kAllLanes, gate, j, 4);
