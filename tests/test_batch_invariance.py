@@ -270,7 +270,7 @@ def test_in_jax(name, device):
 @pytest.mark.parametrize("name", ["mlp", "linear_int4", "moe"])
 def test_the_lowering_to_xla_refuses(name):
     function, rows = in_jax(name, "cpu")
-    with pytest.raises(NotImplementedError, match="batch_invariant: XLA's own products cannot"):
+    with pytest.raises(NotImplementedError, match="batch_invariant: XLA's own sums cannot"):
         function(**rows, implementation="xla")
 
 
@@ -285,8 +285,28 @@ def rotary(s):
     return Layer(mg.rotary_embedding, rows, tables)
 
 
+@pytest.mark.parametrize("columns", [128, 2048])
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [(mg.rms_norm, {}), (mg.layer_norm, {}), (mg.rms_norm, {"quantize": "row"})],
+    ids=["rms_norm", "layer_norm", "quantized"],
+)
+def test_norms(function, options, columns, device):
+    source = Source(device)
+    rows, shared = {"x": source.rows(columns).float()}, {"weight": source.weight(columns)}
+    layer = Layer(function, rows, shared | options, () if options else ("x",))
+    assert_invariant(layer, batch_invariant=True)
+
+
+@pytest.mark.gpu
+def test_a_norm_refuses_rows_whose_addresses_would_matter():
+    need_hardware(gemm.GEMM, "sm80")
+    with pytest.raises(NotImplementedError, match="a multiple of 8 elements, aligned to 16 bytes"):
+        mg.rms_norm(Source("cuda").rows(100), batch_invariant=True)
+
+
 SMALL = {
-    **{x: partial(long_rows, getattr(mg, x)) for x in ("rms_norm", "layer_norm", "softmax")},
+    "softmax": partial(long_rows, mg.softmax),
     "top_k": partial(long_rows, partial(mg.top_k, k=64, softmax=True)),
     "route": lambda s: Layer(mg.route, {"logits": s.rows(256)}, {"k": 8}),
     "gate": lambda s: Layer(mg.gated_activation, {"gate": s.rows(s.n), "up": s.rows(s.n)}),

@@ -125,7 +125,8 @@ host["rms_norm_host_microseconds"] = {
 }
 x, weight, layer_norm = torch.ones(0, 4096), torch.ones(4096), merganser.torch.layer_norm
 trained, operator = torch.ones(4096, requires_grad=True), torch.ops.merganser.layer_norm.default
-values = (x, weight, weight, None, None, 1e-6, 0.0, "silu", None, None, None, None)
+given = dict(x=x, weight=weight, bias=weight, eps=1e-6, weight_offset=0.0, gate_activation="silu")
+values = [(given | {"batch_invariant": False}).get(a.name) for a in operator._schema.arguments]
 calls = {
     "eager": lambda: layer_norm(x, weight, weight),
     "compiled": lambda: operator(*values),

@@ -53,6 +53,7 @@ struct NormArgs {
   double weight_offset = 0;
   GateActivation gate_activation = GateActivation::silu;
   std::optional<std::string_view> implementation{};
+  bool batch_invariant = false;  ///< a row's bits do not depend on the other rows
 };
 
 struct NormBackwardArgs {
@@ -74,6 +75,7 @@ struct NormBackwardArgs {
   double weight_offset = 0;
   GateActivation gate_activation = GateActivation::silu;
   std::optional<std::string_view> implementation{};
+  bool batch_invariant = false;
 };
 
 /// Neither needs a workspace.
@@ -89,6 +91,8 @@ struct QuantizedResult {
   Tensor scales;  ///< float32: [..., 1], or for groups [..., ceil(N / 128)]
   ScaleScope quantize = ScaleScope::row;
   bool power_of_two_scales = false;  ///< each scale is first rounded up to a power of two
+  /// One float32, for ScaleScope::row: it is then every row's scale, and values saturate.
+  std::optional<Tensor> static_scale{};
 };
 
 /// The other members are as in NormArgs.
@@ -104,6 +108,7 @@ struct QuantizedNormArgs : QuantizedResult {
   double weight_offset = 0;
   GateActivation gate_activation = GateActivation::silu;
   std::optional<std::string_view> implementation{};
+  bool batch_invariant = false;
 };
 
 /// On a GPU, an N that is a multiple of 8, up to 16384, takes one launch and no workspace. Its rows

@@ -82,8 +82,11 @@ GATE = Record(
 )
 
 
-def quantized(out, quantize, power_of_two_scales=False):
+def quantized(out, quantize, power_of_two_scales=False, static_scale=None):
     values, scales = quantizer_reference(out, quantize)
+    if static_scale is not None:
+        values = (out.double() / static_scale.double()).float().clamp(-448, 448)
+        return values.to(torch.float8_e4m3fn).double(), torch.full_like(scales, static_scale.item())
     if not power_of_two_scales:
         return values, scales
     scales = scales.log2().ceil().exp2()
@@ -92,9 +95,9 @@ def quantized(out, quantize, power_of_two_scales=False):
     return values.float().to(torch.float8_e4m3fn).double(), scales
 
 
-def quantized_gate_reference(quantize, power_of_two_scales=False, **arguments):
+def quantized_gate_reference(quantize, power_of_two_scales=False, static_scale=None, **arguments):
     out = reference(**arguments)[0].to(arguments["gate"].dtype)
-    return quantized(out, quantize, power_of_two_scales)
+    return quantized(out, quantize, power_of_two_scales, static_scale)
 
 
 def quantized_samples(make, tolerance):
@@ -112,6 +115,13 @@ def quantized_samples(make, tolerance):
         )
         for i, shape in enumerate(shapes + many)
         for quantize in ("row", "group")
+    ] + [
+        Sample(
+            f"static_{'x'.join(map(str, shape))}",
+            partial(make, shape, BF16, False, quantize="row", static_scale=torch.tensor([0.011])),
+            tolerance,
+        )
+        for shape in shapes[:2]
     ]
 
 
@@ -128,10 +138,14 @@ def norm_inputs(shape, dtype, power_of_two_scales=False, **options):
     return given | options | {"power_of_two_scales": bool(power_of_two_scales)}
 
 
-def quantized_norm_reference(x, weight, quantize, power_of_two_scales, residual=None):
+def quantized_norm_reference(
+    x, weight, quantize, power_of_two_scales, residual=None, static_scale=None
+):
     y = x if residual is None else (x.double() + residual.double()).to(residual.dtype)
     out = functional.rms_norm(y.double(), x.shape[-1:], weight.double(), 1e-6).to(x.dtype)
-    return *quantized(out, quantize, power_of_two_scales), *([] if residual is None else [y])
+    return *quantized(out, quantize, power_of_two_scales, static_scale), *(
+        [] if residual is None else [y]
+    )
 
 
 # A result that lies at a tie may round the other way, which moves a value by up to an eighth.
@@ -146,7 +160,18 @@ RECORDS = [
         gate.GATED_ACTIVATION_QUANTIZED,
         quantized_gate_reference,
         quantized_samples(exact_gate_inputs, 0),
-        [],
+        [
+            Mistake(
+                name,
+                partial(inputs, quantize=scope, static_scale=scale),
+                f"static_scale: {message}",
+            )
+            for name, scope, scale, message in (
+                ("static_groups", "group", torch.ones(1), "expected it only with quantize=row"),
+                ("static_scales", "row", torch.ones(2), "expected one element"),
+                ("static_dtype", "row", torch.ones(1).half(), "expected dtype float32"),
+            )
+        ],
     ),
     Record(
         "rowwise",

@@ -97,19 +97,21 @@ def dequantize_weight(
 def gated_activation(
     gate: _Operand, up: _Operand, *, activation: Activation | None = "silu",
     gate_limit: float | None = None, quantize: None = None, power_of_two_scales: bool = False,
-    implementation: str | None = None,
+    static_scale: _Operand | None = None, implementation: str | None = None,
 ) -> Array: ...
 @overload
 def gated_activation(
     gate: _Operand, up: _Operand, *, activation: Activation | None = "silu",
     gate_limit: float | None = None, quantize: Literal["row", "group"],
-    power_of_two_scales: bool = False, implementation: str | None = None,
+    power_of_two_scales: bool = False, static_scale: _Operand | None = None,
+    implementation: str | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def gated_activation(
     gate: _Operand, up: _Operand, *, activation: Activation | None = "silu",
     gate_limit: float | None = None, quantize: Literal["row", "group"] | None = None,
-    power_of_two_scales: bool = False, implementation: str | None = None,
+    power_of_two_scales: bool = False, static_scale: _Operand | None = None,
+    implementation: str | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def gated_delta_rule(
     q: _Operand, k: _Operand, v: _Operand, g: _Operand, beta: _Operand, *,
@@ -267,21 +269,24 @@ def layer_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, batch_invariant: bool = False,
+    out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def layer_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, batch_invariant: bool = False,
+    out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def layer_norm(
     x: _Operand, weight: _Operand | None = None, bias: _Operand | None = None, *,
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand | None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
-    residual_dtype: Any = None, implementation: str | None = None, out: _Operand | None = None,
+    residual_dtype: Any = None, implementation: str | None = None, batch_invariant: bool = False,
+    out: _Operand | None = None,
 ) -> Array | tuple[Array, Array]: ...
 def linear(
     x: _Operand, weight: _Operand | QuantizedWeight, bias: _Operand | None = None, *,
@@ -383,7 +388,8 @@ def rms_norm(
     eps: float = 1e-06, weight_offset: float = 0.0, residual: None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: None = None, power_of_two_scales: bool = False,
-    implementation: str | None = None, out: _Operand | None = None,
+    static_scale: _Operand | None = None, implementation: str | None = None,
+    batch_invariant: bool = False, out: _Operand | None = None,
 ) -> Array: ...
 @overload
 def rms_norm(
@@ -391,8 +397,8 @@ def rms_norm(
     eps: float = 1e-06, weight_offset: float = 0.0, residual: None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: Literal["row", "group"],
-    power_of_two_scales: bool = False, implementation: str | None = None,
-    out: _Operand | None = None,
+    power_of_two_scales: bool = False, static_scale: _Operand | None = None,
+    implementation: str | None = None, batch_invariant: bool = False, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def rms_norm(
@@ -400,7 +406,8 @@ def rms_norm(
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: None = None, power_of_two_scales: bool = False,
-    implementation: str | None = None, out: _Operand | None = None,
+    static_scale: _Operand | None = None, implementation: str | None = None,
+    batch_invariant: bool = False, out: _Operand | None = None,
 ) -> tuple[Array, Array]: ...
 @overload
 def rms_norm(
@@ -408,8 +415,8 @@ def rms_norm(
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: Literal["row", "group"],
-    power_of_two_scales: bool = False, implementation: str | None = None,
-    out: _Operand | None = None,
+    power_of_two_scales: bool = False, static_scale: _Operand | None = None,
+    implementation: str | None = None, batch_invariant: bool = False, out: _Operand | None = None,
 ) -> tuple[Array, Array, Array]: ...
 @overload
 def rms_norm(
@@ -417,8 +424,8 @@ def rms_norm(
     eps: float = 1e-06, weight_offset: float = 0.0, residual: _Operand | None = None,
     gate: _Operand | None = None, gate_activation: GateActivation = "silu", out_dtype: Any = None,
     residual_dtype: Any = None, quantize: Literal["row", "group"] | None = None,
-    power_of_two_scales: bool = False, implementation: str | None = None,
-    out: _Operand | None = None,
+    power_of_two_scales: bool = False, static_scale: _Operand | None = None,
+    implementation: str | None = None, batch_invariant: bool = False, out: _Operand | None = None,
 ) -> Array | tuple[Array, Array] | tuple[Array, Array, Array]: ...
 def rotary_embedding(
     x: _Operand, cos: _Operand, sin: _Operand, *, positions: _Operand | None = None,

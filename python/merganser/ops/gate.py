@@ -27,6 +27,13 @@ GATED_ACTIVATION_QUANTIZED = Operator(
 )
 
 
+def refuse_scales(operator: str, power_of_two_scales: bool, static_scale: object) -> None:
+    """For a call that does not quantise."""
+    if power_of_two_scales or static_scale is not None:
+        name = "power_of_two_scales" if power_of_two_scales else "static_scale"
+        raise ValueError(f"[{operator}] {name}: expected it only to quantize")
+
+
 def gated_activation(
     frontend: Frontend[Array],
     /,
@@ -37,6 +44,7 @@ def gated_activation(
     gate_limit: float | None = None,
     quantize: Literal["row", "group"] | None = None,
     power_of_two_scales: bool = False,
+    static_scale: Array | None = None,
     implementation: str | None = None,
 ) -> Annotated[Array | tuple[Array, Array], PairIf("quantize")]:
     """activation(gate) * up, computed in float32, as a gated product's epilogue does.
@@ -48,6 +56,7 @@ def gated_activation(
         quantize: return the (values, scales) that `quantize_fp8` with this granularity would make
             of the result. There is then no gradient.
         power_of_two_scales: round each scale up to a power of two first.
+        static_scale: one float32. With `quantize="row"` every row has this scale, and saturates.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
 
     Example:
@@ -68,13 +77,13 @@ def gated_activation(
         "implementation": implementation,
     }
     if quantize is None:
-        if power_of_two_scales:
-            raise ValueError("[gated_activation] power_of_two_scales: expected it only to quantize")
+        refuse_scales("gated_activation", power_of_two_scales, static_scale)
         return frontend.call(GATED_ACTIVATION, **call)[0]
     values, scales = frontend.call(
         GATED_ACTIVATION_QUANTIZED,
         **call,
         quantize=quantize,
         power_of_two_scales=power_of_two_scales,
+        static_scale=static_scale,
     )
     return values, scales

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from merganser.ops.activations import GateActivation, norm_gate_activation
+from merganser.ops.gate import refuse_scales
 from merganser.ops.spec import (
     Arguments,
     Array,
@@ -16,7 +17,16 @@ from merganser.ops.spec import (
 )
 from merganser.ops.splits import along, by_rows
 
-_SHARED = ("weight", "bias", "gate", "eps", "weight_offset", "gate_activation", "implementation")
+_SHARED = (
+    "weight",
+    "bias",
+    "gate",
+    "eps",
+    "weight_offset",
+    "gate_activation",
+    "implementation",
+    "batch_invariant",
+)
 _ROWS = (
     *("x", "residual", "gate", "out", "residual_out"),
     *("mean", "inverse_deviation", "values", "scales"),
@@ -48,6 +58,7 @@ def _define(name: str) -> Operator:
         f"{name}_backward",
         dtype_options=("x_dtype", "residual_dtype"),
         dense_rows=rows,
+        invariant_rows=(*rows, "weight", "bias"),
         dense=("weight", "bias", "inverse_deviation"),
         rowwise=(*rows, "inverse_deviation", "grad_x", "grad_residual", "grad_gate"),
         splits=_splits,
@@ -68,6 +79,7 @@ def _define(name: str) -> Operator:
         gradient=Gradient((backward_operator,), _save, backward),
         dtype_options=("out_dtype", "residual_dtype", "statistics_dtype"),
         dense_rows=("x", "residual", "gate"),
+        invariant_rows=("x", "residual", "gate", "weight", "bias"),
         dense=("weight", "bias"),
         rowwise=_ROWS,
         splits=_splits,
@@ -102,7 +114,9 @@ def rms_norm(
     residual_dtype: Any = None,
     quantize: Literal["row", "group"] | None = None,
     power_of_two_scales: bool = False,
+    static_scale: Array | None = None,
     implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> Annotated[
     Array | tuple[Array, Array] | tuple[Array, Array, Array], PairIf("residual", "quantize")
 ]:
@@ -120,7 +134,9 @@ def rms_norm(
         quantize: in place of out, return the values and scales that `quantize_fp8` with this
             granularity would make of it. There is then no `out_dtype`, and no gradient.
         power_of_two_scales: round each scale up to a power of two first.
+        static_scale: one float32. With `quantize="row"` every row has this scale, and saturates.
         implementation: a variant's name (see `merganser info`); by default the fastest that fits.
+        batch_invariant: whether a row must give the same bits in any batch.
 
     Returns:
         out, or (out, y) if a residual is given. With `quantize`, (values, scales) or
@@ -149,16 +165,20 @@ def rms_norm(
         "gate_activation": norm_gate_activation(gate_activation),
         "residual_dtype": residual_dtype,
         "implementation": implementation,
+        "batch_invariant": batch_invariant,
     }
     if quantize is not None:
         if out_dtype is not None:
             raise ValueError("[rms_norm] out_dtype: expected none beside quantize")
         values, scales, *y = frontend.call(
-            RMS_NORM_QUANTIZED, **call, quantize=quantize, power_of_two_scales=power_of_two_scales
+            RMS_NORM_QUANTIZED,
+            **call,
+            quantize=quantize,
+            power_of_two_scales=power_of_two_scales,
+            static_scale=static_scale,
         )
         return (values, scales, y[0]) if y else (values, scales)
-    if power_of_two_scales:
-        raise ValueError("[rms_norm] power_of_two_scales: expected it only to quantize")
+    refuse_scales("rms_norm", power_of_two_scales, static_scale)
     results = frontend.call(RMS_NORM, **call, out_dtype=out_dtype, statistics_dtype=None)
     return results[0] if residual is None else (results[0], results[1])
 
@@ -178,6 +198,7 @@ def layer_norm(
     out_dtype: Any = None,
     residual_dtype: Any = None,
     implementation: str | None = None,
+    batch_invariant: bool = False,
 ) -> Annotated[Array | tuple[Array, Array], PairIf("residual")]:
     """LayerNorm over the last axis: `rms_norm`, with each row's mean subtracted first.
 
@@ -203,5 +224,6 @@ def layer_norm(
         residual_dtype=residual_dtype,
         statistics_dtype=None,
         implementation=implementation,
+        batch_invariant=batch_invariant,
     )
     return results[0] if residual is None else (results[0], results[1])

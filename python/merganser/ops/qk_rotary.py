@@ -34,6 +34,7 @@ def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) ->
     """Those of the rotation and of the norm, for q and for k."""
     angles = {name: saved[name] for name in (*ANGLES, "implementation")}
     norm = dict.fromkeys(_NORM_BACKWARD.names) | {name: saved[name] for name in _NORM_OPTIONS}
+    norm |= {"gate_activation": "silu", "batch_invariant": False}
     gradients = {}
     for name in "qk":
         given, weight = upstream[f"{name}_out"], saved[f"{name}_weight"]
@@ -42,9 +43,7 @@ def _backward(frontend: Frontend[Any], saved: Arguments, upstream: Arguments) ->
         [gradients[name]] = frontend.call(ROTARY_EMBEDDING, x=given, inverse=True, **angles)
         if weight is not None:
             own = {"x": saved[name], "weight": weight, "grad_out": gradients[name]}
-            found = gradients_from(
-                frontend, _NORM_BACKWARD, **norm | own | {"gate_activation": "silu"}
-            )
+            found = gradients_from(frontend, _NORM_BACKWARD, **norm | own)
             gradients |= {name: found["x"], f"{name}_weight": found["weight"]}
     return gradients
 

@@ -87,19 +87,21 @@ def dequantize_weight(
 def gated_activation(
     gate: Tensor, up: Tensor, *, activation: Activation | None = "silu",
     gate_limit: float | None = None, quantize: None = None, power_of_two_scales: bool = False,
-    implementation: str | None = None,
+    static_scale: Tensor | None = None, implementation: str | None = None,
 ) -> Tensor: ...
 @overload
 def gated_activation(
     gate: Tensor, up: Tensor, *, activation: Activation | None = "silu",
     gate_limit: float | None = None, quantize: Literal["row", "group"],
-    power_of_two_scales: bool = False, implementation: str | None = None,
+    power_of_two_scales: bool = False, static_scale: Tensor | None = None,
+    implementation: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def gated_activation(
     gate: Tensor, up: Tensor, *, activation: Activation | None = "silu",
     gate_limit: float | None = None, quantize: Literal["row", "group"] | None = None,
-    power_of_two_scales: bool = False, implementation: str | None = None,
+    power_of_two_scales: bool = False, static_scale: Tensor | None = None,
+    implementation: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, scale: float | None = None,
@@ -254,21 +256,21 @@ def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None, out: Tensor | None = None,
+    implementation: str | None = None, batch_invariant: bool = False, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None, out: Tensor | None = None,
+    implementation: str | None = None, batch_invariant: bool = False, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor | None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    implementation: str | None = None, out: Tensor | None = None,
+    implementation: str | None = None, batch_invariant: bool = False, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def linear(
     x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, *,
@@ -369,8 +371,8 @@ def rms_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    quantize: None = None, power_of_two_scales: bool = False, implementation: str | None = None,
-    out: Tensor | None = None,
+    quantize: None = None, power_of_two_scales: bool = False, static_scale: Tensor | None = None,
+    implementation: str | None = None, batch_invariant: bool = False, out: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def rms_norm(
@@ -378,15 +380,16 @@ def rms_norm(
     weight_offset: float = 0.0, residual: None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
     quantize: Literal["row", "group"], power_of_two_scales: bool = False,
-    implementation: str | None = None, out: Tensor | None = None,
+    static_scale: Tensor | None = None, implementation: str | None = None,
+    batch_invariant: bool = False, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-06,
     weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
-    quantize: None = None, power_of_two_scales: bool = False, implementation: str | None = None,
-    out: Tensor | None = None,
+    quantize: None = None, power_of_two_scales: bool = False, static_scale: Tensor | None = None,
+    implementation: str | None = None, batch_invariant: bool = False, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def rms_norm(
@@ -394,7 +397,8 @@ def rms_norm(
     weight_offset: float = 0.0, residual: Tensor, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
     quantize: Literal["row", "group"], power_of_two_scales: bool = False,
-    implementation: str | None = None, out: Tensor | None = None,
+    static_scale: Tensor | None = None, implementation: str | None = None,
+    batch_invariant: bool = False, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]: ...
 @overload
 def rms_norm(
@@ -402,7 +406,8 @@ def rms_norm(
     weight_offset: float = 0.0, residual: Tensor | None = None, gate: Tensor | None = None,
     gate_activation: GateActivation = "silu", out_dtype: Any = None, residual_dtype: Any = None,
     quantize: Literal["row", "group"] | None = None, power_of_two_scales: bool = False,
-    implementation: str | None = None, out: Tensor | None = None,
+    static_scale: Tensor | None = None, implementation: str | None = None,
+    batch_invariant: bool = False, out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor]: ...
 def rotary_embedding(
     x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None = None,

@@ -29,8 +29,11 @@ void run_on_gpu(const Problem& problem, const Context& context) {
 
 template <typename Problem>
 Refusal gpu_refusal(const Problem& problem) {
-  if (config_for(problem, {.multiprocessors = 1, .cluster_blocks = 1}).contiguous) return {};
-  return "needs a stride of 1 along the last axis of every operand";
+  const RowConfig config = config_for(problem, {.multiprocessors = 1, .cluster_blocks = 1});
+  if (!config.contiguous) return "needs a stride of 1 along the last axis of every operand";
+  if constexpr (requires { layout_refusal(problem, config); })
+    return layout_refusal(problem, config);
+  return {};
 }
 
 template <typename Problem>

@@ -22,7 +22,8 @@ void quantize(const std::vector<float>& row, const Quantized& to, RowIndex at) {
     const fp8::Quantizer quantizer = to.quantizer(amax);
     *to.scales.at<float>(at.outer, at.head, first / width) = quantizer.scale();
     for (std::size_t i = first; i < end; ++i)
-      *to.values.at<std::uint8_t>(at.outer, at.head, i) = quantizer.value(row[i]);
+      *to.values.at<std::uint8_t>(at.outer, at.head, i) =
+          quantizer.value(to.static_scale != nullptr ? quantizer.saturated(row[i]) : row[i]);
   }
 }
 

@@ -30,7 +30,8 @@ NormInputs check_inputs(const Check& check, const RowChecker& checker, const Arg
           .eps = static_cast<float>(args.eps),
           .weight_offset = static_cast<float>(args.weight_offset),
           .activation = args.gate_activation,
-          .centred = centred};
+          .centred = centred,
+          .batch_invariant = args.batch_invariant};
 }
 
 template <typename Args>
@@ -39,6 +40,7 @@ constexpr std::tuple kOptions{
     field(Role::option, "weight_offset", &Args::weight_offset),
     field(Role::option, "gate_activation", &Args::gate_activation),
     field(Role::option, "implementation", &Args::implementation),
+    field(Role::option, "batch_invariant", &Args::batch_invariant),
 };
 
 template <bool kCentred>

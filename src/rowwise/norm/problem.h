@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 
 #include "core/variant.h"
@@ -17,6 +18,13 @@ struct NormInputs {
   float weight_offset;
   GateActivation activation;
   bool centred;  // LayerNorm
+  bool batch_invariant;
+
+  // A row's sums follow its group, which few rows make larger, to fill the card.
+  [[nodiscard]] RowLimits restricted(RowLimits limits) const {
+    if (batch_invariant) limits.multiprocessors = 0;
+    return limits;
+  }
 };
 
 struct NormProblem : NormInputs {
@@ -46,10 +54,17 @@ void run_on_cpu(const NormBackwardProblem& problem);
 inline RowConfig config_for(const NormProblem& p, RowLimits limits) {
   limits.two_inputs = static_cast<bool>(p.residual);
   return choose_config(p.shape, {&p.out, &p.x, &p.residual, &p.gate, &p.residual_out},
-                       {&p.weight, &p.bias}, limits);
+                       {&p.weight, &p.bias}, p.restricted(limits));
 }
 
 RowConfig config_for(const NormBackwardProblem& problem, RowLimits limits);
+
+// An irregular row's sums depend on its address.
+template <std::derived_from<NormInputs> Problem>
+Refusal layout_refusal(const Problem& p, const RowConfig& config) {
+  if (config.regular || !p.batch_invariant || p.shape.empty()) return {};
+  return "needs rows of a multiple of 8 elements, aligned to 16 bytes, for batch_invariant";
+}
 
 template <Tier kTier>
 void launch_rows(const NormProblem& problem, const RowConfig& config, const Context& context);

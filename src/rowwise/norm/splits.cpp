@@ -79,7 +79,7 @@ RowConfig config_for(const NormBackwardProblem& p, RowLimits limits) {
   return choose_config(
       p.shape,
       {&p.grad_x, &p.x, &p.gate, &p.grad_out, &p.grad_residual_out, &p.grad_residual, &p.grad_gate},
-      {&p.weight, &p.bias}, limits);
+      {&p.weight, &p.bias}, p.restricted(limits));
 }
 
 }  // namespace merganser::rowwise

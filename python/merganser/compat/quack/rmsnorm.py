@@ -178,6 +178,7 @@ def _forward(
             residual_dtype=residual_dtype,
             statistics_dtype="float32" if statistics else None,
             implementation=None,
+            batch_invariant=False,
         )
 
 
@@ -214,4 +215,5 @@ def _backward(
             x_dtype=None,
             residual_dtype=residual_dtype,
             implementation=None,
+            batch_invariant=False,
         )

@@ -1,6 +1,7 @@
 """What the lowerings share."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -172,3 +173,17 @@ def backward_of(forward: Lowering, *inputs: str) -> Callable[..., Results]:
         return {f"grad_{name}": x for name, x in gradients.items()}
 
     return backward
+
+
+def refusing_invariance(lowerings: dict[str, Lowering]) -> dict[str, Lowering]:
+    """XLA chooses the order of a sum by the whole shape."""
+
+    def lower(name: str, /, **call: Any) -> Mapping[str, Array | None]:
+        if call.get("batch_invariant"):
+            raise NotImplementedError(
+                f"[{name}] batch_invariant: XLA's own sums cannot promise it, so it needs the "
+                "library's variants, on a CPU or an NVIDIA GPU"
+            )
+        return lowerings[name](**call)
+
+    return {name: partial(lower, name) for name in lowerings}

@@ -15,13 +15,14 @@ from merganser.jax._xla._pieces import (
     backward_of,
     dot,
     precision_for,
+    refusing_invariance,
     rows_where,
     sequence_of,
     take,
     wide,
     zeros_beside,
 )
-from merganser.jax._xla.gemm import activation_of, quantize_fp8, refusing_invariance, spread
+from merganser.jax._xla.gemm import activation_of, quantize_fp8, spread
 from merganser.jax._xla.quantized import by_blocks, scale_values
 from merganser.jax._xla.routing import combine_rows, named_rows, sort_by_expert
 from merganser.ops.quantized import weight_in

@@ -1,7 +1,5 @@
 """Matrix products with their epilogues, in 16 bits and float8."""
 
-from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from merganser.jax._xla._activations import Activation
-from merganser.jax._xla._pieces import Lowering, Results, divided, dot, wide
+from merganser.jax._xla._pieces import Lowering, Results, divided, dot, refusing_invariance, wide
 
 _BLOCK = 128
 
@@ -17,20 +15,6 @@ _BLOCK = 128
 def activation_of(call: dict[str, Any]) -> Activation:
     layout = call.get("gate_layout") or call.get("layout")
     return Activation(call.get("activation"), layout, call.get("gate_limit"))
-
-
-def refusing_invariance(lowerings: dict[str, Lowering]) -> dict[str, Lowering]:
-    """XLA chooses a product's algorithm by its whole shape."""
-
-    def lower(name: str, /, **call: Any) -> Mapping[str, Array | None]:
-        if call.get("batch_invariant"):
-            raise NotImplementedError(
-                f"[{name}] batch_invariant: XLA's own products cannot promise it, so it needs the "
-                "library's variants, on a CPU or an NVIDIA GPU"
-            )
-        return lowerings[name](**call)
-
-    return {name: partial(lower, name) for name in lowerings}
 
 
 def _product(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:

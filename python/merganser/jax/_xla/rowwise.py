@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from merganser.jax._xla._pieces import Lowering, Results, backward_of, wide
+from merganser.jax._xla._pieces import Lowering, Results, backward_of, refusing_invariance, wide
 
 
 def normalized(
@@ -57,7 +57,7 @@ def _softmax_backward(out: Array, grad_out: Array, **_: Any) -> Results:
     return {"grad_x": through_softmax(out, grad_out)}
 
 
-LOWERINGS: dict[str, Lowering] = {
+_LOWERINGS: dict[str, Lowering] = {
     "rms_norm": norm,
     "rms_norm_backward": _norm_backward,
     "layer_norm": partial(norm, centred=True),
@@ -65,3 +65,4 @@ LOWERINGS: dict[str, Lowering] = {
     "softmax": _softmax,
     "softmax_backward": _softmax_backward,
 }
+LOWERINGS = refusing_invariance(_LOWERINGS)

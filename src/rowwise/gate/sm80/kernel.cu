@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "gemm/epilogue/activations.cuh"
 #include "rowwise/common/row_reduce.cuh"
 #include "rowwise/common/vector_io.cuh"
@@ -43,6 +43,7 @@ template <typename Io>
 __global__ void __launch_bounds__(kMaxBlockThreads, sizeof(typename Io::Element) == 2 ? 2 : 1)
     gate_kernel(const __grid_constant__ GateProblem p, const __grid_constant__ Spans spans) {
   using Vector = Io::Vector;
+  device::join_chain();
   const RowConfig& config = spans.config;
   const Quantized& quantized = p.quantized;
   const Place place(p.shape, spans);
@@ -87,6 +88,15 @@ __global__ void __launch_bounds__(kMaxBlockThreads, sizeof(typename Io::Element)
       if (step < 0) continue;
       of_row = reduce.all_reduce(of_row);
     }
+    const QuantizedRow row(quantized, place.at, place.columns);
+    if (!p.out && quantized.groups) {
+      Largest largest[kMaxVectors];
+#pragma unroll
+      for (int v = 0; v < kMaxVectors; ++v) largest[v] = Largest::of(y[v]);
+      return row.store_groups(y, largest, [&](int v) {
+        return v < config.vectors ? column(v) : place.columns + Quantized::kGroup;
+      });
+    }
     fp8::Quantizer quantizer(0);
     if (by_rows) quantizer = quantized.quantizer(of_row.bits);
 #pragma unroll
@@ -94,11 +104,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads, sizeof(typename Io::Element)
       if (v >= config.vectors) break;
       if (p.out) {
         Io::store(y[v], p.out, column(v), place.columns, outer, head);
-        continue;
+      } else {
+        row.store(y[v], quantizer, column(v));
       }
-      if (!by_rows)
-        quantizer = quantized.quantizer(device::warp_sum(Largest::of(y[v]), kGroupLanes).bits);
-      store_quantized(y[v], quantizer, quantized, place.at, column(v), place.columns);
     }
   }
 }
@@ -108,6 +116,7 @@ __global__ void __launch_bounds__(kUsualThreads)
     gate_backward_kernel(const __grid_constant__ GateBackwardProblem p,
                          const __grid_constant__ Spans spans) {
   using Vector = Io::Vector;
+  device::join_chain();
   const Place place(p.shape, spans);
   const int column = Place::column(spans.config, place.first_span, 0);
   const auto load = [&](const Rows& rows) {
@@ -149,9 +158,9 @@ void launch_spans(void (*kernel)(Problem, Spans), const Problem& p, int most_vec
   config.passes = whole_rows ? spans : 1;
   const int groups = whole_rows ? 1 : spans;
   const unsigned blocks = ceil_div<unsigned>(p.shape.rows, config.groups_per_block) * groups;
-  device::launch(kernel,
-                 {.blocks = blocks, .threads = dim3(config.threads, config.groups_per_block)},
-                 context, p, {config, Divisor(groups)});
+  device::launch_dependent(
+      kernel, {.blocks = blocks, .threads = dim3(config.threads, config.groups_per_block)}, context,
+      p, {config, Divisor(groups)});
 }
 
 }  // namespace

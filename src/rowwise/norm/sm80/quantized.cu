@@ -1,3 +1,4 @@
+#include "device/dependent_launch.cuh"
 #include "rowwise/gate/quantized.cuh"
 #include "rowwise/norm/forward.cuh"
 #include "rowwise/norm/quantized.h"
@@ -27,14 +28,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
   RowGroup<L> group(config, p.shape);
   const GroupRow row = group.row(p.x);
   const ThreadSlice<L> slice = group.slice_of(row, 0);
-  Elements<L> x = load(p.x, slice);
-  group.prefetch_ahead(slice, p.x, p.residual);
-  prefetch(p.gate, slice);
-  if (group.index() < kWeightPrefetchGroups) {
-    prefetch<Access::weight>(p.weight, slice);
-    prefetch<Access::weight>(p.bias, slice);
-  }
-  if (p.residual) add_residual(x, p, slice);
+  Elements<L> x = load_input(p, group, slice);
 
   const MomentReducer<false, false> reducer(p.shape);
   Sums<1> totals;
@@ -43,22 +37,37 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
   const auto moments = reducer.moments(group.all_reduce(totals));
   const float factor = moments.inverse_deviation(p.eps);
 
+  const auto scaled = [&]<typename P>(const Elements<P>& elements, const Floats<P>& scales) {
+    return Floats<P>::from(
+        [&](int i) { return moments.normalised(elements[i], factor) * scales[i]; });
+  };
+  if (L::kHasPlainPaths && !p.bias && !p.gate) {
+    with_scales(p, slice, [&](const auto& scales) {
+      x = scaled(x, scales).template as<typename L::Element>();
+    });
+  } else {
+    slice.for_each_part([&]<typename P>(const ThreadSlice<P>& part) {
+      Floats<P> y;
+      with_scales(p, part, [&](const auto& scales) { y = scaled(x.get(part), scales); });
+      if (p.bias) add_bias(y, p, part);
+      if (p.gate) apply_gate(y, p, part);
+      dispatch_operand<L>(p.out, [&]<typename T>(std::type_identity<T>) {
+        x.set(part, y.template as<T>().template as<typename L::Element>());
+      });
+    });
+  }
   Largest largest[L::kVectors];
-  slice.for_each_part([&]<typename P>(const ThreadSlice<P>& part) {
-    const Elements<P> elements = x.get(part);
-    Floats<P> y;
-    with_scales(p, part, [&](const auto& scales) {
-      y = part.map([&](int i) { return moments.normalised(elements[i], factor) * scales[i]; });
-    });
-    if (p.bias) add_bias(y, p, part);
-    if (p.gate) apply_gate(y, p, part);
-    dispatch_operand<L>(p.out, [&]<typename T>(std::type_identity<T>) {
-      x.set(part, y.template as<T>().template as<typename L::Element>());
-    });
-    if (part.has_vector(0)) largest[part.vector_index] = Largest::of(x.vectors[part.vector_index]);
-  });
+#pragma unroll
+  for (int v = 0; v < L::kVectors; ++v) {
+    if (slice.has_vector(v)) largest[v] = Largest::of(x.vectors[v]);
+  }
 
   const Quantized& quantized = p.quantized;
+  const QuantizedRow to(quantized, row.at, row.columns);
+  if constexpr (L::kVectors == kMaxVectors) {
+    if (quantized.groups && config.threads >= kGroupLanes)
+      return to.store_groups(x.vectors, largest, [&](int v) { return slice.vector_column(v); });
+  }
   fp8::Quantizer quantizer(0);
   if (quantized.groups) {
     reduce_groups<L>(largest, config.threads);
@@ -71,8 +80,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
 #pragma unroll
   for (int v = 0; v < L::kVectors; ++v) {
     if (quantized.groups) quantizer = quantized.quantizer(largest[v].bits);
-    store_quantized(x.vectors[v], quantizer, quantized, row.at, slice.vector_column(v),
-                    row.columns);
+    to.store(x.vectors[v], quantizer, slice.vector_column(v));
   }
 }
 
@@ -81,7 +89,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
 void launch_fused(const QuantizedNormProblem& p, const RowConfig& config, const Context& context) {
   dispatch_layout<Tier::sm80>(config, [&]<typename L>(L) {
     if constexpr (L::kRegular)
-      launch(quantized_rms_kernel<L>, launch_shape(config, p.shape.rows), context, p, config);
+      launch_dependent(quantized_rms_kernel<L>, launch_shape(config, p.shape.rows), context, p,
+                       config);
   });
 }
 
