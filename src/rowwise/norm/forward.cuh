@@ -18,25 +18,30 @@ __device__ void add_residual(Elements<L>& x, const NormProblem& p, const ThreadS
 }
 
 // Loads a slice of x, with its residual added.
-template <typename L>
+template <bool kChained, typename L>
 __device__ Elements<L> load_input(const NormProblem& p, const RowGroup<L>& group,
                                   const ThreadSlice<L>& slice) {
   // The first groups prefetch the weights into L2, or they would wait for DRAM a second time.
-  constexpr unsigned kWeightPrefetchGroups = 32;
-  allow_dependent_launch();
-  if (group.index() < kWeightPrefetchGroups) {
+  const auto prefetch_weights = [&] {
+    constexpr unsigned kWeightPrefetchGroups = 32;
+    if (group.index() >= kWeightPrefetchGroups) return;
     prefetch<Access::weight>(p.weight, slice);
     prefetch<Access::weight>(p.bias, slice);
+  };
+  if constexpr (kChained) {
+    allow_dependent_launch();
+    prefetch_weights();
+    wait_for_previous_kernel();
   }
-  wait_for_previous_kernel();
   Elements<L> x = load(p.x, slice);
   group.prefetch_ahead(slice, p.x, p.residual);
   prefetch(p.gate, slice);
+  if constexpr (!kChained) prefetch_weights();
   if (p.residual) add_residual(x, p, slice);
   return x;
 }
 
-template <typename L, bool kCentred>
+template <typename L, bool kCentred, bool kChained = false>
 __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
     norm_kernel(const __grid_constant__ NormProblem p, const __grid_constant__ RowConfig config) {
   RowGroup<L> group(config, p.shape);
@@ -44,7 +49,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
   MomentReducer<kCentred, false> reducer(p.shape);
   Elements<L> x;
 
-  const auto load_row = [&](const ThreadSlice<L>& slice) { x = load_input(p, group, slice); };
+  const auto load_row = [&](const ThreadSlice<L>& slice) {
+    x = load_input<kChained>(p, group, slice);
+  };
   const auto reduce_local = [&](const ThreadSlice<L>& slice) {
     typename decltype(reducer)::Totals totals;
     reducer.add(totals, x, x, slice);
@@ -81,12 +88,19 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
       epilogue);
 }
 
+// For regular rows that a block holds.
+void launch_chained(const NormProblem& problem, const RowConfig& config, const Context& context);
+
 template <Tier kTier>
 void launch_rows(const NormProblem& p, const RowConfig& config, const Context& context) {
   if (p.shape.empty()) return;
+  // Many small blocks take over a third longer as a chained kernel.
+  constexpr int kMostChainedRows = 2048;
+  if (config.regular && config.blocks * config.passes == 1 && p.shape.rows <= kMostChainedRows)
+    return launch_chained(p, config, context);
   dispatch_reduce_layout<kTier>(config, [&]<typename L>(L) {
-    launch_dependent(p.centred ? norm_kernel<L, true> : norm_kernel<L, false>,
-                     launch_shape(config, p.shape.rows), context, p, config);
+    launch(p.centred ? norm_kernel<L, true> : norm_kernel<L, false>,
+           launch_shape(config, p.shape.rows), context, p, config);
   });
 }
 

@@ -1,4 +1,3 @@
-#include "device/dependent_launch.cuh"
 #include "rowwise/norm/forward.cuh"
 
 namespace merganser::rowwise {

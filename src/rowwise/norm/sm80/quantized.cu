@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, resident_blocks<L>(2))
   RowGroup<L> group(config, p.shape);
   const GroupRow row = group.row(p.x);
   const ThreadSlice<L> slice = group.slice_of(row, 0);
-  Elements<L> x = load_input(p, group, slice);
+  Elements<L> x = load_input<true>(p, group, slice);
 
   const MomentReducer<false, false> reducer(p.shape);
   Sums<1> totals;
