@@ -266,11 +266,12 @@ def test_pages_beyond_32_bit_offsets(record, variant):
 
 @each_variant(gpu_only=True)
 def test_65536_requests(record, variant):
-    few = moved(INPUTS[record.name]((3, 40, 0, 17), 1, 8), "cuda") | {"implementation": variant}
+    arguments = INPUTS[record.name]((3, 40, 0, 17), 1, 8)
+    few = moved(arguments, "cuda") | {"implementation": variant}
     many = few | {name: torch.cat([few[name]] * 16384) for name in ("q", "page_table", "kv_lens")}
     out = getattr(mg, record.name)(**many).unflatten(0, (16384, -1))
     assert (out == out[0]).all()
-    assert_close([out[0]], record.reference(**moved(few, "cpu")), TOLERANCES[BF16])
+    assert_close([out[0]], record.reference(**arguments), TOLERANCES[BF16])
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

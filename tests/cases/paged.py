@@ -164,8 +164,8 @@ def with_entries(*entries):
 
 
 def widened(table):
-    """So wide that only the device can tell whether the call is short."""
-    return torch.nn.functional.pad(table, (0, 8192), value=UNUSED_PAGE)
+    """In pages of 16, so wide that only the device can tell whether the call is short."""
+    return torch.nn.functional.pad(table, (0, 2048), value=UNUSED_PAGE)
 
 
 def with_holes(table):

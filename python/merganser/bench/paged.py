@@ -3,7 +3,7 @@
 Unless a shape says otherwise, paged attention has 32 query heads and 8 key heads of 128 in pages of
 16, latent attention has pages of 64, and each request has one query. With `_chunk<n>` the batch is
 packed, and its longest request has n queries. `_656` is a latent cache with scales in its rows.
-With `_wide` the page table has room for 128K more keys, as in an engine's CUDA graph.
+With `_wide` the page table has room for 32K more keys, as in an engine's CUDA graph.
 """
 
 import re
@@ -25,7 +25,7 @@ _SHAPE = re.compile(
 )
 _LATENT_SIZE, _LATENT_VALUE_SIZE, _LATENT_SCALE = 576, 512, 192**-0.5
 _LOGITS_AT_ONCE = 1 << 26
-_WIDE_KEYS = 1 << 17
+_WIDE_KEYS = 1 << 15
 
 
 def _lengths(shape: re.Match[str], queries: int) -> torch.Tensor:

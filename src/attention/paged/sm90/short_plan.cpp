@@ -41,6 +41,7 @@ bool is_short(const Problem& problem) {
 
 bool may_be_short(const Problem& problem) {
   // On long keys this kernel's shares are slower than wgmma's, the more so with many tiles.
+  constexpr int kMostKeys = 1 << 16;
   constexpr int kMostTiles = 64;
   constexpr int kMostKeysOfMoreTiles = 1 << 18;
   constexpr int kMostRequests = 2 * kWarpSize;
@@ -48,7 +49,7 @@ bool may_be_short(const Problem& problem) {
   constexpr int kMostSpareRows = 8 * kShortTileRows;
   if (is_short(problem)) return true;
   if (problem.batch_invariant || problem.empty()) return false;
-  if (problem.requests > kMostRequests) return false;
+  if (problem.requests > kMostRequests || most_tile_keys(problem) > kMostKeys) return false;
   if (tiles_of(problem) > kMostTiles &&
       tiles_of(problem) * most_tile_keys(problem) > kMostKeysOfMoreTiles)
     return false;
