@@ -181,14 +181,13 @@ __device__ void run_work_tile(Shared<kKeySize>& shared, const KdaProblem& proble
       prefetch(problem, work, next, warp - kPrepareWarps);
     }
     __syncthreads();
+    if (warp == 0) finish_chunk<true>(shared.chunk, problem, reduce_partials(shared), beta);
 
-    // These loads are on their way during the UT transform.
     std::uint32_t raw[2][2][4];
     visit_values(problem.v, at, work.head, first_value, value_size,
                  [&](const std::uint16_t* x, bool exists, int tile, int half, int slot) {
                    raw[tile][half][slot] = exists ? *x : 0;
                  });
-    if (warp == 0) finish_chunk<true>(shared.chunk, problem, reduce_partials(shared), beta);
     __syncthreads();
     AccFragment values[2];
 #pragma unroll
