@@ -4,12 +4,11 @@ signatures and traits here do not match."""
 from typing import Any
 
 import torch
-from tokenspeed_kernel.platform import ArchVersion, CapabilityRequirement, current_platform
-from tokenspeed_kernel.registry import Priority, register_kernel
-from tokenspeed_kernel.signature import format_signatures
+from tokenspeed_kernel.platform import ArchVersion, current_platform
 
 import merganser.torch as mg
 from merganser.integrations._plugins import decline, say
+from merganser.integrations.tokenspeed._registry import add
 
 _HOPPER = ArchVersion(9, 0)
 
@@ -43,18 +42,7 @@ def register() -> None:
     if current_platform().arch_version != _HOPPER:
         decline("tokenspeed-kernel", "the plug-in's are for Hopper", "attention")
         return
-    halves = {torch.bfloat16, torch.float16}
-    traits = {"head_dim": range(8, 257, 8), "return_lse": [False], "is_causal": [True]}
+    operands = "q", "k_cache", "v_cache"
     for kernel in (_mha_decode_with_kvcache, _mha_extend_with_kvcache):
-        mode = kernel.__name__.removeprefix("_")
-        register_kernel(
-            "attention",
-            mode,
-            name=f"merganser_{mode}",
-            solution="merganser",
-            capability=CapabilityRequirement(vendors=frozenset({"nvidia"})),
-            signatures=format_signatures(("q", "k_cache", "v_cache"), "dense", halves),
-            traits={name: frozenset(values) for name, values in traits.items()},
-            priority=Priority.PLUGIN,
-        )(kernel)
+        add(kernel, operands, head_dim=range(8, 257, 8), return_lse=[False], is_causal=[True])
     say("tokenspeed-kernel has Merganser's kernels for causal attention to a 16-bit cache")

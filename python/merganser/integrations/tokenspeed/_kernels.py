@@ -1,19 +1,15 @@
 """Kernels for TokenSpeed's registry, which calls them by keyword."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from tokenspeed_kernel.ops.attention.gdn import GdnChunkPrefillResult
 from tokenspeed_kernel.ops.attention.kda import KdaPrefillResult
-from tokenspeed_kernel.platform import ArchVersion, CapabilityRequirement
-from tokenspeed_kernel.registry import Priority, register_kernel
-from tokenspeed_kernel.signature import format_signatures
 
 import merganser.torch as mg
 from merganser.integrations._plugins import say
 from merganser.integrations._rule import raw_gates
+from merganser.integrations.tokenspeed._registry import add
 
 _KDA_OVERRIDE = "TOKENSPEED_KERNEL_OVERRIDE_ATTENTION_KDA_PAGED_PREFILL"
 
@@ -53,27 +49,11 @@ def _gdn_decode_step(**call: Any) -> Any:
     )
 
 
-def _add(kernel: Callable[..., Any], **traits: Any) -> str:
-    mode = kernel.__name__.removeprefix("_")
-    register_kernel(
-        "attention",
-        mode,
-        name=f"merganser_{mode}",
-        solution="merganser",
-        capability=CapabilityRequirement(
-            min_arch_version=ArchVersion(8, 0), vendors=frozenset({"nvidia"})
-        ),
-        signatures=format_signatures(("q", "k", "v"), "dense", {torch.bfloat16, torch.float16}),
-        traits={name: frozenset({value}) for name, value in traits.items()},
-        priority=Priority.PLUGIN,
-    )(kernel)
-    return f"merganser_{mode}"
-
-
 def register() -> None:
-    _add(_gdn_chunk_prefill, output_h=False)
-    _add(_gdn_decode_step)
-    name = _add(_kda_paged_prefill, recurrent_layout="v_major", prefill_capacity=True)
+    operands = "q", "k", "v"
+    add(_gdn_chunk_prefill, operands, output_h=[False])
+    add(_gdn_decode_step, operands)
+    name = add(_kda_paged_prefill, operands, recurrent_layout=["v_major"], prefill_capacity=[True])
     # The runtime asks for KDA by the name of one of its own solutions, which no priority outranks.
     os.environ.setdefault(_KDA_OVERRIDE, name)
     say("tokenspeed-kernel has Merganser's kernels for its delta-rule layers")
